@@ -1,0 +1,91 @@
+//! `shardline inspect`: a start's checks, without the start.
+
+use std::io::{Write, stdout};
+
+use serde_json::{Value, json};
+use shardline_router::{Checked, Problem, check, size};
+
+use crate::flags::Flags;
+use crate::shard::Shard;
+use crate::signals::Signals;
+
+pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
+    let (mut signals, settings) = (Signals::listen()?, flags.settings());
+    let mut shard = Shard::spawn(flags)?;
+    let checked = tokio::select! {
+        checked = shard.guard(async |mut client| Ok(check(&mut client, &settings.budgets, true).await?)) => checked,
+        () = signals.next() => Err(Problem::new("The inspection was interrupted", "Run it again").into()),
+    };
+    let checked = match checked {
+        Ok(checked) => {
+            shard.stop().await;
+            checked
+        }
+        Err(error) => Checked::failed(shard.explain(error).await),
+    };
+    let report = if as_json {
+        format!("{:#}\n", to_json(&settings.model_id, &checked))
+    } else {
+        to_text(&settings.model_id, &checked)
+    };
+    let _ = stdout().write_all(report.as_bytes());
+    if checked.description.problems.is_empty() { Ok(()) } else { Err(checked.description.problems) }
+}
+
+/// What could not be found out is null.
+fn to_json(model_id: &str, checked: &Checked) -> Value {
+    let description = &checked.description;
+    let model = description.model.clone().unwrap_or_default();
+    let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    let measured = |bytes: u64| (model.weight_bytes > 0).then_some(bytes);
+    let problems = description.problems.iter().map(|problem| json!({"cause": problem.cause, "remedy": problem.remedy}));
+    json!({
+        "model_id": model_id,
+        "would_start": description.problems.is_empty(),
+        "family": known(&model.family),
+        "implementation": known(&model.implementation),
+        "layout": known(&model.layout),
+        "device": known(&model.device),
+        "backend": known(&model.backend),
+        "dtype": known(&model.dtype),
+        "context_length": model.context.as_ref().map(|context| context.length),
+        "context_length_source": model.context.as_ref().map(|context| &context.source),
+        "max_total_tokens": checked.budgets.as_ref().map(|budgets| budgets.total.tokens),
+        "max_total_tokens_source": checked.budgets.as_ref().map(|budgets| &budgets.total.source),
+        "chat_template": description.text.as_ref().and_then(|text| text.chat_template_source.as_ref()),
+        "chat_template_fault": checked.chat_fault(),
+        "weight_bytes": measured(model.weight_bytes),
+        "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
+        "free_bytes": measured(model.memory_bytes),
+        "problems": problems.collect::<Value>(),
+    })
+}
+
+fn to_text(model_id: &str, checked: &Checked) -> String {
+    let description = &checked.description;
+    let mut rows = vec![("Model", model_id.to_owned())];
+    if let Some(model) = &description.model {
+        let context = model.context.as_ref().map(|context| format!("{} ({})", context.length, context.source));
+        rows.extend([
+            ("Family", model.family.clone()),
+            ("Implementation", model.implementation.clone()),
+            ("Layout", model.layout.clone()),
+            ("Device", model.device.clone()),
+            ("Back end", model.backend.clone()),
+            ("Dtype", model.dtype.clone()),
+            ("Context length", context.unwrap_or_else(|| "not stated".into())),
+        ]);
+        let mut memory = format!("{} for the weights", size(model.weight_bytes));
+        if let Some(budgets) = &checked.budgets {
+            rows.push(("Max total tokens", format!("{} ({})", budgets.total.tokens, budgets.total.source)));
+            memory += &format!(" and {} of cache for one request of that length", size(budgets.context_bytes));
+        }
+        if model.weight_bytes > 0 {
+            rows.push(("Memory", format!("{memory}; {} is free", size(model.memory_bytes))));
+        }
+    }
+    let source = description.text.as_ref().and_then(|text| text.chat_template_source.as_deref());
+    rows.extend(checked.chat_fault().or(source).map(|template| ("Chat template", template.into())));
+    rows.push(("Would start", if description.problems.is_empty() { "yes" } else { "no" }.into()));
+    rows.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name:<18}{value}\n")).collect()
+}

@@ -1,0 +1,46 @@
+//! Why a request fails, whichever route it came by.
+
+use thiserror::Error;
+
+#[derive(Clone, Debug, Error)]
+pub enum Error {
+    #[error("Input validation error: {0}")]
+    Validation(#[from] Invalid),
+    #[error("Template error: {0}")]
+    Template(String),
+    #[error("Model is overloaded: {0} requests are open, the limit of --max-concurrent-requests")]
+    Overloaded(usize),
+    #[error("Request failed during generation: {0}")]
+    Generation(String),
+}
+
+#[derive(Clone, Debug, Error)]
+pub enum Invalid {
+    #[error("`inputs` cannot be empty")]
+    Empty,
+    #[error("`inputs` must have at most {limit} tokens. Given: {given}")]
+    InputLength { limit: usize, given: usize },
+    #[error(
+        "`inputs` tokens + `max_new_tokens` must be <= {limit}. Given: {input} `inputs` tokens and {new} `max_new_tokens`"
+    )]
+    TotalLength { limit: usize, input: usize, new: usize },
+    #[error("`inputs` holds the token {given}, but the model's vocabulary ends at {last}")]
+    Token { last: u32, given: u32 },
+    #[error("`{name}` must be {rule}. Given: {given}")]
+    Parameter { name: &'static str, rule: String, given: String },
+    #[error("`{0}` is not supported")]
+    Unsupported(&'static str),
+    #[error("tokenizer error: {0}")]
+    Tokenizer(String),
+}
+
+impl Invalid {
+    pub fn parameter(name: &'static str, rule: impl Into<String>, given: impl ToString) -> Self {
+        Self::Parameter { name, rule: rule.into(), given: given.to_string() }
+    }
+
+    /// Refuses the first parameter that is marked as asked for: to ignore it would be to answer another question.
+    pub fn refuse_any<const N: usize>(parameters: [(&'static str, bool); N]) -> Result<(), Self> {
+        parameters.into_iter().find(|(_, asked)| *asked).map_or(Ok(()), |(name, _)| Err(Self::Unsupported(name)))
+    }
+}

@@ -1,0 +1,121 @@
+//! A request's tokens, which outlive any pages, and its present run on the shard.
+
+use super::RequestId;
+use super::pages::{Digest, Pages};
+use super::tables::Tables;
+use crate::proto::{RopeSwitch, Row, Sampling, Start};
+use crate::request::{FinishReason, Job};
+
+pub struct Sequence {
+    pub id: RequestId,
+    /// The prompt, and the generated tokens that have come back.
+    pub tokens: Vec<u32>,
+    prompt_length: usize,
+    max_length: usize,
+    eos_ids: Vec<u32>,
+    sampling: Sampling,
+    rope_length: u32,
+    /// Of the leading whole pages of `tokens`, each chained to the one before.
+    digests: Vec<Digest>,
+}
+
+impl Sequence {
+    pub fn new(id: RequestId, job: Job) -> Self {
+        let Job { prompt, max_new_tokens, eos_ids, sampling } = job;
+        let (prompt_length, max_length) = (prompt.len(), prompt.len() + max_new_tokens);
+        Self { id, tokens: prompt, prompt_length, max_length, eos_ids, sampling, rope_length: 0, digests: Vec::new() }
+    }
+
+    pub fn push(&mut self, token: u32) -> Option<FinishReason> {
+        self.tokens.push(token);
+        if self.tokens.len() == self.max_length {
+            return Some(FinishReason::Length);
+        }
+        self.eos_ids.contains(&token).then_some(FinishReason::EosToken)
+    }
+
+    /// Whether a sequence of `length` needs other rope frequencies than this one's keys were computed with.
+    pub fn outgrows_rope(&self, length: usize, switch: Option<RopeSwitch>) -> bool {
+        self.rope_length == 0 && switch.is_some_and(|switch| length > switch.length as usize)
+    }
+
+    /// Only between runs: all keys have to be computed again afterwards.
+    pub fn settle_rope(&mut self, switch: Option<RopeSwitch>) {
+        if let Some(switch) = switch.filter(|_| self.outgrows_rope(self.tokens.len(), switch)) {
+            self.rope_length = if switch.follows_length { self.max_length as u32 - 1 } else { switch.length + 1 };
+            self.digests.clear();
+        }
+    }
+
+    /// Of the whole pages among the first `tokens` tokens.
+    pub fn digests(&mut self, tokens: usize, page_tokens: usize) -> &[Digest] {
+        let count = tokens.min(self.tokens.len()) / page_tokens;
+        for page in self.tokens.chunks_exact(page_tokens).take(count).skip(self.digests.len()) {
+            let words: Vec<u8> = [self.rope_length].iter().chain(page).flat_map(|word| word.to_le_bytes()).collect();
+            let before = self.digests.last().unwrap_or(&[0; 32]);
+            self.digests.push(blake3::keyed_hash(before, &words).into());
+        }
+        &self.digests[..count]
+    }
+
+    fn start(&self) -> Start {
+        let Sampling { repetition_penalty, frequency_penalty, presence_penalty, .. } = self.sampling;
+        let penalized = [repetition_penalty, frequency_penalty, presence_penalty] != [0.0; 3];
+        Start {
+            sampling: Some(self.sampling),
+            history: if penalized { self.tokens.clone() } else { Vec::new() },
+            prompt_length: self.prompt_length as u32,
+            rope_length: self.rope_length,
+        }
+    }
+}
+
+/// A sequence from its admission until it ends or is preempted.
+pub struct Run {
+    /// What the shard knows it by.
+    pub id: u64,
+    pub sequence: Sequence,
+    pub tables: Tables,
+    /// Tokens whose keys are in the cache, or will be once the steps in flight have run.
+    pub computed: usize,
+    /// Samples that have been asked for and have not come back.
+    pub in_flight: usize,
+    started: bool,
+}
+
+impl Run {
+    pub fn new(id: u64, sequence: Sequence, tables: Tables) -> Self {
+        Self { id, sequence, computed: tables.capacity(), tables, in_flight: 0, started: false }
+    }
+
+    /// Its length once the samples in flight are back.
+    pub fn expected_length(&self) -> usize {
+        self.sequence.tokens.len() + self.in_flight
+    }
+
+    /// Tokens to compute before the next one can be sampled; none if no more are wanted.
+    pub fn remaining(&self) -> usize {
+        if self.expected_length() < self.sequence.max_length { self.expected_length() - self.computed } else { 0 }
+    }
+
+    /// The row that computes the next `count` tokens, for which the tables have room.
+    pub fn advance(&mut self, count: usize) -> Row {
+        let (position, sample) = (self.computed, count == self.remaining());
+        self.computed += count;
+        self.in_flight += usize::from(sample);
+        Row {
+            sequence: self.id,
+            start: (!std::mem::replace(&mut self.started, true)).then(|| self.sequence.start()),
+            position: position as u32,
+            // A token that has not come back yet is left for the shard to fill in.
+            tokens: self.sequence.tokens.get(position..self.computed).unwrap_or_default().to_vec(),
+            pages: self.tables.take_unsent(),
+            sample,
+        }
+    }
+
+    /// Steps run in order, so a page can be shared once it is scheduled; but its tokens must be known.
+    pub fn publish(&mut self, page_tokens: usize, pool: &mut Pages) {
+        self.tables.publish(self.sequence.digests(self.computed, page_tokens), pool);
+    }
+}

@@ -1,0 +1,297 @@
+//! The scheduler against a pretend shard, whose "keys" are hashes of everything before them. A page that is
+//! shared, reused or released wrongly shows as a wrong hash where some token reads it.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use super::*;
+use crate::proto::{CacheGroup, Row};
+
+const PAGE: usize = 4;
+const VOCABULARY: u32 = 6;
+const EOS: u32 = 0;
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The key of each position, given the rope regime.
+fn keys(tokens: &[u32], rope_length: u32) -> Vec<u64> {
+    let chain = |before: &mut u64, token| {
+        *before = hash((*before, token));
+        Some(*before)
+    };
+    tokens.iter().scan(rope_length.into(), chain).collect()
+}
+
+fn next_token(last_key: u64) -> u32 {
+    // Seldom the end, so that sequences grow long.
+    if last_key.is_multiple_of(40) { EOS } else { 1 + (last_key % u64::from(VOCABULARY - 1)) as u32 }
+}
+
+/// What a request gets when it is served alone and without a cache.
+fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {
+    let mut tokens = job.prompt.clone();
+    let last = (job.prompt.len() + job.max_new_tokens - 1) as u32;
+    loop {
+        let rope_length = match switch {
+            Some(switch) if tokens.len() <= switch.length as usize => 0,
+            Some(switch) if switch.follows_length => last,
+            Some(switch) => switch.length + 1,
+            None => 0,
+        };
+        tokens.push(next_token(*keys(&tokens, rope_length).last().unwrap()));
+        if tokens.len() > last as usize || tokens.last() == Some(&EOS) {
+            return tokens.split_off(job.prompt.len());
+        }
+    }
+}
+
+#[derive(Default)]
+struct ShardSequence {
+    tables: Vec<Vec<u32>>,
+    rope_length: u32,
+    last_token: u32,
+}
+
+struct Shard {
+    config: Config,
+    /// For each place in each page: the group, the key before it, and the key.
+    cache: Vec<(usize, u64, u64)>,
+    sequences: HashMap<u64, ShardSequence>,
+    computed_tokens: usize,
+}
+
+impl Shard {
+    fn run(&mut self, step: Step) -> Vec<Output> {
+        for id in step.finished {
+            self.sequences.remove(&id).expect("only known sequences finish");
+        }
+        let sizes = step.rows.iter().map(|row| row.tokens.len().max(1));
+        assert!(step.rows.len() <= self.config.max_rows);
+        assert!(sizes.filter(|&size| size > 1).sum::<usize>() <= self.config.prefill_tokens);
+        // As on the real shard, all rows write before any reads.
+        let ends: Vec<usize> = step.rows.iter().map(|row| self.write(row)).collect();
+        step.rows.iter().zip(ends).filter_map(|(row, end)| self.read(row, end)).collect()
+    }
+
+    fn write(&mut self, row: &Row) -> usize {
+        if let Some(start) = &row.start {
+            let tables = vec![Vec::new(); self.config.layout.groups.len()];
+            self.sequences
+                .insert(row.sequence, ShardSequence { tables, rope_length: start.rope_length, last_token: 0 });
+        }
+        let sequence = self.sequences.get_mut(&row.sequence).unwrap();
+        for (table, pages) in sequence.tables.iter_mut().zip(&row.pages) {
+            table.extend(&pages.ids);
+        }
+        let tokens = if row.tokens.is_empty() { &[sequence.last_token][..] } else { &row.tokens };
+        for (position, token) in (row.position as usize..).zip(tokens) {
+            for (group, table) in sequence.tables.iter().enumerate() {
+                let before = match position {
+                    0 => sequence.rope_length.into(),
+                    _ => self.cache[place(table, position - 1)].2,
+                };
+                self.cache[place(table, position)] = (group, before, hash((before, token)));
+            }
+        }
+        self.computed_tokens += tokens.len();
+        row.position as usize + tokens.len()
+    }
+
+    fn read(&mut self, row: &Row, end: usize) -> Option<Output> {
+        let sequence = self.sequences.get_mut(&row.sequence).unwrap();
+        let last_key = self.cache[place(&sequence.tables[0], end - 1)].2;
+        for (group, table) in sequence.tables.iter().enumerate() {
+            let window = self.config.layout.groups[group].window.unwrap_or(u32::MAX);
+            let mut expected = last_key;
+            for position in ((row.position + 1).saturating_sub(window) as usize..end).rev() {
+                let (owner, before, key) = self.cache[place(table, position)];
+                assert_eq!((owner, key), (group, expected), "position {position} of {}", row.sequence);
+                expected = before;
+            }
+        }
+        row.sample.then(|| {
+            sequence.last_token = next_token(last_key);
+            let token = Token { id: sequence.last_token, ..Token::default() };
+            Output { sequence: row.sequence, tokens: vec![token], error: None }
+        })
+    }
+}
+
+fn place(table: &[u32], position: usize) -> usize {
+    table[position / PAGE] as usize * PAGE + position % PAGE
+}
+
+struct World {
+    scheduler: Scheduler,
+    shard: Shard,
+    in_flight: VecDeque<Step>,
+    generated: HashMap<RequestId, Vec<u32>>,
+    ended: Vec<RequestId>,
+    preemptions: usize,
+    cached_tokens: usize,
+}
+
+impl World {
+    fn new(config: Config) -> Self {
+        let cache = vec![Default::default(); config.pages * PAGE];
+        Self {
+            scheduler: Scheduler::new(config.clone()),
+            shard: Shard { config, cache, sequences: HashMap::new(), computed_tokens: 0 },
+            in_flight: VecDeque::new(),
+            generated: HashMap::new(),
+            ended: Vec::new(),
+            preemptions: 0,
+            cached_tokens: 0,
+        }
+    }
+
+    /// Runs one step with up to `depth` in flight. False once there is nothing to do.
+    fn tick(&mut self, depth: usize) -> bool {
+        while self.in_flight.len() < depth {
+            let Some(step) = self.scheduler.schedule() else { break };
+            self.in_flight.push_back(step);
+        }
+        let Some(step) = self.in_flight.pop_front() else { return false };
+        self.scheduler.complete(self.shard.run(step));
+        for (id, event) in self.scheduler.events() {
+            match event {
+                Event::Admitted { cached_tokens } => self.cached_tokens += cached_tokens,
+                Event::Preempted => self.preemptions += 1,
+                Event::Token(token, finish) => {
+                    self.generated.entry(id).or_default().push(token.id);
+                    self.ended.extend(finish.map(|_| id));
+                }
+                Event::Failed(error) => panic!("{error}"),
+            }
+        }
+        true
+    }
+
+    fn drain(&mut self) {
+        assert!((0..100_000).any(|_| !self.tick(2)), "the requests never end");
+    }
+}
+
+fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> Config {
+    let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
+    let layout = CacheLayout { page_tokens: PAGE as u32, groups, ..CacheLayout::default() };
+    Config { layout, pages, prefill_tokens, max_rows: 8, rope_switch: None }
+}
+
+fn job(prompt: Vec<u32>, max_new_tokens: usize) -> Job {
+    Job { prompt, max_new_tokens, ..Job::default() }
+}
+
+fn simulate(seed: u64) -> World {
+    const MAX_LENGTH: usize = 70;
+    let mut random = StdRng::seed_from_u64(seed);
+    let window = Some(random.random_range(2..20));
+    let windows = &[vec![None], vec![window], vec![window, None, window]][random.random_range(0..3)];
+    let mut config = config(windows, 0, random.random_range(1..30));
+    // From the least that the budgets allow.
+    config.pages = config.layout.peak_pages(MAX_LENGTH, config.prefill_tokens) + random.random_range(0..3) * 20;
+    config.max_rows = random.random_range(1..10);
+    config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, follows_length: random.random() });
+
+    let mut world = World::new(config.clone());
+    let mut jobs: Vec<Job> = Vec::new();
+    let mut cancelled = Vec::new();
+    for id in 0..30 {
+        // Often an earlier conversation's start, or all of it with its answer.
+        let mut prompt = Vec::new();
+        if let Some(earlier) = jobs.get(random.random_range(0..=jobs.len())) {
+            prompt = [earlier.prompt.clone(), alone(earlier, config.rope_switch)].concat();
+            prompt.truncate(random.random_range(0..45));
+        }
+        let more = random.random_range(usize::from(prompt.is_empty())..15);
+        prompt.extend((0..more).map(|_| random.random_range(1..VOCABULARY)));
+        let max_new_tokens = random.random_range(1..=MAX_LENGTH - prompt.len());
+        jobs.push(Job { eos_ids: vec![EOS], ..job(prompt, max_new_tokens) });
+        world.scheduler.add(id, jobs[id as usize].clone());
+
+        for _ in 0..random.random_range(0..3) * random.random_range(0..10) {
+            world.tick(random.random_range(1..=3));
+        }
+        if random.random_bool(0.2) {
+            cancelled.push(random.random_range(0..=id));
+            world.scheduler.cancel(*cancelled.last().unwrap());
+        }
+    }
+    world.drain();
+
+    for (id, job) in (0..).zip(&jobs) {
+        let (found, expected) = (world.generated.remove(&id).unwrap_or_default(), alone(job, config.rope_switch));
+        match cancelled.contains(&id) {
+            true => assert!(expected.starts_with(&found), "seed {seed}, request {id}"),
+            false => assert_eq!((found, world.ended.contains(&id)), (expected, true), "seed {seed}, request {id}"),
+        }
+    }
+    assert_eq!((world.scheduler.held_pages(), world.shard.sequences.len()), (0, 0), "seed {seed} leaks");
+    world
+}
+
+#[test]
+fn every_request_ends_as_it_would_alone_and_no_page_leaks() {
+    let worlds: Vec<World> = (0..400).map(simulate).collect();
+    assert!(worlds.iter().filter(|world| world.preemptions > 0).count() > 100);
+    assert!(worlds.iter().filter(|world| world.cached_tokens > 0).count() > 300);
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_prefix_once() {
+    let mut world = World::new(config(&[None], 200, 16));
+    for id in 0..8 {
+        world.scheduler.add(id, job([vec![1; 40], vec![2 + id as u32; 3]].concat(), 1));
+    }
+    world.drain();
+    assert_eq!(world.shard.computed_tokens, 40 + 8 * 3);
+}
+
+#[test]
+fn a_stream_keeps_decoding_while_a_long_prompt_is_read() {
+    let mut world = World::new(config(&[None], 200, 8));
+    world.scheduler.add(0, job(vec![1], 100));
+    world.scheduler.add(1, job(vec![2; 400], 1));
+    for _ in 0..40 {
+        world.tick(2);
+    }
+    assert_eq!((world.generated[&0].len(), world.generated.get(&1)), (40, None));
+}
+
+#[test]
+fn a_large_request_is_not_starved_by_small_ones() {
+    let mut world = World::new(config(&[None], 20, 8));
+    world.scheduler.add(0, job(vec![1; 5], 5));
+    world.scheduler.add(1, job(vec![2; 75], 5));
+    for id in 2..40 {
+        world.scheduler.add(id, job(vec![3; 5], 5));
+        world.tick(2);
+    }
+    assert_eq!(world.ended[..2], [0, 1]);
+}
+
+#[test]
+fn a_window_gives_old_pages_back() {
+    let mut world = World::new(config(&[Some(8)], 200, 4));
+    world.scheduler.add(0, job(vec![1; 100], 100));
+    while world.tick(2) {
+        assert!(world.scheduler.held_pages() <= 4);
+    }
+    assert_eq!(world.generated[&0].len(), 100);
+}
+
+#[test]
+fn cancelling_frees_pages_at_once() {
+    let mut world = World::new(config(&[None], 200, 16));
+    world.scheduler.add(0, job(vec![1; 100], 100));
+    world.tick(2);
+    assert_eq!(world.scheduler.held_pages(), 8);
+    world.scheduler.cancel(0);
+    assert_eq!(world.scheduler.held_pages(), 0);
+}

@@ -1,0 +1,166 @@
+//! Takes a shard from its first answer to serving.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::net::TcpListener;
+use tokio::task::JoinHandle;
+use tonic::Status;
+use tracing::{info, warn};
+
+use crate::budget::{self, Budgets};
+use crate::engine::Engine;
+use crate::generation::Generator;
+use crate::http::{self, App};
+use crate::proto::{DescribeRequest, Description, StepLimits, WarmupRequest};
+use crate::shard::Client;
+use crate::text::Text;
+use crate::validation::Limits;
+use crate::{Problem, metrics, scheduler, size};
+
+/// How often recorded samples are folded into their histograms when nobody scrapes.
+const METRICS_UPKEEP: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Settings {
+    pub model_id: String,
+    pub budgets: budget::Flags,
+    pub max_stop_sequences: usize,
+    pub max_top_n_tokens: usize,
+    pub max_client_batch_size: usize,
+    pub validation_workers: usize,
+    pub payload_limit: usize,
+    pub api_key: Option<String>,
+    pub cors_allow_origins: Vec<String>,
+}
+
+pub enum StartError {
+    /// Never empty; the most basic one comes first.
+    Problems(Vec<Problem>),
+    /// What the router saw of it. The launcher finds out why.
+    ShardLost(String),
+}
+
+impl From<Problem> for StartError {
+    fn from(problem: Problem) -> Self {
+        Self::Problems(vec![problem])
+    }
+}
+
+impl From<Status> for StartError {
+    fn from(status: Status) -> Self {
+        Self::ShardLost(status.to_string())
+    }
+}
+
+/// All that can be known of a start before the weights are read.
+pub struct Checked {
+    pub description: Description,
+    pub budgets: Option<Budgets>,
+    text: Option<Text>,
+}
+
+impl Checked {
+    pub fn failed(problems: Vec<Problem>) -> Self {
+        Self { description: Description { problems, ..Description::default() }, budgets: None, text: None }
+    }
+
+    /// Why there can be no chat, if so.
+    pub fn chat_fault(&self) -> Option<&str> {
+        self.text.as_ref()?.template.fault()
+    }
+}
+
+/// The shard's checks and then the router's, whose problems join the description's.
+pub async fn check(client: &mut Client, flags: &budget::Flags, headers_only: bool) -> Result<Checked, Status> {
+    let mut description = client.describe(DescribeRequest { headers_only }).await?.into_inner();
+    let Description { problems, model, text, cache } = &mut description;
+    let text = text.as_ref().and_then(|text| Text::new(text).map_err(|problem| problems.push(problem)).ok());
+    let budgets = match (model, cache) {
+        (Some(model), Some(layout)) => {
+            Budgets::new(flags, model, layout).map_err(|problem| problems.push(problem)).ok()
+        }
+        _ => None,
+    };
+    Ok(Checked { description, budgets, text })
+}
+
+pub struct Server {
+    app: Arc<App>,
+    /// Ends when the shard is lost.
+    pub engine: JoinHandle<Status>,
+}
+
+impl Server {
+    pub async fn start(mut client: Client, settings: Settings) -> Result<Self, StartError> {
+        let Checked { description, budgets, text } = check(&mut client, &settings.budgets, false).await?;
+        let Description { problems, model, text: source, .. } = description;
+        let (Some(model), Some(text), Some(estimate), true) = (model, text, budgets, problems.is_empty()) else {
+            return Err(StartError::Problems(problems));
+        };
+        info!("Model: {}, {} implementation; {}", model.family, model.implementation, model.layout);
+        info!("Device {}, back end {}, dtype {}", model.device, model.backend, model.dtype);
+        match (text.template.fault(), source.and_then(|text| text.chat_template_source)) {
+            (Some(fault), _) => warn!("Chat is off: {fault}"),
+            (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
+        }
+
+        let loading = Instant::now();
+        let limits = StepLimits {
+            max_tokens: (estimate.prefill.tokens + estimate.rows) as u32,
+            max_rows: estimate.rows as u32,
+            max_length: budget::wanted_total(&settings.budgets, &model)?.tokens as u32,
+        };
+        let layout = client.load(limits).await?.into_inner();
+        info!("Loaded {} of weights in {:.1?}", size(model.weight_bytes), loading.elapsed());
+        let budgets = Budgets::new(&settings.budgets, &model, &layout)?;
+        for (name, budget) in budgets.named() {
+            info!("{name}: {} ({})", budget.tokens, budget.source);
+        }
+        if budgets.lowered_by_memory {
+            warn!("There is too little memory for the model's whole context; see max total tokens above");
+        }
+        client.warmup(WarmupRequest { pages: budgets.pages as u32 }).await?;
+
+        let metrics = metrics::install(&budgets)
+            .map_err(|error| Problem::new(format!("Metrics cannot be set up: {error}"), "Please report this"))?;
+        let config = scheduler::Config {
+            layout,
+            pages: budgets.pages,
+            prefill_tokens: budgets.prefill.tokens,
+            max_rows: budgets.rows,
+            rope_switch: model.rope_switch,
+        };
+        let limits = Limits {
+            max_input_tokens: budgets.input.tokens,
+            max_total_tokens: budgets.total.tokens,
+            max_stop_sequences: settings.max_stop_sequences,
+            max_top_n_tokens: settings.max_top_n_tokens,
+            vocab_size: model.vocab_size,
+        };
+        let (engine, running) = Engine::new(client, config);
+        let max_open = settings.budgets.max_concurrent_requests;
+        let generator = Arc::new(Generator::new(engine, text, limits, max_open, settings.validation_workers));
+        Ok(Self { app: Arc::new(App { generator, settings, model, budgets, metrics }), engine: tokio::spawn(running) })
+    }
+
+    /// Serves until `shutdown`, and then until the open requests are answered.
+    pub fn serve<F>(&self, listener: TcpListener, shutdown: F) -> impl Future<Output = ()> + use<F>
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let app = self.app.clone();
+        async move {
+            let upkeep = async {
+                loop {
+                    tokio::time::sleep(METRICS_UPKEEP).await;
+                    app.metrics.run_upkeep();
+                }
+            };
+            tokio::select! {
+                () = http::serve(app.clone(), listener, shutdown) => {}
+                _ = upkeep => {}
+            }
+        }
+    }
+}

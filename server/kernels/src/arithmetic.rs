@@ -1,0 +1,118 @@
+//! How one vector level multiplies activations by one storage type, and the layouts that follow from it.
+//!
+//! The right operand of a product (weights, keys, values) lies in *panels* of `WIDTH` columns, each
+//! `[depth / DEPTH][WIDTH][DEPTH]`, so that it streams in the order of its use.
+//!
+//! The left operand is *staged* as `[depth / WIDTH][rows][LINE]` four-byte cells of `DEPTH` values, so that the
+//! rows of a tile lie at constant offsets.
+
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use crate::vector::{Vector, methods};
+
+/// Every row and panel is padded to a multiple of this, the widest level's `WIDTH`.
+pub const ALIGN: usize = 32;
+
+pub fn padded(width: usize) -> usize {
+    width.next_multiple_of(ALIGN)
+}
+
+pub trait Stored: Copy {
+    /// Saturates, and never gives NaN: stale values in the cache are multiplied by zero, which must give zero.
+    fn narrow(value: f32) -> Self;
+    fn widen(self) -> f32;
+    unsafe fn load<V: Vector>(from: *const Self) -> V;
+}
+
+macro_rules! stored {
+    ($type:ty, $narrow:expr, $load:ident) => {
+        impl Stored for $type {
+            #[inline(always)]
+            fn narrow(value: f32) -> Self {
+                $narrow(value.max(f32::from(Self::MIN)).min(f32::from(Self::MAX)))
+            }
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                f32::from(self)
+            }
+            #[inline(always)]
+            unsafe fn load<V: Vector>(from: *const Self) -> V {
+                V::$load(from)
+            }
+        }
+    };
+}
+stored!(f32, f32::from, load);
+stored!(f16, f16::from_f32, load_f16);
+stored!(bf16, bf16::from_f32, load_bf16);
+
+pub trait Arithmetic {
+    type Vector: Vector;
+    type Stored: Stored;
+    type Operand: Copy;
+    /// Products that one instruction adds to a lane.
+    const DEPTH: usize;
+    /// Columns of a panel: two vectors.
+    const WIDTH: usize = 2 * Self::Vector::LANES;
+    /// Cells that hold `WIDTH` staged values.
+    const LINE: usize = Self::WIDTH / Self::DEPTH;
+
+    /// As [`Vector::enter`].
+    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T;
+    /// Writes one line.
+    unsafe fn stage(to: *mut f32, low: Self::Vector, high: Self::Vector);
+    unsafe fn broadcast(cell: *const f32) -> Self::Operand;
+    unsafe fn load(from: *const Self::Stored) -> Self::Operand;
+    unsafe fn multiply_add(sum: Self::Vector, x: Self::Operand, w: Self::Operand) -> Self::Vector;
+
+    /// Where element (`column`, `k`) lies in consecutive panels of `depth`.
+    #[inline(always)]
+    fn panel_index(depth: usize, column: usize, k: usize) -> usize {
+        let (panel, column) = (column / Self::WIDTH, column % Self::WIDTH);
+        panel * depth * Self::WIDTH + (k / Self::DEPTH * Self::WIDTH + column) * Self::DEPTH + k % Self::DEPTH
+    }
+
+    /// Stages `values`, padded with zeros, as one row of an operand whose lines are `stride` cells apart.
+    #[inline(always)]
+    unsafe fn stage_row(mut to: *mut f32, stride: usize, values: &[f32]) {
+        let mut tail = [0.0; ALIGN];
+        let (whole, rest) = values.split_at(values.len() / ALIGN * ALIGN);
+        if !rest.is_empty() {
+            tail[..rest.len()].copy_from_slice(rest);
+        }
+        for part in [whole, &tail[..padded(rest.len())]] {
+            for line in part.chunks_exact(Self::WIDTH) {
+                let (low, high) = (line.as_ptr(), line.as_ptr().add(Self::Vector::LANES));
+                Self::stage(to, Self::Vector::load(low), Self::Vector::load(high));
+                to = to.wrapping_add(stride);
+            }
+        }
+    }
+}
+
+/// Widens the stored operand to `f32` as it is loaded.
+pub struct Widening<V, S>(PhantomData<(V, S)>);
+
+impl<V: Vector, S: Stored> Arithmetic for Widening<V, S> {
+    type Vector = V;
+    type Stored = S;
+    type Operand = V;
+    const DEPTH: usize = 1;
+
+    #[inline(always)]
+    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+        V::enter(body)
+    }
+
+    methods! {
+        fn stage(to: *mut f32, low: V, high: V) = {
+            low.store(to);
+            high.store(to.add(V::LANES));
+        };
+        fn broadcast(cell: *const f32) -> V = V::splat(*cell);
+        fn load(from: *const S) -> V = S::load(from);
+        fn multiply_add(sum: V, x: V, w: V) -> V = x.mul_add(w, sum);
+    }
+}

@@ -1,0 +1,68 @@
+//! Element-wise functions, fused with a gate's multiplication.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::{Matrix, row_by_row};
+use crate::arithmetic::Arithmetic;
+use crate::vector::Vector;
+
+#[repr(u32)]
+#[derive(Clone, Copy)]
+#[expect(dead_code, reason = "the caller constructs these")]
+enum Function {
+    Silu,
+    Gelu,
+    GeluTanh,
+    Relu,
+    SoftCap,
+}
+
+/// `out = function(x)`; or, if `x` is twice as wide as `out`, the function of its first half times its second.
+#[repr(C)]
+pub struct Activate {
+    x: Matrix,
+    function: Function,
+    cap: f32,
+    out: Matrix,
+}
+
+impl Activate {
+    #[inline(always)]
+    unsafe fn row<A: Arithmetic>(&self, row: usize) {
+        let (from, to, width) = (self.x.start(row), self.out.start(row), self.out.width);
+        let (function, cap, gated) = (self.function, self.cap, self.x.width > width);
+        for at in (0..width).step_by(A::Vector::LANES) {
+            let x = A::Vector::load(from.add(at));
+            let y = match function {
+                Function::Silu => x.gated_by(x),
+                Function::Gelu => gelu(x),
+                Function::GeluTanh => gelu_tanh(x),
+                Function::Relu => A::Vector::splat(0.0).max(x),
+                Function::SoftCap => x.soft_cap(cap),
+            };
+            if gated { y.mul(A::Vector::load(from.add(width + at))) } else { y }.store(to.add(at));
+        }
+    }
+}
+row_by_row!(Activate, out);
+
+#[inline(always)]
+unsafe fn gelu_tanh<V: Vector>(x: V) -> V {
+    // (1 + tanh(z)) / 2 = sigmoid(2z)
+    let slope = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    x.gated_by(x.mul(x).mul_add(V::splat(0.044_715 * slope), V::splat(slope)).mul(x))
+}
+
+/// With erfc by Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
+#[inline(always)]
+unsafe fn gelu<V: Vector>(x: V) -> V {
+    let (zero, one) = (V::splat(0.0), V::splat(1.0));
+    let z = x.abs().mul(V::splat(FRAC_1_SQRT_2));
+    let t = one.div(z.mul_add(V::splat(0.327_591_1), one));
+    let mut series = zero;
+    for coefficient in [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = series.add(V::splat(coefficient)).mul(t);
+    }
+    let tail = series.mul(zero.sub(z.mul(z)).exp()).mul(V::splat(0.5));
+    x.mul(x.select_at_least(zero, one.sub(tail), tail))
+}

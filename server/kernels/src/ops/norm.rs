@@ -1,0 +1,66 @@
+//! RMS and layer normalization, fused with the residual sum before it.
+
+use std::slice;
+
+use super::{Matrix, row_by_row, rows::Add};
+use crate::arithmetic::Arithmetic;
+use crate::vector::Vector;
+
+#[repr(C)]
+pub struct NormWeights {
+    /// Both as long as the rows that they apply to.
+    weight: *const f32,
+    bias: *const f32,
+    eps: f32,
+    /// Subtract the mean: layer norm rather than RMS norm.
+    centered: bool,
+}
+
+impl NormWeights {
+    #[inline(always)]
+    pub unsafe fn apply<V: Vector>(&self, x: &[f32], out: &mut [f32]) {
+        let mean = if self.centered { moments::<V>(x, 0.0).0 } else { 0.0 };
+        let scale = (moments::<V>(x, mean).1 + self.eps).sqrt().recip();
+        let (weight, bias) = (slice::from_raw_parts(self.weight, x.len()), slice::from_raw_parts(self.bias, x.len()));
+        for (((out, x), weight), bias) in out.iter_mut().zip(x).zip(weight).zip(bias) {
+            *out = (x - mean) * scale * weight + bias;
+        }
+    }
+}
+
+/// The means of `x - center` and of its square.
+#[inline(always)]
+unsafe fn moments<V: Vector>(x: &[f32], center: f32) -> (f32, f32) {
+    let vectors = x.chunks_exact(V::LANES);
+    let tail = vectors.remainder();
+    let (mut sums, mut squares) = (V::splat(0.0), V::splat(0.0));
+    for lanes in vectors {
+        let offset = V::load(lanes.as_ptr()).sub(V::splat(center));
+        (sums, squares) = (sums.add(offset), offset.mul_add(offset, squares));
+    }
+    let (mut sum, mut square) = (sums.lane_sum(), squares.lane_sum());
+    for value in tail {
+        (sum, square) = (sum + (value - center), square + (value - center) * (value - center));
+    }
+    (sum / x.len() as f32, square / x.len() as f32)
+}
+
+#[repr(C)]
+pub struct Norm {
+    /// If not null, run first on each row; its output is `x`.
+    sum: *const Add,
+    x: Matrix,
+    weights: *const NormWeights,
+    out: Matrix,
+}
+
+impl Norm {
+    #[inline(always)]
+    unsafe fn row<A: Arithmetic>(&self, row: usize) {
+        if let Some(sum) = self.sum.as_ref() {
+            sum.row::<A>(row);
+        }
+        (*self.weights).apply::<A::Vector>(self.x.row(row), self.out.row_mut(row));
+    }
+}
+row_by_row!(Norm, out);

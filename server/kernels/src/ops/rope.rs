@@ -1,0 +1,44 @@
+//! Rotary position encoding.
+
+use super::{Kernel, Matrix, norm::NormWeights};
+use crate::arithmetic::Arithmetic;
+use crate::pool::Worker;
+use crate::vector::Vector;
+
+/// Each row of `out` is the cosines, then the sines, of that row of `angles`, times `scale`.
+#[repr(C)]
+pub struct Turns {
+    angles: Matrix,
+    scale: f32,
+    out: Matrix,
+}
+
+impl Kernel for Turns {
+    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+        *self.out.rows
+    }
+
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
+        let (cosines, sines) = self.out.row_mut(row).split_at_mut(self.angles.width);
+        for ((angle, cosine), sine) in self.angles.row(row).iter().zip(cosines).zip(sines) {
+            let (sin, cos) = angle.sin_cos();
+            (*cosine, *sine) = (cos * self.scale, sin * self.scale);
+        }
+    }
+}
+
+/// Writes one query or key head to `out`: normalized, if there is a `norm`, and then rotated by `turns`.
+/// Element `i` pairs with `i + turns.len() / 2`; elements past `turns.len()` are not rotated.
+#[inline(always)]
+pub unsafe fn prepare_head<V: Vector>(head: &[f32], norm: *const NormWeights, turns: &[f32], out: &mut [f32]) {
+    match norm.as_ref() {
+        Some(norm) => norm.apply::<V>(head, out),
+        None => out.copy_from_slice(head),
+    }
+    let (cosines, sines) = turns.split_at(turns.len() / 2);
+    let (firsts, seconds) = out.split_at_mut(cosines.len());
+    for (((first, second), cosine), sine) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
+        (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
+    }
+}

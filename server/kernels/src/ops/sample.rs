@@ -1,0 +1,145 @@
+//! Drawing one token from each row of logits.
+
+use std::slice;
+
+use super::{Kernel, Matrix};
+use crate::arithmetic::{Arithmetic, padded};
+use crate::pool::Worker;
+use crate::vector::{Vector, largest};
+
+/// Zero switches a filter off.
+#[repr(C)]
+pub struct Draw {
+    /// Zero takes the likeliest token.
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    typical_p: f32,
+    /// In `[0, 1)`: the point of the cumulative distribution, in order of ids, to take.
+    uniform: f64,
+}
+
+/// Leaves the logits as the scores that were drawn from: scaled, and minus infinity where filtered out.
+#[repr(C)]
+pub struct Sample {
+    logits: Matrix,
+    /// `[logits.rows]` each.
+    draws: *const Draw,
+    tokens: *mut u32,
+    logprobs: *mut f32,
+}
+
+impl Kernel for Sample {
+    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+        *self.logits.rows
+    }
+
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
+        let scores = slice::from_raw_parts_mut(self.logits.start(row), padded(self.logits.width));
+        scores[self.logits.width..].fill(f32::NEG_INFINITY);
+        let [weights, ranks] = worker.scratch([scores.len(); 2]);
+        let (token, logprob) = draw::<A::Vector>(&*self.draws.add(row), scores, weights, ranks);
+        (*self.tokens.add(row), *self.logprobs.add(row)) = (token as u32, logprob);
+    }
+}
+
+#[inline(always)]
+unsafe fn draw<V: Vector>(draw: &Draw, scores: &mut [f32], weights: &mut [f32], ranks: &mut [f32]) -> (usize, f32) {
+    if draw.temperature == 0.0 {
+        let (peak, total) = weigh::<V>(scores, weights);
+        let mut vectors = scores.chunks_exact(V::LANES).enumerate();
+        let start = loop {
+            match vectors.next() {
+                Some((index, lanes)) if V::load(lanes.as_ptr()).lane_max() == peak => break index * V::LANES,
+                Some(_) => {}
+                None => return (0, f32::NAN),
+            }
+        };
+        return (start + scores[start..].iter().position(|&score| score == peak).unwrap_or(0), -total.ln());
+    }
+
+    // Shifted first, so that the lowest temperatures do not overflow.
+    let peak = largest::<V>(scores);
+    for score in scores.iter_mut() {
+        *score = (*score - peak) / draw.temperature;
+    }
+    if draw.top_k > 0 {
+        weights.fill(1.0);
+        ranks.copy_from_slice(scores);
+        keep_best::<V>(scores, ranks, weights, draw.top_k as f32);
+    }
+    if draw.top_p > 0.0 {
+        let (_, total) = weigh::<V>(scores, weights);
+        ranks.copy_from_slice(scores);
+        keep_best::<V>(scores, ranks, weights, draw.top_p * total);
+    }
+    if draw.typical_p > 0.0 {
+        // A token is typical when its score is near the expected one.
+        let (_, total) = weigh::<V>(scores, weights);
+        let possible = scores.iter().zip(&*weights).filter(|(_, weight)| **weight > 0.0);
+        let expected = possible.map(|(score, weight)| f64::from(score * weight)).sum::<f64>() as f32 / total;
+        for (rank, score) in ranks.iter_mut().zip(&*scores) {
+            *rank = -(score - expected).abs();
+        }
+        keep_best::<V>(scores, ranks, weights, draw.typical_p * total);
+    }
+
+    let (peak, total) = weigh::<V>(scores, weights);
+    let token = locate(weights, draw.uniform * f64::from(total));
+    (token, scores[token] - peak - total.ln())
+}
+
+/// Sets `weights` to `exp(scores - peak)`. Returns the peak and the weights' sum.
+#[inline(always)]
+unsafe fn weigh<V: Vector>(scores: &[f32], weights: &mut [f32]) -> (f32, f32) {
+    let peak = largest::<V>(scores);
+    // In two levels, or one large weight would swallow all the small ones of its lane.
+    let mut total = 0.0;
+    for (scores, weights) in scores.chunks(32 * V::LANES).zip(weights.chunks_mut(32 * V::LANES)) {
+        let mut part = V::splat(0.0);
+        for (score, weight) in scores.chunks_exact(V::LANES).zip(weights.chunks_exact_mut(V::LANES)) {
+            let lanes = V::load(score.as_ptr()).sub(V::splat(peak)).exp();
+            lanes.store(weight.as_mut_ptr());
+            part = part.add(lanes);
+        }
+        total += f64::from(part.lane_sum());
+    }
+    (peak, total as f32)
+}
+
+/// Keeps the fewest highest-ranked tokens whose weights reach `mass`, and all that tie with the last of them.
+///
+/// No rank is above zero, so their magnitudes' bits are ordered and the cut is found by bisection, not sorting.
+#[inline(always)]
+unsafe fn keep_best<V: Vector>(scores: &mut [f32], ranks: &[f32], weights: &[f32], mass: f32) {
+    let zero = V::splat(0.0);
+    let (mut low, mut high) = (0, f32::INFINITY.to_bits());
+    while low < high {
+        let middle = low + (high - low) / 2;
+        let cut = V::splat(-f32::from_bits(middle));
+        let mut kept = [zero; 2];
+        for (ranks, weights) in ranks.chunks_exact(2 * V::LANES).zip(weights.chunks_exact(2 * V::LANES)) {
+            for (half, kept) in kept.iter_mut().enumerate() {
+                let (rank, weight) = (ranks.as_ptr().add(half * V::LANES), weights.as_ptr().add(half * V::LANES));
+                *kept = kept.add(V::load(rank).select_at_least(cut, V::load(weight), zero));
+            }
+        }
+        if kept[0].add(kept[1]).lane_sum() >= mass { high = middle } else { low = middle + 1 }
+    }
+    for (score, &rank) in scores.iter_mut().zip(ranks) {
+        *score = if rank < -f32::from_bits(low) { f32::NEG_INFINITY } else { *score };
+    }
+}
+
+/// The first token at which the weights add up to more than `target`; the last possible one if they never do.
+fn locate(weights: &[f32], target: f64) -> usize {
+    let (mut sum, mut last) = (0.0, 0);
+    for (token, &weight) in weights.iter().enumerate().filter(|(_, weight)| **weight > 0.0) {
+        (sum, last) = (sum + f64::from(weight), token);
+        if sum > target {
+            break;
+        }
+    }
+    last
+}

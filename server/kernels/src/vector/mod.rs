@@ -1,0 +1,133 @@
+//! The vector trait that every kernel is written against, and the functions built on it.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod portable;
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use half::{bf16, f16};
+
+/// A register of `f32` lanes. Its methods are only fast inside [`Vector::enter`].
+pub trait Vector: Copy {
+    const LANES: usize;
+    /// The most rows of two accumulators that leave registers for the operands.
+    const TILE_ROWS: usize;
+
+    /// Calls `body`, which must be `#[inline(always)]`, with this level's instructions enabled.
+    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T;
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn load_f16(from: *const f16) -> Self;
+    unsafe fn load_bf16(from: *const bf16) -> Self;
+    unsafe fn store(self, to: *mut f32);
+
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn sub(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
+    unsafe fn div(self, other: Self) -> Self;
+    /// `other` if either is NaN.
+    unsafe fn max(self, other: Self) -> Self;
+    /// `other` if either is NaN.
+    unsafe fn min(self, other: Self) -> Self;
+    /// `self * factor + addend`
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `if self >= bound { then } else { otherwise }`
+    unsafe fn select_at_least(self, bound: Self, then: Self, otherwise: Self) -> Self;
+    /// Shifts each lane's bits left by 23, which makes the low nine its sign and exponent.
+    unsafe fn shift_to_exponent(self) -> Self;
+
+    unsafe fn first(self) -> f32;
+    unsafe fn lane_sum(self) -> f32;
+    unsafe fn lane_max(self) -> f32;
+
+    /// Within 3e-7 of the result. Exactly 1 at 0, and exactly 0 from -127 down, so masked scores add nothing.
+    #[inline(always)]
+    unsafe fn exp2(self) -> Self {
+        // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
+        let rounder = Self::splat(12_582_912.0 + 127.0);
+        let x = Self::splat(127.0).min(Self::splat(-127.0).max(self));
+        let shifted = x.add(rounder);
+        let fraction = x.sub(shifted.sub(rounder));
+        let mut power = Self::splat(1.326_473e-3);
+        for coefficient in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2 - 2.4e-7, 1.0] {
+            power = power.mul_add(fraction, Self::splat(coefficient));
+        }
+        power.mul(shifted.shift_to_exponent())
+    }
+
+    #[inline(always)]
+    unsafe fn exp(self) -> Self {
+        self.mul(Self::splat(LOG2_E)).exp2()
+    }
+
+    #[inline(always)]
+    unsafe fn abs(self) -> Self {
+        Self::splat(0.0).sub(self).max(self)
+    }
+
+    /// `self * sigmoid(gate)`
+    #[inline(always)]
+    unsafe fn gated_by(self, gate: Self) -> Self {
+        self.div(gate.mul(Self::splat(-LOG2_E)).exp2().add(Self::splat(1.0)))
+    }
+
+    /// `cap * tanh(self / cap)`
+    #[inline(always)]
+    unsafe fn soft_cap(self, cap: f32) -> Self {
+        Self::splat(2.0 * cap).gated_by(self.mul(Self::splat(2.0 / cap))).sub(Self::splat(cap))
+    }
+}
+
+/// The largest of `values`, which are a whole number of vectors.
+#[inline(always)]
+pub unsafe fn largest<V: Vector>(values: &[f32]) -> f32 {
+    let mut largest = V::splat(f32::NEG_INFINITY);
+    for lanes in values.chunks_exact(V::LANES) {
+        largest = V::load(lanes.as_ptr()).max(largest);
+    }
+    largest.lane_max()
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Writes `Vector` methods from `fn name(arguments) -> type = expression;` lines.
+macro_rules! methods {
+    ($(fn $name:ident($($arguments:tt)*) $(-> $result:ty)? = $body:expr;)*) => {
+        $(#[inline(always)] unsafe fn $name($($arguments)*) $(-> $result)? { $body })*
+    };
+}
+pub(crate) use methods;
+
+#[cfg(test)]
+mod tests {
+    use super::{Vector, portable::Portable};
+
+    fn exp2(x: f32) -> f32 {
+        // SAFETY: the portable level runs anywhere.
+        unsafe { Portable::splat(x).exp2().lane_max() }
+    }
+
+    #[test]
+    fn exp2_is_accurate_and_exact_where_masking_needs_it() {
+        for step in -12_000..12_000 {
+            let x = step as f32 / 100.3;
+            let error = (f64::from(exp2(x)) / f64::from(x).exp2() - 1.0).abs();
+            assert!(error < 3e-7, "2^{x} is off by {error}");
+        }
+        assert_eq!([exp2(0.0), exp2(-127.0), exp2(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+    }
+}

@@ -1,0 +1,55 @@
+//! Plain Rust on four lanes, which the compiler maps to SSE2 or NEON.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{Vector, methods};
+
+#[derive(Clone, Copy)]
+pub struct Portable([f32; 4]);
+
+impl Portable {
+    #[inline(always)]
+    fn zip(self, other: Self, combine: impl Fn(f32, f32) -> f32) -> Self {
+        Self(from_fn(|lane| combine(self.0[lane], other.0[lane])))
+    }
+}
+
+/// `f16::to_f32` for finite values, without its branches: move the bits, then rescale the exponent.
+#[inline(always)]
+fn widen(value: f16) -> f32 {
+    let bits = u32::from(value.to_bits());
+    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * f32::from_bits((127 + 112) << 23)
+}
+
+impl Vector for Portable {
+    const LANES: usize = 4;
+    const TILE_ROWS: usize = 5;
+
+    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+        body()
+    }
+
+    methods! {
+        fn splat(value: f32) -> Self = Self([value; 4]);
+        fn load(from: *const f32) -> Self = Self(*from.cast());
+        fn load_f16(from: *const f16) -> Self = Self(from_fn(|lane| widen(*from.add(lane))));
+        fn load_bf16(from: *const bf16) -> Self =
+            Self(from_fn(|lane| f32::from_bits(u32::from((*from.add(lane)).to_bits()) << 16)));
+        fn store(self, to: *mut f32) = *to.cast() = self.0;
+        fn add(self, other: Self) -> Self = self.zip(other, |a, b| a + b);
+        fn sub(self, other: Self) -> Self = self.zip(other, |a, b| a - b);
+        fn mul(self, other: Self) -> Self = self.zip(other, |a, b| a * b);
+        fn div(self, other: Self) -> Self = self.zip(other, |a, b| a / b);
+        fn max(self, other: Self) -> Self = self.zip(other, |a, b| if a > b { a } else { b });
+        fn min(self, other: Self) -> Self = self.zip(other, |a, b| if a < b { a } else { b });
+        fn mul_add(self, factor: Self, addend: Self) -> Self = self.mul(factor).add(addend);
+        fn select_at_least(self, bound: Self, then: Self, otherwise: Self) -> Self =
+            Self(from_fn(|lane| if self.0[lane] >= bound.0[lane] { then.0[lane] } else { otherwise.0[lane] }));
+        fn shift_to_exponent(self) -> Self = Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)));
+        fn first(self) -> f32 = self.0[0];
+        fn lane_sum(self) -> f32 = (self.0[0] + self.0[2]) + (self.0[1] + self.0[3]);
+        fn lane_max(self) -> f32 = self.0[0].max(self.0[2]).max(self.0[1].max(self.0[3]));
+    }
+}

@@ -1,0 +1,1 @@
+"""Shardline's shard. Every module in this package is private and may change in any release."""

@@ -1,0 +1,91 @@
+"""Finds the chat template, and the token that it ends an assistant's turn with."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from transformers import PreTrainedTokenizerFast
+
+from shardline.checkpoint import side_files
+from shardline.problem import Problem
+
+_ANSWER = "Shardline's probing answer"
+
+
+@dataclass(frozen=True)
+class Chat:
+    templates: dict[str, str] = field(default_factory=dict)
+    source: str | None = None
+    end_of_turn_id: int | None = None
+
+
+def find_chat(tokenizer: PreTrainedTokenizerFast, folders: Sequence[Path], override: str | None) -> Chat:
+    source, found = ("--chat-template", _read_override(override)) if override else _find(folders)
+    if not found:
+        return Chat()
+    templates = _by_name(found, source)
+    try:
+        end_of_turn = _end_of_turn(tokenizer, templates.get("default", ""))
+    except TemplateSyntaxError as error:
+        if override:
+            raise Problem(
+                f"--chat-template is invalid at line {error.lineno}: {error.message}", "Correct it"
+            ) from error
+        end_of_turn = None  # the router reports it, and still serves all but chat
+    return Chat(templates, source, end_of_turn)
+
+
+def _find(folders: Sequence[Path]) -> tuple[str, Any]:
+    """In `AutoTokenizer`'s order, and then the file that only processors read."""
+    for folder in folders:
+        files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+        if (default := folder / "chat_template.jinja").exists():
+            files["default"] = default
+        if files:
+            return "chat_template.jinja", {name: path.read_text(encoding="utf-8") for name, path in files.items()}
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            if template := side_files.read_json(folder / name).get("chat_template"):
+                return name, template
+    return "", None
+
+
+def _read_override(value: str) -> Any:
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if "{{" in value or "{%" in value:
+        return value
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+        raise Problem(f"--chat-template {value} is neither a file nor a Jinja template", "Check the path")
+    found = side_files.parse_json(path).get("chat_template") if path.suffix == ".json" else side_files.read_file(path)
+    if not found:
+        raise Problem(f"{path} holds no chat template", "Give a Jinja file, or a JSON file with a chat_template")
+    return found
+
+
+def _by_name(found: Any, source: str) -> dict[str, str]:
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        found = {entry.get("name"): entry.get("template") for entry in found}
+    templates = found if isinstance(found, dict) else {"default": found}
+    if not all(isinstance(text, str) for pair in templates.items() for text in pair):
+        raise Problem(f"chat_template in {source} is neither text nor a list of named templates", "Correct it")
+    return templates
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerFast, template: str) -> int | None:
+    turns = [("user", "Hello"), ("assistant", _ANSWER)]
+    # A template for images wants its contents as parts.
+    for content in (lambda text: text, lambda text: [{"type": "text", "text": text}]):
+        messages = [{"role": role, "content": content(text)} for role, text in turns]
+        try:
+            rendered = str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
+        except TemplateSyntaxError:
+            raise
+        except Exception:  # a template may raise anything about a conversation that it dislikes
+            continue
+        if _ANSWER in rendered:
+            after = tokenizer.encode(rendered.rpartition(_ANSWER)[2].strip(), add_special_tokens=False)
+            first = next((id_ for id_ in after if str(tokenizer.decode([id_])).strip()), None)
+            return first if first in tokenizer.added_tokens_decoder else None
+    return None

@@ -1,0 +1,96 @@
+"""Reads `config.json` as transformers understands it."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import __version__ as transformers_version
+
+from shardline.checkpoint import rope, side_files
+from shardline.checkpoint.context import Context, find_context
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.source import Source
+from shardline.problem import Problem, describe, some
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    folder: Path  # the staged side files
+    model_type: str
+    whole: PreTrainedConfig
+    text: PreTrainedConfig  # `whole`, unless that has towers beside its language model
+    remote_code: bool  # the model's class comes from the checkpoint
+    context: Context | None
+    rope_switch: rope.RopeSwitch | None
+
+
+def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:
+    side_files.stage(source, folder, options.trust_remote_code)
+    _check_is_model(source, folder)
+    raw = side_files.read_json(folder / "config.json")
+    remote_code = _check_model_type(raw, source.name, options.trust_remote_code)
+    if quantization := raw.get("quantization_config"):
+        method = (
+            quantization.get("quant_method", "an unnamed method") if isinstance(quantization, dict) else quantization
+        )
+        raise Problem(f"{source.name} is quantized with {method}, which is not supported", "Serve its 16-bit original")
+    try:
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        text = whole.get_text_config()
+    except Exception as error:
+        raise Problem(
+            f"transformers rejects the config.json of {source.name}: {describe(error)}", "Correct that setting"
+        ) from error
+    if not remote_code:
+        rope.check_types(text)
+    context = find_context(raw, text, nested=text is not whole)
+    if options.rope_factor is not None:
+        rope.override(text, options.rope_scaling or "linear", options.rope_factor)
+        context = context.scaled(options.rope_factor) if context else None
+    return Config(source.name, folder, whole.model_type, whole, text, remote_code, context, rope.find_switch(text))
+
+
+def _check_is_model(source: Source, folder: Path) -> None:
+    has_weights = any(file.startswith(("model", "pytorch_model")) for file in source.files)
+    if "adapter_config.json" in source.files and not ("config.json" in source.files and has_weights):
+        base = side_files.read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "BASE_MODEL"
+        merge = f"P.from_pretrained({source.name!r}).merge_and_unload().save_pretrained('merged')"
+        raise Problem(
+            f"{source.name} is a LoRA adapter for {base}, not a whole model, and --lora-adapters is not supported",
+            f'Merge it with `python -c "from peft import AutoPeftModelForCausalLM as P; {merge}"`, '
+            f"then run `shardline --model-id merged --tokenizer {shlex.quote(str(base))}`",
+        )
+    if "config.json" in source.files:
+        return
+    if inner := [PurePosixPath(file).parent for file in source.files if file.endswith("/config.json")]:
+        remedy = f"Give one of the folders in it: {some(map(str, inner))}"
+    elif any(file.endswith(".gguf") for file in source.files):
+        remedy = "GGUF files are not supported; serve the checkpoint that they were made from"
+    else:
+        remedy = "Give the folder that `save_pretrained` wrote, or copy the base model's config.json into this one"
+    raise Problem(f"{source.name} has no config.json", remedy)
+
+
+def _check_model_type(raw: dict[str, Any], name: str, trusted: bool) -> bool:
+    """Whether the model is to come from the checkpoint's own code. transformers' own class wins if there is one."""
+    model_type = raw.get("model_type")
+    if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        return False
+    if "AutoConfig" in (raw.get("auto_map") or {}):
+        if trusted:
+            return True
+        raise Problem(
+            f"{name} is a {model_type} model, which needs the Python code that comes with it",
+            "Read that code, and pass --trust-remote-code if you trust it",
+        )
+    if not model_type:
+        raise Problem(
+            f"The config.json of {name} has no model_type", "Copy that line from the base model's config.json"
+        )
+    raise Problem(
+        f"transformers {transformers_version} does not know the model type {model_type}",
+        "Check model_type in config.json, or upgrade transformers",
+    )

@@ -1,0 +1,42 @@
+"""The native families. Each is a module with `NAMES` and `spec(config)`."""
+
+from loguru import logger
+
+from shardline.checkpoint.config import Config
+from shardline.checkpoint.families import gemma, gpt2, llama, mistral, opt, phi, phi3, qwen
+from shardline.checkpoint.families.common import NotNative
+from shardline.checkpoint.names import Names
+from shardline.checkpoint.spec import ModelSpec
+from shardline.problem import Problem
+
+_FAMILIES = {
+    "gemma2": gemma,
+    "gemma3": gemma,
+    "gemma3_text": gemma,
+    "gpt2": gpt2,
+    "llama": llama,
+    "mistral": mistral,
+    "opt": opt,
+    "phi": phi,
+    "phi3": phi3,
+    "qwen2": qwen,
+    "qwen3": qwen,
+}
+
+
+def native_spec(config: Config) -> tuple[ModelSpec, Names] | None:
+    """None if transformers has to run the model."""
+    family = _FAMILIES.get(config.model_type)
+    if family is None or config.remote_code:
+        return None
+    try:
+        spec: ModelSpec = family.spec(config.text)
+    except NotNative as variant:
+        logger.info(f"The native {config.model_type} decoder has no {variant}")
+        return None
+    if not spec.layers or spec.kv_heads < 1 or spec.heads % spec.kv_heads:
+        raise Problem(
+            f"config.json has {len(spec.layers)} layers of {spec.heads} heads over {spec.kv_heads} key-value heads",
+            "Correct it: there must be a layer, and the key-value heads must divide the heads",
+        )
+    return spec, family.NAMES

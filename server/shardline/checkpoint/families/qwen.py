@@ -1,0 +1,18 @@
+"""Qwen2 and 2.5 have biases on queries, keys and values. Qwen3 normalizes queries and keys instead."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedConfig
+
+from shardline.checkpoint.families import llama
+from shardline.checkpoint.spec import ModelSpec
+
+NAMES = llama.NAMES
+
+
+def spec(config: PreTrainedConfig) -> ModelSpec:
+    layers = llama.layers(config, llama.windows_by_type(config))
+    base = llama.base(config, layers, config.rms_norm_eps, config.hidden_act)
+    if config.model_type == "qwen2":
+        return replace(base, biased=("attn.q", "attn.k", "attn.v"))
+    return replace(base, qk_norm=True, biased=("attn",) * config.attention_bias)

@@ -1,0 +1,151 @@
+"""Checkpoints without a native family: transformers' class for them, and whether it can be served."""
+
+import copy
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+from transformers.utils import logging
+
+from shardline.checkpoint import mismatch
+from shardline.checkpoint.config import Config
+from shardline.checkpoint.formats import StoredTensor
+from shardline.checkpoint.names import is_derived, unwrap
+from shardline.checkpoint.storage import Storage
+from shardline.problem import Problem, describe, some
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_OTHER_SERVER = "Serve a decoder whose layers are attention alone"
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    """transformers takes anything that `[...]` turns into a tensor."""
+
+    stored: StoredTensor
+    meta: bool
+
+    def __getitem__(self, _: EllipsisType) -> Tensor:
+        if self.meta:
+            return torch.empty(self.stored.shape, dtype=self.stored.dtype, device="meta")
+        # A copy of our own: memory that maps the file would count as free, and change when the file is saved again.
+        return self.stored.read().clone(memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A checkpoint whose tensors fit transformers' class."""
+
+    model_class: type[PreTrainedModel]
+    config: PreTrainedConfig
+    tensors: dict[str, StoredTensor]
+    parameters: int
+    hidden_size: int
+    vocab_size: int
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+        return _instantiate(self.model_class, self.config, self.tensors, dtype, device)[0]
+
+
+def model_class(config: Config) -> type[PreTrainedModel]:
+    """Refuses by name what cannot run on a paged cache of keys and values."""
+    name = f"{config.name} ({config.model_type})"
+    if config.whole.is_encoder_decoder:
+        raise Problem(f"{name} is an encoder-decoder model", "Serve a decoder-only language model")
+    is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if is_encoder or getattr(config.text, "use_bidirectional_attention", None) in (True, "all"):
+        raise Problem(f"{name} is an encoder, which does not generate text", "Serve a decoder-only language model")
+    if others := set(getattr(config.text, "layer_types", None) or ()) - _PLAIN_LAYERS:
+        raise Problem(
+            f"{name} has state-space or other layers with a state of their own: {some(others)}", _OTHER_SERVER
+        )
+
+    found = _find_class(config, name)
+    if not found._can_set_attn_implementation() or getattr(config.text, "alibi", False):
+        raise Problem(
+            f"{name} computes attention itself, not through transformers' attention interface",
+            "Upgrade transformers, in case the model has moved to it, or serve another one",
+        )
+    return found
+
+
+def _find_class(config: Config, name: str) -> type[PreTrainedModel]:
+    found: Any = None
+    if config.remote_code and (reference := config.whole.auto_map.get("AutoModelForCausalLM")):
+        try:
+            found = get_class_from_dynamic_module(reference, config.folder)
+        except Exception as error:
+            raise Problem(f"The code of {name} does not load: {describe(error)}", "Install what it needs") from error
+    elif type(config.whole) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        found = MODEL_FOR_CAUSAL_LM_MAPPING[type(config.whole)]
+    if not isinstance(found, type) or not issubclass(found, PreTrainedModel):
+        kind = (
+            "a multimodal model that is not supported"
+            if config.text is not config.whole
+            else "no causal language model"
+        )
+        raise Problem(f"{name} is {kind}", "Serve a decoder-only language model")
+    return found
+
+
+def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage, tokenizer_size: int) -> Foreign:
+    """Lets transformers load tensors without values, as only it knows how it renames and fuses them."""
+    tensors = {unwrap(tensor.name): tensor for tensor in storage.tensors}
+    whole = copy.deepcopy(config.text if found.config_class is type(config.text) else config.whole)
+    stated = whole.get_text_config().vocab_size
+    model, report = _instantiate(found, whole, tensors, storage.dtype, torch.device("meta"))
+
+    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    rows = {name: stored[0] for name, stored, _ in report["mismatched_keys"]}.get(f"{embedding}.weight", stated)
+    if rows > stated:
+        whole.get_text_config().vocab_size = rows
+        model, report = _instantiate(found, whole, tensors, storage.dtype, torch.device("meta"))
+    mismatch.check_fit(
+        missing=report["missing_keys"],
+        extra=[name for name in report["unexpected_keys"] if not is_derived(name)],
+        misshapen=report["mismatched_keys"],
+    )
+    parameters = dict(model.named_parameters())
+    mismatch.check_plain_floats([tensor for name, tensor in tensors.items() if name in parameters])
+    return Foreign(
+        model_class=found,
+        config=whole,
+        tensors=tensors,
+        parameters=sum(parameter.numel() for parameter in parameters.values()),
+        hidden_size=parameters[f"{embedding}.weight"].shape[1],
+        vocab_size=mismatch.served_vocabulary(stated, rows, tokenizer_size),
+    )
+
+
+def _instantiate(
+    found: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    tensors: dict[str, StoredTensor],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[PreTrainedModel, dict[str, Any]]:
+    logging.disable_progress_bar()
+    try:
+        loaded: Any = found.from_pretrained(
+            None,
+            config=config,
+            state_dict={name: _Lazy(tensor, device.type == "meta") for name, tensor in tensors.items()},
+            dtype=dtype,
+            device_map={"": device},
+            attn_implementation="eager",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        if device.type != "meta":
+            raise
+        raise Problem(
+            f"transformers cannot build {found.__name__} from this checkpoint: {describe(error)}",
+            "Use the config.json that was saved with these weights, and check that all of their files are there",
+        ) from error
+    return loaded[0], loaded[1]

@@ -1,0 +1,149 @@
+"""The two file formats of weights. Each lists its tensors without reading them, and reads one at a time."""
+
+import json
+import math
+import pickle
+import struct
+import warnings
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from shardline.checkpoint.side_files import refuse_lfs_pointer
+from shardline.checkpoint.spec import Shape
+from shardline.problem import Problem, describe
+
+_SAFETENSORS_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_FETCH_AGAIN = "Download or copy that file again"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+
+def list_tensors(file: BinaryIO, path: Path) -> list[StoredTensor]:
+    """`file` may be remote. The tensors can be read once it is at `path`."""
+    refuse_lfs_pointer(file.read(64), path)
+    size = file.seek(0, 2)
+    file.seek(0)
+    return _list_safetensors(file, path, size) if path.suffix == ".safetensors" else _list_pickle(file, path)
+
+
+def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTensor]:
+    def check_size(needed: int) -> None:
+        if size < needed:
+            raise Problem(f"{path} is truncated: it has {size} bytes and needs at least {needed}", _FETCH_AGAIN)
+
+    check_size(8)
+    (header_size,) = struct.unpack("<Q", file.read(8))
+    try:
+        if header_size > _MAX_HEADER_BYTES:
+            raise ValueError(f"its header claims {header_size} bytes")
+        check_size(8 + header_size)
+        entries = {name: entry for name, entry in json.loads(file.read(header_size)).items() if name != "__metadata__"}
+        end = 8 + header_size + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        check_size(end)
+        if size > end:
+            raise ValueError(f"{size - end} bytes follow its last tensor")
+        return [
+            StoredTensor(
+                name, tuple(e["shape"]), _SAFETENSORS_DTYPES[e["dtype"]], partial(_read_safetensor, path, name)
+            )
+            for name, e in entries.items()
+        ]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise Problem(f"{path} is not a readable safetensors file ({describe(error)})", _FETCH_AGAIN) from error
+
+
+def _read_safetensor(path: Path, name: str) -> Tensor:
+    # Opened for each tensor: what has been read through a mapping stays resident for as long as the mapping lives.
+    try:
+        with safe_open(path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+    except Exception as error:
+        raise Problem(f"Cannot read {name} from {path} ({describe(error)})", _FETCH_AGAIN) from error
+    return tensor
+
+
+def _list_pickle(file: BinaryIO, path: Path) -> list[StoredTensor]:
+    is_zip = file.read(2) == b"PK"
+    if is_zip and not zipfile.is_zipfile(file):
+        raise Problem(f"{path} is truncated: its archive has no end", _FETCH_AGAIN)
+    file.seek(0)
+    tensors = _unpickle(file, path, "meta")
+
+    @cache
+    def whole_file() -> dict[str, Tensor]:
+        with path.open("rb") as local:
+            return _unpickle(local, path, "cpu")
+
+    def read(name: str) -> Tensor:
+        offset = getattr(tensors[name].untyped_storage(), "_checkpoint_offset", None)
+        if is_zip and offset is not None:
+            return _read_view(path, offset, tensors[name])
+        # The format from before torch 1.6 can only be read whole. Letting go of each tensor keeps one copy alive.
+        if name not in whole_file():
+            whole_file.cache_clear()
+        return whole_file().pop(name)
+
+    return [StoredTensor(name, tuple(t.shape), t.dtype, partial(read, name)) for name, t in tensors.items()]
+
+
+def _unpickle(file: BinaryIO, path: Path, device: str) -> dict[str, Tensor]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            state: Any = torch.load(file, map_location=device, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise Problem(
+            f"{path} holds pickled objects other than tensors, or is damaged; loading it could run code",
+            "Save the model with `save_pretrained`, or save only its `state_dict()`",
+        ) from error
+    except Exception as error:
+        raise Problem(f"{path} is truncated or damaged ({describe(error, 200)})", _FETCH_AGAIN) from error
+    for wrapper in ("state_dict", "module", "model"):
+        if isinstance(state, dict) and isinstance(state.get(wrapper), dict):
+            state = state[wrapper]
+    if not isinstance(state, dict):
+        raise Problem(f"{path} holds a {type(state).__name__}, not named tensors", "Save the model's `state_dict()`")
+    return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def _read_view(path: Path, storage_offset: int, like: Tensor) -> Tensor:
+    """Reads only the bytes under a tensor: a ZeRO merge saves them all as views of one huge storage."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    start = storage_offset + int(like.storage_offset()) * like.itemsize
+    data = torch.empty(extent * like.itemsize, dtype=torch.uint8)
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(data.numpy().data) != len(data):
+            raise Problem(f"{path} is truncated: a tensor reaches past its end", _FETCH_AGAIN)
+    return data.view(like.dtype).as_strided(like.shape, like.stride())

@@ -1,0 +1,42 @@
+"""How a checkpoint's tensors can fail to be the model that its config describes."""
+
+from collections.abc import Collection
+
+from shardline.checkpoint.formats import StoredTensor
+from shardline.checkpoint.spec import Shape
+from shardline.problem import Problem, some
+
+
+def check_fit(
+    missing: Collection[str], extra: Collection[str], misshapen: Collection[tuple[str, Shape, Shape]]
+) -> None:
+    """`misshapen` holds names with their stored and their expected shapes."""
+    causes = []
+    if missing:
+        causes.append(f"missing: {some(missing)}")
+    if extra:
+        causes.append(f"left over: {some(extra)}")
+    if misshapen:
+        shapes = (
+            f"{name} is {list(stored)} where {list(expected)} is expected" for name, stored, expected in misshapen
+        )
+        causes.append(f"misshapen: {some(shapes, 2)}")
+    if not causes:
+        return
+    if any(".lora_" in name for name in extra):
+        remedy = "This is an unmerged peft model; call `merge_and_unload()` before saving it"
+    elif list(missing) == ["lm_head.weight"] and len(causes) == 1:
+        remedy = "Save the model with its output head; or, if that is the embedding, set tie_word_embeddings to true"
+    else:
+        remedy = "Use the config.json that was saved with these weights, and check that all of their files are there"
+    raise Problem(f"The tensors do not match config.json; {'; '.join(causes)}", remedy)
+
+
+def check_plain_floats(tensors: Collection[StoredTensor]) -> None:
+    if others := [f"{t.name} ({t.dtype})" for t in tensors if not t.dtype.is_floating_point or t.dtype.itemsize < 2]:
+        raise Problem(f"Quantized tensors are not supported: {some(others, 2)}", "Serve the 16-bit original")
+
+
+def served_vocabulary(stated: int, rows: int, tokenizer_size: int) -> int:
+    """Trainers add rows to the embedding and forget the config. Those of new tokens count; padding does not."""
+    return max(stated, min(rows, tokenizer_size))

@@ -1,0 +1,57 @@
+"""Stored tensor names, in every layout, to canonical ones such as `text.layers.3.attn.q.weight`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# Left anywhere in a name by torch.compile, FSDP and activation checkpointing.
+_INSERTED = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+# Put in front by DistributedDataParallel, DeepSpeed and peft.
+_WRAPPERS = re.compile(r"(module\.|base_model\.model\.)*")
+# transformers' own nesting, which depends on its version and on the class that was saved.
+_NESTING = re.compile(r"((model|language_model|transformer|decoder)\.)*")
+_LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.(.+)")
+# Buffers that older versions of transformers saved, and that follow from the config.
+_DERIVED = re.compile(r"(^|\.)(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_VISION = ("vision_tower.", "multi_modal_projector.")
+
+
+@dataclass(frozen=True)
+class Names:
+    """A family's module names, and the canonical ones for them."""
+
+    outer: Mapping[str, str]
+    block: Mapping[str, str]
+    layers: str = "layers"
+    transposed: bool = False  # a block's matrices are stored as [inputs, outputs]
+
+    def canonical(self, stored: str) -> str | None:
+        module, _, parameter = _bare(stored).rpartition(".")
+        if (layer := _LAYER.fullmatch(module)) and layer[2] in self.block:
+            return f"text.layers.{layer[1]}.{self.block[layer[2]]}.{parameter}"
+        return f"text.{self.outer[module]}.{parameter}" if module in self.outer else None
+
+    def stored(self, canonical: str) -> str:
+        """The name that a user would look for in the checkpoint, less its prefixes."""
+        module, _, parameter = canonical.removeprefix("text.").rpartition(".")
+        if layer := _LAYER.fullmatch(module):
+            name = next(stored for stored, ours in self.block.items() if ours == layer[2])
+            return f"{self.layers}.{layer[1]}.{name}.{parameter}"
+        return f"{next(stored for stored, ours in self.outer.items() if ours == module)}.{parameter}"
+
+
+def unwrap(stored: str) -> str:
+    """The name as the model itself would have saved it."""
+    return _WRAPPERS.sub("", _INSERTED.sub("", stored), count=1)
+
+
+def is_derived(stored: str) -> bool:
+    return _DERIVED.search(stored) is not None
+
+
+def is_vision(stored: str) -> bool:
+    return _bare(stored).startswith(_VISION)
+
+
+def _bare(stored: str) -> str:
+    return _NESTING.sub("", unwrap(stored), count=1)

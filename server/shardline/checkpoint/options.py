@@ -1,0 +1,17 @@
+"""What the user can say about a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class CheckpointOptions:
+    model_id: str
+    revision: str | None = None
+    hub_cache: Path | None = None
+    tokenizer: str | None = None
+    tokenizer_config: Path | None = None
+    chat_template: str | None = None
+    trust_remote_code: bool = False
+    rope_scaling: str | None = None
+    rope_factor: float | None = None

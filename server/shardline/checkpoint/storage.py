@@ -1,0 +1,95 @@
+"""Which of a checkpoint's files are its weights, and what they hold."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardline.checkpoint import side_files
+from shardline.checkpoint.formats import StoredTensor, list_tensors
+from shardline.checkpoint.source import Source
+from shardline.problem import Problem, some
+
+# In transformers' order of preference.
+_ENTRY_POINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    # Newer versions of DeepSpeed's zero_to_fp32.py take their output's name for a folder's.
+    "pytorch_model.bin/model.safetensors",
+    "pytorch_model.bin/model.safetensors.index.json",
+    "pytorch_model.bin/pytorch_model.bin",
+    "pytorch_model.bin/pytorch_model.bin.index.json",
+)
+_NUMBERED = (r"model[^/]*-\d+-of-\d+\.safetensors", r"pytorch_model-\d+-of-\d+\.bin")
+_MERGE_ZERO = "Merge the checkpoint with the zero_to_fp32.py that DeepSpeed left in it, and serve that output"
+
+
+@dataclass(frozen=True)
+class Storage:
+    tensors: list[StoredTensor]
+    layout: str  # in words
+    dtype: torch.dtype  # of most of the values
+
+
+def open_storage(source: Source, headers_only: bool) -> Storage:
+    files = _weight_files(source)
+    folder = Path(source.name) if headers_only else source.fetch(files)
+    tensors = []
+    for name in files:
+        try:
+            with source.open(name) as file:
+                tensors += list_tensors(file, folder / name)
+        except OSError as error:
+            raise side_files.unreadable(folder / name, error) from error
+
+    if empty := [tensor.name for tensor in tensors if tensor.count == 0]:
+        raise Problem(
+            f"{source.name} holds empty tensors ({some(empty, 2)}), as a DeepSpeed ZeRO-3 save does before its merge",
+            f"{_MERGE_ZERO}; or train with stage3_gather_16bit_weights_on_model_save",
+        )
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.count
+    if not counts:
+        raise Problem(f"{some(files)} in {source.name} holds no tensors", "Save the model again")
+    dtype = counts.most_common(1)[0][0]
+    where = files[0] if len(files) == 1 else f"{len(files)} {Path(files[0]).suffix} files"
+    return Storage(tensors, f"{len(tensors)} tensors in {where}, {str(dtype).removeprefix('torch.')}", dtype)
+
+
+def _weight_files(source: Source) -> list[str]:
+    entry = next((name for name in _ENTRY_POINTS if name in source.files), None)
+    if entry is not None:
+        return _indexed_files(source, entry) if entry.endswith(".json") else [entry]
+    for pattern in _NUMBERED:
+        if numbered := sorted(file for file in source.files if re.fullmatch(pattern, file)):
+            return numbered
+    raise _no_weights(source.name, source.files)
+
+
+def _indexed_files(source: Source, index: str) -> list[str]:
+    path = source.fetch([index]) / index
+    weight_map = side_files.parse_json(path).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise Problem(f"{path} has no weight_map of tensors to files", "Copy the file again")
+    files = sorted({str(Path(index).parent / str(file)) for file in weight_map.values()})
+    if missing := set(files) - set(source.files):
+        raise Problem(
+            f"{index} names {some(missing)}, which {source.name} lacks",
+            "Finish the download or copy; if the index is left from an earlier save, delete it",
+        )
+    return files
+
+
+def _no_weights(name: str, files: Collection[str]) -> Problem:
+    cause = f"{name} has no weights: neither model.safetensors nor pytorch_model.bin, nor an index of them"
+    if any(file.startswith("global_step") for file in files):
+        return Problem(f"{cause}, only DeepSpeed's unmerged ZeRO shards", _MERGE_ZERO)
+    if others := [file for file in files if file.endswith((".safetensors", ".pth", ".gguf", ".h5", ".msgpack"))]:
+        return Problem(f"{cause} (it has {some(others)})", "Save the model with transformers' `save_pretrained`")
+    return Problem(cause, "Finish the download, or save the model with `save_pretrained`")

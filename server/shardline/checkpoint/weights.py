@@ -1,0 +1,95 @@
+"""Matches a checkpoint's tensors with those that a native spec expects."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from shardline.checkpoint import mismatch
+from shardline.checkpoint.formats import StoredTensor
+from shardline.checkpoint.names import Names, is_derived, is_vision
+from shardline.checkpoint.spec import ModelSpec
+from shardline.checkpoint.storage import Storage
+
+_EMBED, _HEAD, _HEAD_BIAS = "text.embed.weight", "text.head.weight", "text.head.bias"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Exactly the spec's tensors, by canonical name; but without a head if that is the embedding."""
+
+    tensors: Mapping[str, StoredTensor]
+    tied_twin: bool = False  # the config ties the head, yet both are stored
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.count for name, tensor in self.tensors.items() if not (self.tied_twin and name == _HEAD))
+
+    def read(self, name: str) -> Tensor:
+        return self.tensors[name].read()
+
+    def without_twin(self) -> "Weights":
+        """Drops a stored head that is the tied embedding again. One that differs is used, as transformers does."""
+        if not self.tied_twin:
+            return self
+        if torch.equal(self.read(_EMBED), self.read(_HEAD)):
+            return Weights({name: tensor for name, tensor in self.tensors.items() if name != _HEAD})
+        logger.warning("config.json ties the output head to the embedding, but the stored head differs; using it")
+        return Weights(self.tensors)
+
+
+def match_weights(spec: ModelSpec, names: Names, storage: Storage, tokenizer_size: int) -> tuple[ModelSpec, Weights]:
+    found, extra = _by_canonical_name(names, storage, spec.tensor_shapes())
+    if spec.tied_head and _EMBED not in found and _HEAD in found:
+        found[_EMBED] = found.pop(_HEAD)  # of two tensors that share memory, safetensors keeps either
+    if _EMBED in found and found[_EMBED].shape:
+        vocab_size = mismatch.served_vocabulary(spec.vocab_size, found[_EMBED].shape[0], tokenizer_size)
+        spec = replace(spec, vocab_size=vocab_size)
+    for name in found.keys() & {_EMBED, _HEAD, _HEAD_BIAS}:
+        found[name] = _first_rows(found[name], spec.vocab_size)
+
+    has_twin = spec.tied_head and _HEAD in found and _HEAD_BIAS not in found
+    expected = spec.tensor_shapes()
+    if spec.tied_head and _HEAD not in found:
+        if _HEAD_BIAS in expected and _EMBED in found:
+            found[_HEAD] = found[_EMBED]  # with a bias of its own, it is packed on its own
+        else:
+            del expected[_HEAD]
+    mismatch.check_fit(
+        missing=[names.stored(name) for name in expected.keys() - found.keys()],
+        extra=extra,
+        misshapen=[(t.name, t.shape, expected[name]) for name, t in found.items() if t.shape != expected[name]],
+    )
+    mismatch.check_plain_floats(found.values())
+    return spec, Weights(found, has_twin)
+
+
+def _by_canonical_name(
+    names: Names, storage: Storage, expected: Mapping[str, object]
+) -> tuple[dict[str, StoredTensor], list[str]]:
+    found: dict[str, StoredTensor] = {}
+    extra = []
+    for tensor in storage.tensors:
+        name = names.canonical(tensor.name)
+        if name == _HEAD and name in found:
+            continue  # saved under both the old and the new layout's name
+        if name in expected and name not in found:
+            is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
+            found[name] = _transposed(tensor) if is_transposed else tensor
+        elif not is_derived(tensor.name) and not is_vision(tensor.name):
+            extra.append(tensor.name)
+    if any(is_vision(tensor.name) for tensor in storage.tensors):
+        logger.warning("The checkpoint's vision tower is not loaded: only text is served")
+    return found, extra
+
+
+def _transposed(tensor: StoredTensor) -> StoredTensor:
+    return replace(tensor, shape=tensor.shape[::-1], read=lambda: tensor.read().T)
+
+
+def _first_rows(tensor: StoredTensor, rows: int) -> StoredTensor:
+    if not tensor.shape or tensor.shape[0] <= rows:
+        return tensor
+    return replace(tensor, shape=(rows, *tensor.shape[1:]), read=lambda: tensor.read()[:rows])

@@ -1,0 +1,50 @@
+"""The shard's command line. Only the launcher uses it, and `shardline --help` documents the flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from loguru import logger
+
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.device import DeviceOptions
+from shardline.report import Reporter
+from shardline.service import serve
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.command()
+def shard(
+    context: typer.Context,
+    socket: Annotated[Path, typer.Option()],
+    model_id: Annotated[str, typer.Option()],
+    revision: str | None = None,
+    huggingface_hub_cache: Path | None = None,
+    tokenizer: str | None = None,
+    tokenizer_config_path: Path | None = None,
+    chat_template: str | None = None,
+    trust_remote_code: bool = False,
+    rope_scaling: str | None = None,
+    rope_factor: float | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    disable_custom_kernels: bool = False,
+    cpu_level: str | None = None,
+    cpu_threads: int | None = None,
+) -> None:
+    reporter: Reporter = context.obj
+    logger.remove()
+    logger.add(lambda line: reporter.log(line.record["level"].name, line.record["message"]))
+    checkpoint = CheckpointOptions(
+        model_id=model_id,
+        revision=revision,
+        hub_cache=huggingface_hub_cache,
+        tokenizer=tokenizer,
+        tokenizer_config=tokenizer_config_path,
+        chat_template=chat_template,
+        trust_remote_code=trust_remote_code,
+        rope_scaling=rope_scaling,
+        rope_factor=rope_factor,
+    )
+    serve(socket, checkpoint, DeviceOptions(device, dtype, disable_custom_kernels, cpu_level, cpu_threads), reporter)

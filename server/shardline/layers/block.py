@@ -1,0 +1,64 @@
+"""One decoder layer: attention, a feed-forward network, and the norms around them."""
+
+from typing import Generic
+
+from shardline.checkpoint.spec import ModelSpec
+from shardline.layers.parameters import Parameters
+from shardline.ops.interface import AttentionSettings, Ops, Value, Weight
+
+
+class Attention(Generic[Weight]):
+    def __init__(self, spec: ModelSpec, index: int, place: tuple[int, int], parameters: Parameters[Weight]) -> None:
+        name, layer = f"text.layers.{index}.attn", spec.layers[index]
+        self._qkv = parameters.matrix(*(f"{name}.{part}" for part in spec.qkv_modules))
+        self._out = parameters.matrix(f"{name}.o")
+        self._settings = AttentionSettings(
+            heads=spec.heads,
+            scale=layer.attention_scale,
+            window=layer.window,
+            soft_cap=spec.attention_cap,
+            query_norm=parameters.optional_norm(f"{name}.q_norm"),
+            key_norm=parameters.optional_norm(f"{name}.k_norm"),
+            group=place[0],
+            slot=place[1],
+        )
+
+    def __call__(self, ops: Ops[Value, Weight], x: Value, turns: Value | None) -> Value:
+        return ops.linear(ops.attention(ops.linear(x, self._qkv), turns, self._settings), self._out)
+
+
+class Mlp(Generic[Weight]):
+    def __init__(self, spec: ModelSpec, index: int, parameters: Parameters[Weight]) -> None:
+        name = f"text.layers.{index}.mlp"
+        self._spec = spec
+        self._up = parameters.matrix(*(f"{name}.{part}" for part in spec.up_modules))
+        self._down = parameters.matrix(f"{name}.down")
+
+    def __call__(self, ops: Ops[Value, Weight], x: Value) -> Value:
+        return ops.linear(ops.activate(ops.linear(x, self._up), self._spec.activation, self._spec.gated), self._down)
+
+
+class Block(Generic[Weight]):
+    def __init__(self, spec: ModelSpec, index: int, place: tuple[int, int], parameters: Parameters[Weight]) -> None:
+        self._order = spec.order
+        self._attention = Attention(spec, index, place, parameters)
+        self._mlp = Mlp(spec, index, parameters)
+        self._norms = {name: parameters.norm(f"text.layers.{index}.{name}") for name in spec.block_norms}
+
+    def __call__(self, ops: Ops[Value, Weight], x: Value, turns: Value | None) -> Value:
+        def norm(name: str, value: Value) -> Value:
+            return ops.norm(value, self._norms[name])
+
+        match self._order:
+            case "pre":
+                x = ops.add(x, self._attention(ops, norm("attn_norm", x), turns))
+                return ops.add(x, self._mlp(ops, norm("mlp_norm", x)))
+            case "post":
+                x = norm("attn_norm", ops.add(x, self._attention(ops, x, turns)))
+                return norm("mlp_norm", ops.add(x, self._mlp(ops, x)))
+            case "sandwich":
+                x = ops.add(x, norm("attn_out_norm", self._attention(ops, norm("attn_norm", x), turns)))
+                return ops.add(x, norm("mlp_out_norm", self._mlp(ops, norm("mlp_norm", x))))
+            case "parallel":
+                normed = norm("attn_norm", x)
+                return ops.add(x, ops.add(self._attention(ops, normed, turns), self._mlp(ops, normed)))

@@ -1,0 +1,28 @@
+"""Deals layers into cache groups, so that layers with a sliding window can give old pages back."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from shardline.checkpoint.spec import ModelSpec
+from shardline.ops.interface import CacheShape
+
+
+@dataclass(frozen=True)
+class CacheGroups:
+    shape: CacheShape
+    windows: tuple[int | None, ...]  # of each group
+    places: tuple[tuple[int, int], ...]  # each layer's group, and its slot in that group's pages
+
+    @staticmethod
+    def of(spec: ModelSpec) -> "CacheGroups":
+        """All groups are as large as the rarest kind of layer, so that one pool of pages serves them all."""
+        slots = min(Counter(layer.window for layer in spec.layers).values())
+        groups: dict[tuple[int | None, int], int] = {}
+        seen: Counter[int | None] = Counter()
+        places = []
+        for layer in spec.layers:
+            number, slot = divmod(seen[layer.window], slots)
+            places.append((groups.setdefault((layer.window, number), len(groups)), slot))
+            seen[layer.window] += 1
+        shape = CacheShape(slots, spec.kv_heads, spec.head_size)
+        return CacheGroups(shape, tuple(window for window, _ in groups), tuple(places))

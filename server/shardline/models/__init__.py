@@ -1,0 +1,1 @@
+"""The native decoder, and the bridge to every other decoder in transformers."""

@@ -1,0 +1,1 @@
+"""The cpu back end: Rust kernels, recorded once and replayed in one call a step."""

@@ -1,0 +1,158 @@
+"""The kernels' C interface. Each structure mirrors the one of its name in `server/kernels`, which documents it."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import Structure, c_bool, c_double, c_float, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+
+import torch
+
+from shardline.problem import Problem
+
+LEVELS = ("portable", "avx2", "avx512", "avx512-bf16")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "soft_cap")
+ALIGN = 32
+
+
+def padded(width: int) -> int:
+    return -(-width // ALIGN) * ALIGN
+
+
+class Matrix(Structure):
+    _fields_ = (("data", c_void_p), ("rows", c_void_p), ("width", c_size_t))
+
+
+class Panels(Structure):
+    _fields_ = (("data", c_void_p), ("outputs", c_size_t), ("inputs", c_size_t))
+
+
+class NormWeights(Structure):
+    _fields_ = (("weight", c_void_p), ("bias", c_void_p), ("eps", c_float), ("centered", c_bool))
+
+
+class Paged(Structure):
+    _fields_ = (
+        ("qkv", Matrix),
+        ("turns", Matrix),
+        ("spans", c_void_p),
+        ("span_count", c_void_p),
+        ("tables", c_void_p),
+        ("cache", c_void_p),
+        ("page_bytes", c_size_t),
+        ("heads", c_size_t),
+        ("kv_heads", c_size_t),
+        ("head_size", c_size_t),
+    )
+
+
+class Draw(Structure):
+    _fields_ = (
+        ("temperature", c_float),
+        ("top_k", c_uint32),
+        ("top_p", c_float),
+        ("typical_p", c_float),
+        ("uniform", c_double),
+    )
+
+
+class Pack(Structure):
+    _fields_ = (("source", c_void_p), ("rows", c_size_t), ("first", c_size_t), ("panels", Panels))
+
+
+class Embed(Structure):
+    _fields_ = (("table", Panels), ("ids", c_void_p), ("offset", c_size_t), ("scale", c_float), ("out", Matrix))
+
+
+class Stage(Structure):
+    _fields_ = (("x", Matrix), ("staged", c_void_p))
+
+
+class Linear(Structure):
+    _fields_ = (("staged", c_void_p), ("weight", Panels), ("bias", c_void_p), ("out", Matrix), ("next", c_void_p))
+
+
+class Add(Structure):
+    _fields_ = (("x", Matrix), ("y", Matrix), ("out", Matrix))
+
+
+class Gather(Structure):
+    _fields_ = (("x", Matrix), ("index", c_void_p), ("out", Matrix))
+
+
+class Norm(Structure):
+    _fields_ = (("sum", c_void_p), ("x", Matrix), ("weights", c_void_p), ("out", Matrix))
+
+
+class Activate(Structure):
+    _fields_ = (("x", Matrix), ("function", c_uint32), ("cap", c_float), ("out", Matrix))
+
+
+class Turns(Structure):
+    _fields_ = (("angles", Matrix), ("scale", c_float), ("out", Matrix))
+
+
+class CacheWrite(Structure):
+    _fields_ = (("paged", Paged), ("key_norm", c_void_p))
+
+
+class Attend(Structure):
+    _fields_ = (
+        ("paged", Paged),
+        ("query_norm", c_void_p),
+        ("window", c_size_t),
+        ("scale", c_float),
+        ("soft_cap", c_float),
+        ("out", Matrix),
+    )
+
+
+class Sample(Structure):
+    _fields_ = (("logits", Matrix), ("draws", c_void_p), ("tokens", c_void_p), ("logprobs", c_void_p))
+
+
+OPERATIONS = (Pack, Embed, Stage, Linear, Add, Gather, Norm, Activate, Turns, CacheWrite, Attend, Sample)
+
+
+class Program:
+    """Operations in the form that the kernels take: pairs of a tag and an address."""
+
+    def __init__(self, operations: Sequence[Structure]) -> None:
+        self.operations = operations
+        words = [word for op in operations for word in (OPERATIONS.index(type(op)), ctypes.addressof(op))]
+        self.words = (c_size_t * len(words))(*words)
+
+
+def _library() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libshardline_kernels.so")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        remedy = "Reinstall Shardline, or pass --disable-custom-kernels"
+        raise Problem(f"The CPU kernels do not load: {error}", remedy) from error
+    library.shardline_engine_new.argtypes = (c_uint32, c_uint32, c_size_t)
+    library.shardline_engine_new.restype = c_void_p
+    library.shardline_engine_free.argtypes = (c_void_p,)
+    library.shardline_run.argtypes = (c_void_p, c_void_p, c_size_t)
+    return library
+
+
+def available_levels() -> tuple[str, ...]:
+    return LEVELS[: _library().shardline_best_level() + 1]
+
+
+class Engine:
+    """The kernels of one level and dtype, with their threads. For one caller at a time."""
+
+    def __init__(self, level: str, dtype: torch.dtype, threads: int) -> None:
+        if level not in (levels := available_levels()):
+            raise Problem(f"This CPU lacks the vector level {level}", f"Set --cpu-level to one of {', '.join(levels)}")
+        self._library = _library()
+        self._handle = self._library.shardline_engine_new(LEVELS.index(level), DTYPES.index(dtype), threads)
+        if self._handle is None:
+            raise Problem(f"The system refuses to start {threads} threads", "Lower --cpu-threads")
+        weakref.finalize(self, self._library.shardline_engine_free, self._handle)
+
+    def run(self, program: Program) -> None:
+        self._library.shardline_run(self._handle, program.words, len(program.operations))

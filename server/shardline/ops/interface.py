@@ -1,0 +1,106 @@
+"""What a back end provides. `Value` is its activations, [tokens, width]; `Weight` is its matrices."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardline.ops.batch import Batch, Frequencies, Limits
+
+Value = TypeVar("Value")
+Weight = TypeVar("Weight")
+Weight_contra = TypeVar("Weight_contra", contravariant=True)
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# Runs one step. Gives float32 logits, [logit tokens, vocabulary], valid until the next step.
+Forward = Callable[[Batch], Tensor]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # float32, as is the bias
+    bias: Tensor | None
+    eps: float
+    centered: bool  # layer norm rather than RMS norm
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """Every page holds `slots` layers of one group."""
+
+    slots: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    heads: int
+    scale: float
+    window: int | None  # keys that a token sees, its own included
+    soft_cap: float | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+    group: int  # which of a row's page tables
+    slot: int  # which part of each page
+
+
+class Draw(NamedTuple):
+    """How to sample one row. Zero switches a filter off; a temperature of zero is greedy."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    typical_p: float
+    uniform: float  # in [0, 1): the point of the cumulative distribution, in order of ids, to take
+
+
+class Ops(Protocol[Value, Weight_contra]):
+    def embed_tokens(self, table: Weight_contra, scale: float) -> Value: ...
+
+    def embed_positions(self, table: Weight_contra, offset: int) -> Value: ...
+
+    def linear(self, x: Value, weight: Weight_contra) -> Value: ...
+
+    def add(self, x: Value, y: Value) -> Value: ...
+
+    def norm(self, x: Value, norm: Norm) -> Value: ...
+
+    def activate(self, x: Value, function: Activation, gated: bool) -> Value:
+        """If `gated`, the function of the first half of each row times its second half."""
+
+    def soft_cap(self, x: Value, cap: float) -> Value: ...
+
+    def turns(self, frequencies: Frequencies, scale: float) -> Value:
+        """Each token's rope cosines, then sines."""
+
+    def attention(self, qkv: Value, turns: Value | None, settings: AttentionSettings) -> Value:
+        """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally."""
+
+    def logit_tokens(self, x: Value) -> Value:
+        """Keeps the tokens whose logits are wanted."""
+
+
+class Backend(Protocol[Weight]):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    prefill_tokens: int
+
+    def pack(self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None) -> Weight:
+        """A matrix of `shape`, [outputs, inputs], from `parts` of its rows. It holds one part at a time."""
+
+    def page_bytes(self, cache: CacheShape) -> int: ...
+
+    def compile(
+        self, forward: Callable[[Ops[Any, Weight]], Any], cache: CacheShape, pages: int, limits: Limits
+    ) -> Forward:
+        """Allocates the cache, without touching it."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+        """Each row's token and its logprob, which is NaN if the logits are not finite.
+
+        Leaves `logits` as the scores drawn from: the final logprobs, plus a constant for each row.
+        """

@@ -1,0 +1,143 @@
+"""The reference back end: plain torch on any device, and the oracle for the others."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline.ops.batch import PAGE_TOKENS, Batch, Frequencies, Limits
+from shardline.ops.interface import Activation, AttentionSettings, CacheShape, Draw, Forward, Norm, Ops
+from shardline.ops.paged import LayerCache, PagedAttention, Reach
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Tensor
+    bias: Tensor | None
+
+
+class ReferenceBackend:
+    name = "reference"
+    prefill_tokens = 512
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+
+    def pack(self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
+        weight = torch.empty(shape, dtype=self.dtype, device=self.device)
+        first = 0
+        for part in parts:
+            weight[first : first + len(part)] = part
+            first += len(part)
+        return Matrix(weight, bias)
+
+    def page_bytes(self, cache: CacheShape) -> int:
+        return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
+
+    def compile(
+        self, forward: Callable[[Ops[Tensor, Matrix]], Tensor], cache: CacheShape, pages: int, limits: Limits
+    ) -> Forward:
+        shape = (cache.slots, 2, pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
+        slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
+        return lambda batch: forward(_StepOps(batch, slots, self.device))
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+        tokens = [_draw(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
+        return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+class _StepOps:
+    """Activations are float32; only products are taken in the weights' dtype."""
+
+    def __init__(self, batch: Batch, slots: Sequence[LayerCache], device: torch.device) -> None:
+        self._batch = batch
+        self._slots = slots
+        self._device = device
+        self._plans: dict[int, PagedAttention] = {}
+
+    def embed_tokens(self, table: Matrix, scale: float) -> Tensor:
+        return table.weight[list(self._batch.tokens)].float() * scale
+
+    def embed_positions(self, table: Matrix, offset: int) -> Tensor:
+        return table.weight[offset:][list(self._batch.positions)].float()
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        product = functional.linear(x.to(weight.weight.dtype), weight.weight).float()
+        return product if weight.bias is None else product + weight.bias
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+        return x if norm.bias is None else x + norm.bias
+
+    def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _ACTIVATIONS[function](x)
+        gate, up = x.chunk(2, -1)
+        return _ACTIVATIONS[function](gate) * up
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return torch.tanh(x / cap) * cap
+
+    def turns(self, frequencies: Frequencies, scale: float) -> Tensor:
+        angles = torch.from_numpy(self._batch.angles(frequencies)).to(self._device)
+        return torch.cat([angles.cos(), angles.sin()], -1) * scale
+
+    def attention(self, qkv: Tensor, turns: Tensor | None, settings: AttentionSettings) -> Tensor:
+        cache = self._slots[settings.slot]
+        _, kv_heads, head_size = cache.keys.shape
+        query, key, value = qkv.unflatten(-1, (-1, head_size)).split([settings.heads, kv_heads, kv_heads], 1)
+        query, key = self._prepare(query, settings.query_norm, turns), self._prepare(key, settings.key_norm, turns)
+        if settings.group not in self._plans:
+            reach = Reach(settings.window)
+            self._plans[settings.group] = PagedAttention(self._batch, settings.group, reach, self._device)
+        return self._plans[settings.group].run(query, key, value, cache, settings.scale, settings.soft_cap).flatten(1)
+
+    def logit_tokens(self, x: Tensor) -> Tensor:
+        return x[list(self._batch.logit_tokens)]
+
+    def _prepare(self, heads: Tensor, norm: Norm | None, turns: Tensor | None) -> Tensor:
+        if norm is not None:
+            heads = self.norm(heads, norm)
+        if turns is None:
+            return heads
+        cos, sin = turns[:, None].chunk(2, -1)
+        first, second = heads[..., : turns.shape[-1]].chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., turns.shape[-1] :]], -1)
+
+
+def _draw(scores: Tensor, draw: Draw) -> int:
+    if draw.temperature == 0:
+        return int(scores.argmax())
+    scores.sub_(scores.max()).div_(draw.temperature)
+    if 0 < draw.top_k < len(scores):
+        scores[scores < scores.topk(draw.top_k).values[-1]] = -torch.inf
+    if draw.top_p:
+        _keep_best(scores, scores, draw.top_p)
+    if draw.typical_p:
+        expected = (scores.softmax(-1) * scores).nansum()
+        _keep_best(scores, -(scores - expected).abs(), draw.typical_p)
+    cumulative = scores.double().softmax(-1).cumsum(-1)
+    return min(int(torch.searchsorted(cumulative, cumulative[-1] * draw.uniform, right=True)), len(scores) - 1)
+
+
+def _keep_best(scores: Tensor, ranks: Tensor, mass: float) -> None:
+    """Keeps the fewest highest-ranked tokens that reach `mass`, and all that tie with the last of them."""
+    ordered, order = ranks.sort(descending=True)
+    before = int((scores.double().softmax(-1)[order].cumsum(-1) < mass).sum())
+    scores[ranks < ordered[min(before, len(scores) - 1)]] = -torch.inf

@@ -1,0 +1,253 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("headers_only",)
+    HEADERS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    headers_only: bool
+    def __init__(self, headers_only: _Optional[bool] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("problems", "model", "text", "cache")
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    problems: _containers.RepeatedCompositeFieldContainer[Problem]
+    model: Model
+    text: Text
+    cache: CacheLayout
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ...) -> None: ...
+
+class Problem(_message.Message):
+    __slots__ = ("cause", "remedy")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    REMEDY_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    remedy: str
+    def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag")
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHA_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    ROPE_SWITCH_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
+    family: str
+    implementation: str
+    layout: str
+    device: str
+    backend: str
+    dtype: str
+    sha: str
+    vocab_size: int
+    weight_bytes: int
+    memory_bytes: int
+    context: Context
+    rope_switch: RopeSwitch
+    prefill_tokens: int
+    pipeline_tag: str
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ...) -> None: ...
+
+class Context(_message.Message):
+    __slots__ = ("length", "source", "limit")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    source: str
+    limit: int
+    def __init__(self, length: _Optional[int] = ..., source: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class RopeSwitch(_message.Message):
+    __slots__ = ("length", "follows_length")
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    length: int
+    follows_length: bool
+    def __init__(self, length: _Optional[int] = ..., follows_length: _Optional[bool] = ...) -> None: ...
+
+class Text(_message.Message):
+    __slots__ = ("tokenizer", "chat_templates", "chat_template_source", "special_tokens", "eos_ids", "end_of_turn_id")
+    class ChatTemplatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATES_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EOS_IDS_FIELD_NUMBER: _ClassVar[int]
+    END_OF_TURN_ID_FIELD_NUMBER: _ClassVar[int]
+    tokenizer: str
+    chat_templates: _containers.ScalarMap[str, str]
+    chat_template_source: str
+    special_tokens: _containers.ScalarMap[str, str]
+    eos_ids: _containers.RepeatedScalarFieldContainer[int]
+    end_of_turn_id: int
+    def __init__(self, tokenizer: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., chat_template_source: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_ids: _Optional[_Iterable[int]] = ..., end_of_turn_id: _Optional[int] = ...) -> None: ...
+
+class CacheLayout(_message.Message):
+    __slots__ = ("page_tokens", "page_bytes", "groups", "spare_bytes")
+    PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SPARE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    page_tokens: int
+    page_bytes: int
+    groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
+    spare_bytes: int
+    def __init__(self, page_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., spare_bytes: _Optional[int] = ...) -> None: ...
+
+class CacheGroup(_message.Message):
+    __slots__ = ("window",)
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
+    window: int
+    def __init__(self, window: _Optional[int] = ...) -> None: ...
+
+class StepLimits(_message.Message):
+    __slots__ = ("max_tokens", "max_rows", "max_length")
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    max_rows: int
+    max_length: int
+    def __init__(self, max_tokens: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_length: _Optional[int] = ...) -> None: ...
+
+class WarmupRequest(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: int
+    def __init__(self, pages: _Optional[int] = ...) -> None: ...
+
+class WarmupResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("rows", "finished")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[Row]
+    finished: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Row(_message.Message):
+    __slots__ = ("sequence", "start", "position", "tokens", "pages", "sample")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    start: Start
+    position: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    pages: _containers.RepeatedCompositeFieldContainer[Pages]
+    sample: bool
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[Pages, _Mapping]]] = ..., sample: _Optional[bool] = ...) -> None: ...
+
+class Pages(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("sampling", "history", "prompt_length", "rope_length")
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ROPE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    sampling: Sampling
+    history: _containers.RepeatedScalarFieldContainer[int]
+    prompt_length: int
+    rope_length: int
+    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("repetition_penalty", "frequency_penalty", "presence_penalty", "temperature", "top_k", "top_p", "typical_p", "seed", "top_n")
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TOP_N_FIELD_NUMBER: _ClassVar[int]
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    temperature: float
+    top_k: int
+    top_p: float
+    typical_p: float
+    seed: int
+    top_n: int
+    def __init__(self, repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("outputs", "forward_seconds", "sample_seconds")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    FORWARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    forward_seconds: float
+    sample_seconds: float
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., forward_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("sequence", "tokens", "error")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    error: str
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "logprob", "top")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    top: _containers.RepeatedCompositeFieldContainer[Candidate]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+
+class Candidate(_message.Message):
+    __slots__ = ("id", "logprob")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...

@@ -1,0 +1,91 @@
+"""The gRPC service of `proto/shard.proto`."""
+
+import gc
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+import torch
+
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.device import DeviceOptions
+from shardline.models.interface import Model
+from shardline.ops.batch import Limits
+from shardline.plan import Plan, make_plan
+from shardline.problem import Problem
+from shardline.proto import shard_pb2 as pb
+from shardline.report import Reporter
+from shardline.runner import Runner
+
+
+class Shard:
+    """Each call sets what the next one needs."""
+
+    _plan: Plan
+    _model: Model
+    _limits: Limits
+    _runner: Runner
+
+    def __init__(self, checkpoint: CheckpointOptions, device: DeviceOptions, scratch: Path) -> None:
+        self._checkpoint = checkpoint
+        self._device = device
+        self._scratch = scratch
+
+    def describe(self, request: pb.DescribeRequest) -> pb.Description:
+        description, plan = make_plan(self._checkpoint, self._device, self._scratch, request.headers_only)
+        if plan is not None:
+            self._plan = plan
+        return description
+
+    def load(self, request: pb.StepLimits) -> pb.CacheLayout:
+        self._limits = Limits(request.max_tokens, request.max_rows, request.max_length)
+        self._model = self._plan.load()
+        return self._plan.cache_layout(self._model.cache, self._limits)
+
+    def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        forward = self._model.compile(request.pages, self._limits)
+        self._runner = Runner(forward, self._plan.backend, len(self._model.cache.windows))
+        self._runner.warm_up()
+        # The libraries' million objects are here to stay; a full collection over them would stall a step.
+        gc.freeze()
+        return pb.WarmupResponse()
+
+    def step(self, step: pb.Step) -> pb.StepResult:
+        return self._runner.run(step)
+
+
+def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, reporter: Reporter) -> None:
+    shard = Shard(checkpoint, device, socket.parent)
+
+    def guarded(method: Callable[[Any], Any], request_type: Any) -> Callable[[bytes, object], bytes]:
+        def handle(request: bytes, _context: object) -> bytes:
+            try:
+                response: bytes = method(request_type.FromString(request)).SerializeToString()
+            except Exception as error:
+                reporter.fail(error)
+            return response
+
+        return handle
+
+    def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
+        handle = guarded(shard.step, pb.Step)
+        return (handle(step, context) for step in steps)
+
+    methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "Describe": grpc.unary_unary_rpc_method_handler(guarded(shard.describe, pb.DescribeRequest)),
+        "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
+        "Warmup": grpc.unary_unary_rpc_method_handler(guarded(shard.warmup, pb.WarmupRequest)),
+        "Run": grpc.stream_stream_rpc_method_handler(run),
+    }
+    # One thread runs everything, which is what the back ends expect.
+    executor = ThreadPoolExecutor(1, initializer=torch.set_grad_enabled, initargs=(False,))
+    handlers = [grpc.method_handlers_generic_handler("shardline.Shard", methods)]
+    server = grpc.server(executor, handlers, options=[("grpc.max_receive_message_length", -1)])
+    try:
+        server.add_insecure_port(f"unix:{socket}")
+    except RuntimeError as error:
+        raise Problem(f"The shard cannot listen on {socket}", "Give --shard-uds-path another place") from error
+    server.start()
+    server.wait_for_termination()
