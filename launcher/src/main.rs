@@ -6,6 +6,7 @@ mod log;
 mod serve;
 mod shard;
 mod signals;
+mod socket_folder;
 mod tgi_flags;
 
 use std::process::ExitCode;

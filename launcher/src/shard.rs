@@ -1,17 +1,15 @@
 //! The shard's process: starting it so that it cannot outlive us, relaying its log, and learning why it ended.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use serde::Deserialize;
 use shardline_router::shard::{Client, connect};
 use shardline_router::{Problem, StartError};
-use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::task::JoinHandle;
@@ -19,11 +17,9 @@ use tokio::time::timeout;
 use tracing::{debug, error, info, warn};
 
 use crate::flags::Flags;
+use crate::socket_folder::SocketFolder;
 
 const SCRIPT: &str = "shardline-shard";
-const SOCKET: &str = "shard-0.sock";
-/// A socket's path holds 107 bytes, and the folder's random suffix and `SOCKET` take their part.
-const MAX_PREFIX_BYTES: usize = 85;
 /// For a shard whose connection has broken to exit, and for its last words to arrive.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -40,14 +36,14 @@ pub struct Shard {
     /// Ends with the failure that the shard reported, if any.
     reports: JoinHandle<Option<Problem>>,
     oom_kills: Option<u64>,
-    folder: TempDir,
+    folder: SocketFolder,
 }
 
 impl Shard {
     pub fn spawn(flags: &Flags) -> Result<Self, Problem> {
-        let folder = private_folder(flags.shard_uds_path.as_deref())?;
+        let folder = SocketFolder::new(flags.shard_uds_path.as_deref())?;
         let mut command = python_command()?;
-        command.arg("--socket").arg(folder.path().join(SOCKET)).args(flags.shard_arguments());
+        command.arg("--socket").arg(folder.socket()).args(flags.shard_arguments());
         // In a group of its own, a Ctrl-C reaches only the launcher, which lets open requests finish.
         command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
         command.env("PYTHONSAFEPATH", "1").env_remove("API_KEY");
@@ -69,7 +65,7 @@ impl Shard {
 
     /// Connects and runs `work`, unless the shard ends first.
     pub async fn guard<T>(&mut self, work: impl AsyncFnOnce(Client) -> Result<T, StartError>) -> Result<T, StartError> {
-        let socket = self.folder.path().join(SOCKET);
+        let socket = self.folder.socket();
         tokio::select! {
             result = async { work(connect(socket).await).await } => result,
             _ = self.child.wait() => Err(StartError::ShardLost("it exited".into())),
@@ -108,24 +104,6 @@ impl Shard {
 /// huggingface_hub takes an empty `HF_HOME` for the working directory.
 fn is_hub_variable(name: &std::ffi::OsStr) -> bool {
     name.to_str().is_some_and(|name| name.starts_with("HF_") || name.starts_with("HUGGING"))
-}
-
-fn private_folder(prefix: Option<&Path>) -> Result<TempDir, Problem> {
-    let fits = |prefix: &PathBuf| prefix.as_os_str().len() <= MAX_PREFIX_BYTES;
-    let default =
-        || Some(std::env::temp_dir().join("shardline")).filter(fits).unwrap_or_else(|| "/tmp/shardline".into());
-    let prefix = prefix.map_or_else(default, Path::to_owned);
-    let created = std::path::absolute(&prefix).and_then(|prefix| match (prefix.parent(), prefix.file_name()) {
-        (Some(parent), Some(name)) if fits(&prefix) => {
-            let name = format!("{}-", name.display());
-            tempfile::Builder::new().prefix(&name).permissions(Permissions::from_mode(0o700)).tempdir_in(parent)
-        }
-        _ => Err(io::Error::other(format!("it must be a path of at most {MAX_PREFIX_BYTES} bytes"))),
-    });
-    created.map_err(|error| {
-        let cause = format!("Cannot make the shard's socket folder at {}: {error}", prefix.display());
-        Problem::new(cause, "Give --shard-uds-path a writable place")
-    })
 }
 
 /// The interpreter that we were installed into is on the first line of the script installed beside us. It is

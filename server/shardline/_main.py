@@ -1,5 +1,6 @@
 """The shard's entry point: nothing that can fail is imported before failures can be reported."""
 
+import gc
 import os
 
 from shardline.report import Reporter
@@ -17,6 +18,8 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # transformers would read all tensors at once, on threads; one at a time bounds the peak.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
+    # Starting makes a million objects that are here to stay. The service collects again after warm-up.
+    gc.disable()
     try:
         from shardline.cli import app
 

@@ -48,8 +48,9 @@ class Shard:
         forward = self._model.compile(request.pages, self._limits)
         self._runner = Runner(forward, self._plan.backend, len(self._model.cache.windows))
         self._runner.warm_up()
-        # The libraries' million objects are here to stay; a full collection over them would stall a step.
+        # A full collection over the libraries' objects would stall a step.
         gc.freeze()
+        gc.enable()
         return pb.WarmupResponse()
 
     def step(self, step: pb.Step) -> pb.StepResult:

@@ -2,6 +2,7 @@
 
 mod detokenizer;
 mod python_json;
+mod python_methods;
 mod stop;
 mod template;
 

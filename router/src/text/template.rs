@@ -8,6 +8,7 @@ use minijinja::{Environment, ErrorKind};
 use regex::Regex;
 
 use super::python_json::tojson;
+use super::python_methods;
 use crate::error::Error;
 use crate::proto;
 use crate::request::Conversation;
@@ -72,9 +73,10 @@ impl ChatTemplate {
 fn compile(source: &str, text: &proto::Text) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(python_methods::call);
     environment.set_fuel(Some(FUEL));
     environment.add_filter("tojson", tojson);
+    environment.add_filter("title", python_methods::jinja_title);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(template_error(message)));
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| template_error(error.to_string()))

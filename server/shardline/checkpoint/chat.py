@@ -77,7 +77,7 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerFast, template: str) -> int | Non
     turns = [("user", "Hello"), ("assistant", _ANSWER)]
     # A template for images wants its contents as parts.
     for content in (lambda text: text, lambda text: [{"type": "text", "text": text}]):
-        messages = [{"role": role, "content": content(text)} for role, text in turns]
+        messages: list[Any] = [{"role": role, "content": content(text)} for role, text in turns]
         try:
             rendered = str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
         except TemplateSyntaxError:

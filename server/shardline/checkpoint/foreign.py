@@ -138,6 +138,8 @@ def _instantiate(
             dtype=dtype,
             device_map={"": device},
             attn_implementation="eager",
+            experts_implementation="eager",  # the grouped one fails on sizes that are no multiple of 16 bytes
+            use_kernels=False,  # they are code, fetched from the hub
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

@@ -39,7 +39,9 @@ def override(config: PreTrainedConfig, kind: str, factor: float) -> None:
         )
     if (stated := parameters.get("rope_type", "default")) != "default":
         logger.warning(f"{kind} rope scaling from the command line replaces the checkpoint's {stated} scaling")
-    kept = {key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters}
+    kept: dict[str, Any] = {
+        key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters
+    }
     parameters.clear()
     parameters.update(kept, rope_type=kind, factor=factor)
 

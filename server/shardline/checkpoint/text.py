@@ -72,6 +72,6 @@ def _eos_ids(config: Config, tokenizer: PreTrainedTokenizerFast) -> list[int]:
     """`generate`'s, and the tokenizer's too: fine-tuning often changes only that one."""
     generation = side_files.read_json(config.folder / "generation_config.json").get("eos_token_id")
     candidates = (generation, getattr(config.whole, "eos_token_id", None), getattr(config.text, "eos_token_id", None))
-    stated = next((ids for ids in candidates if ids is not None), [])
+    stated = next((ids for ids in candidates if ids is not None), None)
     ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
     return sorted({id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < 2**32})

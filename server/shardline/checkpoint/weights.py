@@ -75,7 +75,7 @@ def _by_canonical_name(
         name = names.canonical(tensor.name)
         if name == _HEAD and name in found:
             continue  # saved under both the old and the new layout's name
-        if name in expected and name not in found:
+        if name is not None and name in expected and name not in found:
             is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
             found[name] = _transposed(tensor) if is_transposed else tensor
         elif not is_derived(tensor.name) and not is_vision(tensor.name):

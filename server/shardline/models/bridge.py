@@ -31,6 +31,14 @@ class Bridge:
         for module in model.modules():
             if type(module).__name__.endswith("RotaryEmbedding") and _follows_length(module):
                 module.forward = partial(self._rotate, module.forward)
+        # Llama 4 scales some layers' queries by a token's index in the call. That has to be its position.
+        self._tempered: set[Any] = {
+            layer
+            for layer in model.modules()
+            if getattr(layer, "attn_temperature_tuning", False) and not layer.use_rope
+        }
+        for layer in self._tempered:
+            layer.attn_temperature_tuning = False
 
     @property
     def page_bytes(self) -> int:
@@ -65,6 +73,8 @@ class Bridge:
         if reach is None:
             raise ValueError(f"{type(module).__name__} makes a mask of its own")
         query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
+        if module in self._tempered:
+            query = query * _temperatures(module, self._batch).to(query)[:, None, None]
         if self._calls == len(self._layers):
             tokens = self._pages * PAGE_TOKENS
             self._layers.append(
@@ -86,6 +96,10 @@ class Bridge:
             positions = torch.cat([position_ids[:, row.first : row.first + row.size], highest], 1)
             parts.append([table[:, :-1] for table in forward(x, positions, *args, **kwargs)])
         return tuple(torch.cat(tables, 1) for tables in zip(*parts, strict=True))
+
+
+def _temperatures(layer: Any, batch: Batch) -> Tensor:
+    return torch.log1p((torch.tensor(batch.positions) + 1) // layer.floor_scale).mul(layer.attn_scale).add(1)
 
 
 def _follows_length(rotary: nn.Module) -> bool:

@@ -87,4 +87,4 @@ def _attend(
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:
         total = torch.logaddexp(total, sinks.float().view(len(k), -1, 1, 1))
-    return ((scores - total).exp() @ v[:, None]).flatten(0, 1)
+    return torch.matmul((scores - total).exp(), v[:, None]).flatten(0, 1)

@@ -40,7 +40,8 @@ impl Kernel for Sample {
         scores[self.logits.width..].fill(f32::NEG_INFINITY);
         let [weights, ranks] = worker.scratch([scores.len(); 2]);
         let (token, logprob) = draw::<A::Vector>(&*self.draws.add(row), scores, weights, ranks);
-        (*self.tokens.add(row), *self.logprobs.add(row)) = (token as u32, logprob);
+        // A row of NaN can point into the padding, and its token is looked up before anyone learns of the failure.
+        (*self.tokens.add(row), *self.logprobs.add(row)) = (token.min(self.logits.width - 1) as u32, logprob);
     }
 }
 

@@ -56,7 +56,7 @@ class CpuBackend:
         count, width = logits.shape
         if logits.stride(0) != abi.padded(width) or count != len(draws):
             raise ValueError("the logits are not this back end's, or not one row for each draw")
-        rows, packed = c_size_t(count), (abi.Draw * count)(*draws)
+        rows, packed = c_size_t(count), (abi.Draw * count)(*(abi.Draw(*draw) for draw in draws))
         tokens, logprobs = (c_uint32 * count)(), (c_float * count)()
         matrix = abi.Matrix(logits.data_ptr(), addressof(rows), width)
         self._engine.run(abi.Program([abi.Sample(matrix, addressof(packed), addressof(tokens), addressof(logprobs))]))

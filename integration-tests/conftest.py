@@ -1,0 +1,24 @@
+import shutil
+
+import pytest
+import torch
+import transformers
+
+pytest.register_assert_rewrite("harness", "tiny")
+
+import tiny  # noqa: E402
+
+torch.set_num_threads(1)  # the other core is a server's, or the other test worker's
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    """Shared: not to be changed."""
+    return tiny.save(tiny.model(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def folder(llama_folder, tmp_path):
+    """A tiny Llama to spoil."""
+    return shutil.copytree(llama_folder, tmp_path / "model")

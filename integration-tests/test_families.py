@@ -1,0 +1,104 @@
+"""Each native family and rope scaling gives transformers' logprobs through the running server."""
+
+import pytest
+
+import tiny
+from harness import Server
+
+NO_GQA = {"num_key_value_heads": ..., "intermediate_size": ...}
+GEMMA = {"head_dim": 14, "sliding_window": 21, "query_pre_attn_scalar": 9}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 1], "long_factor": [2, 3, 5, 9]}
+
+FAMILIES = {
+    "llama 2": ("llama", {"num_key_value_heads": 6}),
+    "llama with biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 18, "tie_word_embeddings": True},
+    ),
+    "mistral": ("mistral", {"sliding_window": 21, "head_dim": 10}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 14}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {"num_hidden_layers": 7, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "phi-2": ("phi", {"partial_rotary_factor": 0.4}),
+    "phi with norms": ("phi", {"partial_rotary_factor": 0.6, "qk_layernorm": True, "tie_word_embeddings": True}),
+    "phi-3": ("phi3", {"sliding_window": 21}),
+    "opt": ("opt", NO_GQA | {"ffn_dim": 74}),
+    "opt-350m": ("opt", NO_GQA | {"ffn_dim": 74, "word_embed_proj_dim": 36, "do_layer_norm_before": False}),
+    "gpt2": ("gpt2", NO_GQA | {"scale_attn_by_inverse_layer_idx": True}),
+}
+
+ROPES = {
+    "linear": {"factor": 3.0},
+    "yarn": {"factor": 4.0, "original_max_position_embeddings": 100},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+    "proportional": {"partial_rotary_factor": 0.6, "factor": 2.0},
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_native_family_matches(name, tmp_path):
+    model_type, settings = FAMILIES[name]
+    model = tiny.model(model_type, **settings)
+    with Server(tiny.save(model, tmp_path), *tiny.SMALL_CHUNKS) as server:
+        tiny.assert_matches(server, model)
+        assert (server.info["model_implementation"], server.info["max_total_tokens"]) == ("native", 400)
+        assert server.metric("shardline_cached_tokens_total") > 0
+
+
+def test_the_reference_back_end_matches_while_pages_run_short(tmp_path):
+    model = tiny.model("gemma2", **FAMILIES["gemma2"][1])
+    flags = ("--disable-custom-kernels", "--max-batch-total-tokens", 256, *tiny.SMALL_CHUNKS)
+    with Server(tiny.save(model, tmp_path), *flags) as server:
+        tiny.assert_matches(server, model)
+        assert server.info["backend"] == "reference"
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_a_rope_scaling_matches_in_the_old_spelling(kind, folder):
+    old = {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"type": kind} | ROPES[kind]}
+    tiny.edit_json(folder / "config.json", **old)
+    with Server(folder, *tiny.SMALL_CHUNKS) as server:
+        tiny.assert_matches(server, tiny.load(folder))
+
+
+def test_a_theta_that_stands_only_under_rope_parameters_is_used(folder):
+    tiny.edit_json(folder / "config.json", rope_parameters={"rope_type": "yarn", "rope_theta": 37.0} | ROPES["yarn"])
+    with Server(folder) as server:
+        tiny.assert_matches(server, tiny.load(folder))
+
+
+def test_longrope_matches_below_across_and_above_its_switch(tmp_path):
+    switch = len(tiny.tokenizer().encode(tiny.text(40))) + 3
+    settings = {"original_max_position_embeddings": switch, "partial_rotary_factor": 0.8, "rope_parameters": LONGROPE}
+    model = tiny.model("phi3", **settings)
+    with Server(tiny.save(model, tmp_path), *tiny.SMALL_CHUNKS) as server:
+        tiny.assert_matches(server, model, lengths=(19, 40, 120))
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+def test_the_rope_flags_scale_the_positions_and_move_the_budget(kind, folder):
+    tiny.edit_json(folder / "config.json", max_position_embeddings=100)
+    with Server(folder, "--rope-factor", 4, *(["--rope-scaling", kind] if kind == "dynamic" else [])) as server:
+        assert (server.info["max_total_tokens"], server.info["max_input_tokens"]) == (400, 399)
+        tiny.edit_json(folder / "config.json", rope_parameters={"rope_type": kind, "factor": 4.0, "rope_theta": 1e4})
+        # Dynamic scaling is fixed for a request's final length, which for one new token is transformers' own.
+        for words in (10, 90, 150):
+            tiny.assert_matches(server, tiny.load(folder), lengths=[words], new_tokens=1)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "distilbert/distilgpt2"])
+def test_the_real_gpt2_matches(name):
+    model = tiny.load(name)
+    with Server(name, *tiny.SMALL_CHUNKS) as server:
+        tiny.assert_matches(server, model, lengths=(3, 50), new_tokens=5)
+        assert (server.info["max_total_tokens"], server.info["model_dtype"]) == (1024, "float32")
+        assert "n_positions in config.json" in server.log
+        assert (
+            "--chat-template"
+            in server.post("/v1/chat/completions", 422, messages=[{"role": "user", "content": "a"}])["error"]
+        )

@@ -1,0 +1,236 @@
+"""One model, saved in every way that trainers save it, gives the same logits."""
+
+import codecs
+import json
+import shutil
+import subprocess
+import sys
+from array import array
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import Gemma3Config
+
+import tiny
+from harness import Server
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.device import DeviceOptions
+from shardline.ops.batch import Batch, Limits, Row
+from shardline.plan import make_plan
+
+TOKENS = list(range(5, 35))
+
+
+@pytest.fixture(scope="module")
+def model():
+    """A tied Gemma 3, with weights that every dtype holds exactly."""
+    model = tiny.model("gemma3_text", head_dim=14, sliding_window=21, sliding_window_pattern=3)
+    for parameter in model.parameters():
+        parameter.data = (parameter.data * 64).round().clamp(-128, 128) / 64
+    return model
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    """Its folder without the weights, and the weights."""
+    folder = tiny.save(model, tmp_path / "a model")
+    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return folder, tensors
+
+
+def logits(folder, tmp_path):
+    """Through the shard's own loading, without the seconds that a process takes to start."""
+    (tmp_path / "scratch").mkdir()
+    options = CheckpointOptions(str(folder)), DeviceOptions(dtype="float32", cpu_threads=1)
+    description, plan = make_plan(*options, tmp_path / "scratch", headers_only=False)
+    assert not description.problems
+    loaded = plan.load()
+    tables = [array("I", [group]) for group in range(len(loaded.cache.windows))]
+    return loaded.compile(len(tables), Limits(30, 30, 30))(
+        Batch([Row(0, 30, 0, tables)], TOKENS, range(30), range(30))
+    ).clone()
+
+
+def plain(folder, tensors):
+    save_file(tensors, folder / "model.safetensors")
+
+
+def pickled(folder, tensors, **options):
+    torch.save(tensors, folder / "pytorch_model.bin", **options)
+
+
+def in_parts(folder, tensors, stem, suffix, index=True):
+    files = {name: f"{stem}-0000{number % 3 + 1}-of-00003{suffix}" for number, name in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {name: tensors[name] for name in tensors if files[name] == file}
+        (torch.save if suffix == ".bin" else save_file)(part, folder / file)
+    if index:
+        (folder / f"{stem}{suffix}.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def renamed(rename):
+    return lambda folder, tensors: plain(folder, {rename(name): value for name, value in tensors.items()})
+
+
+def with_head(tensors):
+    return tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
+
+
+def zero_merge(folder, tensors):
+    """zero_to_fp32.py: views of one flat tensor, the tied head among them."""
+    flat = torch.cat([value.flatten() for value in tensors.values()]).split([v.numel() for v in tensors.values()])
+    views = {name: part.view(value.shape) for (name, value), part in zip(tensors.items(), flat, strict=True)}
+    pickled(folder, views | {"lm_head.weight": views["model.embed_tokens.weight"]})
+
+
+def zero_merge_into_a_folder(folder, tensors):
+    (folder / "pytorch_model.bin").mkdir()
+    in_parts(folder / "pytorch_model.bin", with_head(tensors), "pytorch_model", ".bin")
+
+
+def beside_a_stale_bin(folder, tensors):
+    plain(folder, tensors)
+    pickled(folder, {name: value * 2 for name, value in tensors.items()})
+
+
+def among_a_trainers_leftovers(folder, tensors):
+    pickled(folder, tensors)
+    for name in ("training_args.bin", "optimizer.pt", "rng_state.pth", "adapter_model.safetensors"):
+        torch.save(Path("not a tensor"), folder / name)
+    (folder / "trainer_state.json").write_text('{"cut off')
+    (folder / "checkpoint-10").mkdir()
+    (folder / "checkpoint-10/config.json").write_text("{}")
+    plain(folder / "checkpoint-10", {"other": torch.ones(1)})
+
+
+def with_vision(prefix):
+    def write(folder, tensors):
+        Gemma3Config(text_config=json.loads((folder / "config.json").read_text())).save_pretrained(folder)
+        text = {prefix + name.removeprefix("model."): value for name, value in tensors.items()}
+        outer = "model." * prefix.startswith("model.")
+        plain(
+            folder,
+            text | {f"{outer}vision_tower.x.weight": torch.ones(2), f"{outer}multi_modal_projector.y": torch.ones(2)},
+        )
+
+    return write
+
+
+def padded(folder, tensors):
+    tensors["model.embed_tokens.weight"] = torch.cat([tensors["model.embed_tokens.weight"], torch.full((53, 60), 9.0)])
+    plain(folder, with_head(tensors))
+
+
+def edited_on_windows(encode):
+    def write(folder, tensors):
+        in_parts(folder, tensors, "model", ".safetensors")
+        for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+            path.write_bytes(encode(path.read_text().replace("\n", "\r\n")))
+
+    return write
+
+
+LAYOUTS = {
+    "safetensors": plain,
+    "indexed safetensors": lambda folder, tensors: in_parts(folder, tensors, "model", ".safetensors"),
+    "parts without their index": lambda folder, tensors: in_parts(folder, tensors, "model", ".safetensors", False),
+    "bin": pickled,
+    "indexed bin": lambda folder, tensors: in_parts(folder, tensors, "pytorch_model", ".bin"),
+    "bin from old torch": lambda folder, tensors: pickled(
+        folder, with_head(tensors), _use_new_zipfile_serialization=False
+    ),
+    "bin with strides": lambda folder, tensors: pickled(
+        folder, {n: v.t().contiguous().t() for n, v in tensors.items()}
+    ),
+    "bin of a whole checkpoint": lambda folder, tensors: pickled(folder, {"state_dict": tensors, "epoch": 3}),
+    "safetensors beside a stale bin": beside_a_stale_bin,
+    "float16": lambda folder, tensors: plain(folder, {name: value.half() for name, value in tensors.items()}),
+    "bfloat16": lambda folder, tensors: pickled(folder, {name: value.bfloat16() for name, value in tensors.items()}),
+    "zero merge": zero_merge,
+    "zero merge into a folder": zero_merge_into_a_folder,
+    "text config, names before 4.52": renamed(lambda name: f"language_model.{name}"),
+    "text config, names since 4.52": renamed(lambda name: name.replace("model.", "model.language_model.")),
+    "vision config, names before 4.52": with_vision("language_model.model."),
+    "vision config, names since 4.52": with_vision("model.language_model."),
+    "base model alone": renamed(lambda name: name.removeprefix("model.")),
+    "data parallel": renamed(lambda name: f"module.{name}"),
+    "compiled": renamed(lambda name: f"_orig_mod.{name}".replace(".mlp.", "._orig_mod.mlp.")),
+    "peft": renamed(lambda name: f"module.base_model.model.{name}"),
+    "spare head": lambda folder, tensors: plain(folder, with_head(tensors)),
+    "head without embedding": renamed(lambda name: name.replace("model.embed_tokens", "lm_head")),
+    "saved rope buffers": lambda folder, t: plain(
+        folder, t | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(7)}
+    ),
+    "padded vocabulary": padded,
+    "leftovers": among_a_trainers_leftovers,
+    "byte order mark and CRLF": edited_on_windows(lambda text: codecs.BOM_UTF8 + text.encode()),
+    "UTF-16": edited_on_windows(lambda text: text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_gives_the_same_logits(name, model, saved, tmp_path):
+    LAYOUTS[name](*saved)
+    torch.testing.assert_close(logits(saved[0], tmp_path), model(torch.tensor([TOKENS])).logits[0], atol=1e-4, rtol=0)
+
+
+def test_a_stored_head_that_differs_wins_over_the_tie_as_in_transformers(saved, tmp_path):
+    folder, tensors = saved
+    plain(folder, tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
+    torch.testing.assert_close(
+        logits(folder, tmp_path), tiny.load(folder)(torch.tensor([TOKENS])).logits[0], atol=1e-4, rtol=0
+    )
+
+
+def test_rows_for_added_tokens_count_even_if_the_config_forgot_them(saved, tmp_path):
+    plain(*saved)
+    tiny.edit_json(saved[0] / "config.json", vocab_size=300)
+    assert logits(saved[0], tmp_path).shape[1] == len(tiny.tokenizer())
+
+
+def test_the_server_starts_on_many_of_these_at_once_under_a_path_with_a_tilde(model, saved, tmp_path):
+    folder, tensors = saved
+    zero_merge(folder, tensors)
+    stored = torch.load(folder / "pytorch_model.bin")
+    among_a_trainers_leftovers(folder, {f"module.language_model.{name}": value for name, value in stored.items()})
+    (folder / "config.json").write_bytes(
+        codecs.BOM_UTF8 + (folder / "config.json").read_bytes().replace(b"\n", b"\r\n")
+    )
+    with Server("~/a model/", env={"HOME": str(tmp_path)}) as server:
+        tiny.assert_matches(server, model)
+
+
+PEAK_PROBE = """
+import re, sys, tempfile
+from pathlib import Path
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.device import DeviceOptions
+from shardline.plan import make_plan
+
+def status(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+_, plan = make_plan(CheckpointOptions(sys.argv[1]), DeviceOptions(dtype="bfloat16"), Path(sys.argv[2]), False)
+Path("/proc/self/clear_refs").write_text("5")
+before = status("VmRSS")
+model = plan.load()
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.mark.parametrize(("model_type", "write"), [("llama", plain), ("llama", zero_merge), ("olmo2", plain)])
+def test_weights_stream_in(model_type, write, tmp_path):
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "vocab_size": 8000}
+    model = tiny.model(model_type, **sizes, tie_word_embeddings=True)
+    folder = tmp_path / "model"
+    model.config.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    tensors = {name: value for name, value in model.state_dict().items() if name != "lm_head.weight"}
+    write(folder, tensors)
+    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_PROBE, folder, tmp_path]))
+    shutil.rmtree(folder)
+    loaded, largest = sum(2 * value.numel() for value in tensors.values()), max(v.nbytes for v in tensors.values())
+    assert 0.9 * loaded < peak < 1.2 * loaded + largest

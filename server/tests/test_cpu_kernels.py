@@ -1,0 +1,157 @@
+"""The cpu back end against the reference, at every vector level that this machine has."""
+
+import random
+from array import array
+
+import numpy as np
+import pytest
+import torch
+
+from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.ops.cpu.abi import available_levels
+from shardline.ops.cpu.backend import CpuBackend
+from shardline.ops.interface import AttentionSettings, CacheShape, Norm
+from shardline.ops.reference import ReferenceBackend
+
+pytestmark = pytest.mark.parametrize("level", available_levels())
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+
+VOCABULARY, PAGES, LENGTH = 97, 96, 704
+LIMITS = Limits(tokens=LENGTH, rows=LENGTH, length=LENGTH)
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def norm(width, centered=False):
+    return Norm(1 + randn(width, seed=1) / 3, randn(width, seed=2) if centered else None, 1e-5, centered)
+
+
+class Rig:
+    """Feeds rows of a random table, `width` wide, to `body(ops, x, weight)`."""
+
+    def __init__(self, backend, width, body, weight=None, bias=None, cache=CacheShape(1, 1, 1), stored=None):  # noqa: B008
+        stored = stored or backend.dtype
+        table = backend.pack([randn(VOCABULARY, width).to(stored)], (VOCABULARY, width), None)
+        if weight is not None:
+            weight = backend.pack(weight.to(stored).split(45), tuple(weight.shape), bias)
+        self.forward = backend.compile(
+            lambda ops: ops.logit_tokens(body(ops, ops.embed_tokens(table, 1), weight)), cache, PAGES, LIMITS
+        )
+        self.backend = backend
+
+    def step(self, parts):
+        """`parts` are (sequence number, start, end). A sequence's tokens and scattered pages follow from its number."""
+        rows, tokens, positions = [], [], []
+        for number, start, end in parts:
+            pages = random.Random(0).sample(range(PAGES), PAGES)[number::4][: -(-end // PAGE_TOKENS)]
+            rows.append(Row(len(tokens), end - start, start, [array("I", pages)]))
+            tokens += random.Random(number).choices(range(VOCABULARY), k=end)[start:]
+            positions += range(start, end)
+        return self.forward(Batch(rows, tokens, positions, range(len(tokens)))).clone()
+
+
+def rigs(level, dtype, *args, **kwargs):
+    """The kernels, and the reference in float32 on the same rounded weights."""
+    reference = ReferenceBackend(torch.float32, torch.device("cpu"))
+    return Rig(CpuBackend(dtype, level, 2), *args, **kwargs), Rig(reference, *args, stored=dtype, **kwargs)
+
+
+def assert_same(pair, parts, tolerance):
+    found, expected = (rig.step(parts) for rig in pair)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+@dtypes
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 33), (131, 64), (50, 3001)])
+def test_linear_matches_at_every_tile_height(level, dtype, outputs, inputs):
+    weight, bias = randn(outputs, inputs) / inputs**0.5, randn(outputs) if outputs % 2 else None
+    pair = rigs(level, dtype, inputs, lambda ops, x, weight: ops.linear(x, weight), weight, bias)
+    for count in [*range(1, 27), 200]:
+        assert_same(pair, [(0, 0, count)], 1e-4)
+
+
+@pytest.mark.parametrize("width", [5, 64, 77])
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm_matches_alone_and_fused_with_a_sum(level, width, centered):
+    def body(ops, x, _):
+        total = ops.add(ops.norm(x, norm(width, centered)), x)
+        return ops.add(ops.norm(total, norm(width, centered)), total)
+
+    assert_same(rigs(level, torch.float32, width, body), [(0, 0, 300)], 1e-5)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("scale", [1, 60])
+def test_activations_match_also_far_from_zero(level, function, gated, scale):
+    def body(ops, x, weight):
+        return ops.activate(ops.linear(x, weight), function, gated)
+
+    assert_same(rigs(level, torch.float32, 74, body, torch.eye(74) * scale), [(0, 0, 150)], 2e-6 * scale**2)
+
+
+def test_soft_cap_matches(level):
+    def body(ops, x, weight):
+        return ops.soft_cap(ops.linear(x, weight), 30)
+
+    assert_same(rigs(level, torch.float32, 41, body, torch.eye(41) * 50), [(0, 0, 90)], 2e-5)
+
+
+ATTENTIONS = {
+    "grouped": {"heads": 9, "kv_heads": 3, "size": 64, "rotary": 64},
+    "odd sizes, partial rope": {"heads": 2, "kv_heads": 2, "size": 22, "rotary": 10},
+    "one key head, no rope": {"heads": 14, "kv_heads": 1, "size": 80},
+    "window": {"heads": 4, "kv_heads": 2, "size": 16, "rotary": 16, "window": 37},
+    "cap and norms": {"heads": 4, "kv_heads": 2, "size": 40, "rotary": 40, "window": 300, "cap": 2.0, "normed": True},
+}
+
+
+def attention(heads, kv_heads, size, rotary=0, window=None, cap=None, normed=False):
+    head_norm = norm(size) if normed else None
+    settings = AttentionSettings(heads, 2 / size**0.5, window, cap, head_norm, head_norm, group=0, slot=1)
+    frequencies = (100 ** -np.linspace(0, 1, rotary // 2)).astype(np.float32)
+
+    def body(ops, qkv, _):
+        return ops.attention(qkv, ops.turns(lambda _: frequencies, 1.1) if rotary else None, settings)
+
+    return {"width": (heads + 2 * kv_heads) * size, "body": body, "cache": CacheShape(2, kv_heads, size)}
+
+
+@dtypes
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_matches_for_chunks_and_decoding_in_one_step(level, dtype, name):
+    pair = rigs(level, dtype, **attention(**ATTENTIONS[name]))
+    tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 6e-2}[dtype]
+    assert_same(pair, [(0, 0, 1), (1, 0, 255), (2, 0, 33)], tolerance)
+    assert_same(pair, [(1, 255, 256), (0, 1, 600), (2, 33, 34)], tolerance)
+    assert_same(pair, [(0, 600, 601), (1, 256, 257)], tolerance)
+
+
+@dtypes
+@pytest.mark.parametrize("name", ["grouped", "cap and norms", "window"])
+def test_a_row_has_the_same_bits_in_any_chunk_batch_and_thread_count(level, dtype, name):
+    case = attention(**ATTENTIONS[name])
+    width, attend = case["width"], case["body"]
+    case["body"] = lambda ops, x, weight: attend(ops, ops.linear(ops.norm(x, norm(width)), weight), None)
+    alone, crowded = (Rig(CpuBackend(dtype, level, n), weight=randn(width, width) / width**0.5, **case) for n in (1, 3))
+    expected = alone.step([(0, 0, 560)])
+
+    generator, start, other = random.Random(0), 0, 0
+    while start < 560:
+        end, company = min(560, start + generator.choice([1, 1, 2, 7, 31, 90])), generator.randrange(1, 14)
+        found = crowded.step([(1, other, other + company), (0, start, end)])[company:]
+        assert torch.equal(found, expected[start:end]), f"tokens {start} to {end}"
+        start, other = end, other + company
+
+
+@dtypes
+def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(level, dtype):
+    backend, shape = CpuBackend(dtype, level, 2), CacheShape(1, 1, 8)
+    table = backend.pack([torch.tensor([[1.0], [torch.inf], [torch.nan]]).expand(3, 24)], (3, 24), None)
+    settings = AttentionSettings(1, 1, None, None, None, None, 0, 0)
+    forward = backend.compile(lambda ops: ops.attention(ops.embed_tokens(table, 1), None, settings), shape, 1, LIMITS)
+    page = [array("I", [0])]
+    forward(Batch([Row(0, 3, 0, page)], [0, 1, 2], range(3), []))
+    assert forward(Batch([Row(0, 1, 0, page)], [0], [0], [])).tolist() == [[1.0] * 8]
