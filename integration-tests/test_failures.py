@@ -35,8 +35,8 @@ def without(tensors, name):
     return {key: value for key, value in tensors.items() if key != name}
 
 
-def as_bin(folder, content=None):
-    torch.save(content or load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+def as_bin(folder, content=None, **options):
+    torch.save(content or load_file(folder / "model.safetensors"), folder / "pytorch_model.bin", **options)
     (folder / "model.safetensors").unlink()
     return folder / "pytorch_model.bin"
 
@@ -54,8 +54,8 @@ def adapter(folder):
 
 
 def enormous(folder):
-    """A vocabulary of eight terabytes, in a sparse file."""
-    rows, tensors = 2**34, load_file(folder / "model.safetensors")
+    """A vocabulary of two terabytes, in a sparse file."""
+    rows, tensors = 2**32 - 1, load_file(folder / "model.safetensors")
     shapes = {name: [rows, 60] if value.shape[0] == 331 else list(value.shape) for name, value in tensors.items()}
     header, end = {}, 0
     for name, shape in shapes.items():
@@ -78,27 +78,46 @@ class Trap:
         return os.mkdir, (self.path,)
 
 
+def rename_and_reshape(tensors):
+    renamed = {name.replace("2.mlp.up_proj", "2.mlp.w3"): value for name, value in tensors.items()}
+    return renamed | {"model.norm.weight": torch.ones(7)}
+
+
 FAILURES = {
-    "truncated safetensors": (lambda f: os.truncate(f / "model.safetensors", 9000), "model.safetensors is truncated: it has 9000 bytes"),
-    "truncated bin": (lambda f: os.truncate(as_bin(f), 9000), "pytorch_model.bin is truncated"),
-    "lfs pointer": (lambda f: (f / "model.safetensors").write_text(LFS_POINTER), "Git LFS pointer, not the file itself. Run `git lfs pull`"),
+    "truncated safetensors": (
+        lambda folder: os.truncate(folder / "model.safetensors", 9000),
+        "model.safetensors is truncated: it has 9000 bytes",
+    ),
+    "truncated bin": (lambda folder: os.truncate(as_bin(folder), 9000), "pytorch_model.bin is truncated"),
+    "bare pickle": (lambda folder: as_bin(folder, _use_new_zipfile_serialization=False), "saved before 1.6"),
+    "lfs pointer": (
+        lambda folder: (folder / "model.safetensors").write_text(LFS_POINTER),
+        "Git LFS pointer, not the file itself. Run `git lfs pull`",
+    ),
     "missing part": (missing_part, "model.safetensors.index.json names model-00002-of-00002.safetensors"),
     "renamed and misshapen tensors": (
-        with_tensors(lambda t: {n.replace("2.mlp.up_proj", "2.mlp.w3"): v for n, v in t.items()} | {"model.norm.weight": torch.ones(7)}),
+        with_tensors(rename_and_reshape),
         "missing: layers.2.mlp.up_proj.weight; left over: model.layers.2.mlp.w3.weight; "
         "misshapen: model.norm.weight is [7] where [60] is expected",
     ),
-    "untied and no head": (with_tensors(lambda t: without(t, "lm_head.weight")), "missing: lm_head.weight. Save the model with its output head"),
-    "unmerged zero-3": (with_tensors(lambda t: {name: torch.empty(0) for name in t}), "ZeRO-3 save does before its merge. Merge the checkpoint with the zero_to_fp32.py"),
+    "untied and no head": (
+        with_tensors(lambda tensors: without(tensors, "lm_head.weight")),
+        "missing: lm_head.weight. Save the model with its output head",
+    ),
+    "unmerged zero-3": (
+        with_tensors(lambda tensors: {name: torch.empty(0) for name in tensors}),
+        "ZeRO-3 save does before its merge. Merge the checkpoint with the zero_to_fp32.py",
+    ),
     "adapter": (adapter, "LoRA adapter for org/base-7b"),
-    "invalid json": (lambda f: (f / "config.json").write_text('{\n"a": 1,\n}'), "model/config.json is invalid JSON: "),
-    "too little memory": (enormous, "Too little memory: the weights need 7680.0 GiB"),
-    "unknown rope": (with_config(rope_parameters={"rope_type": "spiral", "rope_theta": 1e4}), "unknown rope type spiral"),
+    "invalid json": (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), "config.json is invalid JSON"),
+    "too little memory": (enormous, "Too little memory: the weights need 1920.0 GiB"),
+    "unknown rope": (with_config(rope_parameters={"rope_type": "spiral"}), "unknown rope type spiral"),
     "no context length": (with_config(max_position_embeddings=...), "pass --max-total-tokens"),
+    "empty window": (with_config(model_type="mistral", sliding_window=0), "sliding window of 0"),
     "encoder": (architecture("bert"), "(bert) is an encoder"),
     "state space": (architecture("mamba"), "(mamba) has state-space"),
     "own attention": (architecture("bloom"), "(bloom) computes attention itself"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", FAILURES)
@@ -110,6 +129,12 @@ def test_the_last_line_names_the_cause(name, folder):
 
 def test_no_such_folder(tmp_path):
     assert f"No such folder: {tmp_path}/out/checkpoint-1" in refusal("./out/checkpoint-1", cwd=tmp_path)
+
+
+def test_learned_positions_bound_the_length_even_if_the_config_does_not_state_them(tmp_path):
+    sizes = {"num_key_value_heads": ..., "intermediate_size": ..., "max_position_embeddings": 1024}
+    tiny.edit_json(tiny.save(tiny.model("gpt2", **sizes), tmp_path) / "config.json", n_positions=...)
+    assert "beyond the model's 1024 positions" in refusal(tmp_path, "--max-total-tokens", 4096)
 
 
 def test_a_pickle_is_never_run(folder):
@@ -148,3 +173,4 @@ def test_inspect_checks_the_flags_as_the_server_does(folder):
     done = run("inspect", folder, "--max-total-tokens", 401)
     assert (done.returncode, last_line(done.stderr)) == (1, refusal(folder, "--max-total-tokens", 401))
     assert "401 is beyond the model's 400 positions" in done.stderr
+    assert "--max-batch-size" in last_line(run("inspect", folder, "--max-concurrent-requests", 10**9).stderr)

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -118,6 +119,17 @@ def test_what_would_crash_a_step_never_reaches_one(server):
 def test_new_tokens_that_cannot_fit_are_refused_with_all_numbers(server):
     error = server.post("/v1/completions", 422, prompt=[5] * (CONTEXT - 10), max_tokens=11)["error"]
     assert f"<= {CONTEXT}. Given: {CONTEXT - 10} `inputs` tokens and 11 `max_new_tokens`" in error
+
+
+def test_a_text_far_beyond_the_limit_is_refused_or_truncated_without_tokenizing_all_of_it(llama_folder):
+    flood = "the cat " * 3_000_000
+    with Server(llama_folder) as server:
+        assert "at most 399 tokens. Given: about 900" in server.post("/generate", 422, inputs=flood)["error"]
+        assert "Given: about 900" in server.post("/tokenize", 422, inputs=flood)["error"]
+        truncated = {"truncate": 9, "max_new_tokens": 2}
+        assert server.generate(flood, **truncated) == server.generate(flood[-80:], **truncated)
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{server.process.pid}/status").read_text())
+        assert int(peak[1]) < 400_000
 
 
 def test_bodies_that_are_not_requests_get_plain_statuses(server):

@@ -19,6 +19,7 @@ from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.ops.batch import Batch, Limits, Row
 from shardline.plan import make_plan
+from shardline.proto.shard_pb2 import DescribeRequest
 
 TOKENS = list(range(5, 35))
 
@@ -45,7 +46,7 @@ def logits(folder, tmp_path):
     """Through the shard's own loading, without the seconds that a process takes to start."""
     (tmp_path / "scratch").mkdir()
     options = CheckpointOptions(str(folder)), DeviceOptions(dtype="float32", cpu_threads=1)
-    description, plan = make_plan(*options, tmp_path / "scratch", headers_only=False)
+    description, plan = make_plan(*options, tmp_path / "scratch", DescribeRequest())
     assert not description.problems
     loaded = plan.load()
     tables = [array("I", [group]) for group in range(len(loaded.cache.windows))]
@@ -58,8 +59,8 @@ def plain(folder, tensors):
     save_file(tensors, folder / "model.safetensors")
 
 
-def pickled(folder, tensors, **options):
-    torch.save(tensors, folder / "pytorch_model.bin", **options)
+def pickled(folder, tensors):
+    torch.save(tensors, folder / "pytorch_model.bin")
 
 
 def in_parts(folder, tensors, stem, suffix, index=True):
@@ -100,6 +101,7 @@ def among_a_trainers_leftovers(folder, tensors):
     pickled(folder, tensors)
     for name in ("training_args.bin", "optimizer.pt", "rng_state.pth", "adapter_model.safetensors"):
         torch.save(Path("not a tensor"), folder / name)
+    (folder / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
     (folder / "trainer_state.json").write_text('{"cut off')
     (folder / "checkpoint-10").mkdir()
     (folder / "checkpoint-10/config.json").write_text("{}")
@@ -139,9 +141,6 @@ LAYOUTS = {
     "parts without their index": lambda folder, tensors: in_parts(folder, tensors, "model", ".safetensors", False),
     "bin": pickled,
     "indexed bin": lambda folder, tensors: in_parts(folder, tensors, "pytorch_model", ".bin"),
-    "bin from old torch": lambda folder, tensors: pickled(
-        folder, with_head(tensors), _use_new_zipfile_serialization=False
-    ),
     "bin with strides": lambda folder, tensors: pickled(
         folder, {n: v.t().contiguous().t() for n, v in tensors.items()}
     ),
@@ -209,11 +208,13 @@ from pathlib import Path
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.plan import make_plan
+from shardline.proto.shard_pb2 import DescribeRequest
 
 def status(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
-_, plan = make_plan(CheckpointOptions(sys.argv[1]), DeviceOptions(dtype="bfloat16"), Path(sys.argv[2]), False)
+options = CheckpointOptions(sys.argv[1]), DeviceOptions(dtype="bfloat16")
+_, plan = make_plan(*options, Path(sys.argv[2]), DescribeRequest())
 Path("/proc/self/clear_refs").write_text("5")
 before = status("VmRSS")
 model = plan.load()

@@ -34,7 +34,7 @@ PROMPTS = [
     "\\int_0^1 x^2 \\, dx = \\frac{",
     "".join(f"Entry {n}: the lamp in room {n * n % 97} is {['off', 'on'][n % 3 > 0]}.\n" for n in range(270)),
 ]
-SEEDED = {"max_new_tokens": 60, "temperature": 1.1, "top_p": 0.95, "repetition_penalty": 1.2, "seed": 7}
+SEEDED = {"max_new_tokens": 50, "temperature": 1.1, "top_p": 0.95, "repetition_penalty": 1.2, "seed": 7}
 SEEDED |= {"frequency_penalty": 0.3, "top_n_tokens": 3}
 STORY = "Once upon a time, in a village by the sea, " * 9 + "there"
 
@@ -110,7 +110,7 @@ def among_others(server, others):
 def test_a_seeded_request_gives_the_same_bytes_whatever_surrounds_it(server):
     with Server(SMOLLM) as fresh:
         alone = fresh.generate(STORY, **SEEDED)
-        assert (alone["details"]["generated_tokens"], fresh.metric("shardline_cached_tokens_total")) == (60, 0)
+        assert (alone["details"]["generated_tokens"], fresh.metric("shardline_cached_tokens_total")) == (50, 0)
         assert fresh.generate(STORY, **SEEDED) == alone
         assert fresh.metric("shardline_cached_tokens_total") > 0
         assert fresh.generate(STORY, **SEEDED | {"seed": 8})["generated_text"] != alone["generated_text"]

@@ -14,6 +14,7 @@ from harness import Server, refusal
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.plan import make_plan
+from shardline.proto.shard_pb2 import DescribeRequest
 
 TEXTS = [
     "the cat",
@@ -32,25 +33,28 @@ DATA = {"z": [1, 2.5, 1e-7, 1e22, 3.0, True, None], "a": {"é<": "🦀\n'\"", "e
 
 # One template holds them all, and a request picks one by its number.
 SNIPPETS = [
-    "{{ messages[0].content.strip().title() }}|{{ messages[1].content.split() }}|{{ messages[3].content.split(' ', 1)[-1] }}",
+    "{{ messages[0].content.strip().title() }}|{{ messages[1].content.split() }}|{{ ''.split() }}{{ ''.split(',') }}",
+    "{{ ' a  b c '.split(' ', maxsplit=2) }}{{ ' a  b c '.rsplit(None, 1) }}{{ 'a.b.c'.rsplit('.', 1) }}",
     "{{ messages[2].content.split('</think>')[-1].lstrip('\\n') }}{{ messages[1].content.startswith(('x', 'wh')) }}",
     "{{ messages[1].content | title }}|{{ messages[1].content.title() }}|{{ messages[0].content | trim | capitalize }}",
     "{{ data | tojson }}{{ messages | tojson(indent=2) }}{{ data | tojson(indent=0) }}",
     "{{ data | tojson(ensure_ascii=True, sort_keys=True, separators=(',', ':')) }}",
     "{% for key, value in data.items() %}{{ key }}={{ value is mapping }} {% endfor %}{{ data.get('q', 'unset') }}",
-    "{{ data.a }} {{ true }} {{ none }} {{ 7 / 2 }} {{ 7 // 2 }} {{ ['a', 1, none] | string }}",
+    "{{ data.a.copy() }} {{ true }} {{ none }} {{ 7 / 2 }} {{ 7 // 2 }} {{ ['a', 1, none] | string }}",
     "{{ strftime_now('%Y') | length }} {{ strftime_now('%d %b %Y').split() | length }}",
     "{% for m in messages %}\n    {% if m.role == 'system' %}\n{% continue %}\n    {% endif %}\n  {{ m.role }}\n"
     "    {% if loop.index0 == 2 %}{% break %}{% endif %}\n{% endfor %}\n",
     "{% for m in messages %}{% if m.role == 'assistant' %}\n{%- generation -%} {{ m.content }}{% endgeneration %}\n"
     "{% endif %}{% endfor %}",
-    "{% set ns = namespace(last=-1) %}{% for m in messages[::-1] %}{% if m.name is defined %}{% set ns.last = loop.revindex %}"
-    "{% endif %}{% endfor %}{{ ns.last }}{{ messages | selectattr('role', 'equalto', 'user') | list | length }}",
-    "{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ tools is none }}{{ add_generation_prompt }}{{ nothing is defined }}",
-    "{% macro tag(name, close=false) %}<{{ '/' if close }}{{ name | upper }}>{% endmacro %}{{ tag('a') ~ tag('b', true) }}",
-    "{{ messages[3].content.replace('a', 'b', 1).removeprefix('th').removesuffix('t') }}{{ 'a.b.c'.rsplit('.', 1) }}"
-    "{{ 'a=b=c'.partition('=') }}{{ 'a=b=c'.rpartition('=')[2] }}{{ 'é字b'.find('b') }}{{ 'é字b'.index('b') }}",
-]  # fmt: skip
+    "{% set ns = namespace(last=-1) %}{% for m in messages[::-1] %}{% if m.name is defined %}"
+    "{% set ns.last = loop.revindex %}{% endif %}{% endfor %}{{ ns.last }}",
+    "{{ messages | selectattr('role', 'equalto', 'user') | list | length }}{{ messages[3].content | wordcount }}",
+    "{{ bos_token }}{{ eos_token }}{{ unk_token }}{{ add_generation_prompt }}{{ nothing is defined }}",
+    "{% for x in [tools, 'a', data, [1], 3] %}{{ x is none }}{{ x is iterable }}{{ x is sequence }} {% endfor %}",
+    "{% macro tag(name, end=false) %}<{{ '/' if end }}{{ name | upper }}>{% endmacro %}{{ tag('a') ~ tag('b', true) }}",
+    "{{ messages[3].content.replace('a', 'b', 1).removeprefix('th').removesuffix('t') }}{{ '7'.zfill(3) }}",
+    "{{ 'a=b=c'.partition('=') }}{{ 'a=b=c'.rpartition('=')[2] }}{{ 'b字b'.find('b', 1) }}{{ [4, 5].index(5) }}",
+]
 RAISING = "{{ raise_exception('Roles must alternate') }}"
 
 
@@ -112,7 +116,9 @@ def test_a_template_is_found_with_transformers_precedence(places, folder):
     for place in places:
         write_template(folder, place, f"from {place}")
     with tempfile.TemporaryDirectory() as scratch:
-        description, _ = make_plan(CheckpointOptions(str(folder)), DeviceOptions(cpu_threads=1), Path(scratch), False)
+        description, _ = make_plan(
+            CheckpointOptions(str(folder)), DeviceOptions(cpu_threads=1), Path(scratch), DescribeRequest()
+        )
     assert description.text.chat_templates["default"] == f"from {places[0]}"
     if places != ["chat_template.json"]:  # which only processors read
         assert AutoTokenizer.from_pretrained(folder).get_chat_template() == f"from {places[0]}"

@@ -19,6 +19,12 @@ pub struct Flags {
     pub max_concurrent_requests: usize,
 }
 
+impl Flags {
+    pub fn rows(&self) -> usize {
+        self.max_batch_size.unwrap_or(usize::MAX).min(self.max_concurrent_requests)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Budget {
     pub tokens: usize,
@@ -71,7 +77,7 @@ impl Budgets {
             Some(tokens) => Budget::new(tokens, "--max-input-tokens"),
             None => Budget::new(total.tokens - 1, "one less than max total tokens"),
         };
-        let rows = flags.max_batch_size.unwrap_or(usize::MAX).min(flags.max_concurrent_requests);
+        let rows = flags.rows();
         let lowered_by_memory = lowered && flags.max_batch_total_tokens.is_none();
         let context_bytes = room.pages_for(total.tokens) as u64 * layout.page_bytes;
         Ok(Self { total, input, prefill, cache, lowered_by_memory, context_bytes, pages, rows })

@@ -20,6 +20,8 @@ pub enum Invalid {
     Empty,
     #[error("`inputs` must have at most {limit} tokens. Given: {given}")]
     InputLength { limit: usize, given: usize },
+    #[error("`inputs` must have at most {limit} tokens. Given: about {about}")]
+    FarTooLong { limit: usize, about: usize },
     #[error(
         "`inputs` tokens + `max_new_tokens` must be <= {limit}. Given: {input} `inputs` tokens and {new} `max_new_tokens`"
     )]

@@ -73,7 +73,9 @@ impl Checked {
 
 /// The shard's checks and then the router's, whose problems join the description's.
 pub async fn check(client: &mut Client, flags: &budget::Flags, headers_only: bool) -> Result<Checked, Status> {
-    let mut description = client.describe(DescribeRequest { headers_only }).await?.into_inner();
+    let prefill_tokens = flags.max_batch_prefill_tokens.map(|tokens| tokens as u32);
+    let request = DescribeRequest { headers_only, max_rows: flags.rows() as u32, prefill_tokens };
+    let mut description = client.describe(request).await?.into_inner();
     let Description { problems, model, text, cache } = &mut description;
     let text = text.as_ref().and_then(|text| Text::new(text).map_err(|problem| problems.push(problem)).ok());
     let budgets = match (model, cache) {

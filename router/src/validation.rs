@@ -27,11 +27,11 @@ pub fn validate(request: &Request, text: &Text, limits: &Limits) -> Result<Job, 
     let mut eos_ids = text.eos_ids.clone();
     let prompt = match &request.prompt {
         Prompt::Text(inputs) if inputs.is_empty() => Vec::new(),
-        Prompt::Text(inputs) => text.encode(inputs, true, truncate)?,
+        Prompt::Text(inputs) => text.encode(inputs, true, truncate, limits.max_input_tokens)?,
         Prompt::Tokens(tokens) => tokens.clone(),
         Prompt::Chat(conversation) => {
             eos_ids.extend(text.end_of_turn_id);
-            text.encode(&text.template.render(conversation)?, false, truncate)?
+            text.encode(&text.template.render(conversation)?, false, truncate, limits.max_input_tokens)?
         }
     };
     if parameters.ignore_eos {

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardline.checkpoint.config import Config, read_config
+from shardline.checkpoint.context import Context
 from shardline.checkpoint.families import native_spec
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import Source, locate
@@ -37,19 +38,21 @@ class Plan:
     hidden_size: int
     vocab_size: int
 
-    def cache_layout(self, cache: CacheNeeds, limits: Limits, unloaded_bytes: int = 0) -> pb.CacheLayout:
+    def buffer_bytes(self, limits: Limits) -> int:
         per_token, per_row = _BUFFERS_PER_TOKEN * self.hidden_size, _BUFFERS_PER_ROW * self.vocab_size
-        buffers = 4 * (limits.tokens * per_token + limits.rows * per_row)
+        return 4 * (limits.tokens * per_token + limits.rows * per_row)
+
+    def cache_layout(self, cache: CacheNeeds, limits: Limits, unloaded_bytes: int = 0) -> pb.CacheLayout:
         return pb.CacheLayout(
             page_tokens=PAGE_TOKENS,
             page_bytes=cache.page_bytes,
             groups=[pb.CacheGroup(window=window) for window in cache.windows],
-            spare_bytes=max(0, free_memory(self.backend.device) - unloaded_bytes - buffers),
+            spare_bytes=max(0, free_memory(self.backend.device) - unloaded_bytes - self.buffer_bytes(limits)),
         )
 
 
 def make_plan(
-    options: CheckpointOptions, device: DeviceOptions, scratch: Path, headers_only: bool
+    options: CheckpointOptions, device: DeviceOptions, scratch: Path, request: pb.DescribeRequest
 ) -> tuple[pb.Description, Plan | None]:
     """`scratch` is a private folder that outlives the plan."""
     found = pb.Description()
@@ -71,9 +74,9 @@ def make_plan(
             text = read_text(config, options, scratch / "tokenizer")
             found.text.MergeFrom(_describe_text(text))
         # A server that cannot start anyway does not download its weights.
-        fetch = partial(open_storage, source, headers_only or text is None)
+        fetch = partial(open_storage, source, request.headers_only or text is None)
         plan = _plan_model(config, fetch, text.vocab_size if text else 0, device, found.model)
-        _check_memory(plan, found)
+        _check_memory(plan, request, found)
     return found, plan
 
 
@@ -84,6 +87,8 @@ def _plan_model(
         model.implementation = "native"
         storage = fetch()
         spec, weights = match_weights(*native, storage, tokenizer_size)
+        if spec.learned_positions:
+            model.context.CopyFrom(_describe_context(Context.within(config.context, spec.learned_positions)))
         backend = choose_backend(device, storage.dtype, native=True)
         load = partial(decoder.Decoder, spec, weights, backend)
         cache = decoder.cache_needs(spec, backend)
@@ -108,7 +113,7 @@ def _plan_model(
     return plan
 
 
-def _check_memory(plan: Plan, found: pb.Description) -> None:
+def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description) -> None:
     backend = plan.backend
     needed, free = plan.parameters * backend.dtype.itemsize, free_memory(backend.device)
     found.model.weight_bytes, found.model.memory_bytes = needed, free
@@ -118,7 +123,13 @@ def _check_memory(plan: Plan, found: pb.Description) -> None:
             f"Too little memory: the weights need {size(needed)} and {size(free)} is free on {backend.device}",
             f"Free some, raise the container's limit, {narrower}or serve a smaller model",
         )
-    found.cache.MergeFrom(plan.cache_layout(plan.cache, Limits(backend.prefill_tokens, rows=1, length=0), needed))
+    limits = Limits((request.prefill_tokens or backend.prefill_tokens) + request.max_rows, request.max_rows, length=0)
+    if needed + (buffers := plan.buffer_bytes(limits)) > free:
+        raise Problem(
+            f"Too little memory: a step's buffers need {size(buffers)} and {size(free - needed)} is left for them",
+            "Lower --max-batch-prefill-tokens or --max-batch-size",
+        )
+    found.cache.MergeFrom(plan.cache_layout(plan.cache, limits, needed))
 
 
 def _describe_config(source: Source, config: Config) -> pb.Model:
@@ -127,9 +138,13 @@ def _describe_config(source: Source, config: Config) -> pb.Model:
         family=config.model_type,
         sha=source.sha,
         pipeline_tag=source.pipeline_tag,
-        context=pb.Context(length=context.length, source=context.source, limit=context.limit) if context else None,
+        context=_describe_context(context) if context else None,
         rope_switch=pb.RopeSwitch(length=switch.length, follows_length=switch.follows_length) if switch else None,
     )
+
+
+def _describe_context(context: Context) -> pb.Context:
+    return pb.Context(length=context.length, source=context.source, limit=context.limit)
 
 
 def _describe_text(text: Text) -> pb.Text:

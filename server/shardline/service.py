@@ -34,7 +34,7 @@ class Shard:
         self._scratch = scratch
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
-        description, plan = make_plan(self._checkpoint, self._device, self._scratch, request.headers_only)
+        description, plan = make_plan(self._checkpoint, self._device, self._scratch, request)
         if plan is not None:
             self._plan = plan
         return description

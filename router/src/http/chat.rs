@@ -157,7 +157,7 @@ pub async fn tokenize(State(app): State<Arc<App>>, Json(talk): Json<Talk>) -> Re
     app.generator
         .on_worker(move |generator| {
             let rendered = generator.text.template.render(&conversation)?;
-            let spans = tgi::spans(&generator.text, &rendered, false, None)?;
+            let spans = tgi::spans(generator, &rendered, false, None)?;
             Ok(Json(json!({"tokenize_response": spans, "templated_text": rendered})))
         })
         .await

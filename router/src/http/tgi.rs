@@ -1,5 +1,6 @@
 //! TGI's own routes: `/generate`, `/generate_stream`, `/` and `/tokenize`.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use axum::Json;
@@ -11,7 +12,7 @@ use serde_json::Value;
 
 use super::{App, reply};
 use crate::error::{Error, Invalid};
-use crate::generation::{Generation, Piece, Summary, refuse};
+use crate::generation::{Generation, Generator, Piece, Summary, refuse};
 use crate::request::{FinishReason, Parameters, Prompt, Request};
 use crate::text::Text;
 
@@ -245,16 +246,25 @@ pub struct Span {
 }
 
 /// The tokens of `inputs`, with the bytes that each one covers.
-pub fn spans(text: &Text, inputs: &str, add_special: bool, keep_last: Option<usize>) -> Result<Vec<Span>, Invalid> {
-    let encoding = text.tokenize(inputs, add_special, keep_last)?;
-    let span = |(&id, &(start, stop)): (&u32, &(usize, usize))| {
-        let covered = inputs.as_bytes().get(start..stop).unwrap_or_default();
-        Span { id, text: String::from_utf8_lossy(covered).into(), start, stop }
+pub fn spans(
+    generator: &Generator,
+    inputs: &str,
+    special: bool,
+    keep_last: Option<usize>,
+) -> Result<Vec<Span>, Invalid> {
+    let span = |(id, bytes): (u32, Range<usize>)| {
+        let text = String::from_utf8_lossy(inputs.as_bytes().get(bytes.clone()).unwrap_or_default()).into();
+        Span { id, text, start: bytes.start, stop: bytes.end }
     };
-    Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(span).collect())
+    Ok(generator
+        .text
+        .tokenize(inputs, special, keep_last, generator.limits.max_input_tokens)?
+        .into_iter()
+        .map(span)
+        .collect())
 }
 
 pub async fn tokenize(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Json<Vec<Span>>, Error> {
     let truncate = crate::validation::count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
-    app.generator.on_worker(move |generator| Ok(Json(spans(&generator.text, &body.inputs, true, truncate)?))).await
+    app.generator.on_worker(move |generator| Ok(Json(spans(generator, &body.inputs, true, truncate)?))).await
 }

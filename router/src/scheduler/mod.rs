@@ -88,9 +88,13 @@ impl Scheduler {
             }
             run.tables.slide(run.computed, &mut self.pages);
             if !run.tables.grow(run.computed + count, &mut self.pages) {
-                // The youngest has no row in this step yet, and may be this very run.
                 crowded = true;
-                self.preempt(self.running.len() - 1);
+                // The youngest has no row in this step yet. If that is this very run, its token comes back first.
+                let awaited = run.in_flight > 0;
+                match self.running.len() - 1 {
+                    youngest if youngest == index && awaited => index += 1,
+                    youngest => self.preempt(youngest),
+                }
                 continue;
             }
             step.rows.push(run.advance(count));

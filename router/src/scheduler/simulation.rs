@@ -277,6 +277,15 @@ fn a_large_request_is_not_starved_by_small_ones() {
 }
 
 #[test]
+fn running_ahead_into_a_full_cache_loses_no_token() {
+    let mut world = World::new(config(&[None], 32, 200));
+    world.scheduler.add(0, job(vec![1; 61], 60));
+    world.scheduler.add(1, job(vec![2; 64], 8));
+    world.drain();
+    assert_eq!(world.preemptions, 1);
+}
+
+#[test]
 fn a_window_gives_old_pages_back() {
     let mut world = World::new(config(&[Some(8)], 200, 4));
     world.scheduler.add(0, job(vec![1; 100], 100));

@@ -7,6 +7,7 @@ mod stop;
 mod template;
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::str::FromStr;
 
 use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
@@ -17,6 +18,9 @@ pub use template::ChatTemplate;
 
 use crate::error::Invalid;
 use crate::{Problem, proto};
+
+const PIECE_BYTES: usize = 128 << 10;
+const MEASURABLE_TOKENS: usize = 250_000;
 
 pub struct Text {
     tokenizer: Tokenizer,
@@ -41,14 +45,48 @@ impl Text {
         })
     }
 
-    pub fn encode(&self, text: &str, add_special: bool, keep_last: Option<usize>) -> Result<Vec<u32>, Invalid> {
-        let encoding = self.tokenizer.encode_fast(text, false);
-        Ok(self.finish(encoding, add_special, keep_last)?.get_ids().to_vec())
+    /// The ids of `text`, or of its last `keep_last` tokens. One far beyond `limit` is refused for little work.
+    pub fn encode(
+        &self,
+        text: &str,
+        special: bool,
+        keep_last: Option<usize>,
+        limit: usize,
+    ) -> Result<Vec<u32>, Invalid> {
+        let encoding = self.tokenizer.encode_fast(self.bounded(text, keep_last, limit)?, false);
+        Ok(self.finish(encoding, special, keep_last)?.get_ids().to_vec())
     }
 
-    /// With byte offsets.
-    pub fn tokenize(&self, text: &str, add_special: bool, keep_last: Option<usize>) -> Result<Encoding, Invalid> {
-        self.finish(self.tokenizer.encode(text, false), add_special, keep_last)
+    /// Each token's id and bytes. This is how clients measure a text, so it may be well beyond `limit`.
+    pub fn tokenize(
+        &self,
+        text: &str,
+        special: bool,
+        keep_last: Option<usize>,
+        limit: usize,
+    ) -> Result<Vec<(u32, Range<usize>)>, Invalid> {
+        let tail = self.bounded(text, keep_last, limit.max(MEASURABLE_TOKENS))?;
+        let encoding = self.finish(self.tokenizer.encode(tail, false), special, keep_last)?;
+        let bytes = |&(start, end): &(usize, usize)| text.len() - tail.len() + start..text.len() - tail.len() + end;
+        Ok(encoding.get_ids().iter().copied().zip(encoding.get_offsets().iter().map(bytes)).collect())
+    }
+
+    /// As much of the end of `text` as is needed. Tokenizing takes hundreds of bytes a token, so a long text is
+    /// first counted in pieces; the margin covers the few tokens by which a cut changes a count.
+    fn bounded<'a>(&self, text: &'a str, keep_last: Option<usize>, limit: usize) -> Result<&'a str, Invalid> {
+        let enough = 2 * keep_last.unwrap_or(limit).min(limit) + 1000;
+        let (mut start, mut counted) = (text.len(), 0);
+        while start > PIECE_BYTES && text.len() > enough {
+            let cut = (start - PIECE_BYTES..).find(|&cut| text.is_char_boundary(cut)).unwrap_or(start);
+            counted += self.tokenizer.encode_fast(&text[cut..start], false).map_or(0, |piece| piece.len());
+            start = cut;
+            if counted > enough && keep_last.is_some_and(|tokens| tokens <= limit) {
+                return Ok(&text[start..]);
+            } else if counted > enough {
+                return Err(Invalid::FarTooLong { limit, about: counted * text.len() / (text.len() - start) });
+            }
+        }
+        Ok(text)
     }
 
     /// Truncates before special tokens are added, so that a truncated prompt keeps its BOS.

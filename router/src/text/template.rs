@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, Value};
+use minijinja::value::{Serde, Value, ValueKind};
 use minijinja::{Environment, ErrorKind};
 use regex::Regex;
 
@@ -75,8 +75,13 @@ fn compile(source: &str, text: &proto::Text) -> Result<Environment<'static>, Box
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(python_methods::call);
     environment.set_fuel(Some(FUEL));
+    minijinja_contrib::add_to_environment(&mut environment);
     environment.add_filter("tojson", tojson);
     environment.add_filter("title", python_methods::jinja_title);
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::String | ValueKind::Seq | ValueKind::Map)
+    });
     environment.add_function("raise_exception", |message: String| Err::<(), _>(template_error(message)));
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| template_error(error.to_string()))

@@ -38,7 +38,7 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
         )
         raise Problem(f"{source.name} is quantized with {method}, which is not supported", "Serve its 16-bit original")
     try:
-        whole = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
         text = whole.get_text_config()
     except Exception as error:
         raise Problem(

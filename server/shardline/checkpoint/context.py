@@ -26,6 +26,13 @@ class Context:
     source: str
     limit: int  # what the rope scaling covers, if that is more
 
+    @staticmethod
+    def within(context: "Context | None", learned_positions: int) -> "Context":
+        """Whatever the config says, there is no position beyond the table of them."""
+        if context is not None and context.limit <= learned_positions:
+            return context
+        return Context(learned_positions, "the rows of the position embedding", learned_positions)
+
     def scaled(self, factor: float) -> "Context":
         length = _bounded(self.length * factor)
         return Context(length, f"{self.source} ({self.length}) times --rope-factor {factor:g}", length)

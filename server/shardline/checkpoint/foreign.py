@@ -20,6 +20,8 @@ from shardline.checkpoint.storage import Storage
 from shardline.problem import Problem, describe, some
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# These use the interface, and fail the probe that follows loading. Naming them here lets `inspect` know.
+_OWN_MASKS = ("bert-generation", "doge")
 _OTHER_SERVER = "Serve a decoder whose layers are attention alone"
 
 
@@ -28,13 +30,14 @@ class _Lazy:
     """transformers takes anything that `[...]` turns into a tensor."""
 
     stored: StoredTensor
-    meta: bool
+    dtype: torch.dtype | None  # None leaves the values out
 
     def __getitem__(self, _: EllipsisType) -> Tensor:
-        if self.meta:
+        if self.dtype is None:
             return torch.empty(self.stored.shape, dtype=self.stored.dtype, device="meta")
         # A copy of our own: memory that maps the file would count as free, and change when the file is saved again.
-        return self.stored.read().clone(memory_format=torch.contiguous_format)
+        dtype = self.dtype if len(self.stored.shape) > 1 and self.stored.dtype.is_floating_point else self.stored.dtype
+        return self.stored.read().to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,10 @@ class Foreign:
 def model_class(config: Config) -> type[PreTrainedModel]:
     """Refuses by name what cannot run on a paged cache of keys and values."""
     name = f"{config.name} ({config.model_type})"
-    if config.whole.is_encoder_decoder:
+    if (
+        config.whole.is_encoder_decoder
+        or config.model_type in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    ):
         raise Problem(f"{name} is an encoder-decoder model", "Serve a decoder-only language model")
     is_encoder = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if is_encoder or getattr(config.text, "use_bidirectional_attention", None) in (True, "all"):
@@ -66,7 +72,11 @@ def model_class(config: Config) -> type[PreTrainedModel]:
         )
 
     found = _find_class(config, name)
-    if not found._can_set_attn_implementation() or getattr(config.text, "alibi", False):
+    if (
+        not found._can_set_attn_implementation()
+        or getattr(config.text, "alibi", False)
+        or config.model_type in _OWN_MASKS
+    ):
         raise Problem(
             f"{name} computes attention itself, not through transformers' attention interface",
             "Upgrade transformers, in case the model has moved to it, or serve another one",
@@ -134,7 +144,9 @@ def _instantiate(
         loaded: Any = found.from_pretrained(
             None,
             config=config,
-            state_dict={name: _Lazy(tensor, device.type == "meta") for name, tensor in tensors.items()},
+            state_dict={
+                name: _Lazy(tensor, None if device.type == "meta" else dtype) for name, tensor in tensors.items()
+            },
             dtype=dtype,
             device_map={"": device},
             attn_implementation="eager",

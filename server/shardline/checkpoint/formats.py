@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -95,33 +95,23 @@ def _read_safetensor(path: Path, name: str) -> Tensor:
 
 
 def _list_pickle(file: BinaryIO, path: Path) -> list[StoredTensor]:
-    is_zip = file.read(2) == b"PK"
-    if is_zip and not zipfile.is_zipfile(file):
+    if file.read(1) == pickle.PROTO:
+        raise Problem(
+            f"{path} is a bare pickle, as torch saved before 1.6, and cannot be read without the risk of running code",
+            "If you trust it, load it with `torch.load(..., weights_only=False)` and save it again with `torch.save`",
+        )
+    if not zipfile.is_zipfile(file):
         raise Problem(f"{path} is truncated: its archive has no end", _FETCH_AGAIN)
     file.seek(0)
-    tensors = _unpickle(file, path, "meta")
-
-    @cache
-    def whole_file() -> dict[str, Tensor]:
-        with path.open("rb") as local:
-            return _unpickle(local, path, "cpu")
-
-    def read(name: str) -> Tensor:
-        offset = getattr(tensors[name].untyped_storage(), "_checkpoint_offset", None)
-        if is_zip and offset is not None:
-            return _read_view(path, offset, tensors[name])
-        # The format from before torch 1.6 can only be read whole. Letting go of each tensor keeps one copy alive.
-        if name not in whole_file():
-            whole_file.cache_clear()
-        return whole_file().pop(name)
-
-    return [StoredTensor(name, tuple(t.shape), t.dtype, partial(read, name)) for name, t in tensors.items()]
+    tensors = _unpickle(file, path)
+    return [StoredTensor(name, tuple(t.shape), t.dtype, partial(_read_view, path, t)) for name, t in tensors.items()]
 
 
-def _unpickle(file: BinaryIO, path: Path, device: str) -> dict[str, Tensor]:
+def _unpickle(file: BinaryIO, path: Path) -> dict[str, Tensor]:
+    """Tensors without values, which know where in the file theirs are."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            state: Any = torch.load(file, map_location=device, weights_only=True)
+            state: Any = torch.load(file, map_location="meta", weights_only=True)
     except pickle.UnpicklingError as error:
         raise Problem(
             f"{path} holds pickled objects other than tensors, or is damaged; loading it could run code",
@@ -137,10 +127,11 @@ def _unpickle(file: BinaryIO, path: Path, device: str) -> dict[str, Tensor]:
     return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
 
 
-def _read_view(path: Path, storage_offset: int, like: Tensor) -> Tensor:
+def _read_view(path: Path, like: Tensor) -> Tensor:
     """Reads only the bytes under a tensor: a ZeRO merge saves them all as views of one huge storage."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    start = storage_offset + int(like.storage_offset()) * like.itemsize
+    storage: Any = like.untyped_storage()
+    start = storage._checkpoint_offset + int(like.storage_offset()) * like.itemsize
     data = torch.empty(extent * like.itemsize, dtype=torch.uint8)
     with path.open("rb") as file:
         file.seek(start)

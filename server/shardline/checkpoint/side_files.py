@@ -8,6 +8,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
+
 from shardline.checkpoint.source import Source
 from shardline.problem import Problem
 
@@ -28,6 +30,8 @@ _TEXT = (
     "additional_chat_templates/*.jinja",
 )
 _BINARY = ("*.model", "*.tiktoken")
+# tokenizer.json holds all that these do.
+_SUPERSEDED = ("vocab.json", "vocab.txt", "merges.txt", *_BINARY)
 
 
 def stage(source: Source, folder: Path, with_code: bool) -> Path:
@@ -41,10 +45,15 @@ def stage(source: Source, folder: Path, with_code: bool) -> Path:
     for file in files:
         copy = folder / file
         copy.parent.mkdir(exist_ok=True)
-        if _matches(file, _TEXT):
-            copy_text(origin / file, copy)
-        else:
-            copy.write_bytes(_read_bytes(origin / file))
+        try:
+            if _matches(file, _TEXT):
+                copy_text(origin / file, copy)
+            else:
+                copy.write_bytes(_read_bytes(origin / file))
+        except Problem as problem:
+            if "tokenizer.json" not in files or not _matches(file, _SUPERSEDED):
+                raise
+            logger.warning(f"{problem.cause}; going on with tokenizer.json")
     return folder
 
 

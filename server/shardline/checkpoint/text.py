@@ -50,7 +50,8 @@ def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> P
         raise Problem(f"{name} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json", elsewhere)
     try:
         fallback = {} if (folder / "config.json").exists() and folder != config.folder else {"config": config.whole}
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **fallback)
+        trusted = trust_remote_code and any(folder.glob("*.py"))  # an `auto_map` often outlives its files
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **fallback)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise Problem(

@@ -33,6 +33,8 @@ class Decoder(Generic[Weight]):
         self._project_out = parameters.optional_matrix("text.project_out")
 
     def compile(self, pages: int, limits: Limits) -> Forward:
+        if limits.length > (self._spec.learned_positions or limits.length):
+            raise ValueError(f"{limits} is beyond the {self._spec.learned_positions} learned positions")
         return self._backend.compile(self._forward, self._groups.shape, pages, limits)
 
     def _forward(self, ops: Ops[Value, Weight]) -> Value:

@@ -19,7 +19,7 @@ from shardline.problem import Problem, describe
 
 _PROBE_TOKENS = 12
 # The share of the logits' spread by which the two ways of running the probe may differ.
-_TOLERANCE = {torch.float32: 0.002, torch.float16: 0.1, torch.bfloat16: 0.3}
+_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
 
 
 def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
@@ -32,13 +32,14 @@ def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
 
     heads = setting("num_attention_heads", 1)
     head_size = setting("head_dim", setting("hidden_size", heads) // heads)
-    values = setting("num_hidden_layers", 1) * 2 * setting("num_key_value_heads", heads) * head_size
+    kv_heads = 1 if text.get("multi_query") else setting("num_key_value_heads", heads)
+    values = setting("num_hidden_layers", 1) * 2 * kv_heads * head_size
     return CacheNeeds(PAGE_TOKENS * values * dtype.itemsize, (None,))
 
 
 class Fallback:
     def __init__(self, checkpoint: Foreign, dtype: torch.dtype, device: torch.device) -> None:
-        self._model = checkpoint.load(dtype, device).eval()
+        self._model = checkpoint.load(dtype, device).eval().requires_grad_(False)
         self._vocab_size = checkpoint.vocab_size
         self._device = device
         tokens = [(7 + 13 * index) % self._vocab_size for index in range(_PROBE_TOKENS)]

@@ -7,10 +7,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("headers_only",)
+    __slots__ = ("headers_only", "max_rows", "prefill_tokens")
     HEADERS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     headers_only: bool
-    def __init__(self, headers_only: _Optional[bool] = ...) -> None: ...
+    max_rows: int
+    prefill_tokens: int
+    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("problems", "model", "text", "cache")

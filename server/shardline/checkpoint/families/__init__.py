@@ -39,4 +39,8 @@ def native_spec(config: Config) -> tuple[ModelSpec, Names] | None:
             f"config.json has {len(spec.layers)} layers of {spec.heads} heads over {spec.kv_heads} key-value heads",
             "Correct it: there must be a layer, and the key-value heads must divide the heads",
         )
+    if windows := [layer.window for layer in spec.layers if layer.window is not None and not 0 < layer.window < 2**32]:
+        raise Problem(
+            f"config.json has a sliding window of {windows[0]}", "Set sliding_window to its length, or to null"
+        )
     return spec, family.NAMES
