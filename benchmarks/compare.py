@@ -1,14 +1,10 @@
 """Shardline beside llama.cpp: the same weights and threads, alternating, each workload on a fresh server."""
 
-import http.client
-import socket
 import statistics
 import subprocess
 import sys
-import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -17,11 +13,11 @@ import typer
 
 import load
 import to_gguf
+from servers import serving, shardline
 from shardline.machine import usable_cores
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = "Shardline"
-START_SECONDS = 300
 
 Command = Callable[[load.Workload], list[object]]
 
@@ -40,43 +36,13 @@ def prepare_peer(folder: Path) -> None:
 
 
 def ours(threads: int, _: load.Workload) -> list[object]:
-    launcher = Path(sys.executable).with_name("shardline")
-    return [launcher, "--model-id", MODEL, "--hostname", "127.0.0.1", "--cpu-threads", threads]
+    return shardline(MODEL, "--cpu-threads", threads)
 
 
 def peer(folder: Path, dtype: str, threads: int, work: load.Workload) -> list[object]:
     context = 2 * work.clients * (work.shared_words + work.own_words + work.new_tokens)
     server, weights = folder / "llama/bin/llama-server", folder / f"{dtype}.gguf"
     return [server, "-m", weights, "--host", "127.0.0.1", "-t", threads, "-np", work.clients, "-c", context]
-
-
-def is_healthy(port: int) -> bool:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except OSError:
-        return False
-    finally:
-        connection.close()
-
-
-@contextmanager
-def serving(command: list[object], log: Path) -> Iterator[int]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    words = [str(word) for word in (*command, "--port", port)]
-    with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as process:
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not is_healthy(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"{words[0]} did not start; see {log}")
-                time.sleep(0.1)
-            yield port
-        finally:
-            process.terminate()
 
 
 def print_table(speeds: dict[str, dict[str, list[float]]]) -> None:

@@ -108,7 +108,7 @@ FAILURES = {
         with_tensors(lambda tensors: {name: torch.empty(0) for name in tensors}),
         "ZeRO-3 save does before its merge. Merge the checkpoint with the zero_to_fp32.py",
     ),
-    "adapter": (adapter, "LoRA adapter for org/base-7b"),
+    "adapter": (adapter, "Run `shardline --model-id org/base-7b --lora-adapters /"),
     "invalid json": (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), "config.json is invalid JSON"),
     "too little memory": (enormous, "Too little memory: the weights need 1920.0 GiB"),
     "unknown rope": (with_config(rope_parameters={"rope_type": "spiral"}), "unknown rope type spiral"),

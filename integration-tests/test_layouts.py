@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Gemma3Config
+from transformers import Gemma3Config, Gemma3Model
 
 import tiny
+import tiny_vision
 from harness import Server
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
@@ -110,13 +111,14 @@ def among_a_trainers_leftovers(folder, tensors):
 
 def with_vision(prefix):
     def write(folder, tensors):
-        Gemma3Config(text_config=json.loads((folder / "config.json").read_text())).save_pretrained(folder)
-        text = {prefix + name.removeprefix("model."): value for name, value in tensors.items()}
-        outer = "model." * prefix.startswith("model.")
-        plain(
-            folder,
-            text | {f"{outer}vision_tower.x.weight": torch.ones(2), f"{outer}multi_modal_projector.y": torch.ones(2)},
-        )
+        config = Gemma3Config(text_config=json.loads((folder / "config.json").read_text()), **tiny_vision.GEMMA_TOWER)
+        config.save_pretrained(folder)
+        tower = {
+            name: value for name, value in Gemma3Model(config).state_dict().items() if "language_model" not in name
+        }
+        if prefix.startswith("model."):
+            tower = {f"model.{name}": value for name, value in tower.items()}
+        plain(folder, tower | {prefix + name.removeprefix("model."): value for name, value in tensors.items()})
 
     return write
 

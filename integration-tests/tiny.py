@@ -3,11 +3,13 @@
 No size is a multiple of a vector's width, and the weights are large enough that a wrong mask or position shows.
 """
 
+import copy
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import peft
 import pytest
 import tokenizers
 import torch
@@ -74,17 +76,35 @@ def load(folder, dtype=torch.float32, **options):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False, **PLAIN | options)
 
 
+def adapter(model, folder, safetensors=True, seed=0, **settings):
+    """Saves a LoRA adapter in which every trained value has moved, and gives peft's model as loaded from that."""
+    generator = torch.Generator().manual_seed(seed)
+    torch.manual_seed(seed)
+    trained = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**{"r": 5, "lora_alpha": 7} | settings))
+    with torch.no_grad():
+        for parameter in trained.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.08 * torch.randn(parameter.shape, generator=generator))
+    trained.peft_config["default"].base_model_name_or_path = None
+    trained.save_pretrained(folder, safe_serialization=safetensors)
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="/scratch/elsewhere/base")
+    return loaded
+
+
 def edit_json(path, **changes):
     """`...` removes a key."""
     path.write_text(json.dumps({k: v for k, v in (json.loads(path.read_text()) | changes).items() if v is not ...}))
 
 
 @torch.no_grad()
-def assert_matches(server, model, lengths=(1, 19, 70, 120), new_tokens=8):
+def assert_matches(server, model, lengths=(1, 19, 70, 120), new_tokens=8, **more):
     """Sends prompts of so many words at once, and again from the prefix cache. They share their starts."""
     prompts = [text(length) for length in lengths]
     with ThreadPoolExecutor() as pool:
-        answers = list(pool.map(lambda p: server.generate(p, max_new_tokens=new_tokens, top_n_tokens=5), prompts * 2))
+        answers = list(
+            pool.map(lambda p: server.generate(p, max_new_tokens=new_tokens, top_n_tokens=5, **more), prompts * 2)
+        )
     for prompt, answer in zip(prompts * 2, answers, strict=True):
         ids = server.token_ids(prompt)
         for token, top in zip(answer["details"]["tokens"], answer["details"]["top_tokens"], strict=True):

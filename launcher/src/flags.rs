@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
-use shardline_router::{Settings, budget};
+use shardline_router::proto::AdapterSource;
+use shardline_router::{ImageLimits, Settings, budget};
 
-use crate::tgi_flags;
+use crate::{adapter_list, tgi_flags};
 
 #[derive(PartialEq)]
 pub enum Action {
@@ -59,6 +60,39 @@ pub struct Flags {
     /// Stretch the model's context by this factor
     #[arg(long, env, help_heading = "Model", value_parser = factor)]
     rope_factor: Option<f64>,
+
+    /// Adapters that requests can name: a comma list of PATH, ID=PATH or ID=HUB_ID@REVISION; repeatable
+    #[arg(long, env, help_heading = "Adapters", value_name = "LIST")]
+    lora_adapters: Vec<String>,
+    #[arg(skip)]
+    adapters: Vec<(String, AdapterSource)>,
+    /// Serve /v1/load_lora_adapter and /v1/unload_lora_adapter
+    #[arg(long, env, help_heading = "Adapters", value_parser = BoolishValueParser::new())]
+    enable_adapter_api: bool,
+    /// Beyond this, idle adapters are unloaded until their next use [default: from free memory]
+    #[arg(long, env, help_heading = "Adapters", value_name = "MIB")]
+    max_adapter_memory: Option<u32>,
+
+    /// Take the image processor from this hub id or folder
+    #[arg(long, env, help_heading = "Images", value_name = "MODEL")]
+    processor: Option<String>,
+    /// Fetch images from private, loopback and link-local addresses too
+    #[arg(long, env, help_heading = "Images", value_parser = BoolishValueParser::new())]
+    allow_private_image_urls: bool,
+    /// In one request
+    #[arg(long, env, help_heading = "Images", value_name = "N", default_value = "16")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=256))]
+    max_images: usize,
+    /// Of one image's file
+    #[arg(long, env = "MAX_IMAGE_FETCH_SIZE", help_heading = "Images", value_name = "BYTES")]
+    #[arg(default_value = "33554432", value_parser = at_least(1))]
+    max_image_bytes: usize,
+    /// Of one image, before the processor scales it
+    #[arg(long, env, help_heading = "Images", value_name = "N", default_value = "120000000")]
+    max_image_pixels: u64,
+    /// For encoded images, in use or kept for their next [default: from free memory]
+    #[arg(long, env, help_heading = "Images", value_name = "MIB")]
+    max_image_memory: Option<u32>,
 
     /// [default: cuda if torch finds a GPU, else cpu]
     #[arg(long, env = "SHARDLINE_DEVICE", help_heading = "Device", value_parser = ["cpu", "cuda"])]
@@ -157,6 +191,16 @@ impl Flags {
             max_client_batch_size: self.max_client_batch_size,
             validation_workers: self.validation_workers,
             payload_limit: self.payload_limit,
+            adapters: self.adapters.clone(),
+            adapter_api: self.enable_adapter_api,
+            max_adapter_bytes: self.max_adapter_memory.map(|mebibytes| u64::from(mebibytes) << 20),
+            images: ImageLimits {
+                max_count: self.max_images,
+                max_bytes: self.max_image_bytes,
+                max_pixels: self.max_image_pixels,
+                allow_private_urls: self.allow_private_image_urls,
+            },
+            max_encoded_image_bytes: self.max_image_memory.map(|mebibytes| u64::from(mebibytes) << 20),
             api_key: self.api_key.clone(),
             cors_allow_origins: self.cors_allow_origin.clone(),
         }
@@ -170,6 +214,7 @@ impl Flags {
             ("huggingface-hub-cache", self.huggingface_hub_cache.clone()),
             ("tokenizer", self.tokenizer.clone()),
             ("tokenizer-config-path", self.tokenizer_config_path.clone()),
+            ("processor", self.processor.clone()),
             ("chat-template", self.chat_template.clone()),
             ("rope-scaling", self.rope_scaling.clone()),
             ("rope-factor", self.rope_factor.map(|factor| factor.to_string())),
@@ -232,6 +277,7 @@ fn try_parse(words: impl IntoIterator<Item = OsString>) -> Result<(Action, Flags
     {
         return Err(refuse("--api-key is empty or cannot be sent in a header. Use printable ASCII.".into()));
     }
+    flags.adapters = adapter_list::parse(&flags.lora_adapters).map_err(refuse)?;
     let notes = tgi_flags::review(matches).map_err(refuse)?;
     let action = if name == "inspect" { Action::Inspect { json: matches.get_flag("json") } } else { Action::Serve };
     Ok((action, flags, notes))

@@ -13,7 +13,7 @@ pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
     let (mut signals, settings) = (Signals::listen()?, flags.settings());
     let mut shard = Shard::spawn(flags)?;
     let checked = tokio::select! {
-        checked = shard.guard(async |mut client| Ok(check(&mut client, &settings.budgets, true).await?)) => checked,
+        checked = shard.guard(async |mut client| Ok(check(&mut client, &settings, true).await?)) => checked,
         () = signals.next() => Err(Problem::new("The inspection was interrupted", "Run it again").into()),
     };
     let checked = match checked {
@@ -54,6 +54,9 @@ fn to_json(model_id: &str, checked: &Checked) -> Value {
         "max_total_tokens_source": checked.budgets.as_ref().map(|budgets| &budgets.total.source),
         "chat_template": description.text.as_ref().and_then(|text| text.chat_template_source.as_ref()),
         "chat_template_fault": checked.chat_fault(),
+        "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
+        "image_fault": model.vision.as_ref().and_then(|vision| vision.fault.as_ref()),
+        "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
         "weight_bytes": measured(model.weight_bytes),
         "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
         "free_bytes": measured(model.memory_bytes),
@@ -75,6 +78,14 @@ fn to_text(model_id: &str, checked: &Checked) -> String {
             ("Dtype", model.dtype.clone()),
             ("Context length", context.unwrap_or_else(|| "not stated".into())),
         ]);
+        rows.extend(model.vision.iter().map(|vision| match &vision.fault {
+            Some(fault) => ("Images", format!("refused: {fault}")),
+            None => ("Images", format!("with the processor from {}", vision.processor_source)),
+        }));
+        if !description.adapters.is_empty() {
+            let bytes = description.adapters.iter().map(|adapter| adapter.bytes).sum();
+            rows.push(("Adapters", format!("{} that fit the model, of {}", description.adapters.len(), size(bytes))));
+        }
         let mut memory = format!("{} for the weights", size(model.weight_bytes));
         if let Some(budgets) = &checked.budgets {
             rows.push(("Max total tokens", format!("{} ({})", budgets.total.tokens, budgets.total.source)));

@@ -1,5 +1,6 @@
 //! The `shardline` command: reads the flags, starts the shard, and runs the router beside it.
 
+mod adapter_list;
 mod flags;
 mod inspect;
 mod log;

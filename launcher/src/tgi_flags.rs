@@ -16,8 +16,7 @@ const NO_WATERMARK: Verdict = Needless("requests for a watermark are refused");
 const NO_TUNNEL: Verdict = Needless("there is no ngrok tunnel");
 const NO_TRACES: Verdict = Needless("no traces are exported");
 
-const FLAGS: [(&str, Verdict); 26] = [
-    ("lora-adapters", Refused("adapters are not supported; merge the adapter into its base model", "")),
+const FLAGS: [(&str, Verdict); 25] = [
     ("quantize", Refused("quantization is not supported", "")),
     ("kv-cache-dtype", Refused("the cache has the dtype of --dtype", "")),
     ("num-shard", Refused(ONE_SHARD, "1")),

@@ -56,6 +56,12 @@ impl Budgets {
             Some(tokens) => Budget::new(tokens, "--max-batch-prefill-tokens"),
             None => Budget::new(model.prefill_tokens as usize, "the back end's default"),
         };
+        let prefill = match model.vision.as_ref().map(|vision| vision.indivisible_tokens as usize) {
+            Some(image) if image > prefill.tokens => {
+                Budget::new(image, format!("raised from {} to hold an image whole", prefill.tokens))
+            }
+            _ => prefill,
+        };
         let room = Room { layout, chunk: prefill.tokens };
         let mut total = wanted_total(flags, model)?;
         let (pages, cache) = room.size_cache(flags, total.tokens)?;

@@ -18,6 +18,7 @@ const STEPS_IN_FLIGHT: usize = 2;
 enum Command {
     Add(RequestId, Job, UnboundedSender<Event>),
     Cancel(RequestId),
+    DropResident(u64),
 }
 
 pub struct Engine {
@@ -62,8 +63,18 @@ impl Engine {
         (Self { commands, next_id: AtomicU64::new(0) }, stopped)
     }
 
+    /// For a request, an adapter or an image.
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// It goes with a step, so it follows every row that uses it.
+    pub fn drop_resident(&self, id: u64) {
+        let _ = self.commands.send(Command::DropResident(id));
+    }
+
     pub fn submit(&self, job: Job) -> Ticket {
-        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        let id = self.new_id();
         let (listener, events) = unbounded_channel();
         // If the loop has ended, the listener is dropped here and the ticket says so.
         let _ = self.commands.send(Command::Add(id, job, listener));
@@ -127,6 +138,7 @@ impl Loop {
                 self.listeners.insert(id, listener);
                 self.scheduler.add(id, job);
             }
+            Command::DropResident(id) => self.scheduler.drop_resident(id),
             Command::Cancel(id) => {
                 self.listeners.remove(&id);
                 self.scheduler.cancel(id);

@@ -2,6 +2,8 @@
 
 use thiserror::Error;
 
+use crate::Problem;
+
 #[derive(Clone, Debug, Error)]
 pub enum Error {
     #[error("Input validation error: {0}")]
@@ -32,11 +34,26 @@ pub enum Invalid {
     Parameter { name: &'static str, rule: String, given: String },
     #[error("`{0}` is not supported")]
     Unsupported(&'static str),
+    #[error("there is no adapter {given:?}. Known: {known}")]
+    Adapter { given: String, known: String },
+    #[error("{0}")]
+    Refused(String),
     #[error("tokenizer error: {0}")]
     Tokenizer(String),
 }
 
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        Self::Generation(format!("the shard did not answer: {}", status.message()))
+    }
+}
+
 impl Invalid {
+    /// What the shard had against a request's image or adapter.
+    pub fn if_problem(problem: Option<Problem>) -> Result<(), Self> {
+        problem.map_or(Ok(()), |problem| Err(Self::Refused(problem.to_string())))
+    }
+
     pub fn parameter(name: &'static str, rule: impl Into<String>, given: impl ToString) -> Self {
         Self::Parameter { name, rule: rule.into(), given: given.to_string() }
     }

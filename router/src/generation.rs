@@ -8,20 +8,18 @@ use tracing::{info, warn};
 
 use crate::engine::{Engine, Ticket};
 use crate::error::Error;
+use crate::intake::{Held, Intake};
 use crate::metrics;
 use crate::proto::Token;
 use crate::request::{FinishReason, Request};
 use crate::scheduler::Event;
 use crate::text::{Detokenizer, StopMatcher, Text};
-use crate::validation::{Limits, validate};
 
 pub struct Generator {
-    pub engine: Engine,
-    pub text: Arc<Text>,
-    pub limits: Limits,
+    pub engine: Arc<Engine>,
+    pub intake: Arc<Intake>,
     max_open: usize,
     open: Arc<Semaphore>,
-    validation_workers: Arc<Semaphore>,
 }
 
 /// One generated token.
@@ -121,56 +119,42 @@ pub fn refuse(route: &'static str, error: impl Into<Error>) -> Error {
 }
 
 impl Generator {
-    pub fn new(engine: Engine, text: Text, limits: Limits, max_open: usize, validation_workers: usize) -> Self {
-        let semaphore = |permits| Arc::new(Semaphore::new(permits));
-        let (open, validation_workers) = (semaphore(max_open), semaphore(validation_workers));
-        Self { engine, text: Arc::new(text), limits, max_open, open, validation_workers }
+    pub fn new(engine: Arc<Engine>, intake: Intake, max_open: usize) -> Self {
+        Self { engine, intake: Arc::new(intake), max_open, open: Arc::new(Semaphore::new(max_open)) }
     }
 
-    pub async fn start(self: &Arc<Self>, route: &'static str, request: Request) -> Result<Generation, Error> {
+    /// One of the places of `--max-concurrent-requests`.
+    pub fn place(&self) -> Result<OwnedSemaphorePermit, Error> {
+        self.open.clone().try_acquire_owned().map_err(|_| Error::Overloaded(self.max_open))
+    }
+
+    pub async fn start(&self, route: &'static str, request: Request) -> Result<Generation, Error> {
         let mut outcome = Outcome::begin(route);
-        let permit =
-            self.open.clone().try_acquire_owned().map_err(|_| outcome.fail(Error::Overloaded(self.max_open)))?;
-        let (job, stops) = self
-            .on_worker(move |generator| {
-                let job = validate(&request, &generator.text, &generator.limits)?;
-                Ok((job, StopMatcher::new(request.parameters.stop, request.parameters.keep_stop)))
-            })
-            .await
-            .map_err(|error| outcome.fail(error))?;
-        metrics::request_accepted(&job);
+        let place = self.place().map_err(|error| outcome.fail(error))?;
+        let accepted = self.intake.accept(request).await.map_err(|error| outcome.fail(error))?;
+        metrics::request_accepted(&accepted.job);
+        let queued = Instant::now();
+        let (job, stops, held) = self.intake.load(accepted).await.map_err(|error| outcome.fail(error))?;
         Ok(Generation {
-            detokenizer: Detokenizer::new(self.text.clone(), &job.prompt),
-            text: self.text.clone(),
+            detokenizer: Detokenizer::new(self.intake.text.clone(), &job.prompt),
+            text: self.intake.text.clone(),
             stops,
             prompt_tokens: job.prompt.len(),
             generated_tokens: 0,
             seed: (job.sampling.temperature > 0.0).then_some(job.sampling.seed),
             eos_ids: job.eos_ids.clone(),
-            queued: Instant::now(),
+            queued,
             admitted: None,
             ticket: self.engine.submit(job),
-            permit: Some(permit),
+            permit: Some((place, held)),
             outcome,
         })
-    }
-
-    /// Runs text work, which can take seconds, away from the threads that stream.
-    pub async fn on_worker<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let (generator, worker) = (self.clone(), self.validation_workers.clone().acquire_owned().await);
-        let finished = tokio::task::spawn_blocking(move || {
-            let _busy = worker;
-            work(&generator)
-        });
-        finished.await.unwrap_or_else(|panic| Err(Error::Generation(panic.to_string())))
     }
 }
 
 /// A request in progress. Dropping it cancels the request.
 pub struct Generation {
+    /// First, so that the job is cancelled before what it uses is let go.
     ticket: Ticket,
     text: Arc<Text>,
     detokenizer: Detokenizer,
@@ -183,7 +167,7 @@ pub struct Generation {
     /// When first admitted, and with how many tokens from the prefix cache.
     admitted: Option<(Instant, usize)>,
     /// Held until the last piece.
-    permit: Option<OwnedSemaphorePermit>,
+    permit: Option<(OwnedSemaphorePermit, Held)>,
     outcome: Outcome,
 }
 

@@ -2,19 +2,25 @@
 //!
 //! This crate is private to the `shardline` command; its interface may change in any release.
 
+mod adapters;
 pub mod budget;
 mod engine;
 mod error;
 mod generation;
 mod http;
+mod images;
+mod intake;
 mod metrics;
+mod prompt;
 mod request;
+mod residency;
 mod scheduler;
 mod server;
 pub mod shard;
 mod text;
 mod validation;
 
+pub use images::ImageLimits;
 pub use server::{Checked, Server, Settings, StartError, check};
 
 #[allow(clippy::all)]

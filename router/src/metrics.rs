@@ -46,6 +46,14 @@ pub fn request_preempted() {
     counter!("shardline_preemptions_total").increment(1);
 }
 
+pub fn adapter_loaded() {
+    counter!("shardline_adapter_loads_total").increment(1);
+}
+
+pub fn image_encoded() {
+    counter!("shardline_image_encodings_total").increment(1);
+}
+
 pub fn request_succeeded(summary: &Summary) {
     counter!("tgi_request_success").increment(1);
     counter!("shardline_cached_tokens_total").increment(summary.cached_tokens as u64);

@@ -1,8 +1,11 @@
 //! The one request that every HTTP dialect translates to.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use crate::proto::Sampling;
+use crate::proto::{Sampling, Span};
+
+/// A cryptographic hash, since users choose what is hashed.
+pub type Digest = [u8; 32];
 
 pub enum Prompt {
     Text(String),
@@ -23,10 +26,10 @@ impl Prompt {
 }
 
 pub struct Conversation {
-    /// Objects with a `role`, and a `content` that is text.
-    pub messages: Vec<Value>,
+    /// Each has a `role`, and a `content` that is text or a list of parts.
+    pub messages: Vec<Map<String, Value>>,
     /// More variables for the template.
-    pub variables: serde_json::Map<String, Value>,
+    pub variables: Map<String, Value>,
 }
 
 /// As given: numbers are wide and signed, so that validation can quote a bad one.
@@ -45,6 +48,7 @@ pub struct Parameters {
     pub max_new_tokens: Option<i64>,
     pub truncate: Option<i64>,
     pub top_n_tokens: Option<i64>,
+    pub adapter: Option<String>,
     pub ignore_eos: bool,
     pub stop: Vec<String>,
     /// Whether the text ends with the stop string, or before it.
@@ -64,6 +68,20 @@ pub struct Job {
     /// Tokens that end it.
     pub eos_ids: Vec<u32>,
     pub sampling: Sampling,
+    /// The shard's id for it.
+    pub adapter: Option<u64>,
+    /// Of all that every token's keys depend on, beside the tokens: the adapter, and images that all tokens see.
+    pub salt: Digest,
+    pub images: Vec<JobImage>,
+    /// Whether the tokens of an image's span have to be computed together.
+    pub indivisible_images: bool,
+}
+
+#[derive(Clone)]
+pub struct JobImage {
+    pub id: u64,
+    pub digest: Digest,
+    pub spans: Vec<Span>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

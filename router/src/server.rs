@@ -4,15 +4,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tonic::Status;
 use tracing::{info, warn};
 
+use crate::adapters::Adapters;
 use crate::budget::{self, Budgets};
 use crate::engine::Engine;
+use crate::error::Error;
 use crate::generation::Generator;
 use crate::http::{self, App};
-use crate::proto::{DescribeRequest, Description, StepLimits, WarmupRequest};
+use crate::images::{ImageLimits, Images};
+use crate::intake::Intake;
+use crate::proto::{AdapterInfo, AdapterSource, DescribeRequest, Description, StepLimits, WarmupRequest};
+use crate::residency::Residency;
 use crate::shard::Client;
 use crate::text::Text;
 use crate::validation::Limits;
@@ -20,6 +26,9 @@ use crate::{Problem, metrics, scheduler, size};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
+
+const ADAPTER_LOADERS: usize = 2;
+const PRELOADED_ADAPTERS: usize = 16;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -30,6 +39,12 @@ pub struct Settings {
     pub max_client_batch_size: usize,
     pub validation_workers: usize,
     pub payload_limit: usize,
+    /// By name.
+    pub adapters: Vec<(String, AdapterSource)>,
+    pub adapter_api: bool,
+    pub max_adapter_bytes: Option<u64>,
+    pub images: ImageLimits,
+    pub max_encoded_image_bytes: Option<u64>,
     pub api_key: Option<String>,
     pub cors_allow_origins: Vec<String>,
 }
@@ -72,11 +87,12 @@ impl Checked {
 }
 
 /// The shard's checks and then the router's, whose problems join the description's.
-pub async fn check(client: &mut Client, flags: &budget::Flags, headers_only: bool) -> Result<Checked, Status> {
+pub async fn check(client: &mut Client, settings: &Settings, headers_only: bool) -> Result<Checked, Status> {
+    let (flags, adapters) = (&settings.budgets, settings.adapters.iter().map(|(_, source)| source.clone()).collect());
     let prefill_tokens = flags.max_batch_prefill_tokens.map(|tokens| tokens as u32);
-    let request = DescribeRequest { headers_only, max_rows: flags.rows() as u32, prefill_tokens };
+    let request = DescribeRequest { headers_only, max_rows: flags.rows() as u32, prefill_tokens, adapters };
     let mut description = client.describe(request).await?.into_inner();
-    let Description { problems, model, text, cache } = &mut description;
+    let Description { problems, model, text, cache, .. } = &mut description;
     let text = text.as_ref().and_then(|text| Text::new(text).map_err(|problem| problems.push(problem)).ok());
     let budgets = match (model, cache) {
         (Some(model), Some(layout)) => {
@@ -95,8 +111,8 @@ pub struct Server {
 
 impl Server {
     pub async fn start(mut client: Client, settings: Settings) -> Result<Self, StartError> {
-        let Checked { description, budgets, text } = check(&mut client, &settings.budgets, false).await?;
-        let Description { problems, model, text: source, .. } = description;
+        let Checked { description, budgets, text } = check(&mut client, &settings, false).await?;
+        let Description { problems, model, text: source, adapters: checked, .. } = description;
         let (Some(model), Some(text), Some(estimate), true) = (model, text, budgets, problems.is_empty()) else {
             return Err(StartError::Problems(problems));
         };
@@ -105,6 +121,12 @@ impl Server {
         match (text.template.fault(), source.and_then(|text| text.chat_template_source)) {
             (Some(fault), _) => warn!("Chat is off: {fault}"),
             (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
+        }
+
+        match model.vision.as_ref().map(|vision| (&vision.fault, &vision.processor_source)) {
+            Some((Some(fault), _)) => warn!("Serving text only: {fault}"),
+            Some((None, source)) => info!("Image processor: from {source}"),
+            None => {}
         }
 
         let loading = Instant::now();
@@ -126,6 +148,8 @@ impl Server {
 
         let metrics = metrics::install(&budgets)
             .map_err(|error| Problem::new(format!("Metrics cannot be set up: {error}"), "Please report this"))?;
+        // By default, adapters and images may each take a quarter of what the cache leaves.
+        let share = layout.spare_bytes.saturating_sub(budgets.pages as u64 * layout.page_bytes) / 4;
         let config = scheduler::Config {
             layout,
             pages: budgets.pages,
@@ -140,10 +164,23 @@ impl Server {
             max_top_n_tokens: settings.max_top_n_tokens,
             vocab_size: model.vocab_size,
         };
-        let (engine, running) = Engine::new(client, config);
-        let max_open = settings.budgets.max_concurrent_requests;
-        let generator = Arc::new(Generator::new(engine, text, limits, max_open, settings.validation_workers));
-        Ok(Self { app: Arc::new(App { generator, settings, model, budgets, metrics }), engine: tokio::spawn(running) })
+        let (engine, running) = Engine::new(client.clone(), config);
+        let (engine, running) = (Arc::new(engine), tokio::spawn(running));
+
+        let adapter_bytes = settings.max_adapter_bytes.unwrap_or(share);
+        let adapters = Adapters::new(client.clone(), Residency::new(engine.clone(), adapter_bytes, ADAPTER_LOADERS));
+        register(&adapters, &settings, checked, adapter_bytes).await?;
+        let encoded = Residency::new(engine.clone(), settings.max_encoded_image_bytes.unwrap_or(share), 1);
+        let intake = Intake {
+            text: Arc::new(text),
+            limits,
+            vision: model.vision.clone(),
+            adapters,
+            images: Images::new(client, encoded, settings.images.clone()),
+            workers: Arc::new(Semaphore::new(settings.validation_workers)),
+        };
+        let generator = Generator::new(engine, intake, settings.budgets.max_concurrent_requests);
+        Ok(Self { app: Arc::new(App { generator, settings, model, budgets, metrics }), engine: running })
     }
 
     /// Serves until `shutdown`, and then until the open requests are answered.
@@ -165,4 +202,35 @@ impl Server {
             }
         }
     }
+}
+
+/// Loads the first few that fit the budget. The others load when they are first asked for.
+async fn register(
+    adapters: &Adapters,
+    settings: &Settings,
+    checked: Vec<AdapterInfo>,
+    budget: u64,
+) -> Result<(), Problem> {
+    let mut total = 0;
+    for (index, ((name, source), info)) in settings.adapters.iter().zip(checked).enumerate() {
+        total += info.bytes;
+        let preload = async {
+            adapters.register(name, source.clone(), info)?;
+            if index < PRELOADED_ADAPTERS && total <= budget {
+                adapters.load(adapters.claim(name)?).await?;
+            }
+            Ok(())
+        };
+        preload.await.map_err(|error: Error| {
+            let cause = format!("The adapter {name} does not load: {}", error.to_string().trim_end_matches('.'));
+            Problem::new(cause, "Correct it, or leave it out of --lora-adapters")
+        })?;
+    }
+    if !settings.adapters.is_empty() {
+        info!("Adapters: {}, of {} in all; up to {} stay loaded", settings.adapters.len(), size(total), size(budget));
+    }
+    if settings.adapter_api && settings.api_key.is_none() {
+        warn!("--enable-adapter-api without --api-key lets anyone who reaches the port load adapters");
+    }
+    Ok(())
 }

@@ -1,9 +1,8 @@
 //! Turns a request into a job, or says which limit it breaks and by what value.
 
-use crate::error::{Error, Invalid};
+use crate::error::Invalid;
 use crate::proto::Sampling;
-use crate::request::{Job, Parameters, Prompt, Request};
-use crate::text::Text;
+use crate::request::{Job, Parameters};
 
 /// TGI's clients ask for more new tokens than fit, and expect an answer as long as this many do.
 const MIN_ROOM_FOR_CLAMPING: usize = 1024;
@@ -16,34 +15,30 @@ pub struct Limits {
     pub vocab_size: u32,
 }
 
-/// Tokenizes, so it may take a while.
-pub fn validate(request: &Request, text: &Text, limits: &Limits) -> Result<Job, Error> {
-    let parameters = &request.parameters;
-    let sampling = sampling(parameters, limits)?;
+/// Checks all that does not depend on the prompt.
+pub fn check(parameters: &Parameters, limits: &Limits) -> Result<Valid, Invalid> {
     check_stops(&parameters.stop, limits)?;
-    let asked = count("max_new_tokens", parameters.max_new_tokens, 1, None)?;
-    let truncate = count("truncate", parameters.truncate, 1, Some(limits.max_input_tokens))?;
+    Ok(Valid {
+        sampling: sampling(parameters, limits)?,
+        max_new_tokens: count("max_new_tokens", parameters.max_new_tokens, 1, None)?,
+        truncate: count("truncate", parameters.truncate, 1, Some(limits.max_input_tokens))?,
+    })
+}
 
-    let mut eos_ids = text.eos_ids.clone();
-    let prompt = match &request.prompt {
-        Prompt::Text(inputs) if inputs.is_empty() => Vec::new(),
-        Prompt::Text(inputs) => text.encode(inputs, true, truncate, limits.max_input_tokens)?,
-        Prompt::Tokens(tokens) => tokens.clone(),
-        Prompt::Chat(conversation) => {
-            eos_ids.extend(text.end_of_turn_id);
-            text.encode(&text.template.render(conversation)?, false, truncate, limits.max_input_tokens)?
-        }
-    };
-    if parameters.ignore_eos {
-        eos_ids.clear();
-    }
+pub struct Valid {
+    sampling: Sampling,
+    max_new_tokens: Option<usize>,
+    pub truncate: Option<usize>,
+}
+
+pub fn job(valid: Valid, prompt: Vec<u32>, eos_ids: Vec<u32>, limits: &Limits) -> Result<Job, Invalid> {
+    let Valid { sampling, max_new_tokens: asked, .. } = valid;
     check_prompt(&prompt, limits)?;
-
     let room = limits.max_total_tokens - prompt.len();
     if let Some(new) = asked.filter(|&new| new.min(MIN_ROOM_FOR_CLAMPING) > room) {
-        return Err(Invalid::TotalLength { limit: limits.max_total_tokens, input: prompt.len(), new }.into());
+        return Err(Invalid::TotalLength { limit: limits.max_total_tokens, input: prompt.len(), new });
     }
-    Ok(Job { prompt, max_new_tokens: asked.unwrap_or(room).min(room), eos_ids, sampling })
+    Ok(Job { prompt, max_new_tokens: asked.unwrap_or(room).min(room), eos_ids, sampling, ..Job::default() })
 }
 
 fn check_prompt(prompt: &[u32], limits: &Limits) -> Result<(), Invalid> {

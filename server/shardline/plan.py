@@ -5,13 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from shardline.adapters.saved import SavedAdapter, Targets, read_adapter
 from shardline.checkpoint.config import Config, read_config
 from shardline.checkpoint.context import Context
 from shardline.checkpoint.families import native_spec
+from shardline.checkpoint.names import Names, is_vision
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import Source, locate
+from shardline.checkpoint.spec import ModelSpec
 from shardline.checkpoint.storage import Storage, open_storage
 from shardline.checkpoint.text import Text, read_text
 from shardline.checkpoint.weights import match_weights
@@ -22,6 +25,9 @@ from shardline.ops.batch import PAGE_TOKENS, Limits
 from shardline.ops.interface import Backend
 from shardline.problem import Problem, size
 from shardline.proto import shard_pb2 as pb
+
+if TYPE_CHECKING:
+    from shardline.vision.encoder import Encoder
 
 # Generous counts of the float32 buffers that a step holds at once: of the hidden size for each token, and of
 # the vocabulary's for each row.
@@ -37,6 +43,17 @@ class Plan:
     parameters: int
     hidden_size: int
     vocab_size: int
+    targets: Targets
+    rope_axes: tuple[int, ...] = ()
+    load_vision: "Callable[[], Encoder] | None" = None
+
+    def check_adapter(self, source: pb.AdapterSource, cache: Path | None, headers_only: bool = False) -> pb.AdapterInfo:
+        changes = self.read_adapter(source, cache, headers_only).changes
+        size = sum(change.values for change in changes.values()) * self.backend.dtype.itemsize
+        return pb.AdapterInfo(bytes=size, changes_images=any(name.startswith("vision.") for name in changes))
+
+    def read_adapter(self, source: pb.AdapterSource, cache: Path | None, headers_only: bool = False) -> SavedAdapter:
+        return read_adapter(locate(source.path, source.revision or None, cache), self.targets, headers_only)
 
     def buffer_bytes(self, limits: Limits) -> int:
         per_token, per_row = _BUFFERS_PER_TOKEN * self.hidden_size, _BUFFERS_PER_ROW * self.vocab_size
@@ -75,42 +92,90 @@ def make_plan(
             found.text.MergeFrom(_describe_text(text))
         # A server that cannot start anyway does not download its weights.
         fetch = partial(open_storage, source, request.headers_only or text is None)
-        plan = _plan_model(config, fetch, text.vocab_size if text else 0, device, found.model)
+        if (native := native_spec(config)) is not None:
+            found.model.implementation = "native"
+            storage = fetch()
+            plan = _plan_native(native, config, storage, text, options, device, scratch / "processor", found.model)
+        else:
+            plan, storage = _plan_fallback(config, fetch, text, device, found.model)
+        if options.processor is not None and not found.model.HasField("vision"):
+            raise Problem(f"--processor is given, but {config.model_type} takes no images here", "Remove the flag")
+        _describe_plan(plan, storage, found.model)
+        for adapter in request.adapters:
+            with noting_problems():
+                found.adapters.append(plan.check_adapter(adapter, options.hub_cache, request.headers_only))
         _check_memory(plan, request, found)
     return found, plan
 
 
-def _plan_model(
-    config: Config, fetch: Callable[[], Storage], tokenizer_size: int, device: DeviceOptions, model: pb.Model
+def _plan_native(
+    native: tuple[ModelSpec, Names],
+    config: Config,
+    storage: Storage,
+    text: Text | None,
+    options: CheckpointOptions,
+    device: DeviceOptions,
+    scratch: Path,
+    model: pb.Model,
 ) -> Plan:
-    if (native := native_spec(config)) is not None:
-        model.implementation = "native"
-        storage = fetch()
-        spec, weights = match_weights(*native, storage, tokenizer_size)
-        if spec.learned_positions:
-            model.context.CopyFrom(_describe_context(Context.within(config.context, spec.learned_positions)))
-        backend = choose_backend(device, storage.dtype, native=True)
-        load = partial(decoder.Decoder, spec, weights, backend)
-        cache = decoder.cache_needs(spec, backend)
-        plan = Plan(backend, load, cache, weights.parameters, spec.hidden_size, spec.vocab_size)
-    else:
-        # Imported late: transformers' modelling code takes seconds and hundreds of megabytes.
-        from shardline.checkpoint import foreign
-        from shardline.models import fallback
+    spec, names = native
+    tower, vision = None, None
+    if config.has_vision:
+        # Imported late, as is the fallback: transformers' modelling code takes seconds and hundreds of megabytes.
+        from shardline.vision.setup import plan_vision
+        from shardline.vision.tower import Tower
 
-        model_class = foreign.model_class(config)
-        model.implementation = "transformers"
-        storage = fetch()
-        checked = foreign.check_weights(model_class, config, storage, tokenizer_size)
-        backend = choose_backend(device, storage.dtype, native=False)
-        bridge = partial(fallback.Fallback, checked, backend.dtype, backend.device)
-        cache = fallback.estimate_cache(checked.config, backend.dtype)
-        plan = Plan(backend, bridge, cache, checked.parameters, checked.hidden_size, checked.vocab_size)
+        tower = Tower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
+        if text is not None:
+            described, vision = plan_vision(config, text, tower, options, scratch)
+            model.vision.CopyFrom(described)
+    tower_shapes = tower.shapes if tower else {}
+    spec, weights = match_weights(spec, names, storage, text.vocab_size if text else 0, tower_shapes)
+    if spec.learned_positions:
+        model.context.CopyFrom(_describe_context(Context.within(config.context, spec.learned_positions)))
+    backend = choose_backend(device, storage.dtype, native=True)
+    return Plan(
+        backend=backend,
+        load=partial(decoder.Decoder, spec, weights, backend),
+        cache=decoder.cache_needs(spec, backend),
+        parameters=weights.parameters,
+        hidden_size=spec.hidden_size,
+        vocab_size=spec.vocab_size + spec.extra_embeddings,
+        targets=decoder.targets(spec, names, tower_shapes),
+        rope_axes=spec.ropes[0].axes if spec.ropes else (),
+        load_vision=partial(vision.load, weights, backend) if vision else None,
+    )
+
+
+def _plan_fallback(
+    config: Config, fetch: Callable[[], Storage], text: Text | None, device: DeviceOptions, model: pb.Model
+) -> tuple[Plan, Storage]:
+    from shardline.checkpoint import foreign
+    from shardline.models import fallback
+
+    model_class = foreign.model_class(config)
+    model.implementation = "transformers"
+    storage = fetch()
+    checked = foreign.check_weights(model_class, config, storage, text.vocab_size if text else 0)
+    backend = choose_backend(device, storage.dtype, native=False)
+    plan = Plan(
+        backend=backend,
+        load=partial(fallback.Fallback, checked, backend.dtype, backend.device),
+        cache=fallback.estimate_cache(checked.config, backend.dtype),
+        parameters=checked.parameters,
+        hidden_size=checked.hidden_size,
+        vocab_size=checked.vocab_size,
+        targets=fallback.targets(checked),
+    )
+    return plan, storage
+
+
+def _describe_plan(plan: Plan, storage: Storage, model: pb.Model) -> None:
+    backend = plan.backend
     model.layout = storage.layout
     model.device, model.backend = str(backend.device), backend.name
     model.dtype = str(backend.dtype).removeprefix("torch.")
     model.vocab_size, model.prefill_tokens = plan.vocab_size, backend.prefill_tokens
-    return plan
 
 
 def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description) -> None:

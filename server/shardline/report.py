@@ -23,10 +23,7 @@ class Reporter:
         self._send({"log": {"level": level, "message": message}})
 
     def fail(self, error: BaseException) -> NoReturn:
-        problem, trace = _explain(error), None
-        if problem is None:
-            problem = Problem(f"The shard hit a bug: {describe(error)}", "Please report it, with the traceback above")
-            trace = "".join(traceback.format_exception(error))
+        problem, trace = explain(error)
         self._send({"failure": {"cause": problem.cause, "remedy": problem.remedy, "traceback": trace}})
         sys.stderr.flush()
         os._exit(1)
@@ -36,7 +33,15 @@ class Reporter:
         self._pipe.write(json.dumps(record, ensure_ascii=False).encode(errors="replace").decode() + "\n")
 
 
-def _explain(error: BaseException) -> Problem | None:
+def explain(error: BaseException) -> tuple[Problem, str | None]:
+    """With a traceback if it is our bug."""
+    if (problem := _known_cause(error)) is not None:
+        return problem, None
+    bug = Problem(f"The shard hit a bug: {describe(error)}", "Please report it, with the traceback in the log")
+    return bug, "".join(traceback.format_exception(error))
+
+
+def _known_cause(error: BaseException) -> Problem | None:
     if isinstance(error, Problem):
         return error
     if (failed := _failed_import(error)) is not None:

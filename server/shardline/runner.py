@@ -11,7 +11,9 @@ from torch import Tensor
 from shardline.ops.batch import Batch, Row
 from shardline.ops.interface import Backend, Forward
 from shardline.proto import shard_pb2 as pb
+from shardline.residents import Residents
 from shardline.sampling import Sampler, likeliest
+from shardline.vision.placement import Placement
 
 
 @dataclass
@@ -20,14 +22,17 @@ class _Sequence:
     sampler: Sampler
     rope_length: int
     tables: list["array[int]"]
+    adapter: Any
+    placement: Placement | None
     last_token: int = 0
 
 
 class Runner:
-    def __init__(self, forward: Forward, backend: Backend[Any], groups: int) -> None:
+    def __init__(self, forward: Forward, backend: Backend[Any], groups: int, residents: Residents) -> None:
         self._forward = forward
         self._backend = backend
         self._groups = groups
+        self._residents = residents
         self._sequences: dict[int, _Sequence] = {}
 
     def warm_up(self) -> None:
@@ -39,6 +44,8 @@ class Runner:
     def run(self, step: pb.Step) -> pb.StepResult:
         for finished in step.finished:
             del self._sequences[finished]
+        for dropped in step.dropped:
+            self._residents.drop(dropped)
         result = pb.StepResult()
         if not step.rows:
             return result
@@ -57,21 +64,26 @@ class Runner:
         positions: list[int] = []
         for row in step.rows:
             if row.HasField("start"):
-                tables = [array("I") for _ in range(self._groups)]
-                self._sequences[row.sequence] = _Sequence(
-                    row.sequence, Sampler(row.start), row.start.rope_length, tables
-                )
+                self._sequences[row.sequence] = self._start(row.sequence, row.start)
             sequence = self._sequences[row.sequence]
             for group, pages in enumerate(row.pages):
                 sequence.tables[group].extend(pages.ids)
             new, position = row.tokens or (sequence.last_token,), row.position
-            rows.append(Row(len(tokens), len(new), position, sequence.tables, sequence.rope_length))
+            sight = sequence.placement.sight(position, len(new)) if sequence.placement else None
+            rows.append(
+                Row(len(tokens), len(new), position, sequence.tables, sequence.rope_length, sequence.adapter, sight)
+            )
             tokens += new
             positions += range(position, position + len(new))
             if row.sample:
                 logit_tokens.append(len(tokens) - 1)
                 sampled.append(sequence)
         return Batch(rows, tokens, positions, logit_tokens), sampled
+
+    def _start(self, id_: int, start: pb.Start) -> _Sequence:
+        tables = [array("I") for _ in range(self._groups)]
+        adapter, placement = self._residents.adapter_of(start), self._residents.placement_of(start)
+        return _Sequence(id_, Sampler(start), start.rope_length, tables, adapter, placement)
 
     def _sample(self, logits: Tensor, sequences: list[_Sequence], positions: list[int], result: pb.StepResult) -> None:
         draws = []

@@ -36,6 +36,7 @@ class Sampler:
         settings = self._settings
         if penalty := settings.repetition_penalty:
             ids = torch.tensor(list(self._seen), device=logits.device)
+            ids = ids[ids < len(logits)]  # an image token may have no logit
             seen = logits[ids]
             largest = torch.finfo(seen.dtype).max
             logits[ids] = torch.where(seen < 0, seen * penalty, seen / penalty).clamp(-largest, largest)

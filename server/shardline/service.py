@@ -1,6 +1,7 @@
 """The gRPC service of `proto/shard.proto`."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import grpc
 import torch
+from loguru import logger
 
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
@@ -16,8 +18,13 @@ from shardline.ops.batch import Limits
 from shardline.plan import Plan, make_plan
 from shardline.problem import Problem
 from shardline.proto import shard_pb2 as pb
-from shardline.report import Reporter
+from shardline.report import Reporter, explain
+from shardline.residents import Residents
 from shardline.runner import Runner
+from shardline.vision.fetch import fetch
+
+# More than the calls that the router makes at once.
+_THREADS = 64
 
 
 class Shard:
@@ -25,6 +32,7 @@ class Shard:
 
     _plan: Plan
     _model: Model
+    residents: Residents
     _limits: Limits
     _runner: Runner
 
@@ -42,11 +50,12 @@ class Shard:
     def load(self, request: pb.StepLimits) -> pb.CacheLayout:
         self._limits = Limits(request.max_tokens, request.max_rows, request.max_length)
         self._model = self._plan.load()
+        self.residents = Residents(self._plan, self._model, self._checkpoint.hub_cache)
         return self._plan.cache_layout(self._model.cache, self._limits)
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         forward = self._model.compile(request.pages, self._limits)
-        self._runner = Runner(forward, self._plan.backend, len(self._model.cache.windows))
+        self._runner = Runner(forward, self._plan.backend, len(self._model.cache.windows), self.residents)
         self._runner.warm_up()
         # A full collection over the libraries' objects would stall a step.
         gc.freeze()
@@ -55,6 +64,10 @@ class Shard:
 
     def step(self, step: pb.Step) -> pb.StepResult:
         return self._runner.run(step)
+
+
+def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
+    return pb.FetchedImage(data=fetch(request.url, request.max_bytes, request.allow_private))
 
 
 def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, reporter: Reporter) -> None:
@@ -70,6 +83,20 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
 
         return handle
 
+    def beside(method: Callable[[Any], Any], request_type: Any, response_type: Any) -> Any:
+        """For work on one request's input, whose failure is that request's alone."""
+
+        def answer(request: Any) -> Any:
+            try:
+                return method(request)
+            except Exception as error:
+                problem, trace = explain(error)
+                if trace:
+                    logger.warning(trace)
+                return response_type(problem=pb.Problem(cause=problem.cause, remedy=problem.remedy))
+
+        return grpc.unary_unary_rpc_method_handler(guarded(answer, request_type))
+
     def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
         handle = guarded(shard.step, pb.Step)
         return (handle(step, context) for step in steps)
@@ -79,9 +106,15 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
         "Warmup": grpc.unary_unary_rpc_method_handler(guarded(shard.warmup, pb.WarmupRequest)),
         "Run": grpc.stream_stream_rpc_method_handler(run),
+        "CheckAdapter": beside(lambda source: shard.residents.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
+        "LoadAdapter": beside(lambda load: shard.residents.load_adapter(load), pb.LoadAdapterRequest, pb.Loaded),
+        "FetchImage": beside(_fetch_image, pb.FetchImageRequest, pb.FetchedImage),
+        "InspectImage": beside(lambda image: shard.residents.inspect_image(image), pb.Image, pb.ImageInfo),
+        "EncodeImage": beside(lambda image: shard.residents.encode_image(image), pb.EncodeImageRequest, pb.Loaded),
     }
-    # One thread runs everything, which is what the back ends expect.
-    executor = ThreadPoolExecutor(1, initializer=torch.set_grad_enabled, initargs=(False,))
+    # The steps keep one thread. They wait for the interpreter whenever another has it, so its turns are short.
+    sys.setswitchinterval(0.0005)
+    executor = ThreadPoolExecutor(_THREADS, initializer=torch.set_grad_enabled, initargs=(False,))
     handlers = [grpc.method_handlers_generic_handler("shardline.Shard", methods)]
     server = grpc.server(executor, handlers, options=[("grpc.max_receive_message_length", -1)])
     try:

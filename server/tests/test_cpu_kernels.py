@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.ops.batch import PAGE_TOKENS, Batch, Gaze, Limits, Row, Sight, View
 from shardline.ops.cpu.abi import available_levels
 from shardline.ops.cpu.backend import CpuBackend
-from shardline.ops.interface import AttentionSettings, CacheShape, Norm
+from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Norm
 from shardline.ops.reference import ReferenceBackend
 
 pytestmark = pytest.mark.parametrize("level", available_levels())
@@ -39,14 +39,14 @@ class Rig:
         self.forward = backend.compile(
             lambda ops: ops.logit_tokens(body(ops, ops.embed_tokens(table, 1), weight)), cache, PAGES, LIMITS
         )
-        self.backend = backend
+        self.backend, self.weight = backend, weight
 
-    def step(self, parts):
+    def step(self, parts, extras=None):
         """`parts` are (sequence number, start, end). A sequence's tokens and scattered pages follow from its number."""
         rows, tokens, positions = [], [], []
         for number, start, end in parts:
             pages = random.Random(0).sample(range(PAGES), PAGES)[number::4][: -(-end // PAGE_TOKENS)]
-            rows.append(Row(len(tokens), end - start, start, [array("I", pages)]))
+            rows.append(Row(len(tokens), end - start, start, [array("I", pages)], **(extras or {}).get(number, {})))
             tokens += random.Random(number).choices(range(VOCABULARY), k=end)[start:]
             positions += range(start, end)
         return self.forward(Batch(rows, tokens, positions, range(len(tokens)))).clone()
@@ -155,3 +155,51 @@ def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(level, dt
     page = [array("I", [0])]
     forward(Batch([Row(0, 3, 0, page)], [0, 1, 2], range(3), []))
     assert forward(Batch([Row(0, 1, 0, page)], [0], [0], [])).tolist() == [[1.0] * 8]
+
+
+@dtypes
+def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(level, dtype):
+    pair = rigs(level, dtype, 45, lambda ops, x, weight: ops.linear(x, weight), randn(1300, 45) / 7)
+    deltas = {
+        0: [Delta(randn(5, 45), randn(70, 5) / 9), Delta(randn(16, 45), randn(33, 16) / 9, randn(33), randn(33), 101)],
+        2: [Delta(randn(1200, 45) / 7, None, torch.zeros(1200), None, 50)],
+        3: [Delta(torch.zeros(0, 45), torch.zeros(9, 0), None, randn(9))],
+    }
+
+    def adapters(rig):
+        def rounded(values):
+            return None if values is None else values.to(dtype).to(rig.backend.dtype)
+
+        def prepared(changes):
+            changes = [Delta(rounded(d.down), rounded(d.up), d.keep, d.shift, d.column) for d in changes]
+            return {"adapter": rig.backend.adapter(Adaptation({rig.weight: changes}))}
+
+        return {number: prepared(changes) for number, changes in deltas.items()}
+
+    parts = [(0, 0, 39), (1, 0, 2), (2, 0, 5), (3, 0, 1)]
+    found, expected = (rig.step(parts, adapters(rig)) for rig in pair)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
+    assert torch.equal(pair[0].step([(0, 2, 3)], adapters(pair[0])), found[2:3])
+
+
+@dtypes
+def test_attention_to_and_within_images_matches(level, dtype):
+    settings = AttentionSettings(6, 0.3, None, None, norm(22), None, group=0, slot=1)
+    case = attention(heads=2, kv_heads=2, size=22, rotary=22, window=30)
+    attend = case["body"]
+
+    def body(ops, x, _):
+        x = ops.embed_images(x)
+        seen = ops.cross_attention(x, CacheShape(2, 2, 22), settings)
+        return attend(ops, ops.add_where_gazing(ops.add_where_gazing(x, seen, 0.5, False), x, -0.3, True), None)
+
+    def sights(rig):
+        one, two = (rig.backend.image_state(randn(2, n, 2, 22, seed=n), randn(2, n, 2, 22)) for n in (300, 41))
+        gazes = [Gaze(0, [View(one, 300), View(two, 41)], False), Gaze(3, [View(one, 77)], True)]
+        embedded = Sight([(4, randn(50, 132))], both_ways=[range(4, 54)])
+        return {0: {"sight": Sight(gazes=gazes)}, 2: {"sight": embedded}}
+
+    parts = [(0, 0, 40), (1, 0, 3), (2, 0, 60)]
+    found, expected = (rig.step(parts, sights(rig)) for rig in rigs(level, dtype, **case | {"body": body}))
+    tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 6e-2}[dtype]
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)

@@ -46,30 +46,18 @@ impl Talk {
     }
 }
 
-/// A message as templates expect it: its parts joined, and without the nulls that clients send for absent keys.
-fn message(mut message: Map<String, Value>) -> Result<Value, Invalid> {
+/// Without the nulls that clients send for absent keys, which templates would take for present.
+fn message(mut message: Map<String, Value>) -> Result<Map<String, Value>, Invalid> {
     message.retain(|_, value| !value.is_null());
     if !message.get("role").is_some_and(Value::is_string) {
         return Err(Invalid::parameter("messages[].role", "a string", kind(message.get("role"))));
     }
-    let content = match message.get("content") {
-        Some(Value::String(_)) => return Ok(message.into()),
-        Some(Value::Array(parts)) => parts.iter().map(text_of).collect::<Result<String, _>>()?,
-        None if message.contains_key("tool_calls") => String::new(),
+    match message.get("content") {
+        Some(Value::String(_) | Value::Array(_)) => {}
+        None if message.contains_key("tool_calls") => drop(message.insert("content".into(), "".into())),
         other => return Err(Invalid::parameter("messages[].content", "a string or a list of parts", kind(other))),
-    };
-    message.insert("content".into(), content.into());
-    Ok(message.into())
-}
-
-fn text_of(part: &Value) -> Result<&str, Invalid> {
-    match (part["type"].as_str(), part["text"].as_str()) {
-        (Some("text"), Some(text)) => Ok(text),
-        (Some("image_url"), _) => Err(Invalid::Unsupported("image_url")),
-        _ => {
-            Err(Invalid::parameter("messages[].content[]", r#"{"type": "text", "text": ...}"#, "another kind of part"))
-        }
     }
+    Ok(message)
 }
 
 /// For errors, which do not repeat a prompt.
@@ -143,7 +131,7 @@ impl Dialect for Chat {
 
 pub async fn complete(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Response, Error> {
     let dialect = Chat {
-        text: app.generator.text.clone(),
+        text: app.generator.intake.text.clone(),
         logprobs: body.logprobs == Some(true) || body.top_logprobs.is_some_and(|count| count > 0),
         top_logprobs: body.top_logprobs,
         role: "assistant",
@@ -153,12 +141,6 @@ pub async fn complete(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Re
 }
 
 pub async fn tokenize(State(app): State<Arc<App>>, Json(talk): Json<Talk>) -> Result<Json<Value>, Error> {
-    let conversation = talk.conversation()?;
-    app.generator
-        .on_worker(move |generator| {
-            let rendered = generator.text.template.render(&conversation)?;
-            let spans = tgi::spans(generator, &rendered, false, None)?;
-            Ok(Json(json!({"tokenize_response": spans, "templated_text": rendered})))
-        })
-        .await
+    let (spans, text) = tgi::spans(&app, Prompt::Chat(talk.conversation()?), None).await?;
+    Ok(Json(json!({"tokenize_response": spans, "templated_text": text})))
 }

@@ -108,6 +108,7 @@ pub async fn complete(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Re
         }
         _ => Ok(prompts),
     });
-    let dialect = Completions { text: app.generator.text.clone(), logprobs: body.logprobs, offsets: vec![0; count] };
+    let dialect =
+        Completions { text: app.generator.intake.text.clone(), logprobs: body.logprobs, offsets: vec![0; count] };
     openai::respond(app, body.common, dialect, checked).await
 }

@@ -1,5 +1,6 @@
 //! The routes. Each dialect translates to `Request` and back; nothing here knows the scheduler.
 
+mod adapters;
 mod chat;
 mod completions;
 mod openai;
@@ -27,7 +28,7 @@ use crate::generation::Generator;
 use crate::proto::Model;
 
 pub struct App {
-    pub generator: Arc<Generator>,
+    pub generator: Generator,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,
@@ -50,6 +51,8 @@ fn routes(app: Arc<App>) -> Router {
         .route("/chat_tokenize", post(chat::tokenize))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::complete))
+        .route("/v1/load_lora_adapter", post(adapters::load))
+        .route("/v1/unload_lora_adapter", post(adapters::unload))
         .route("/v1/models", get(status::models))
         .route("/health", get(status::health))
         .route("/ping", get(status::health))

@@ -29,6 +29,7 @@ struct StreamOptions {
 #[derive(Deserialize)]
 pub struct Common {
     model: Option<String>,
+    adapter_id: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
     max_tokens: Option<i64>,
@@ -141,7 +142,10 @@ pub async fn respond<D: Dialect>(
     prompts: Result<Vec<Prompt>, Invalid>,
 ) -> Result<Response, Error> {
     let translated = prompts.and_then(|prompts| Ok((prompts, common.parameters(dialect.top_n_tokens())?)));
-    let (prompts, parameters) = translated.map_err(|invalid| refuse(D::ROUTE, invalid))?;
+    let (prompts, mut parameters) = translated.map_err(|invalid| refuse(D::ROUTE, invalid))?;
+    // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
+    parameters.adapter =
+        common.adapter_id.or(common.model.clone().filter(|name| app.generator.intake.adapters.has(name)));
     let headers = reply::compute_headers(&app, prompts.iter().map(Prompt::characters).sum());
     let heading = Heading {
         id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),

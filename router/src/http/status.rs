@@ -46,8 +46,12 @@ pub async fn info(State(app): State<Arc<App>>) -> Json<Value> {
 }
 
 pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    let id = &app.settings.model_id;
-    Json(json!({"object": "list", "data": [{"id": id, "object": "model", "created": 0, "owned_by": id}]}))
+    let base = &app.settings.model_id;
+    let entry =
+        |id: &str, parent| json!({"id": id, "object": "model", "created": 0, "owned_by": base, "parent": parent});
+    let adapters = app.generator.intake.adapters.names().into_iter().map(|name| entry(&name, Some(base)));
+    let models: Value = std::iter::once(entry(base, None)).chain(adapters).collect();
+    Json(json!({"object": "list", "data": models}))
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {

@@ -12,7 +12,8 @@ use serde_json::Value;
 
 use super::{App, reply};
 use crate::error::{Error, Invalid};
-use crate::generation::{Generation, Generator, Piece, Summary, refuse};
+use crate::generation::{Generation, Piece, Summary, refuse};
+use crate::intake::Intake;
 use crate::request::{FinishReason, Parameters, Prompt, Request};
 use crate::text::Text;
 
@@ -55,7 +56,6 @@ impl Wire {
             ("decoder_input_details", self.decoder_input_details == Some(true)),
             ("watermark", self.watermark == Some(true)),
             ("grammar", self.grammar.is_some()),
-            ("adapter_id", self.adapter_id.is_some()),
         ])?;
         let shaped = self.temperature.is_some_and(|temperature| temperature != 1.0)
             || self.top_k.is_some()
@@ -75,6 +75,7 @@ impl Wire {
             top_n_tokens: self.top_n_tokens,
             stop: self.stop.unwrap_or_default(),
             keep_stop: true,
+            adapter: self.adapter_id,
             ..Parameters::default()
         })
     }
@@ -185,7 +186,7 @@ impl Call {
         let Self { app, characters, details, mut text, started } = self;
         let (pieces, summary) = started?.finish().await?;
         text.extend(pieces.iter().map(|piece| piece.text.as_str()));
-        let tops = pieces.iter().map(|piece| Token::top_of(piece, &app.generator.text));
+        let tops = pieces.iter().map(|piece| Token::top_of(piece, &app.generator.intake.text));
         let details = details.then(|| Details {
             ending: Ending::of(&summary),
             prefill: [],
@@ -210,7 +211,7 @@ impl Call {
             reply::event(&StreamEvent {
                 index: index + 1,
                 token: Token::of(&piece),
-                top_tokens: Token::top_of(&piece, &app.generator.text),
+                top_tokens: Token::top_of(&piece, &app.generator.intake.text),
                 generated_text: summary.map(|_| std::mem::take(&mut text)),
                 details: summary
                     .filter(|_| details)
@@ -245,26 +246,24 @@ pub struct Span {
     stop: usize,
 }
 
-/// The tokens of `inputs`, with the bytes that each one covers.
-pub fn spans(
-    generator: &Generator,
-    inputs: &str,
-    special: bool,
-    keep_last: Option<usize>,
-) -> Result<Vec<Span>, Invalid> {
-    let span = |(id, bytes): (u32, Range<usize>)| {
-        let text = String::from_utf8_lossy(inputs.as_bytes().get(bytes.clone()).unwrap_or_default()).into();
-        Span { id, text, start: bytes.start, stop: bytes.end }
+/// The tokens of a prompt, with the bytes that each one covers in the text that comes second.
+pub async fn spans(app: &App, prompt: Prompt, keep_last: Option<usize>) -> Result<(Vec<Span>, String), Error> {
+    // Images make this work for the shard, which only so many requests may ask for at once.
+    let _place = app.model.vision.as_ref().map(|_| app.generator.place()).transpose()?;
+    let special = !matches!(prompt, Prompt::Chat(_));
+    let (inputs, _) = app.generator.intake.spell_out(prompt).await?;
+    let work = move |intake: &Intake| {
+        let span = |(id, bytes): (u32, Range<usize>)| {
+            let text = String::from_utf8_lossy(inputs.as_bytes().get(bytes.clone()).unwrap_or_default()).into();
+            Span { id, text, start: bytes.start, stop: bytes.end }
+        };
+        let tokens = intake.text.tokenize(&inputs, special, keep_last, intake.limits.max_input_tokens)?;
+        Ok((tokens.into_iter().map(span).collect(), inputs))
     };
-    Ok(generator
-        .text
-        .tokenize(inputs, special, keep_last, generator.limits.max_input_tokens)?
-        .into_iter()
-        .map(span)
-        .collect())
+    app.generator.intake.on_worker(work).await
 }
 
 pub async fn tokenize(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Json<Vec<Span>>, Error> {
     let truncate = crate::validation::count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
-    app.generator.on_worker(move |generator| Ok(Json(spans(generator, &body.inputs, true, truncate)?))).await
+    Ok(Json(spans(&app, Prompt::Text(body.inputs), truncate).await?.0))
 }

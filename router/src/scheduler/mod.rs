@@ -13,7 +13,6 @@ use std::collections::VecDeque;
 
 use pages::Pages;
 use sequence::{Run, Sequence};
-use tables::Tables;
 
 use crate::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
 use crate::request::{FinishReason, Job};
@@ -51,13 +50,23 @@ pub struct Scheduler {
     next_run: u64,
     /// Runs that the shard has yet to be told to forget.
     finished: Vec<u64>,
+    dropped: Vec<u64>,
     events: Vec<(RequestId, Event)>,
 }
 
 impl Scheduler {
     pub fn new(config: Config) -> Self {
         let pages = Pages::new(config.pages);
-        Self { config, pages, waiting: VecDeque::new(), running: vec![], next_run: 0, finished: vec![], events: vec![] }
+        Self {
+            config,
+            pages,
+            waiting: VecDeque::new(),
+            running: vec![],
+            next_run: 0,
+            finished: vec![],
+            dropped: vec![],
+            events: vec![],
+        }
     }
 
     pub fn add(&mut self, id: RequestId, job: Job) {
@@ -72,6 +81,11 @@ impl Scheduler {
         }
     }
 
+    /// Has the next step tell the shard to let go of an adapter or an image.
+    pub fn drop_resident(&mut self, id: u64) {
+        self.dropped.push(id);
+    }
+
     /// The next step, which may be asked for before the last one's result is in.
     pub fn schedule(&mut self) -> Option<Step> {
         let mut step = Step::default();
@@ -81,7 +95,11 @@ impl Scheduler {
         while index < self.running.len() || (!crowded && budget > 0 && self.admit(index)) {
             let run = &mut self.running[index];
             let decoding = run.remaining() == 1;
-            let count = if decoding { 1 } else { run.remaining().min(budget) };
+            let room = if decoding { 1 } else { run.remaining().min(budget) };
+            let count = run.sequence.last_break(run.computed + room).saturating_sub(run.computed);
+            // Short of an image that must come whole, the rest of the budget goes unused, or younger prompts
+            // would be read, and take pages, ahead of this one.
+            budget -= if decoding { 0 } else { room };
             if count == 0 || run.sequence.outgrows_rope(run.expected_length(), self.config.rope_switch) {
                 index += 1;
                 continue;
@@ -93,17 +111,20 @@ impl Scheduler {
                 let awaited = run.in_flight > 0;
                 match self.running.len() - 1 {
                     youngest if youngest == index && awaited => index += 1,
-                    youngest => self.preempt(youngest),
+                    youngest => {
+                        budget += if decoding { 0 } else { room };
+                        self.preempt(youngest);
+                    }
                 }
                 continue;
             }
             step.rows.push(run.advance(count));
             run.publish(self.config.layout.page_tokens as usize, &mut self.pages);
-            budget -= if decoding { 0 } else { count };
             index += 1;
         }
         step.finished = std::mem::take(&mut self.finished);
-        (!step.rows.is_empty() || !step.finished.is_empty()).then_some(step)
+        step.dropped = std::mem::take(&mut self.dropped);
+        (step != Step::default()).then_some(step)
     }
 
     /// Takes in a step's result. What it holds for runs that have ended since is dropped.
@@ -152,10 +173,7 @@ impl Scheduler {
         let Config { layout, prefill_tokens, max_rows, rope_switch, .. } = &self.config;
         let Some(sequence) = self.waiting.front_mut().filter(|_| index < *max_rows) else { return false };
         sequence.settle_rope(*rope_switch);
-        // The last token is always computed: its logits are needed.
-        let length = sequence.tokens.len();
-        let tables =
-            Tables::find_prefix(layout, sequence.digests(length - 1, layout.page_tokens as usize), &self.pages);
+        let (length, tables) = (sequence.tokens.len(), sequence.find_prefix(layout, &self.pages));
         let held_by_others = tables.held().filter(|&page| !self.pages.is_idle(page)).count();
         if layout.peak_pages(length, *prefill_tokens) > self.pages.available() + held_by_others {
             return false;

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use crate::request::Digest;
+
 pub type PageId = u32;
 
-/// A hash of all that a page's contents depend on. It is cryptographic, since users choose what is hashed.
-pub type Digest = [u8; 32];
-
-/// A digest, and the cache group whose page is meant.
+/// A hash of all that a page's contents depend on, and the cache group whose page is meant.
 pub type Key = (Digest, usize);
 
 #[derive(Default)]

@@ -1,10 +1,10 @@
 //! A request's tokens, which outlive any pages, and its present run on the shard.
 
 use super::RequestId;
-use super::pages::{Digest, Pages};
+use super::pages::Pages;
 use super::tables::Tables;
-use crate::proto::{RopeSwitch, Row, Sampling, Start};
-use crate::request::{FinishReason, Job};
+use crate::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start};
+use crate::request::{Digest, FinishReason, Job, JobImage};
 
 pub struct Sequence {
     pub id: RequestId,
@@ -14,6 +14,10 @@ pub struct Sequence {
     max_length: usize,
     eos_ids: Vec<u32>,
     sampling: Sampling,
+    adapter: Option<u64>,
+    salt: Digest,
+    images: Vec<JobImage>,
+    indivisible_images: bool,
     rope_length: u32,
     /// Of the leading whole pages of `tokens`, each chained to the one before.
     digests: Vec<Digest>,
@@ -21,9 +25,22 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(id: RequestId, job: Job) -> Self {
-        let Job { prompt, max_new_tokens, eos_ids, sampling } = job;
+        let Job { prompt, max_new_tokens, eos_ids, sampling, adapter, salt, images, indivisible_images } = job;
         let (prompt_length, max_length) = (prompt.len(), prompt.len() + max_new_tokens);
-        Self { id, tokens: prompt, prompt_length, max_length, eos_ids, sampling, rope_length: 0, digests: Vec::new() }
+        Self {
+            id,
+            tokens: prompt,
+            prompt_length,
+            max_length,
+            eos_ids,
+            sampling,
+            adapter,
+            salt,
+            images,
+            indivisible_images,
+            rope_length: 0,
+            digests: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
@@ -51,11 +68,33 @@ impl Sequence {
     pub fn digests(&mut self, tokens: usize, page_tokens: usize) -> &[Digest] {
         let count = tokens.min(self.tokens.len()) / page_tokens;
         for page in self.tokens.chunks_exact(page_tokens).take(count).skip(self.digests.len()) {
-            let words: Vec<u8> = [self.rope_length].iter().chain(page).flat_map(|word| word.to_le_bytes()).collect();
-            let before = self.digests.last().unwrap_or(&[0; 32]);
-            self.digests.push(blake3::keyed_hash(before, &words).into());
+            let mut hasher = blake3::Hasher::new_keyed(self.digests.last().unwrap_or(&self.salt));
+            for word in [self.rope_length].iter().chain(page) {
+                hasher.update(&word.to_le_bytes());
+            }
+            // All images have the same tokens. One counts from the page where it starts; the chain does the rest.
+            let starts_here = |image: &&JobImage| {
+                image.spans.iter().any(|span| span.start as usize / page_tokens == self.digests.len())
+            };
+            for image in self.images.iter().filter(starts_here) {
+                hasher.update(&image.digest);
+            }
+            self.digests.push(hasher.finalize().into());
         }
         &self.digests[..count]
+    }
+
+    /// The nearest place at or before `position` where computing can stop.
+    pub fn last_break(&self, position: usize) -> usize {
+        let mut spans = self.images.iter().filter(|_| self.indivisible_images).flat_map(|image| &image.spans);
+        let inside = spans.find(|span| (span.start as usize..span.end as usize).contains(&position));
+        inside.map_or(position, |span| span.start as usize)
+    }
+
+    /// Its longest cached start. The last token is always computed: its logits are needed.
+    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &Pages) -> Tables {
+        let count = self.digests(self.tokens.len() - 1, layout.page_tokens as usize).len();
+        Tables::find_prefix(layout, &self.digests[..count], |length| self.last_break(length) == length, pool)
     }
 
     fn start(&self) -> Start {
@@ -66,6 +105,8 @@ impl Sequence {
             history: if penalized { self.tokens.clone() } else { Vec::new() },
             prompt_length: self.prompt_length as u32,
             rope_length: self.rope_length,
+            adapter: self.adapter,
+            images: self.images.iter().map(|image| PlacedImage { id: image.id, spans: image.spans.clone() }).collect(),
         }
     }
 }

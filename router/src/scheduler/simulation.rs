@@ -7,7 +7,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::*;
-use crate::proto::{CacheGroup, Row};
+use crate::proto::{CacheGroup, Row, Span};
+use crate::request::JobImage;
 
 const PAGE: usize = 4;
 const VOCABULARY: u32 = 6;
@@ -293,6 +294,38 @@ fn a_window_gives_old_pages_back() {
         assert!(world.scheduler.held_pages() <= 4);
     }
     assert_eq!(world.generated[&0].len(), 100);
+}
+
+fn with_image(digest: u8, indivisible_images: bool) -> Job {
+    let images = vec![JobImage { id: 0, digest: [digest; 32], spans: vec![Span { start: 10, end: 18 }] }];
+    Job { images, indivisible_images, ..job(vec![1; 19], 1) }
+}
+
+#[test]
+fn a_prefix_is_shared_only_up_to_another_image_and_only_with_the_same_salt() {
+    let mut world = World::new(config(&[None], 200, 16));
+    let jobs = [
+        with_image(1, false),
+        with_image(2, false),
+        with_image(1, false),
+        Job { salt: [7; 32], ..with_image(1, false) },
+    ];
+    let hits = (0..).zip(jobs).map(|(id, job)| {
+        world.scheduler.add(id, job);
+        world.drain();
+        std::mem::take(&mut world.cached_tokens)
+    });
+    assert_eq!(hits.collect::<Vec<_>>(), [0, 8, 16, 0]);
+}
+
+#[test]
+fn no_chunk_or_prefix_hit_ends_inside_an_indivisible_image() {
+    let mut scheduler = Scheduler::new(config(&[None], 200, 8));
+    scheduler.add(0, with_image(1, true));
+    scheduler.add(1, with_image(1, true));
+    let rows = std::iter::from_fn(|| scheduler.schedule()).flat_map(|step| step.rows);
+    let chunks: Vec<_> = rows.map(|row| (row.sequence, row.position, row.tokens.len())).collect();
+    assert_eq!(chunks, [(0, 0, 8), (0, 8, 2), (0, 10, 8), (0, 18, 1), (1, 8, 2), (1, 10, 8), (1, 18, 1)]);
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! One sequence's page tables: a table for each cache group, all of the same length.
 
-use super::pages::{Digest, PageId, Pages};
+use super::pages::{PageId, Pages};
 use crate::proto::{self, CacheLayout};
+use crate::request::Digest;
 
 /// Stands for a page that has left its window. The shard never reads it.
 const GONE: PageId = 0;
@@ -30,8 +31,13 @@ pub struct Tables {
 
 impl Tables {
     /// Tables for the longest run of `digests` that can be continued: for which each group has all the pages
-    /// that the next token reads. They hold nothing until `claim`.
-    pub fn find_prefix(layout: &CacheLayout, digests: &[Digest], pool: &Pages) -> Self {
+    /// that the next token reads, and whose length in tokens `may_end` it. They hold nothing until `claim`.
+    pub fn find_prefix(
+        layout: &CacheLayout,
+        digests: &[Digest],
+        may_end: impl Fn(usize) -> bool,
+        pool: &Pages,
+    ) -> Self {
         let page_tokens = layout.page_tokens as usize;
         let empty =
             |window: Option<u32>| Table { window: window.map(|w| w as usize), pages: Vec::new(), first_held: 0 };
@@ -40,7 +46,7 @@ impl Tables {
         let mut length = 0;
         let mut cached_from = vec![0; tables.len()];
         for (index, &digest) in digests.iter().enumerate() {
-            let mut usable = true;
+            let mut usable = may_end((index + 1) * page_tokens);
             for (group, table) in tables.iter_mut().enumerate() {
                 let found = pool.find(&(digest, group));
                 table.pages.push(found.unwrap_or(GONE));

@@ -6,12 +6,12 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value, ValueKind};
 use minijinja::{Environment, ErrorKind};
 use regex::Regex;
+use serde_json::Value as Json;
 
 use super::python_json::tojson;
 use super::python_methods;
 use crate::error::Error;
 use crate::proto;
-use crate::request::Conversation;
 
 const NAME: &str = "chat template";
 /// Instructions for one rendering: far more than any conversation that fits a context takes.
@@ -39,20 +39,20 @@ impl ChatTemplate {
     }
 
     /// A final assistant message is continued rather than answered.
-    pub fn render(&self, conversation: &Conversation) -> Result<String, Error> {
+    pub fn render(&self, mut messages: Vec<Json>, given: &serde_json::Map<String, Json>) -> Result<String, Error> {
         let environment = self.environment.as_ref().map_err(|fault| Error::Template(fault.clone()))?;
-        let mut messages = conversation.messages.clone();
         let last = messages.last_mut().filter(|message| message["role"] == "assistant");
-        let continued = match last.and_then(|message| message.get_mut("content")) {
-            Some(serde_json::Value::String(content)) => {
-                *content += CONTINUE_HERE;
-                true
-            }
-            _ => false,
-        };
+        let text = last.and_then(|message| match message.get_mut("content")? {
+            Json::Array(parts) => parts.last_mut()?.get_mut("text"),
+            content => Some(content),
+        });
+        let continued = matches!(text, Some(Json::String(_)));
+        if let Some(Json::String(text)) = text {
+            *text += CONTINUE_HERE;
+        }
 
         let mut variables = BTreeMap::from([("tools", Value::from(())), ("documents", Value::from(()))]);
-        variables.extend(conversation.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
+        variables.extend(given.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
         variables.insert("messages", Serde(&messages).into());
         variables.entry("add_generation_prompt").or_insert((!continued).into());
         let rendered = environment.get_template(NAME).and_then(|template| template.render(variables));

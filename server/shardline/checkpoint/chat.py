@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,27 +20,30 @@ class Chat:
     templates: dict[str, str] = field(default_factory=dict)
     source: str | None = None
     end_of_turn_id: int | None = None
+    needs_parts: bool = False  # it shows a content only if that is a list of parts
+    image_sample: str = ""  # its text for a message with an image part
 
 
-def find_chat(tokenizer: PreTrainedTokenizerFast, folders: Sequence[Path], override: str | None) -> Chat:
-    source, found = ("--chat-template", _read_override(override)) if override else _find(folders)
+def find_chat(tokenizer: PreTrainedTokenizerFast, folders: Sequence[Path], override: str | None, vision: bool) -> Chat:
+    source, found = ("--chat-template", _read_override(override)) if override else _find(folders, vision)
     if not found:
         return Chat()
     templates = _by_name(found, source)
     try:
-        end_of_turn = _end_of_turn(tokenizer, templates.get("default", ""))
+        return _probe(tokenizer, Chat(templates, source))
     except TemplateSyntaxError as error:
         if override:
             raise Problem(
                 f"--chat-template is invalid at line {error.lineno}: {error.message}", "Correct it"
             ) from error
-        end_of_turn = None  # the router reports it, and still serves all but chat
-    return Chat(templates, source, end_of_turn)
+        return Chat(templates, source)  # the router reports it, and still serves all but chat
 
 
-def _find(folders: Sequence[Path]) -> tuple[str, Any]:
-    """In `AutoTokenizer`'s order, and then the file that only processors read."""
+def _find(folders: Sequence[Path], vision: bool) -> tuple[str, Any]:
+    """In `AutoTokenizer`'s order. The file that only processors read comes last, or for a vision model first."""
     for folder in folders:
+        if vision and (template := side_files.read_json(folder / "chat_template.json").get("chat_template")):
+            return "chat_template.json", template
         files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
         if (default := folder / "chat_template.jinja").exists():
             files["default"] = default
@@ -73,19 +76,23 @@ def _by_name(found: Any, source: str) -> dict[str, str]:
     return templates
 
 
-def _end_of_turn(tokenizer: PreTrainedTokenizerFast, template: str) -> int | None:
-    turns = [("user", "Hello"), ("assistant", _ANSWER)]
-    # A template for images wants its contents as parts.
-    for content in (lambda text: text, lambda text: [{"type": "text", "text": text}]):
-        messages: list[Any] = [{"role": role, "content": content(text)} for role, text in turns]
+def _probe(tokenizer: PreTrainedTokenizerFast, chat: Chat) -> Chat:
+    def render(question: Any, answer: Any) -> str:
+        messages: list[Any] = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         try:
-            rendered = str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
+            template = chat.templates.get("default", "")
+            return str(tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False))
         except TemplateSyntaxError:
             raise
         except Exception:  # a template may raise anything about a conversation that it dislikes
-            continue
-        if _ANSWER in rendered:
-            after = tokenizer.encode(rendered.rpartition(_ANSWER)[2].strip(), add_special_tokens=False)
-            first = next((id_ for id_ in after if str(tokenizer.decode([id_])).strip()), None)
-            return first if first in tokenizer.added_tokens_decoder else None
-    return None
+            return ""
+
+    plain = render("Hello", _ANSWER)
+    in_parts = render([{"type": "image"}, {"type": "text", "text": "Hello"}], [{"type": "text", "text": _ANSWER}])
+    end_of_turn = None
+    if rendered := next((text for text in (plain, in_parts) if _ANSWER in text), None):
+        after = tokenizer.encode(rendered.rpartition(_ANSWER)[2].strip(), add_special_tokens=False)
+        first = next((id_ for id_ in after if str(tokenizer.decode([id_])).strip()), None)
+        end_of_turn = first if first in tokenizer.added_tokens_decoder else None
+    needs_parts = _ANSWER not in plain and _ANSWER in in_parts
+    return replace(chat, end_of_turn_id=end_of_turn, needs_parts=needs_parts, image_sample=in_parts)

@@ -14,6 +14,8 @@ from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import Source
 from shardline.problem import Problem, describe, some
 
+_VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smolvlm")
+
 
 @dataclass(frozen=True)
 class Config:
@@ -25,6 +27,10 @@ class Config:
     remote_code: bool  # the model's class comes from the checkpoint
     context: Context | None
     rope_switch: rope.RopeSwitch | None
+
+    @property
+    def has_vision(self) -> bool:
+        return self.model_type in _VISION_TYPES
 
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:
@@ -57,11 +63,9 @@ def _check_is_model(source: Source, folder: Path) -> None:
     has_weights = any(file.startswith(("model", "pytorch_model")) for file in source.files)
     if "adapter_config.json" in source.files and not ("config.json" in source.files and has_weights):
         base = side_files.read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "BASE_MODEL"
-        merge = f"P.from_pretrained({source.name!r}).merge_and_unload().save_pretrained('merged')"
         raise Problem(
-            f"{source.name} is a LoRA adapter for {base}, not a whole model, and --lora-adapters is not supported",
-            f'Merge it with `python -c "from peft import AutoPeftModelForCausalLM as P; {merge}"`, '
-            f"then run `shardline --model-id merged --tokenizer {shlex.quote(str(base))}`",
+            f"{source.name} is a LoRA adapter for {base}, not a whole model",
+            f"Run `shardline --model-id {shlex.quote(str(base))} --lora-adapters {shlex.quote(source.name)}`",
         )
     if "config.json" in source.files:
         return

@@ -10,12 +10,14 @@ from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from shardline.checkpoint import mismatch
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.formats import StoredTensor
-from shardline.checkpoint.names import is_derived, unwrap
+from shardline.checkpoint.names import bare, is_derived, unwrap
+from shardline.checkpoint.spec import Shape
 from shardline.checkpoint.storage import Storage
 from shardline.problem import Problem, describe, some
 
@@ -47,6 +49,8 @@ class Foreign:
     model_class: type[PreTrainedModel]
     config: PreTrainedConfig
     tensors: dict[str, StoredTensor]
+    shapes: dict[str, Shape]  # of the class's own parameters, with matrices as [outputs, inputs]
+    transposed: set[str]  # the modules that store theirs the other way round, by bare name
     parameters: int
     hidden_size: int
     vocab_size: int
@@ -126,10 +130,20 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
         model_class=found,
         config=whole,
         tensors=tensors,
+        shapes=parameter_shapes(model),
+        transposed={bare(name) for name, module in model.named_modules() if isinstance(module, Conv1D)},
         parameters=sum(parameter.numel() for parameter in parameters.values()),
         hidden_size=parameters[f"{embedding}.weight"].shape[1],
         vocab_size=mismatch.served_vocabulary(stated, rows, tokenizer_size),
     )
+
+
+def parameter_shapes(model: torch.nn.Module) -> dict[str, Shape]:
+    shapes = {}
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            shapes[name] = tuple(parameter.shape)[:: -1 if isinstance(module, Conv1D) else 1]
+    return shapes
 
 
 def _instantiate(

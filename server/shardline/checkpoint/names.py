@@ -9,11 +9,13 @@ _INSERTED = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 # Put in front by DistributedDataParallel, DeepSpeed and peft.
 _WRAPPERS = re.compile(r"(module\.|base_model\.model\.)*")
 # transformers' own nesting, which depends on its version and on the class that was saved.
-_NESTING = re.compile(r"((model|language_model|transformer|decoder)\.)*")
+_NESTING = re.compile(r"((model|language_model|text_model|transformer|decoder)\.)*")
 _LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.(.+)")
 # Buffers that older versions of transformers saved, and that follow from the config.
 _DERIVED = re.compile(r"(^|\.)(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
-_VISION = ("vision_tower.", "multi_modal_projector.")
+_VISION = re.compile(
+    r"(vision_tower|vision_model|visual|multi_modal_projector|connector|layers\.\d+\.cross_attn\.(k_proj|v_proj|k_norm))\."
+)
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,18 @@ class Names:
     transposed: bool = False  # a block's matrices are stored as [inputs, outputs]
 
     def canonical(self, stored: str) -> str | None:
-        module, _, parameter = _bare(stored).rpartition(".")
+        if is_vision(stored):
+            return f"vision.{bare(stored)}"
+        # mllama's gates are parameters of the layer itself.
+        module, _, parameter = (bare(stored) + ".weight" * stored.endswith("_gate")).rpartition(".")
         if (layer := _LAYER.fullmatch(module)) and layer[2] in self.block:
             return f"text.layers.{layer[1]}.{self.block[layer[2]]}.{parameter}"
         return f"text.{self.outer[module]}.{parameter}" if module in self.outer else None
 
     def stored(self, canonical: str) -> str:
         """The name that a user would look for in the checkpoint, less its prefixes."""
+        if canonical.startswith("vision."):
+            return canonical.removeprefix("vision.")
         module, _, parameter = canonical.removeprefix("text.").rpartition(".")
         if layer := _LAYER.fullmatch(module):
             name = next(stored for stored, ours in self.block.items() if ours == layer[2])
@@ -50,8 +57,9 @@ def is_derived(stored: str) -> bool:
 
 
 def is_vision(stored: str) -> bool:
-    return _bare(stored).startswith(_VISION)
+    return _VISION.match(bare(stored)) is not None
 
 
-def _bare(stored: str) -> str:
-    return _NESTING.sub("", unwrap(stored), count=1)
+def bare(stored: str) -> str:
+    """Without any of the nesting that differs between layouts."""
+    return _NESTING.sub("", unwrap(stored), count=1).replace("vision_tower.vision_model.", "vision_tower.")

@@ -11,6 +11,7 @@ class CheckpointOptions:
     hub_cache: Path | None = None
     tokenizer: str | None = None
     tokenizer_config: Path | None = None
+    processor: str | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
     rope_scaling: str | None = None

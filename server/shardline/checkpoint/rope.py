@@ -84,9 +84,13 @@ def build(config: PreTrainedConfig, layer_type: str | None, head_size: int, part
         frequencies, scale = compute(0)
         if 2 * len(frequencies) > head_size:
             raise ValueError(f"{2 * len(frequencies)} rotated values do not fit a head of {head_size}")
+        sections = parameters.get("mrope_section", (16, 24, 24)) if config.model_type.endswith("_vl_text") else ()
+        axes = tuple(axis % 3 for axis, pairs in enumerate(sections) for _ in range(pairs))
+        if axes and len(axes) != len(frequencies):
+            raise ValueError(f"mrope_section {list(sections)} does not add up to {len(frequencies)}")
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Problem(f"The {kind} rope in config.json is not usable: {describe(error)}", "Correct it") from error
-    return Rope(lambda length: compute(length)[0], scale)
+    return Rope(lambda length: compute(length)[0], scale, axes)
 
 
 def _parameters(config: PreTrainedConfig) -> dict[str | None, dict[str, Any]]:

@@ -25,6 +25,8 @@ _TEXT = (
     "vocab.json",
     "vocab.txt",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",

@@ -15,6 +15,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 class Rope:
     frequencies: Callable[[int], NDArray[np.float32]]  # for a sequence length past the rope switch, or for 0
     scale: float
+    axes: tuple[int, ...] = ()  # M-RoPE: whether each pair turns with time (0), height (1) or width (2)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class LayerSpec:
     attention_scale: float
     rope: Rope | None = None
     window: int | None = None
+    cross: bool = False  # attends to images instead of earlier tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,8 @@ class ModelSpec:
 
     embed_size: int | None = None  # if set, projections lead to the hidden size and back
     embed_scale: float = 1
+    extra_embeddings: int = 0  # tokens that can be read but not written
+    embeds_images: bool = False
     learned_positions: int | None = None
     position_offset: int = 0
     attention_cap: float | None = None
@@ -90,7 +94,8 @@ class ModelSpec:
         if self.qk_norm:
             block |= dict.fromkeys(("attn.q_norm", "attn.k_norm"), (self.head_size,))
 
-        outer: dict[str, Shape] = dict.fromkeys(("embed", "head"), (self.vocab_size, embed))
+        outer: dict[str, Shape] = {"head": (self.vocab_size, embed)}
+        outer["embed"] = (self.vocab_size + self.extra_embeddings, embed)
         if self.embed_size:
             outer |= {"project_in": (hidden, embed), "project_out": (embed, hidden)}
         if self.learned_positions:
@@ -98,8 +103,14 @@ class ModelSpec:
         if self.final_norm:
             outer["norm"] = (hidden,)
 
+        # Keys and values of images are the vision tower's to make.
+        cross = {name: shape for name, shape in block.items() if not name.startswith("attn.")}
+        cross |= {"cross.q": (queries, hidden), "cross.o": (hidden, queries), "cross.q_norm": (self.head_size,)}
+        cross |= {"attn_gate": (1,), "mlp_gate": (1,)}
+
         shapes = {}
-        for prefix, modules in [("text", outer), *((f"text.layers.{i}", block) for i in range(len(self.layers)))]:
+        blocks = [(f"text.layers.{i}", cross if layer.cross else block) for i, layer in enumerate(self.layers)]
+        for prefix, modules in [("text", outer), *blocks]:
             for name, shape in modules.items():
                 shapes[f"{prefix}.{name}.weight"] = shape
                 biased = name in self.biased or name.partition(".")[0] in self.biased

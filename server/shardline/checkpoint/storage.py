@@ -39,13 +39,7 @@ class Storage:
 def open_storage(source: Source, headers_only: bool) -> Storage:
     files = _weight_files(source)
     folder = Path(source.name) if headers_only else source.fetch(files)
-    tensors = []
-    for name in files:
-        try:
-            with source.open(name) as file:
-                tensors += list_tensors(file, folder / name)
-        except OSError as error:
-            raise side_files.unreadable(folder / name, error) from error
+    tensors = [tensor for name in files for tensor in tensors_in(source, folder, name)]
 
     if empty := [tensor.name for tensor in tensors if tensor.count == 0]:
         raise Problem(
@@ -60,6 +54,14 @@ def open_storage(source: Source, headers_only: bool) -> Storage:
     dtype = counts.most_common(1)[0][0]
     where = files[0] if len(files) == 1 else f"{len(files)} {Path(files[0]).suffix} files"
     return Storage(tensors, f"{len(tensors)} tensors in {where}, {str(dtype).removeprefix('torch.')}", dtype)
+
+
+def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
+    try:
+        with source.open(name) as file:
+            return list_tensors(file, folder / name)
+    except OSError as error:
+        raise side_files.unreadable(folder / name, error) from error
 
 
 def _weight_files(source: Source) -> list[str]:

@@ -22,6 +22,7 @@ class Text:
     special_tokens: dict[str, str]
     eos_ids: list[int]
     chat: Chat
+    added_tokens: dict[int, str]
 
 
 def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text:
@@ -33,14 +34,15 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
         side_files.copy_text(options.tokenizer_config.expanduser(), folder / "tokenizer_config.json")
     tokenizer = _load(name, folder, config, options.trust_remote_code)
     special_tokens = {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    chat = find_chat(tokenizer, [folder, config.folder], options.chat_template)
+    chat = find_chat(tokenizer, [folder, config.folder], options.chat_template, config.has_vision)
 
     backend = tokenizer.backend_tokenizer
     # A trainer may have saved these switched on; `AutoTokenizer` switches them off for each call.
     backend.no_truncation()
     backend.no_padding()
     vocab_size = max(backend.get_vocab().values()) + 1
-    return Text(backend.to_str(), vocab_size, special_tokens, _eos_ids(config, tokenizer), chat)
+    added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
+    return Text(backend.to_str(), vocab_size, special_tokens, _eos_ids(config, tokenizer), chat, added)
 
 
 def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:

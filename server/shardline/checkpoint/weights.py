@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline.checkpoint import mismatch
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.names import Names, is_derived, is_vision
-from shardline.checkpoint.spec import ModelSpec
+from shardline.checkpoint.spec import ModelSpec, Shape
 from shardline.checkpoint.storage import Storage
 
 _EMBED, _HEAD, _HEAD_BIAS = "text.embed.weight", "text.head.weight", "text.head.bias"
@@ -40,18 +40,26 @@ class Weights:
         return Weights(self.tensors)
 
 
-def match_weights(spec: ModelSpec, names: Names, storage: Storage, tokenizer_size: int) -> tuple[ModelSpec, Weights]:
-    found, extra = _by_canonical_name(names, storage, spec.tensor_shapes())
+def match_weights(
+    spec: ModelSpec, names: Names, storage: Storage, tokenizer_size: int, tower: Mapping[str, Shape]
+) -> tuple[ModelSpec, Weights]:
+    """`tower` is what a vision tower expects. Without one, such tensors are passed over."""
+    found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower})
+    if not tower and (unused := [name for name in extra if is_vision(name)]):
+        logger.warning(f"config.json describes a text model, so {len(unused)} vision tensors are not loaded")
+        extra = [name for name in extra if not is_vision(name)]
     if spec.tied_head and _EMBED not in found and _HEAD in found:
         found[_EMBED] = found.pop(_HEAD)  # of two tensors that share memory, safetensors keeps either
     if _EMBED in found and found[_EMBED].shape:
-        vocab_size = mismatch.served_vocabulary(spec.vocab_size, found[_EMBED].shape[0], tokenizer_size)
+        vocab_size = mismatch.served_vocabulary(
+            spec.vocab_size, found[_EMBED].shape[0] - spec.extra_embeddings, tokenizer_size
+        )
         spec = replace(spec, vocab_size=vocab_size)
+    expected = {**spec.tensor_shapes(), **tower}
     for name in found.keys() & {_EMBED, _HEAD, _HEAD_BIAS}:
-        found[name] = _first_rows(found[name], spec.vocab_size)
+        found[name] = _first_rows(found[name], expected[name][0])
 
     has_twin = spec.tied_head and _HEAD in found and _HEAD_BIAS not in found
-    expected = spec.tensor_shapes()
     if spec.tied_head and _HEAD not in found:
         if _HEAD_BIAS in expected and _EMBED in found:
             found[_HEAD] = found[_EMBED]  # with a bias of its own, it is packed on its own
@@ -78,10 +86,8 @@ def _by_canonical_name(
         if name is not None and name in expected and name not in found:
             is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
             found[name] = _transposed(tensor) if is_transposed else tensor
-        elif not is_derived(tensor.name) and not is_vision(tensor.name):
+        elif not is_derived(tensor.name):
             extra.append(tensor.name)
-    if any(is_vision(tensor.name) for tensor in storage.tensors):
-        logger.warning("The checkpoint's vision tower is not loaded: only text is served")
     return found, extra
 
 

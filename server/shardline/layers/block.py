@@ -10,8 +10,8 @@ from shardline.ops.interface import AttentionSettings, Ops, Value, Weight
 class Attention(Generic[Weight]):
     def __init__(self, spec: ModelSpec, index: int, place: tuple[int, int], parameters: Parameters[Weight]) -> None:
         name, layer = f"text.layers.{index}.attn", spec.layers[index]
-        self._qkv = parameters.matrix(*(f"{name}.{part}" for part in spec.qkv_modules))
-        self._out = parameters.matrix(f"{name}.o")
+        self._qkv = parameters.product(*(f"{name}.{part}" for part in spec.qkv_modules))
+        self._out = parameters.product(f"{name}.o")
         self._settings = AttentionSettings(
             heads=spec.heads,
             scale=layer.attention_scale,
@@ -31,8 +31,8 @@ class Mlp(Generic[Weight]):
     def __init__(self, spec: ModelSpec, index: int, parameters: Parameters[Weight]) -> None:
         name = f"text.layers.{index}.mlp"
         self._spec = spec
-        self._up = parameters.matrix(*(f"{name}.{part}" for part in spec.up_modules))
-        self._down = parameters.matrix(f"{name}.down")
+        self._up = parameters.product(*(f"{name}.{part}" for part in spec.up_modules))
+        self._down = parameters.product(f"{name}.down")
 
     def __call__(self, ops: Ops[Value, Weight], x: Value) -> Value:
         return ops.linear(ops.activate(ops.linear(x, self._up), self._spec.activation, self._spec.gated), self._down)

@@ -16,11 +16,14 @@ class CacheGroups:
     @staticmethod
     def of(spec: ModelSpec) -> "CacheGroups":
         """All groups are as large as the rarest kind of layer, so that one pool of pages serves them all."""
-        slots = min(Counter(layer.window for layer in spec.layers).values())
+        slots = min(Counter(layer.window for layer in spec.layers if not layer.cross).values())
         groups: dict[tuple[int | None, int], int] = {}
         seen: Counter[int | None] = Counter()
         places = []
-        for layer in spec.layers:
+        for index, layer in enumerate(spec.layers):
+            if layer.cross:  # its slot is in an image's state, which is in no group
+                places.append((0, sum(earlier.cross for earlier in spec.layers[:index])))
+                continue
             number, slot = divmod(seen[layer.window], slots)
             places.append((groups.setdefault((layer.window, number), len(groups)), slot))
             seen[layer.window] += 1

@@ -1,13 +1,16 @@
-"""Loads a model's weights into a back end, by canonical name."""
+"""Loads a model's weights into a back end by canonical name, and so knows where an adapter's changes go."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Generic
 
 import torch
 from torch import Tensor
 
+from shardline.adapters.change import Change
 from shardline.checkpoint.spec import ModelSpec
 from shardline.checkpoint.weights import Weights
-from shardline.ops.interface import Backend, Norm, Weight
+from shardline.ops.interface import Adaptation, Backend, Norm, Weight
 
 
 class Parameters(Generic[Weight]):
@@ -15,32 +18,74 @@ class Parameters(Generic[Weight]):
         self._spec = spec
         self._weights = weights
         self._backend = backend
+        self._products: dict[str, tuple[Weight, int]] = {}  # with the module's first output
+        self._tables: dict[str, Weight] = {}
+        self._norms: dict[str, Norm] = {}
 
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self._weights.tensors
 
-    def matrix(self, *modules: str) -> Weight:
-        """The modules' outputs side by side, as one product."""
+    def product(self, *modules: str) -> Weight:
+        """The modules' outputs side by side."""
+        weight, column = self._pack(modules), 0
+        for module in modules:
+            self._products[module] = weight, column
+            column += self._weights.tensors[f"{module}.weight"].shape[0]
+        return weight
+
+    def optional_product(self, module: str) -> Weight | None:
+        return self.product(module) if self.has(module) else None
+
+    def table(self, module: str) -> Weight:
+        self._tables[module] = self._pack([module])
+        return self._tables[module]
+
+    def head(self) -> Weight:
+        if self.has("text.head"):
+            return self.product("text.head")
+        self._products["text.head"] = self._tables["text.embed"], 0
+        return self._tables["text.embed"]
+
+    def scalar(self, module: str) -> float:
+        return float(self._weights.read(f"{module}.weight"))
+
+    def norm(self, module: str) -> Norm:
+        self._norms[module] = self._as_norm(self._weights.read(f"{module}.weight"), self._read(module, "bias"))
+        return self._norms[module]
+
+    def optional_norm(self, module: str) -> Norm | None:
+        return self.norm(module) if self.has(module) else None
+
+    def adaptation(self, changes: Mapping[str, Change]) -> Adaptation[Weight]:
+        dtype, device = self._backend.dtype, self._backend.device
+        result: Adaptation[Weight] = Adaptation()
+        for module, change in changes.items():
+            base = partial(self._read, module)
+            if module in self._products:
+                weight, column = self._products[module]
+                result.products.setdefault(weight, []).append(change.delta(base, dtype, device, column))
+            elif module in self._tables:
+                result.tables[self._tables[module]] = change.merged(base)[0].to(device, dtype)
+            else:
+                result.norms[self._norms[module]] = self._as_norm(*change.merged(base))
+        return result
+
+    def _pack(self, modules: Sequence[str]) -> Weight:
         shapes = [self._weights.tensors[f"{module}.weight"].shape for module in modules]
-        biases = [bias for module in modules if (bias := self._bias(module)) is not None]
+        biases = [self._vector(bias) for module in modules if (bias := self._read(module, "bias")) is not None]
         return self._backend.pack(
             (self._weights.read(f"{module}.weight") for module in modules),
             (sum(shape[0] for shape in shapes), shapes[0][1]),
             torch.cat(biases) if biases else None,
         )
 
-    def optional_matrix(self, module: str) -> Weight | None:
-        return self.matrix(module) if self.has(module) else None
+    def _read(self, module: str, parameter: str) -> Tensor | None:
+        name = f"{module if self.has(module) else 'text.embed'}.{parameter}"  # only a tied head is absent
+        return self._weights.read(name) if name in self._weights.tensors else None
 
-    def norm(self, module: str) -> Norm:
-        weight = self._vector(f"{module}.weight") + self._spec.norm_offset
-        return Norm(weight, self._bias(module), self._spec.norm_eps, self._spec.norm == "layer")
+    def _as_norm(self, weight: Tensor, bias: Tensor | None) -> Norm:
+        spec, bias = self._spec, None if bias is None else self._vector(bias)
+        return Norm(self._vector(weight) + spec.norm_offset, bias, spec.norm_eps, spec.norm == "layer")
 
-    def optional_norm(self, module: str) -> Norm | None:
-        return self.norm(module) if self.has(module) else None
-
-    def _bias(self, module: str) -> Tensor | None:
-        return self._vector(f"{module}.bias") if f"{module}.bias" in self._weights.tensors else None
-
-    def _vector(self, name: str) -> Tensor:
-        return self._weights.read(name).to(self._backend.device, torch.float32, copy=True).contiguous()
+    def _vector(self, values: Tensor) -> Tensor:
+        return values.to(self._backend.device, torch.float32, copy=True).contiguous()

@@ -1,15 +1,25 @@
 """The one native decoder. What differs between families is data in its spec."""
 
-from typing import Generic
+from collections.abc import Mapping
+from typing import Any, Generic
 
-from shardline.checkpoint.spec import ModelSpec
+from shardline.adapters.change import Change
+from shardline.adapters.saved import Targets
+from shardline.checkpoint.names import Names
+from shardline.checkpoint.spec import ModelSpec, Shape
 from shardline.checkpoint.weights import Weights
 from shardline.layers.block import Block
 from shardline.layers.cache_groups import CacheGroups
+from shardline.layers.cross_block import CrossBlock
 from shardline.layers.parameters import Parameters
 from shardline.models.interface import CacheNeeds
 from shardline.ops.batch import Limits
 from shardline.ops.interface import Backend, Forward, Ops, Value, Weight
+
+
+def targets(spec: ModelSpec, names: Names, tower: Mapping[str, Shape]) -> Targets:
+    shapes = {name: shape for name, shape in spec.tensor_shapes().items() if not name.endswith("_gate.weight")}
+    return Targets(names.canonical, {**shapes, **tower}, lambda module: names.transposed and ".layers." in module)
 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
@@ -24,13 +34,20 @@ class Decoder(Generic[Weight]):
         self._spec = spec
         self._backend = backend
         self._groups = CacheGroups.of(spec)
-        self._embed = parameters.matrix("text.embed")
-        self._head = parameters.matrix("text.head") if parameters.has("text.head") else self._embed
-        self._positions = parameters.optional_matrix("text.positions")
-        self._project_in = parameters.optional_matrix("text.project_in")
-        self._blocks = [Block(spec, index, place, parameters) for index, place in enumerate(self._groups.places)]
+        self._parameters = parameters
+        self._embed = parameters.table("text.embed")
+        self._head = parameters.head()
+        self._positions = parameters.table("text.positions") if spec.learned_positions else None
+        self._project_in = parameters.optional_product("text.project_in")
+        self._blocks: list[Block[Weight] | CrossBlock[Weight]] = [
+            (CrossBlock if spec.layers[index].cross else Block)(spec, index, place, parameters)
+            for index, place in enumerate(self._groups.places)
+        ]
         self._norm = parameters.optional_norm("text.norm")
-        self._project_out = parameters.optional_matrix("text.project_out")
+        self._project_out = parameters.optional_product("text.project_out")
+
+    def adapter(self, changes: Mapping[str, Change]) -> Any:
+        return self._backend.adapter(self._parameters.adaptation(changes))
 
     def compile(self, pages: int, limits: Limits) -> Forward:
         if limits.length > (self._spec.learned_positions or limits.length):
@@ -41,6 +58,8 @@ class Decoder(Generic[Weight]):
         spec = self._spec
         turns = {rope: ops.turns(rope.frequencies, rope.scale) for rope in spec.ropes}
         x = ops.embed_tokens(self._embed, spec.embed_scale)
+        if spec.embeds_images:
+            x = ops.embed_images(x)
         if self._project_in is not None:
             x = ops.linear(x, self._project_in)
         if self._positions is not None:

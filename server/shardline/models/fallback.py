@@ -2,7 +2,8 @@
 
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from shardline.adapters.change import Change
+from shardline.adapters.patch import Patch, Patchable
+from shardline.adapters.saved import Targets
 from shardline.checkpoint.foreign import Foreign
+from shardline.checkpoint.names import bare
 from shardline.models.bridge import Bridge
 from shardline.models.interface import CacheNeeds
 from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
@@ -20,6 +25,11 @@ from shardline.problem import Problem, describe
 _PROBE_TOKENS = 12
 # The share of the logits' spread by which the two ways of running the probe may differ.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
+
+
+def targets(checkpoint: Foreign) -> Targets:
+    shapes = {bare(name): shape for name, shape in checkpoint.shapes.items()}
+    return Targets(bare, shapes, lambda module: module in checkpoint.transposed)
 
 
 def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
@@ -40,6 +50,7 @@ def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
 class Fallback:
     def __init__(self, checkpoint: Foreign, dtype: torch.dtype, device: torch.device) -> None:
         self._model = checkpoint.load(dtype, device).eval().requires_grad_(False)
+        self._patchable = Patchable({bare(name): module for name, module in self._model.named_modules()})
         self._vocab_size = checkpoint.vocab_size
         self._device = device
         tokens = [(7 + 13 * index) % self._vocab_size for index in range(_PROBE_TOKENS)]
@@ -59,9 +70,18 @@ class Fallback:
         self._bridge.reset_cache(pages)
         return self._forward
 
+    def adapter(self, changes: Mapping[str, Change]) -> Patch:
+        return self._patchable.patch(changes)
+
     def _forward(self, batch: Batch) -> Tensor:
-        self._bridge.begin(batch)
-        return self._logits(batch.tokens, batch.positions, batch.logit_tokens)
+        """A pass for each adapter. Rows that share pages share their adapter, so the order is free."""
+        logits = torch.empty(len(batch.logit_tokens), self._vocab_size, device=self._device)
+        for patch in dict.fromkeys(row.adapter for row in batch.rows):
+            part, places = _part(batch, [row for row in batch.rows if row.adapter is patch])
+            self._bridge.begin(part)
+            with patch.applied() if patch else nullcontext():
+                logits[places] = self._logits(part.tokens, part.positions, part.logit_tokens)
+        return logits
 
     def _logits(self, tokens: Sequence[int], positions: Sequence[int], wanted: Sequence[int]) -> Tensor:
         as_tensor = partial(torch.tensor, dtype=torch.long, device=self._device)
@@ -89,3 +109,16 @@ class Fallback:
         # The median, since rounding may send a token to another expert.
         if (error := float(errors.median())) > tolerance:
             raise ValueError(f"a probe's logits differ from transformers' own by {error:.1%}")
+
+
+def _part(batch: Batch, rows: Sequence[Row]) -> tuple[Batch, list[int]]:
+    """Those rows as a batch, and where their logits belong among the whole one's."""
+    kept = {old: new for new, old in enumerate(i for row in rows for i in range(row.first, row.first + row.size))}
+    places = [place for place, token in enumerate(batch.logit_tokens) if token in kept]
+    part = Batch(
+        rows=[row._replace(first=kept[row.first]) for row in rows],
+        tokens=[batch.tokens[index] for index in kept],
+        positions=[batch.positions[index] for index in kept],
+        logit_tokens=[kept[batch.logit_tokens[place]] for place in places],
+    )
+    return part, places

@@ -1,8 +1,10 @@
 """What the shard needs of a model, whichever implementation runs it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from shardline.adapters.change import Change
 from shardline.ops.batch import Limits
 from shardline.ops.interface import Forward
 
@@ -17,3 +19,6 @@ class Model(Protocol):
     cache: CacheNeeds
 
     def compile(self, pages: int, limits: Limits) -> Forward: ...
+
+    def adapter(self, changes: Mapping[str, Change]) -> Any:
+        """What `Row.adapter` takes. Called after `compile`, while steps run."""

@@ -1,17 +1,44 @@
 """One step's tokens, as arrays."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 PAGE_TOKENS = 32
 
 # The radians by which each pair of a head turns per position, given a row's `rope_length`.
 Frequencies = Callable[[int], NDArray[np.float32]]
+
+
+class View(NamedTuple):
+    """The leading keys of an image's state, which the back end made."""
+
+    state: Any
+    keys: int
+
+
+class Gaze(NamedTuple):
+    """What the positions from `start` on attend to in cross-attention layers, until the next gaze."""
+
+    start: int
+    views: Sequence[View]
+    settled: bool  # an image has come; before that, the layers' feed-forward halves are off
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a sequence's images change for one of its rows."""
+
+    embeddings: Sequence[tuple[int, Tensor]] = ()  # from that token of the row on, [tokens, hidden]
+    rope_positions: NDArray[np.float32] | None = None  # [tokens, pairs]
+    both_ways: Sequence[range] = ()  # positions that all see each other; each lies within the row
+    gazes: Sequence[Gaze] = ()
 
 
 class Row(NamedTuple):
@@ -22,6 +49,16 @@ class Row(NamedTuple):
     position: int  # of its first token in the sequence
     tables: Sequence["array[int]"]  # for each cache group, the page of every PAGE_TOKENS positions
     rope_length: int = 0
+    adapter: Any = None  # as the model prepared it
+    sight: Sight | None = None
+
+    def gazes(self) -> Iterator[tuple[slice, Gaze]]:
+        """With the batch's tokens that have each."""
+        gazes = self.sight.gazes if self.sight else ()
+        bounds = [min(max(gaze.start - self.position, 0), self.size) + self.first for gaze in gazes]
+        for start, end, gaze in zip(bounds, [*bounds[1:], self.first + self.size], gazes, strict=False):
+            if start < end:
+                yield slice(start, end), gaze
 
 
 @dataclass(frozen=True)
@@ -29,17 +66,28 @@ class Batch:
     rows: Sequence[Row]
     tokens: Sequence[int]
     positions: Sequence[int]
-    logit_tokens: Sequence[int]  # indices of the tokens whose logits are wanted
+    logit_tokens: Sequence[int]  # indices of the tokens whose logits are wanted, in order
 
     def angles(self, frequencies: Frequencies) -> NDArray[np.float32]:
         """[tokens, pairs], rounded as transformers rounds them."""
         positions = np.array(self.positions, np.float32)[:, None]
         angles = positions * frequencies(0)
         for row in self.rows:
-            if row.rope_length:
+            own = row.sight.rope_positions if row.sight else None
+            if row.rope_length or own is not None:
                 tokens = slice(row.first, row.first + row.size)
-                angles[tokens] = positions[tokens] * frequencies(row.rope_length)
+                angles[tokens] = (positions[tokens] if own is None else own) * frequencies(row.rope_length)
         return angles
+
+    def adapted(self, logits: bool) -> Iterator[tuple[int, int, Any]]:
+        """Start, end and adapter of each run of tokens that has one: among all tokens, or among those with logits."""
+        for row in self.rows:
+            start, end = row.first, row.first + row.size
+            if row.adapter is not None:
+                if logits:
+                    start, end = bisect_left(self.logit_tokens, start), bisect_left(self.logit_tokens, end)
+                if start < end:
+                    yield start, end, row.adapter
 
 
 @dataclass(frozen=True)

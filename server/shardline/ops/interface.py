@@ -1,8 +1,8 @@
 """What a back end provides. `Value` is its activations, [tokens, width]; `Weight` is its matrices."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Forward = Callable[[Batch], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Norm:
     weight: Tensor  # float32, as is the bias
     bias: Tensor | None
@@ -45,6 +45,36 @@ class AttentionSettings:
     key_norm: Norm | None
     group: int  # which of a row's page tables
     slot: int  # which part of each page
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A change to some outputs of a product: `keep * outputs + x @ down.T @ up.T + shift`."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor | None  # [outputs, rank]; without it, `down` leads straight to the outputs
+    keep: Tensor | None = None  # [outputs], float32, as is `shift`
+    shift: Tensor | None = None
+    column: int = 0  # of the first output
+
+    @property
+    def width(self) -> int:
+        return len(self.down if self.up is None else self.up)
+
+    def apply(self, x: Tensor, outputs: Tensor) -> Tensor:
+        change = x.to(self.down.dtype) @ self.down.T
+        change = (change if self.up is None else change @ self.up.T).float()
+        changed = change + (outputs if self.keep is None else outputs * self.keep)
+        return (changed if self.shift is None else changed + self.shift).to(outputs.dtype)
+
+
+@dataclass(frozen=True)
+class Adaptation(Generic[Weight]):
+    """What one adapter changes, on the back end's device and in its dtype."""
+
+    products: dict[Weight, list[Delta]] = field(default_factory=dict)
+    tables: dict[Weight, Tensor] = field(default_factory=dict)
+    norms: dict[Norm, Norm] = field(default_factory=dict)
 
 
 class Draw(NamedTuple):
@@ -79,6 +109,15 @@ class Ops(Protocol[Value, Weight_contra]):
     def attention(self, qkv: Value, turns: Value | None, settings: AttentionSettings) -> Value:
         """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally."""
 
+    def embed_images(self, x: Value) -> Value:
+        """Puts each row's image embeddings in place of its tokens'."""
+
+    def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
+        """Attends to what each token's gaze views. The result for a token without one is arbitrary."""
+
+    def add_where_gazing(self, x: Value, y: Value, scale: float, settled: bool) -> Value:
+        """`x + scale * y` for the tokens that have a gaze, or a `settled` one; `x` for the others."""
+
     def logit_tokens(self, x: Value) -> Value:
         """Keeps the tokens whose logits are wanted."""
 
@@ -98,6 +137,12 @@ class Backend(Protocol[Weight]):
         self, forward: Callable[[Ops[Any, Weight]], Any], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
         """Allocates the cache, without touching it."""
+
+    def adapter(self, adaptation: Adaptation[Weight]) -> Any:
+        """What `Row.adapter` takes. Like `image_state`, it is called after `compile`, while steps run."""
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Any:
+        """What `View.state` takes, from [slots, tokens, kv heads, head size] each."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         """Each row's token and its logprob, which is NaN if the logits are not finite.

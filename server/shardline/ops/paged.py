@@ -45,7 +45,10 @@ class PagedAttention:
             first_keys = reach.first_keys(queries)
             keys = torch.arange(int(first_keys[0]), row.position + row.size)
             places = torch.tensor(row.tables[group])[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
-            visible = (keys >= first_keys[:, None]) & (keys <= queries[:, None])
+            last_keys = queries.clone()
+            for span in row.sight.both_ways if row.sight else ():
+                last_keys[span.start - row.position : span.stop - row.position] = span[-1]
+            visible = (keys >= first_keys[:, None]) & (keys <= last_keys[:, None])
             self._rows.append(_RowPlan(slice(row.first, row.first + row.size), places.to(device), visible.to(device)))
         self._new_places = torch.cat([row.places[-len(row.visible) :] for row in self._rows])
 

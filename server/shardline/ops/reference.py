@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.ops.batch import PAGE_TOKENS, Batch, Frequencies, Limits
-from shardline.ops.interface import Activation, AttentionSettings, CacheShape, Draw, Forward, Norm, Ops
+from shardline.ops.interface import Activation, Adaptation, AttentionSettings, CacheShape, Draw, Forward, Norm, Ops
 from shardline.ops.paged import LayerCache, PagedAttention, Reach
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -20,7 +20,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     weight: Tensor
     bias: Tensor | None
@@ -52,6 +52,12 @@ class ReferenceBackend:
         slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
         return lambda batch: forward(_StepOps(batch, slots, self.device))
 
+    def adapter(self, adaptation: Adaptation[Matrix]) -> Adaptation[Matrix]:
+        return adaptation
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+        return torch.stack([keys, values], 1).to(self.device, self.dtype)
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         tokens = [_draw(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
         return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
@@ -65,25 +71,33 @@ class _StepOps:
         self._slots = slots
         self._device = device
         self._plans: dict[int, PagedAttention] = {}
+        self._adapted = list(batch.adapted(logits=False))
 
     def embed_tokens(self, table: Matrix, scale: float) -> Tensor:
-        return table.weight[list(self._batch.tokens)].float() * scale
+        return self._look_up(table, list(self._batch.tokens)) * scale
 
     def embed_positions(self, table: Matrix, offset: int) -> Tensor:
-        return table.weight[offset:][list(self._batch.positions)].float()
+        return self._look_up(table, [position + offset for position in self._batch.positions])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
         product = functional.linear(x.to(weight.weight.dtype), weight.weight).float()
-        return product if weight.bias is None else product + weight.bias
+        if weight.bias is not None:
+            product += weight.bias
+        for start, end, adapter in self._adapted:
+            for delta in adapter.products.get(weight, ()):
+                outputs = product[start:end, delta.column : delta.column + delta.width]
+                outputs[:] = delta.apply(x[start:end], outputs)
+        return product
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        if norm.centered:
-            x = x - x.mean(-1, keepdim=True)
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
-        return x if norm.bias is None else x + norm.bias
+        normed = _normalize(x, norm)
+        for start, end, adapter in self._adapted:
+            if norm in adapter.norms:
+                normed[start:end] = _normalize(x[start:end], adapter.norms[norm])
+        return normed
 
     def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
         if not gated:
@@ -108,8 +122,40 @@ class _StepOps:
             self._plans[settings.group] = PagedAttention(self._batch, settings.group, reach, self._device)
         return self._plans[settings.group].run(query, key, value, cache, settings.scale, settings.soft_cap).flatten(1)
 
+    def embed_images(self, x: Tensor) -> Tensor:
+        x = x.clone()
+        for row in self._batch.rows:
+            for token, embeddings in row.sight.embeddings if row.sight else ():
+                x[row.first + token :][: len(embeddings)] = embeddings
+        return x
+
+    def cross_attention(self, queries: Tensor, cache: CacheShape, settings: AttentionSettings) -> Tensor:
+        heads = self._prepare(queries.unflatten(-1, (-1, cache.head_size)), settings.query_norm, None)
+        result = torch.zeros_like(heads)
+        for tokens, gaze in (pair for row in self._batch.rows for pair in row.gazes()):
+            seen = torch.cat([view.state[settings.slot, :, : view.keys] for view in gaze.views], 1)
+            q, k, v = (x.float().transpose(0, 1)[None] for x in (heads[tokens], *seen))
+            attended = functional.scaled_dot_product_attention(q, k, v, scale=settings.scale, enable_gqa=True)
+            result[tokens] = attended[0].transpose(0, 1)
+        return result.flatten(1)
+
+    def add_where_gazing(self, x: Tensor, y: Tensor, scale: float, settled: bool) -> Tensor:
+        x = x.clone()
+        for tokens, gaze in (pair for row in self._batch.rows for pair in row.gazes()):
+            if gaze.settled or not settled:
+                x[tokens] += scale * y[tokens]
+        return x
+
     def logit_tokens(self, x: Tensor) -> Tensor:
+        self._adapted = list(self._batch.adapted(logits=True))
         return x[list(self._batch.logit_tokens)]
+
+    def _look_up(self, table: Matrix, ids: list[int]) -> Tensor:
+        rows = table.weight[ids].float()
+        for start, end, adapter in self._adapted:
+            if table in adapter.tables:
+                rows[start:end] = adapter.tables[table][ids[start:end]]
+        return rows
 
     def _prepare(self, heads: Tensor, norm: Norm | None, turns: Tensor | None) -> Tensor:
         if norm is not None:
@@ -119,6 +165,13 @@ class _StepOps:
         cos, sin = turns[:, None].chunk(2, -1)
         first, second = heads[..., : turns.shape[-1]].chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., turns.shape[-1] :]], -1)
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
 
 
 def _draw(scores: Tensor, draw: Draw) -> int:

@@ -7,26 +7,30 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("headers_only", "max_rows", "prefill_tokens")
+    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters")
     HEADERS_ONLY_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     headers_only: bool
     max_rows: int
     prefill_tokens: int
-    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[AdapterSource]
+    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("problems", "model", "text", "cache")
+    __slots__ = ("problems", "model", "text", "cache", "adapters")
     PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     model: Model
     text: Text
     cache: CacheLayout
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[AdapterInfo]
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("cause", "remedy")
@@ -37,7 +41,7 @@ class Problem(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag")
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +56,7 @@ class Model(_message.Message):
     ROPE_SWITCH_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
+    VISION_FIELD_NUMBER: _ClassVar[int]
     family: str
     implementation: str
     layout: str
@@ -66,7 +71,114 @@ class Model(_message.Message):
     rope_switch: RopeSwitch
     prefill_tokens: int
     pipeline_tag: str
-    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ...) -> None: ...
+    vision: Vision
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ...) -> None: ...
+
+class Vision(_message.Message):
+    __slots__ = ("fault", "processor_source", "markup", "placeholder", "token_id", "indivisible_tokens", "seen_by_all", "template_takes_parts", "template_needs_parts")
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    PROCESSOR_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MARKUP_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    INDIVISIBLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SEEN_BY_ALL_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_TAKES_PARTS_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATE_NEEDS_PARTS_FIELD_NUMBER: _ClassVar[int]
+    fault: str
+    processor_source: str
+    markup: str
+    placeholder: str
+    token_id: int
+    indivisible_tokens: int
+    seen_by_all: bool
+    template_takes_parts: bool
+    template_needs_parts: bool
+    def __init__(self, fault: _Optional[str] = ..., processor_source: _Optional[str] = ..., markup: _Optional[str] = ..., placeholder: _Optional[str] = ..., token_id: _Optional[int] = ..., indivisible_tokens: _Optional[int] = ..., seen_by_all: _Optional[bool] = ..., template_takes_parts: _Optional[bool] = ..., template_needs_parts: _Optional[bool] = ...) -> None: ...
+
+class AdapterSource(_message.Message):
+    __slots__ = ("path", "revision")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    revision: str
+    def __init__(self, path: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
+class AdapterInfo(_message.Message):
+    __slots__ = ("problem", "bytes", "changes_images")
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    problem: Problem
+    bytes: int
+    changes_images: bool
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., bytes: _Optional[int] = ..., changes_images: _Optional[bool] = ...) -> None: ...
+
+class LoadAdapterRequest(_message.Message):
+    __slots__ = ("id", "source")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    source: AdapterSource
+    def __init__(self, id: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ...) -> None: ...
+
+class Loaded(_message.Message):
+    __slots__ = ("problem", "digest")
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    problem: Problem
+    digest: bytes
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class FetchImageRequest(_message.Message):
+    __slots__ = ("url", "allow_private", "max_bytes")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    allow_private: bool
+    max_bytes: int
+    def __init__(self, url: _Optional[str] = ..., allow_private: _Optional[bool] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+
+class FetchedImage(_message.Message):
+    __slots__ = ("problem", "data")
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    problem: Problem
+    data: bytes
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "digest", "max_pixels")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    digest: bytes
+    max_pixels: int
+    def __init__(self, data: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., max_pixels: _Optional[int] = ...) -> None: ...
+
+class ImageInfo(_message.Message):
+    __slots__ = ("problem", "expansion", "tokens", "bytes")
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    EXPANSION_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    problem: Problem
+    expansion: str
+    tokens: int
+    bytes: int
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., expansion: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class EncodeImageRequest(_message.Message):
+    __slots__ = ("id", "image", "adapter")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    image: Image
+    adapter: int
+    def __init__(self, id: _Optional[int] = ..., image: _Optional[_Union[Image, _Mapping]] = ..., adapter: _Optional[int] = ...) -> None: ...
 
 class Context(_message.Message):
     __slots__ = ("length", "source", "limit")
@@ -155,12 +267,14 @@ class WarmupResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("rows", "finished")
+    __slots__ = ("rows", "finished", "dropped")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     finished: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ...) -> None: ...
+    dropped: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Row(_message.Message):
     __slots__ = ("sequence", "start", "position", "tokens", "pages", "sample")
@@ -185,16 +299,36 @@ class Pages(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("sampling", "history", "prompt_length", "rope_length")
+    __slots__ = ("sampling", "history", "prompt_length", "rope_length", "adapter", "images")
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     ROPE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     sampling: Sampling
     history: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
     rope_length: int
-    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ...) -> None: ...
+    adapter: int
+    images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
+    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
+
+class PlacedImage(_message.Message):
+    __slots__ = ("id", "spans")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, id: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("start", "end")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("repetition_penalty", "frequency_penalty", "presence_penalty", "temperature", "top_k", "top_p", "typical_p", "seed", "top_n")

@@ -1,4 +1,4 @@
-//! Causal attention over the paged cache, the same for prefill and decode.
+//! Attention over the paged cache, the same for prefill and decode.
 //!
 //! Keys are folded into a running softmax in blocks at absolute positions, left to right. A key that a query
 //! cannot see adds exactly zero. So a query's result is the same in whatever tile or chunk it comes.
@@ -6,8 +6,8 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::cache::{Paged, Span};
-use super::{Kernel, Matrix, norm::NormWeights, rope::prepare_head};
+use super::cache::{HeadPages, Paged, Span};
+use super::{Kernel, Matrix, norm::NormWeights};
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::Worker;
 use crate::tile::{Prefetch, Tile, tiles, with_height};
@@ -34,6 +34,9 @@ struct Queries<'a> {
     op: &'a Attend,
     span: &'a Span,
     kv_head: usize,
+    /// The keys being folded in, and, if not zero, the position that all queries see them up to.
+    pages: HeadPages,
+    end: usize,
     group: usize,
     count: usize,
     /// Scaled so that scores are in powers of two.
@@ -47,24 +50,91 @@ struct Queries<'a> {
     weights: &'a mut [f32],
 }
 
-impl Queries<'_> {
+impl<'a> Queries<'a> {
+    #[inline(always)]
+    unsafe fn new<A: Arithmetic>(op: &'a Attend, task: usize, worker: &'a mut Worker) -> Self {
+        let paged = &op.paged;
+        let (span, kv_head) = paged.task(task);
+        let (depth, group) = (padded(paged.head_size), paged.heads / paged.kv_heads);
+        let (count, block) = (span.tokens as usize * group, A::Vector::TILE_ROWS * BLOCK_KEYS);
+        let [head, staged, peaks, totals, sums, scores, weights] = worker.scratch([
+            paged.head_size,
+            count * depth,
+            count,
+            count * A::Vector::LANES,
+            count * depth,
+            block,
+            block,
+        ]);
+        // Finite, so that a block with no visible key subtracts no infinity from another.
+        peaks.fill(f32::MIN);
+        totals.fill(0.0);
+        sums.fill(0.0);
+        let pages = paged.pages_at(std::ptr::null_mut(), kv_head);
+        let queries =
+            Self { op, span, kv_head, pages, end: 0, group, count, staged, peaks, totals, sums, scores, weights };
+        for query in 0..count {
+            let (row, number) = queries.row_and_head(query);
+            paged.prepare::<A>(row, number, op.query_norm, head);
+            for value in head.iter_mut() {
+                *value *= op.scale * LOG2_E;
+            }
+            A::stage_row(queries.staged.as_mut_ptr().add(query * A::LINE), count * A::LINE, head);
+        }
+        queries
+    }
+
+    #[inline(always)]
+    fn row_and_head(&self, query: usize) -> (usize, usize) {
+        (self.span.row as usize + query / self.group, self.kv_head * self.group + query % self.group)
+    }
+
+    /// Folds in all that the queries see of `pages`.
+    #[inline(always)]
+    unsafe fn attend<A: Arithmetic>(&mut self, pages: HeadPages, end: usize) {
+        (self.pages, self.end) = (pages, end);
+        let first_block = self.visible(0).start / BLOCK_KEYS * BLOCK_KEYS;
+        for block in (first_block..self.visible(self.count - 1).end).step_by(BLOCK_KEYS) {
+            for tile in tiles::<A>(0..self.count) {
+                let start = block.max(self.visible(tile.start).start / A::WIDTH * A::WIDTH);
+                let end = (block + BLOCK_KEYS).min(self.visible(tile.end - 1).end.next_multiple_of(A::WIDTH));
+                if start < end {
+                    with_height!(A, ROWS = tile.len(), self.fold::<A, ROWS>(tile.start, start..end));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<A: Arithmetic>(self) {
+        let size = self.op.paged.head_size;
+        for query in 0..self.count {
+            let (row, number) = self.row_and_head(query);
+            let scale = A::Vector::load(self.totals.as_ptr().add(query * A::Vector::LANES)).lane_sum().recip();
+            let out = std::slice::from_raw_parts_mut(self.op.out.start(row).add(number * size), size);
+            for (out, sum) in out.iter_mut().zip(&self.sums[query * padded(size)..]) {
+                *out = sum * scale;
+            }
+        }
+    }
+
     #[inline(always)]
     fn visible(&self, query: usize) -> Range<usize> {
-        let end = self.span.position as usize + query / self.group + 1;
-        end.saturating_sub(self.op.window)..end
+        let after = self.span.position as usize + query / self.group + 1;
+        after.saturating_sub(self.op.window)..if self.end > 0 { self.end } else { after }
     }
 
     /// Folds `keys`, whole slabs of one block, into the `ROWS` queries from `first` on.
     #[inline(always)]
     unsafe fn fold<A: Arithmetic, const ROWS: usize>(&mut self, first: usize, keys: Range<usize>) {
-        let (paged, span, kv_head) = (&self.op.paged, self.span, self.kv_head);
+        let (paged, pages) = (&self.op.paged, self.pages);
         let depth = padded(paged.head_size);
-        let last_key = (span.position + span.tokens) as usize - 1;
+        let last_key = self.visible(self.count - 1).end - 1;
 
         let queries = self.staged.as_ptr().add(first * A::LINE);
         for key in keys.clone().step_by(A::WIDTH) {
-            let slab = paged.keys::<A>(span, kv_head, key);
-            let ahead = Prefetch::new::<A>(paged.keys::<A>(span, kv_head, last_key.min(key + 2 * A::WIDTH)), 1);
+            let slab = pages.keys::<A>(key);
+            let ahead = Prefetch::new::<A>(pages.keys::<A>(last_key.min(key + 2 * A::WIDTH)), 1);
             let mut tile = Tile::<A, ROWS>::zero();
             tile.accumulate(queries, self.count * A::LINE, slab, depth / A::WIDTH, ahead);
             tile.store(self.scores.as_mut_ptr().add(key - keys.start), BLOCK_KEYS);
@@ -79,8 +149,8 @@ impl Queries<'_> {
             let sums = self.sums.as_mut_ptr().add(first * depth + column);
             let mut tile = Tile::<A, ROWS>::load(sums, depth, &shrinks);
             for (line, key) in keys.clone().step_by(A::WIDTH).enumerate() {
-                let panel = paged.values::<A>(span, kv_head, key).add(column * A::WIDTH);
-                let ahead = paged.values::<A>(span, kv_head, last_key.min(key + 2 * A::WIDTH)).add(column * A::WIDTH);
+                let panel = pages.values::<A>(key).add(column * A::WIDTH);
+                let ahead = pages.values::<A>(last_key.min(key + 2 * A::WIDTH)).add(column * A::WIDTH);
                 let weights = self.weights.as_ptr().add(line * ROWS * A::LINE);
                 tile.accumulate(weights, 0, panel, 1, Prefetch::new::<A>(ahead, 1));
             }
@@ -128,49 +198,41 @@ impl Kernel for Attend {
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let paged = &self.paged;
-        let (span, kv_head) = paged.task(task);
-        let (size, depth, lanes) = (paged.head_size, padded(paged.head_size), A::Vector::LANES);
-        let group = paged.heads / paged.kv_heads;
-        let count = span.tokens as usize * group;
-        let row_and_head = |query: usize| (span.row as usize + query / group, kv_head * group + query % group);
+        let mut queries = Queries::new::<A>(self, task, worker);
+        queries.attend::<A>(self.paged.pages_of(queries.span, queries.kv_head), queries.span.end as usize);
+        queries.finish::<A>();
+    }
+}
 
-        let block = A::Vector::TILE_ROWS * BLOCK_KEYS;
-        let [head, staged, peaks, totals, sums, scores, weights] =
-            worker.scratch([size, count * depth, count, count * lanes, count * depth, block, block]);
-        for query in 0..count {
-            let (row, number) = row_and_head(query);
-            prepare_head::<A::Vector>(paged.head(row, number), self.query_norm, paged.turns.row(row), head);
-            for value in head.iter_mut() {
-                *value *= self.scale * LOG2_E;
-            }
-            A::stage_row(staged.as_mut_ptr().add(query * A::LINE), count * A::LINE, head);
-        }
-        // Finite, so that a block with no visible key subtracts no infinity from another.
-        peaks.fill(f32::MIN);
-        totals.fill(0.0);
-        sums.fill(0.0);
-        let mut queries =
-            Queries { op: self, span, kv_head, group, count, staged, peaks, totals, sums, scores, weights };
+/// The leading `keys` keys and values of an image, in pages that lie in order.
+#[repr(C)]
+struct View {
+    pages: *mut u8,
+    keys: usize,
+}
 
-        let first_block = queries.visible(0).start / BLOCK_KEYS * BLOCK_KEYS;
-        for block in (first_block..queries.visible(count - 1).end).step_by(BLOCK_KEYS) {
-            for tile in tiles::<A>(0..count) {
-                let start = block.max(queries.visible(tile.start).start / A::WIDTH * A::WIDTH);
-                let end = (block + BLOCK_KEYS).min(queries.visible(tile.end - 1).end.next_multiple_of(A::WIDTH));
-                if start < end {
-                    with_height!(A, ROWS = tile.len(), queries.fold::<A, ROWS>(tile.start, start..end));
-                }
-            }
-        }
+/// Attention to images rather than to the cache. A span's `table..end` are the `views` that it sees, and `qkv`
+/// holds only queries. Rows in no span get no result.
+#[repr(C)]
+pub struct CrossAttend {
+    attend: Attend,
+    views: *const View,
+    /// Of this layer in a page, in bytes.
+    offset: usize,
+}
 
-        for query in 0..count {
-            let (row, number) = row_and_head(query);
-            let scale = A::Vector::load(queries.totals.as_ptr().add(query * lanes)).lane_sum().recip();
-            let out = std::slice::from_raw_parts_mut(self.out.start(row).add(number * size), size);
-            for (out, sum) in out.iter_mut().zip(&queries.sums[query * depth..]) {
-                *out = sum * scale;
-            }
+impl Kernel for CrossAttend {
+    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+        self.attend.paged.tasks()
+    }
+
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
+        let mut queries = Queries::new::<A>(&self.attend, task, worker);
+        for view in queries.span.table..queries.span.end {
+            let view = &*self.views.add(view as usize);
+            queries.attend::<A>(self.attend.paged.pages_at(view.pages.add(self.offset), queries.kv_head), view.keys);
         }
+        queries.finish::<A>();
     }
 }

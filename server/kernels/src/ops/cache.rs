@@ -19,6 +19,8 @@ pub struct Span {
     pub position: u32,
     /// Where the sequence's page table starts in `tables`.
     pub table: u32,
+    /// If not zero, the tokens see all keys before this position, later ones too.
+    pub end: u32,
 }
 
 /// A task is one key-value head of one span.
@@ -55,17 +57,50 @@ impl Paged {
         &self.qkv.row(row)[head * self.head_size..][..self.head_size]
     }
 
-    /// The slab of keys that holds `position`.
+    /// That head, normalized by `norm` unless it is null, and rotated.
     #[inline(always)]
-    pub unsafe fn keys<A: Arithmetic>(&self, span: &Span, kv_head: usize, position: usize) -> *mut A::Stored {
-        let page = *self.tables.add(span.table as usize + position / PAGE_TOKENS) as usize;
-        let token = 2 * kv_head * PAGE_TOKENS + position % PAGE_TOKENS / A::WIDTH * A::WIDTH;
-        self.cache.add(page * self.page_bytes).cast::<A::Stored>().add(token * padded(self.head_size))
+    pub unsafe fn prepare<A: Arithmetic>(&self, row: usize, head: usize, norm: *const NormWeights, out: &mut [f32]) {
+        let norm = norm.as_ref().map(|norm| norm.for_row(&self.qkv, row));
+        prepare_head::<A::Vector>(self.head(row, head), norm, self.turns.row(row), out);
     }
 
     #[inline(always)]
-    pub unsafe fn values<A: Arithmetic>(&self, span: &Span, kv_head: usize, position: usize) -> *mut A::Stored {
-        self.keys::<A>(span, kv_head, position).add(PAGE_TOKENS * padded(self.head_size))
+    pub unsafe fn pages_of(&self, span: &Span, kv_head: usize) -> HeadPages {
+        HeadPages { table: self.tables.add(span.table as usize), ..self.pages_at(self.cache, kv_head) }
+    }
+
+    /// Pages that lie in order from `start`.
+    #[inline(always)]
+    pub fn pages_at(&self, start: *mut u8, kv_head: usize) -> HeadPages {
+        let depth = padded(self.head_size);
+        HeadPages { start, table: std::ptr::null(), page_bytes: self.page_bytes, kv_head, depth }
+    }
+}
+
+/// One head's keys and values for one sequence or image.
+#[derive(Clone, Copy)]
+pub struct HeadPages {
+    start: *mut u8,
+    /// Null if the pages lie in order.
+    table: *const u32,
+    page_bytes: usize,
+    kv_head: usize,
+    depth: usize,
+}
+
+impl HeadPages {
+    /// The slab of keys that holds `position`.
+    #[inline(always)]
+    pub unsafe fn keys<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
+        let index = position / PAGE_TOKENS;
+        let page = if self.table.is_null() { index } else { *self.table.add(index) as usize };
+        let token = 2 * self.kv_head * PAGE_TOKENS + position % PAGE_TOKENS / A::WIDTH * A::WIDTH;
+        self.start.add(page * self.page_bytes).cast::<A::Stored>().add(token * self.depth)
+    }
+
+    #[inline(always)]
+    pub unsafe fn values<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
+        self.keys::<A>(position).add(PAGE_TOKENS * self.depth)
     }
 }
 
@@ -86,13 +121,13 @@ impl Kernel for CacheWrite {
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let paged = &self.paged;
         let (span, kv_head) = paged.task(task);
+        let pages = paged.pages_of(span, kv_head);
         let [key] = worker.scratch([paged.head_size]);
         for token in 0..span.tokens as usize {
             let (row, position) = (span.row as usize + token, span.position as usize + token);
-            prepare_head::<A::Vector>(paged.head(row, paged.heads + kv_head), self.key_norm, paged.turns.row(row), key);
+            paged.prepare::<A>(row, paged.heads + kv_head, self.key_norm, key);
             let value = paged.head(row, paged.heads + paged.kv_heads + kv_head);
-            let (keys, values) = (paged.keys::<A>(span, kv_head, position), paged.values::<A>(span, kv_head, position));
-            let slot = position % A::WIDTH;
+            let (keys, values, slot) = (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);
             for (at, (&key, &value)) in key.iter().zip(value).enumerate() {
                 *keys.add(A::panel_index(0, slot, at)) = Stored::narrow(key);
                 *values.add(A::panel_index(A::WIDTH, at, slot)) = Stored::narrow(value);

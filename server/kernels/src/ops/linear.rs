@@ -71,6 +71,8 @@ pub struct Embed {
     /// `[out.rows]`, each below `table.outputs - offset`.
     ids: *const u32,
     offset: usize,
+    /// Where an adapter may have the address of another table: `[outputs, inputs]`, not packed.
+    site: usize,
     scale: f32,
     out: Matrix,
 }
@@ -78,9 +80,15 @@ pub struct Embed {
 impl Embed {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize) {
-        let from = self.table.at::<A>(*self.ids.add(row) as usize + self.offset, 0);
+        let id = *self.ids.add(row) as usize + self.offset;
+        let own = self.out.change::<*const A::Stored>(row, self.site);
+        let packed = self.table.at::<A>(id, 0);
         for (input, out) in self.out.row_mut(row).iter_mut().enumerate() {
-            *out = (*from.add(A::panel_index(0, 0, input))).widen() * self.scale;
+            let value = match own {
+                Some(table) => *table.add(id * self.table.inputs + input),
+                None => *packed.add(A::panel_index(0, 0, input)),
+            };
+            *out = value.widen() * self.scale;
         }
     }
 }
@@ -102,7 +110,7 @@ pub struct Stage {
 impl Stage {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize) {
-        A::stage_row(self.staged.add(row * A::LINE), staged_stride::<A>(*self.x.rows), self.x.row(row));
+        A::stage_row(self.staged.add(row * A::LINE), staged_stride::<A>(self.x.count()), self.x.row(row));
     }
 }
 row_by_row!(Stage, x);
@@ -122,7 +130,7 @@ pub struct Linear {
 impl Linear {
     unsafe fn blocks<A: Arithmetic>(&self) -> usize {
         let row_bytes = padded(self.weight.inputs) / A::DEPTH * size_of::<f32>();
-        (*self.out.rows).div_ceil(MIN_BLOCK_ROWS.max(BLOCK_BYTES / row_bytes))
+        (self.out.count()).div_ceil(MIN_BLOCK_ROWS.max(BLOCK_BYTES / row_bytes))
     }
 
     #[inline(always)]
@@ -147,7 +155,7 @@ impl Linear {
             true => Tile::<A, ROWS>::zero(),
             false => Tile::load(self.bias.add(column), 0, &[1.0; ROWS]),
         };
-        let (stride, lines) = (staged_stride::<A>(*self.out.rows), padded(self.weight.inputs) / A::WIDTH);
+        let (stride, lines) = (staged_stride::<A>(self.out.count()), padded(self.weight.inputs) / A::WIDTH);
         tile.accumulate(self.staged.add(row * A::LINE), stride, self.weight.at::<A>(column, 0), lines, ahead);
         tile.store(self.out.start(row).add(column), padded(self.out.width));
     }
@@ -162,7 +170,7 @@ impl Kernel for Linear {
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let (panels, blocks) = (self.weight.count::<A>(), self.blocks::<A>());
         let (block, column) = (task / panels, task % panels * A::WIDTH);
-        let tiles = tiles::<A>(*self.out.rows * block / blocks..*self.out.rows * (block + 1) / blocks);
+        let tiles = tiles::<A>(self.out.count() * block / blocks..self.out.count() * (block + 1) / blocks);
         let count = tiles.len();
         // One tile is bound by memory and reads just ahead of itself. Several tiles reuse the panel from the
         // cache, and each fetches its part of the next one meanwhile.

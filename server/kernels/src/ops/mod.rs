@@ -1,6 +1,7 @@
 //! The operations, and how a list of them runs on the pool.
 
 mod activation;
+mod adapter;
 mod attention;
 mod cache;
 mod linear;
@@ -44,20 +45,34 @@ operations!(
     linear::Stage,
     linear::Linear,
     rows::Add,
+    adapter::Adapt,
     rows::Gather,
+    rows::Blend,
     norm::Norm,
     activation::Activate,
     rope::Turns,
     cache::CacheWrite,
     attention::Attend,
+    attention::CrossAttend,
     sample::Sample
 );
 
-/// `[*rows, padded(width)]` values, and `ALIGN` more that may be read. The padding holds anything.
+/// The rows of one step, which its matrices share.
+#[repr(C)]
+pub struct Rows {
+    count: usize,
+    /// `[count]`. A row's adapter is null, or holds for each *site* null or what the operation there takes.
+    adapters: *const *const *const u8,
+    /// `[run_count]` pairs of a first row and a length: the rows that have an adapter, each run with the same one.
+    runs: *const [u32; 2],
+    run_count: usize,
+}
+
+/// `[rows.count, padded(width)]` values, and `ALIGN` more that may be read. The padding holds anything.
 #[repr(C)]
 pub struct Matrix {
     data: *mut f32,
-    rows: *const usize,
+    rows: *const Rows,
     width: usize,
 }
 
@@ -65,6 +80,19 @@ pub struct Matrix {
 const VALUES_PER_TASK: usize = 8192;
 
 impl Matrix {
+    #[inline(always)]
+    unsafe fn count(&self) -> usize {
+        (*self.rows).count
+    }
+
+    /// What the adapter of `row`, if it has one, changes at `site`.
+    #[inline(always)]
+    unsafe fn change<'a, T>(&self, row: usize, site: usize) -> Option<&'a T> {
+        let rows = &*self.rows;
+        let adapter = if rows.run_count > 0 { *rows.adapters.add(row) } else { return None };
+        if adapter.is_null() { None } else { (*adapter.add(site)).cast::<T>().as_ref() }
+    }
+
     #[inline(always)]
     unsafe fn start(&self, row: usize) -> *mut f32 {
         self.data.add(row * padded(self.width))
@@ -82,12 +110,12 @@ impl Matrix {
 
     /// For operations that go row by row.
     unsafe fn tasks(&self) -> usize {
-        (*self.rows).div_ceil(VALUES_PER_TASK.div_ceil(self.width))
+        self.count().div_ceil(VALUES_PER_TASK.div_ceil(self.width))
     }
 
     unsafe fn rows_of(&self, task: usize) -> Range<usize> {
         let rows = VALUES_PER_TASK.div_ceil(self.width);
-        task * rows..(*self.rows).min((task + 1) * rows)
+        task * rows..self.count().min((task + 1) * rows)
     }
 }
 

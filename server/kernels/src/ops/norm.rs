@@ -11,12 +11,19 @@ pub struct NormWeights {
     /// Both as long as the rows that they apply to.
     weight: *const f32,
     bias: *const f32,
+    /// Where an adapter may have other `NormWeights`.
+    site: usize,
     eps: f32,
     /// Subtract the mean: layer norm rather than RMS norm.
     centered: bool,
 }
 
 impl NormWeights {
+    #[inline(always)]
+    pub unsafe fn for_row(&self, x: &Matrix, row: usize) -> &Self {
+        x.change(row, self.site).unwrap_or(self)
+    }
+
     #[inline(always)]
     pub unsafe fn apply<V: Vector>(&self, x: &[f32], out: &mut [f32]) {
         let mean = if self.centered { moments::<V>(x, 0.0).0 } else { 0.0 };
@@ -60,7 +67,7 @@ impl Norm {
         if let Some(sum) = self.sum.as_ref() {
             sum.row::<A>(row);
         }
-        (*self.weights).apply::<A::Vector>(self.x.row(row), self.out.row_mut(row));
+        (*self.weights).for_row(&self.x, row).apply::<A::Vector>(self.x.row(row), self.out.row_mut(row));
     }
 }
 row_by_row!(Norm, out);

@@ -15,7 +15,7 @@ pub struct Turns {
 
 impl Kernel for Turns {
     unsafe fn tasks<A: Arithmetic>(&self) -> usize {
-        *self.out.rows
+        self.out.count()
     }
 
     #[inline(always)]
@@ -31,8 +31,8 @@ impl Kernel for Turns {
 /// Writes one query or key head to `out`: normalized, if there is a `norm`, and then rotated by `turns`.
 /// Element `i` pairs with `i + turns.len() / 2`; elements past `turns.len()` are not rotated.
 #[inline(always)]
-pub unsafe fn prepare_head<V: Vector>(head: &[f32], norm: *const NormWeights, turns: &[f32], out: &mut [f32]) {
-    match norm.as_ref() {
+pub unsafe fn prepare_head<V: Vector>(head: &[f32], norm: Option<&NormWeights>, turns: &[f32], out: &mut [f32]) {
+    match norm {
         Some(norm) => norm.apply::<V>(head, out),
         None => out.copy_from_slice(head),
     }

@@ -1,4 +1,4 @@
-//! Adding and picking rows.
+//! Adding, picking and blending rows.
 
 use super::{Matrix, row_by_row};
 use crate::arithmetic::Arithmetic;
@@ -40,3 +40,30 @@ impl Gather {
     }
 }
 row_by_row!(Gather, out);
+
+/// `out = keep * x + scale * y` in the rows that have `flag`, and `x` in the others, whose `y` may be anything.
+#[repr(C)]
+pub struct Blend {
+    x: Matrix,
+    y: Matrix,
+    /// `[out.rows]`
+    flags: *const u8,
+    flag: u8,
+    keep: f32,
+    scale: f32,
+    out: Matrix,
+}
+
+impl Blend {
+    #[inline(always)]
+    unsafe fn row<A: Arithmetic>(&self, row: usize) {
+        let (x, y, out) = (self.x.start(row), self.y.start(row), self.out.start(row));
+        let (keep, scale) = (A::Vector::splat(self.keep), A::Vector::splat(self.scale));
+        let flagged = *self.flags.add(row) & self.flag != 0;
+        for at in (0..self.out.width).step_by(A::Vector::LANES) {
+            let x = A::Vector::load(x.add(at));
+            if flagged { A::Vector::load(y.add(at)).mul_add(scale, x.mul(keep)) } else { x }.store(out.add(at));
+        }
+    }
+}
+row_by_row!(Blend, out);

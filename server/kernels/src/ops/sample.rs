@@ -31,7 +31,7 @@ pub struct Sample {
 
 impl Kernel for Sample {
     unsafe fn tasks<A: Arithmetic>(&self) -> usize {
-        *self.logits.rows
+        self.logits.count()
     }
 
     #[inline(always)]

@@ -42,7 +42,7 @@ def base(config: PreTrainedConfig, layers: tuple[LayerSpec, ...], norm_eps: floa
         kv_heads=config.num_key_value_heads,
         head_size=head_size(config),
         layers=layers,
-        tied_head=config.tie_word_embeddings,
+        tied_head=getattr(config, "tie_word_embeddings", False),
         norm_eps=norm_eps,
         activation=activation(function),
     )

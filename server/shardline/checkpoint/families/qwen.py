@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5 have biases on queries, keys and values. Qwen3 normalizes queries and keys instead."""
+"""Qwen2, 2.5 and their VLs have biases on queries, keys and values. Qwen3 normalizes instead."""
 
 from dataclasses import replace
 
@@ -13,6 +13,6 @@ NAMES = llama.NAMES
 def spec(config: PreTrainedConfig) -> ModelSpec:
     layers = llama.layers(config, llama.windows_by_type(config))
     base = llama.base(config, layers, config.rms_norm_eps, config.hidden_act)
-    if config.model_type == "qwen2":
+    if config.model_type != "qwen3":
         return replace(base, biased=("attn.q", "attn.k", "attn.v"))
     return replace(base, qk_norm=True, biased=("attn",) * config.attention_bias)

@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from ctypes import Structure, c_bool, c_double, c_float, c_size_t, c_uint32, c_void_p
+from ctypes import Structure, c_bool, c_double, c_float, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 
 import torch
@@ -14,10 +14,31 @@ LEVELS = ("portable", "avx2", "avx512", "avx512-bf16")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "soft_cap")
 ALIGN = 32
+RANK_BLOCK = 4
 
 
 def padded(width: int) -> int:
     return -(-width // ALIGN) * ALIGN
+
+
+class Rows(Structure):
+    _fields_ = (("count", c_size_t), ("adapters", c_void_p), ("runs", c_void_p), ("run_count", c_size_t))
+
+
+class Piece(Structure):
+    _fields_ = (
+        ("down", c_void_p),
+        ("up", c_void_p),
+        ("keep", c_void_p),
+        ("shift", c_void_p),
+        ("rank", c_size_t),
+        ("column", c_size_t),
+        ("width", c_size_t),
+    )
+
+
+class Pieces(Structure):
+    _fields_ = (("pieces", c_void_p), ("count", c_size_t))
 
 
 class Matrix(Structure):
@@ -29,7 +50,7 @@ class Panels(Structure):
 
 
 class NormWeights(Structure):
-    _fields_ = (("weight", c_void_p), ("bias", c_void_p), ("eps", c_float), ("centered", c_bool))
+    _fields_ = (("weight", c_void_p), ("bias", c_void_p), ("site", c_size_t), ("eps", c_float), ("centered", c_bool))
 
 
 class Paged(Structure):
@@ -62,7 +83,14 @@ class Pack(Structure):
 
 
 class Embed(Structure):
-    _fields_ = (("table", Panels), ("ids", c_void_p), ("offset", c_size_t), ("scale", c_float), ("out", Matrix))
+    _fields_ = (
+        ("table", Panels),
+        ("ids", c_void_p),
+        ("offset", c_size_t),
+        ("site", c_size_t),
+        ("scale", c_float),
+        ("out", Matrix),
+    )
 
 
 class Stage(Structure):
@@ -108,11 +136,47 @@ class Attend(Structure):
     )
 
 
+class CrossAttend(Structure):
+    _fields_ = (("attend", Attend), ("views", c_void_p), ("offset", c_size_t))
+
+
+class Adapt(Structure):
+    _fields_ = (("x", Matrix), ("site", c_size_t), ("out", Matrix))
+
+
+class Blend(Structure):
+    _fields_ = (
+        ("x", Matrix),
+        ("y", Matrix),
+        ("flags", c_void_p),
+        ("flag", c_uint8),
+        ("keep", c_float),
+        ("scale", c_float),
+        ("out", Matrix),
+    )
+
+
 class Sample(Structure):
     _fields_ = (("logits", Matrix), ("draws", c_void_p), ("tokens", c_void_p), ("logprobs", c_void_p))
 
 
-OPERATIONS = (Pack, Embed, Stage, Linear, Add, Gather, Norm, Activate, Turns, CacheWrite, Attend, Sample)
+OPERATIONS = (
+    Pack,
+    Embed,
+    Stage,
+    Linear,
+    Add,
+    Adapt,
+    Gather,
+    Blend,
+    Norm,
+    Activate,
+    Turns,
+    CacheWrite,
+    Attend,
+    CrossAttend,
+    Sample,
+)
 
 
 class Program:

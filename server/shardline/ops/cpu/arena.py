@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-_CHUNK = 256 << 20
 _CACHE_LINE = 64
 
 
 class Arena:
     """Packs allocations together, so that small matrices share huge pages. It frees nothing before it is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_bytes: int = 256 << 20) -> None:
+        self._chunk_bytes = chunk_bytes
         self._chunks: list[Tensor] = []
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize
         if size > len(self._free):
-            self._free = _map(max(size, _CHUNK))
+            self._free = _map(max(size, self._chunk_bytes))
             self._chunks.append(self._free)
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype)

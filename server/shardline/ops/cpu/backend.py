@@ -1,18 +1,19 @@
 """Packs weights for the kernels, and replays recordings on them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import addressof, c_float, c_size_t, c_uint32
+from ctypes import addressof, c_float, c_uint32
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.ops.batch import Batch, Limits
+from shardline.ops.batch import PAGE_TOKENS, Batch, Limits
 from shardline.ops.cpu import abi
+from shardline.ops.cpu.adapter import PackedAdapter, Sites
 from shardline.ops.cpu.arena import Arena
-from shardline.ops.cpu.inputs import Inputs
-from shardline.ops.cpu.recorder import Buffer, Packed, Recorder, slot_bytes
-from shardline.ops.interface import CacheShape, Draw, Forward, Ops
+from shardline.ops.cpu.inputs import Inputs, Spans
+from shardline.ops.cpu.recorder import Buffer, Packed, Recorder, paged, slot_bytes
+from shardline.ops.interface import Adaptation, CacheShape, Draw, Forward, Ops
 
 # Rows are converted to the served dtype a slice at a time, so that no second copy of a large tensor exists.
 _PACK_VALUES = 1 << 22
@@ -28,7 +29,9 @@ class CpuBackend:
         self.name = f"cpu ({level}, {threads} thread{'s' * (threads > 1)})"
         self.dtype = dtype
         self._engine = abi.Engine(level, dtype, threads)
+        self._level = level
         self._arena = Arena()
+        self._sites = Sites()
 
     def pack(self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None) -> Packed:
         outputs, inputs = shape
@@ -50,13 +53,32 @@ class CpuBackend:
     def compile(
         self, forward: Callable[[Ops[Buffer, Packed]], Buffer], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        return _Replay(self._engine, forward, cache, pages, limits, self.dtype)
+        inputs = Inputs(limits)
+        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._sites, cache, pages, self.dtype))
+
+    def adapter(self, adaptation: Adaptation[Packed]) -> PackedAdapter:
+        return PackedAdapter(adaptation, self._sites)
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+        """Pages like the cache's, in order. The steps have our engine, so this brings its own."""
+        slots, tokens, kv_heads, head_size = keys.shape
+        shape, width = CacheShape(slots, kv_heads, head_size), 2 * kv_heads * head_size
+        table = torch.arange(-(-tokens // PAGE_TOKENS), dtype=torch.int32)
+        state = torch.zeros(len(table) * self.page_bytes(shape), dtype=torch.uint8)
+        engine, rows, spans = abi.Engine(self._level, self.dtype, 1), abi.Rows(tokens), Spans(tokens)
+        spans.fill([(0, tokens, 0, 0, 0)])
+        for slot in range(slots):
+            both = functional.pad(torch.cat([keys[slot], values[slot]], 1).flatten(1).float(), (0, -width % abi.ALIGN))
+            target = paged(abi.Matrix(both.data_ptr(), addressof(rows), width), spans, shape, 0, self.dtype)
+            target.tables, target.cache = table.data_ptr(), state.data_ptr() + slot * slot_bytes(shape, self.dtype)
+            engine.run(abi.Program([abi.CacheWrite(target, None)]))
+        return state
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         count, width = logits.shape
         if logits.stride(0) != abi.padded(width) or count != len(draws):
             raise ValueError("the logits are not this back end's, or not one row for each draw")
-        rows, packed = c_size_t(count), (abi.Draw * count)(*(abi.Draw(*draw) for draw in draws))
+        rows, packed = abi.Rows(count), (abi.Draw * count)(*(abi.Draw(*draw) for draw in draws))
         tokens, logprobs = (c_uint32 * count)(), (c_float * count)()
         matrix = abi.Matrix(logits.data_ptr(), addressof(rows), width)
         self._engine.run(abi.Program([abi.Sample(matrix, addressof(packed), addressof(tokens), addressof(logprobs))]))
@@ -65,25 +87,17 @@ class CpuBackend:
 
 class _Replay:
     def __init__(
-        self,
-        engine: abi.Engine,
-        forward: Callable[[Ops[Buffer, Packed]], Buffer],
-        cache: CacheShape,
-        pages: int,
-        limits: Limits,
-        dtype: torch.dtype,
+        self, engine: abi.Engine, forward: Callable[[Ops[Buffer, Packed]], Buffer], inputs: Inputs, recorder: Recorder
     ) -> None:
         self._engine = engine
-        self._inputs = Inputs(limits)
+        self._inputs = inputs
         # The program holds bare addresses, so their owners stay here: the recorder, and the model behind `forward`.
-        self._recorder, self._forward = Recorder(self._inputs, cache, pages, dtype), forward
-        self._result = forward(self._recorder)
+        self._recorder, self._forward = recorder, forward
+        self._result = forward(recorder)
         self._values = self._result.memory[:, : self._result.width]
-        self._program = abi.Program(self._recorder.operations)
+        self._program = abi.Program(recorder.operations)
 
     def __call__(self, batch: Batch) -> Tensor:
-        if len(batch.logit_tokens) > self._inputs.limits.rows:
-            raise ValueError(f"{len(batch.logit_tokens)} rows of logits exceed {self._inputs.limits}")
         self._inputs.fill(batch)
         self._engine.run(self._program)
-        return self._values[: self._result.rows.value]
+        return self._values[: self._result.rows.abi.count]

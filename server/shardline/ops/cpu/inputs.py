@@ -1,33 +1,79 @@
-"""The buffers through which a recording learns each step's tokens, row counts and pages."""
+"""The buffers through which a recording learns each step's tokens, row counts, pages, adapters and images."""
 
 from array import array
+from collections.abc import Iterable
 from ctypes import c_size_t
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from shardline.ops.batch import PAGE_TOKENS, Batch, Frequencies, Limits
+from shardline.ops.batch import PAGE_TOKENS, Batch, Frequencies, Limits, Row
 from shardline.ops.cpu import abi
 
 # Queries that one attention task holds: enough to reuse a block of keys, few enough to stay in the L1 cache.
 _QUERIES_PER_TASK = 96
+# Rows that one adapter task holds.
+_RUN_ROWS = 32
+_SPAN_WORDS = 5
+_MAX_IMAGES = 256  # the most that --max-images allows
+
+# A token's flags.
+EMBEDDED, GAZING, SETTLED = 1, 2, 4
+
+
+class Rows:
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self._adapters, self._runs = np.zeros(most, np.uint64), np.zeros(2 * most, np.uint32)
+        self.abi = abi.Rows(0, self._adapters.ctypes.data, self._runs.ctypes.data, 0)
+
+    def fill(self, count: int, adapted: Iterable[tuple[int, int, Any]]) -> None:
+        if count > self.most:
+            raise ValueError(f"{count} rows do not fit into {self.most}")
+        adapters = [0] * count
+        runs: list[int] = []
+        for start, end, adapter in adapted:
+            adapters[start:end] = [adapter.address] * (end - start)
+            for first in range(start, end, _RUN_ROWS):
+                runs += (first, min(_RUN_ROWS, end - first))
+        if runs:
+            self._adapters[:count], self._runs[: len(runs)] = adapters, runs
+        self.abi.count, self.abi.run_count = count, len(runs) // 2
+
+
+class Spans:
+    def __init__(self, most: int) -> None:
+        self.words, self.count = np.zeros(_SPAN_WORDS * most, np.uint32), c_size_t()
+        self.queries_per_token = 1
+
+    def fill(self, stretches: Iterable[tuple[int, int, int, int, int]]) -> None:
+        """Each is as a span of the kernels, but of any length."""
+        words: list[int] = []
+        most = max(1, _QUERIES_PER_TASK // self.queries_per_token)
+        for first, size, position, table, end in stretches:
+            for skip in range(0, size, most):
+                words += (first + skip, min(most, size - skip), position + skip, table, end)
+        self.words[: len(words)] = words
+        self.count.value = len(words) // _SPAN_WORDS
 
 
 class Inputs:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.token_count, self.logit_count, self.span_count = c_size_t(), c_size_t(), c_size_t()
+        self.token_rows, self.logit_rows = Rows(limits.tokens), Rows(limits.rows)
         self.tokens = np.zeros(limits.tokens, np.uint32)
         self.positions = np.zeros(limits.tokens, np.uint32)
         self.logit_tokens = np.zeros(limits.tokens, np.uint32)
-        self._spans = np.zeros(4 * limits.tokens, np.uint32)
-        self._span_tokens = 1
+        self.spans, self.cross_spans = Spans(limits.tokens), Spans(limits.tokens)
+        self.flags = np.zeros(limits.tokens, np.uint8)
+        # Pairs of an address and a key count. Each gaze has a token, and views an image at most once.
+        self.views = np.zeros(2 * limits.tokens * _MAX_IMAGES, np.uint64)
+        self.embeddings = torch.empty(0)  # a recording that takes them puts its buffer here
         self._tables: dict[int, NDArray[np.uint32]] = {}
         self._angles: list[tuple[Frequencies, NDArray[np.float32]]] = []
-
-    def spans(self, queries_per_token: int) -> NDArray[np.uint32]:
-        self._span_tokens = max(1, _QUERIES_PER_TASK // queries_per_token)
-        return self._spans
+        self._had_images = False
 
     def tables(self, group: int) -> NDArray[np.uint32]:
         if group not in self._tables:
@@ -42,22 +88,51 @@ class Inputs:
 
     def fill(self, batch: Batch) -> None:
         count = len(batch.tokens)
+        self.token_rows.fill(count, batch.adapted(logits=False))
+        self.logit_rows.fill(len(batch.logit_tokens), batch.adapted(logits=True))
         self.tokens[:count], self.positions[:count] = batch.tokens, batch.positions
         self.logit_tokens[: len(batch.logit_tokens)] = batch.logit_tokens
         for frequencies, angles in self._angles:
             angles[:count] = batch.angles(frequencies)
 
-        spans: list[int] = []
-        table = 0
-        for first, size, position, tables, _ in batch.rows:
-            for skip in range(0, size, self._span_tokens):
-                spans += (first + skip, min(self._span_tokens, size - skip), position + skip, table)
-            table += len(tables[0])
-        self._spans[: len(spans)] = spans
+        stretches, table = [], 0
+        for row in batch.rows:
+            stretches += _stretches(row, table)
+            table += len(row.tables[0])
+        self.spans.fill(stretches)
         for group, buffer in self._tables.items():
             joined = array("I")
             for row in batch.rows:
                 joined += row.tables[group]
             buffer[:table] = joined
-        self.token_count.value, self.logit_count.value = count, len(batch.logit_tokens)
-        self.span_count.value = len(spans) // 4
+        seeing = [row for row in batch.rows if row.sight]
+        if seeing or self._had_images:
+            self._fill_images(seeing)
+        self._had_images = bool(seeing)
+
+    def _fill_images(self, rows: list[Row]) -> None:
+        self.flags[:] = 0
+        stretches = []
+        views: list[int] = []
+        for row in rows:
+            for token, values in row.sight.embeddings if row.sight else ():
+                tokens = slice(row.first + token, row.first + token + len(values))
+                self.embeddings[tokens], self.flags[tokens] = values, EMBEDDED
+            for tokens, gaze in row.gazes():
+                first_view = len(views) // 2
+                views += (word for view in gaze.views for word in (view.state.data_ptr(), view.keys))
+                stretches.append((tokens.start, tokens.stop - tokens.start, 0, first_view, len(views) // 2))
+                self.flags[tokens] = GAZING | SETTLED * gaze.settled
+        self.views[: len(views)] = views
+        self.cross_spans.fill(stretches)
+
+
+def _stretches(row: Row, table: int) -> list[tuple[int, int, int, int, int]]:
+    """A row, cut where its tokens begin or cease to see each other both ways."""
+    stretches, position = [], row.position
+    offset = row.first - row.position
+    for span in row.sight.both_ways if row.sight else ():
+        stretches.append((offset + position, span.start - position, position, table, 0))
+        stretches.append((offset + span.start, len(span), span.start, table, span.stop))
+        position = span.stop
+    return [*stretches, (offset + position, row.position + row.size - position, position, table, 0)]

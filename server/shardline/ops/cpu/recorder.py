@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from ctypes import Structure, addressof, c_size_t
+from ctypes import Structure, addressof
 from dataclasses import dataclass
 
 import torch
@@ -10,14 +10,15 @@ from torch import Tensor
 
 from shardline.ops.batch import PAGE_TOKENS, Frequencies
 from shardline.ops.cpu import abi
+from shardline.ops.cpu.adapter import Sites, norm_weights
 from shardline.ops.cpu.arena import Arena
-from shardline.ops.cpu.inputs import Inputs
+from shardline.ops.cpu.inputs import EMBEDDED, GAZING, SETTLED, Inputs, Rows, Spans
 from shardline.ops.interface import Activation, AttentionSettings, CacheShape, Norm
 
 _NO_WINDOW = 2**32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Packed:
     panels: abi.Panels
     bias: Tensor | None  # float32, padded
@@ -28,24 +29,40 @@ class Buffer:
     """An activation. When the model drops its last reference, a later one takes its memory."""
 
     memory: Tensor  # [most rows, padded width]
-    rows: c_size_t
+    rows: Rows
     width: int
 
     @property
     def matrix(self) -> abi.Matrix:
-        return abi.Matrix(self.memory.data_ptr(), addressof(self.rows), self.width)
+        return abi.Matrix(self.memory.data_ptr(), addressof(self.rows.abi), self.width)
 
 
 def slot_bytes(cache: CacheShape, dtype: torch.dtype) -> int:
     return cache.kv_heads * 2 * PAGE_TOKENS * abi.padded(cache.head_size) * dtype.itemsize
 
 
+def paged(qkv: abi.Matrix, spans: Spans, cache: CacheShape, heads: int, dtype: torch.dtype) -> abi.Paged:
+    """Without rope, page tables or a cache as yet."""
+    return abi.Paged(
+        qkv=qkv,
+        turns=abi.Matrix(qkv.data, qkv.rows, 0),
+        spans=spans.words.ctypes.data,
+        span_count=addressof(spans.count),
+        page_bytes=cache.slots * slot_bytes(cache, dtype),
+        heads=heads,
+        kv_heads=cache.kv_heads,
+        head_size=cache.head_size,
+    )
+
+
 class Recorder:
     """Owns all that its operations point to, except the packed weights."""
 
-    def __init__(self, inputs: Inputs, cache: CacheShape, pages: int, dtype: torch.dtype) -> None:
+    def __init__(self, inputs: Inputs, sites: Sites, cache: CacheShape, pages: int, dtype: torch.dtype) -> None:
         self.operations: list[Structure] = []
         self._inputs = inputs
+        self._sites = sites
+        self._dtype = dtype
         self._arena = Arena()
         self._kept: list[object] = []
         self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
@@ -55,12 +72,10 @@ class Recorder:
         self._cache = self._arena.take(pages * cache.slots * self._slot_bytes, torch.uint8)
 
     def embed_tokens(self, table: Packed, scale: float) -> Buffer:
-        out = self._buffer(self._inputs.token_count, table.panels.inputs)
-        return self._record(out, abi.Embed(table.panels, self._inputs.tokens.ctypes.data, 0, scale, out.matrix))
+        return self._embed(table, self._inputs.tokens.ctypes.data, 0, scale)
 
     def embed_positions(self, table: Packed, offset: int) -> Buffer:
-        out = self._buffer(self._inputs.token_count, table.panels.inputs)
-        return self._record(out, abi.Embed(table.panels, self._inputs.positions.ctypes.data, offset, 1, out.matrix))
+        return self._embed(table, self._inputs.positions.ctypes.data, offset, 1)
 
     def linear(self, x: Buffer, weight: Packed) -> Buffer:
         staged, out = self._buffer(x.rows, x.width), self._buffer(x.rows, weight.panels.outputs)
@@ -69,7 +84,8 @@ class Recorder:
         if self._last_linear is not None:
             self._last_linear.next = addressof(product)
         self._last_linear = product
-        return self._record(out, abi.Stage(x.matrix, staged.memory.data_ptr()), product)
+        adapt = abi.Adapt(x.matrix, self._sites.number(weight), out.matrix)
+        return self._record(out, abi.Stage(x.matrix, staged.memory.data_ptr()), product, adapt)
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         out = self._buffer(x.rows, x.width)
@@ -92,48 +108,66 @@ class Recorder:
         return self._record(out, abi.Activate(x.matrix, abi.FUNCTIONS.index("soft_cap"), cap, out.matrix))
 
     def turns(self, frequencies: Frequencies, scale: float) -> Buffer:
-        angles, rows = self._inputs.angles(frequencies), self._inputs.token_count
+        angles, rows = self._inputs.angles(frequencies), self._inputs.token_rows
         out = self._buffer(rows, 2 * angles.shape[1])
-        source = abi.Matrix(angles.ctypes.data, addressof(rows), angles.shape[1])
+        source = abi.Matrix(angles.ctypes.data, addressof(rows.abi), angles.shape[1])
         return self._record(out, abi.Turns(source, scale, out.matrix))
 
     def attention(self, qkv: Buffer, turns: Buffer | None, settings: AttentionSettings) -> Buffer:
-        shape = self._shape
-        paged = abi.Paged(
-            qkv=qkv.matrix,
-            turns=(turns or Buffer(qkv.memory, qkv.rows, width=0)).matrix,
-            spans=self._inputs.spans(settings.heads // shape.kv_heads).ctypes.data,
-            span_count=addressof(self._inputs.span_count),
-            tables=self._inputs.tables(settings.group).ctypes.data,
-            cache=self._cache.data_ptr() + settings.slot * self._slot_bytes,
-            page_bytes=shape.slots * self._slot_bytes,
-            heads=settings.heads,
-            kv_heads=shape.kv_heads,
-            head_size=shape.head_size,
-        )
-        out = self._buffer(qkv.rows, settings.heads * shape.head_size)
-        attend = abi.Attend(
-            paged=paged,
+        out, attend = self._attend(qkv, self._inputs.spans, self._shape, settings)
+        if turns is not None:
+            attend.paged.turns = turns.matrix
+        attend.paged.tables = self._inputs.tables(settings.group).ctypes.data
+        attend.paged.cache = self._cache.data_ptr() + settings.slot * self._slot_bytes
+        return self._record(out, abi.CacheWrite(attend.paged, self._norm_weights(settings.key_norm)), attend)
+
+    def embed_images(self, x: Buffer) -> Buffer:
+        # Not from `_buffer`: it is filled before the step, so nothing earlier in the step may have used its memory.
+        source = Buffer(self._arena.take(x.memory.numel(), torch.float32).view(x.memory.shape), x.rows, x.width)
+        self._inputs.embeddings = source.memory[:, : x.width]
+        return self._blend(x, source, EMBEDDED, keep=0, scale=1)
+
+    def cross_attention(self, queries: Buffer, cache: CacheShape, settings: AttentionSettings) -> Buffer:
+        out, attend = self._attend(queries, self._inputs.cross_spans, cache, settings)
+        offset = settings.slot * slot_bytes(cache, self._dtype)
+        return self._record(out, abi.CrossAttend(attend, self._inputs.views.ctypes.data, offset))
+
+    def add_where_gazing(self, x: Buffer, y: Buffer, scale: float, settled: bool) -> Buffer:
+        return self._blend(x, y, SETTLED if settled else GAZING, keep=1, scale=scale)
+
+    def logit_tokens(self, x: Buffer) -> Buffer:
+        out = self._buffer(self._inputs.logit_rows, x.width)
+        return self._record(out, abi.Gather(x.matrix, self._inputs.logit_tokens.ctypes.data, out.matrix))
+
+    def _embed(self, table: Packed, ids: int, offset: int, scale: float) -> Buffer:
+        out, site = self._buffer(self._inputs.token_rows, table.panels.inputs), self._sites.number(table, as_table=True)
+        return self._record(out, abi.Embed(table.panels, ids, offset, site, scale, out.matrix))
+
+    def _blend(self, x: Buffer, y: Buffer, flag: int, keep: float, scale: float) -> Buffer:
+        out, flags = self._buffer(x.rows, x.width), self._inputs.flags.ctypes.data
+        return self._record(out, abi.Blend(x.matrix, y.matrix, flags, flag, keep, scale, out.matrix))
+
+    def _attend(
+        self, x: Buffer, spans: Spans, cache: CacheShape, settings: AttentionSettings
+    ) -> tuple[Buffer, abi.Attend]:
+        spans.queries_per_token = settings.heads // cache.kv_heads
+        out = self._buffer(x.rows, settings.heads * cache.head_size)
+        return out, abi.Attend(
+            paged=paged(x.matrix, spans, cache, settings.heads, self._dtype),
             query_norm=self._norm_weights(settings.query_norm),
             window=settings.window or _NO_WINDOW,
             scale=settings.scale,
             soft_cap=settings.soft_cap or 0,
             out=out.matrix,
         )
-        return self._record(out, abi.CacheWrite(paged, self._norm_weights(settings.key_norm)), attend)
-
-    def logit_tokens(self, x: Buffer) -> Buffer:
-        out = self._buffer(self._inputs.logit_count, x.width)
-        return self._record(out, abi.Gather(x.matrix, self._inputs.logit_tokens.ctypes.data, out.matrix))
 
     def _record(self, out: Buffer, *operations: Structure) -> Buffer:
         self.operations += operations
         return out
 
-    def _buffer(self, rows: c_size_t, width: int) -> Buffer:
-        limits = self._inputs.limits
+    def _buffer(self, rows: Rows, width: int) -> Buffer:
         # One more row, for the kernels that read or stage past the last.
-        shape = ((limits.tokens if rows is self._inputs.token_count else limits.rows) + 1, abi.padded(width))
+        shape = (rows.most + 1, abi.padded(width))
         unused = self._unused[shape]
         memory = unused.pop() if unused else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
         buffer = Buffer(memory, rows, width)
@@ -141,9 +175,4 @@ class Recorder:
         return buffer
 
     def _norm_weights(self, norm: Norm | None) -> int | None:
-        if norm is None:
-            return None
-        bias = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
-        weights = abi.NormWeights(norm.weight.data_ptr(), bias.data_ptr(), norm.eps, norm.centered)
-        self._kept.append((weights, norm.weight, bias))
-        return addressof(weights)
+        return None if norm is None else norm_weights(norm, self._sites.number(norm), self._kept)

@@ -1,0 +1,46 @@
+//! `/v1/load_lora_adapter` and `/v1/unload_lora_adapter`
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tracing::info;
+
+use super::App;
+use crate::error::{Error, Invalid};
+use crate::proto::AdapterSource;
+
+#[derive(Deserialize)]
+pub struct Load {
+    lora_name: String,
+    lora_path: String,
+}
+
+#[derive(Deserialize)]
+pub struct Unload {
+    lora_name: String,
+}
+
+pub async fn load(State(app): State<Arc<App>>, Json(body): Json<Load>) -> Result<Json<Value>, Error> {
+    check_enabled(&app)?;
+    if body.lora_name == app.settings.model_id {
+        return Err(Invalid::parameter("lora_name", "a name that is not in use", "the base model's").into());
+    }
+    app.generator.intake.adapters.add(&body.lora_name, AdapterSource { path: body.lora_path, revision: None }).await?;
+    info!(name = ?body.lora_name, "Adapter loaded");
+    Ok(Json(json!({"loaded": body.lora_name})))
+}
+
+pub async fn unload(State(app): State<Arc<App>>, Json(body): Json<Unload>) -> Result<Json<Value>, Error> {
+    check_enabled(&app)?;
+    app.generator.intake.adapters.remove(&body.lora_name).await?;
+    info!(name = ?body.lora_name, "Adapter unloaded");
+    Ok(Json(json!({"unloaded": body.lora_name})))
+}
+
+fn check_enabled(app: &App) -> Result<(), Invalid> {
+    let refusal = || Invalid::Refused("this route needs a server started with --enable-adapter-api".into());
+    app.settings.adapter_api.then_some(()).ok_or_else(refusal)
+}

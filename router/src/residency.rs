@@ -1,0 +1,138 @@
+//! What the shard keeps loaded for requests: adapters, or encoded images.
+//!
+//! A request pins what it needs. What nobody pins stays until its memory is wanted, least recently used first.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::{Notify, OnceCell, Semaphore};
+
+use crate::engine::Engine;
+use crate::error::Error;
+use crate::request::Digest;
+
+struct Entry {
+    id: u64,
+    bytes: u64,
+    pins: usize,
+    last_used: u64,
+    /// The digest that loading gave.
+    loaded: Arc<OnceCell<Digest>>,
+}
+
+#[derive(Default)]
+struct State {
+    entries: HashMap<Digest, Entry>,
+    clock: u64,
+}
+
+pub struct Residency {
+    engine: Arc<Engine>,
+    budget: u64,
+    state: Mutex<State>,
+    /// Requests pin in order of arrival, so that one which has to wait for memory is not passed forever.
+    turn: tokio::sync::Mutex<()>,
+    unpinned: Notify,
+    loaders: Arc<Semaphore>,
+}
+
+/// Keeps an entry from being dropped.
+pub struct Pin {
+    residency: Arc<Residency>,
+    key: Digest,
+    /// What the shard knows it by.
+    pub id: u64,
+    loaded: Arc<OnceCell<Digest>>,
+}
+
+impl Residency {
+    pub fn new(engine: Arc<Engine>, budget: u64, loaders: usize) -> Arc<Self> {
+        let (state, turn, unpinned) = Default::default();
+        Arc::new(Self { engine, budget, state, turn, unpinned, loaders: Arc::new(Semaphore::new(loaders)) })
+    }
+
+    /// All at once, so that two requests never hold a part each. What exceeds the whole budget waits to be alone.
+    pub async fn pin(self: &Arc<Self>, wanted: &[(Digest, u64)]) -> Vec<Arc<Pin>> {
+        let _turn = self.turn.lock().await;
+        loop {
+            if let Some(pins) = self.try_pin(wanted) {
+                return pins;
+            }
+            self.unpinned.notified().await;
+        }
+    }
+
+    /// Drops an entry now, unless it is pinned; then it goes when its memory is wanted.
+    pub fn evict(&self, key: &Digest) {
+        let mut state = self.state();
+        if let Some(entry) = state.entries.get(key).filter(|entry| entry.pins == 0) {
+            self.engine.drop_resident(entry.id);
+            state.entries.remove(key);
+        }
+    }
+
+    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)]) -> Option<Vec<Arc<Pin>>> {
+        let mut state = self.state();
+        let State { entries, clock } = &mut *state;
+        let distinct: HashMap<Digest, u64> = wanted.iter().copied().collect();
+        let others = || entries.iter().filter(|(key, _)| !distinct.contains_key(*key));
+        let pinned: u64 = others().filter(|(_, entry)| entry.pins > 0).map(|(_, entry)| entry.bytes).sum();
+        let mut used = pinned + distinct.values().sum::<u64>();
+        if used > self.budget && pinned > 0 {
+            return None;
+        }
+
+        let mut idle: Vec<_> =
+            others().filter(|(_, e)| e.pins == 0).map(|(key, e)| (e.last_used, e.bytes, *key)).collect();
+        idle.sort_unstable();
+        for (_, bytes, key) in idle.into_iter().rev() {
+            used += bytes;
+            if used > self.budget
+                && let Some(entry) = entries.remove(&key)
+            {
+                self.engine.drop_resident(entry.id);
+            }
+        }
+
+        *clock += 1;
+        let pin = |&(key, bytes): &(Digest, u64)| {
+            let fresh = || Entry { id: self.engine.new_id(), bytes, pins: 0, last_used: 0, loaded: Arc::default() };
+            let entry = entries.entry(key).or_insert_with(fresh);
+            (entry.pins, entry.last_used) = (entry.pins + 1, *clock);
+            Arc::new(Pin { residency: self.clone(), key, id: entry.id, loaded: entry.loaded.clone() })
+        };
+        Some(wanted.iter().map(pin).collect())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Pin {
+    /// Runs `load` unless the entry is loaded. Once begun it runs to its end, pinned, even if the request leaves.
+    pub async fn ensure<F>(self: &Arc<Self>, load: F) -> Result<Digest, Error>
+    where
+        F: Future<Output = Result<Digest, Error>> + Send + 'static,
+    {
+        if let Some(digest) = self.loaded.get() {
+            return Ok(*digest);
+        }
+        let (pin, loader) = (self.clone(), self.residency.loaders.clone().acquire_owned().await);
+        let task = tokio::spawn(async move {
+            let _busy = loader;
+            pin.loaded.get_or_try_init(|| load).await.copied()
+        });
+        task.await.unwrap_or_else(|panic| Err(Error::Generation(panic.to_string())))
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        if let Some(entry) = self.residency.state().entries.get_mut(&self.key) {
+            entry.pins -= 1;
+        }
+        // Only the request whose turn it is waits, and a permit is kept for it.
+        self.residency.unpinned.notify_one();
+    }
+}
