@@ -7,6 +7,9 @@ import json
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,6 +50,21 @@ def ask_transformers(model: Any, processor: Any, picture: Image.Image, question:
     return time.perf_counter() - start
 
 
+def longest_gap_meanwhile(port: int, picture: Image.Image) -> float:
+    """Between the tokens of a text stream, while a new picture is decoded, encoded and read."""
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
+    body = json.dumps({"prompt": "Once", "stream": True, "ignore_eos": True})
+    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+    with closing(connection), ThreadPoolExecutor() as pool:
+        events, asked = connection.getresponse(), pool.submit(ask_server, port, picture, QUESTIONS[0])
+        times = [time.perf_counter() for _ in takewhile(lambda _: not asked.done(), events)]
+    return max(after - before for before, after in pairwise(times))
+
+
+def fractal(number: int) -> Image.Image:
+    return Image.effect_mandelbrot((640, 480), (-2, -1.2, 1, 1.2), 30 + number).convert("RGB")
+
+
 def main(rounds: Annotated[int, typer.Option(min=1)] = 3) -> None:
     torch.set_num_threads(usable_cores())
     model = AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.bfloat16, use_kernels=False)
@@ -54,13 +72,15 @@ def main(rounds: Annotated[int, typer.Option(min=1)] = 3) -> None:
     times = []
     with tempfile.TemporaryDirectory() as scratch, serving(shardline(MODEL), Path(scratch) / "log") as port:
         for number in range(rounds):
-            picture = Image.effect_mandelbrot((640, 480), (-2, -1.2, 1, 1.2), 30 + number).convert("RGB")
+            picture = fractal(number)
             ours = [ask_server(port, picture, question) for question in QUESTIONS]
             times.append([ask_transformers(model, processor, picture, QUESTIONS[0]), *ours])
+        gap = longest_gap_meanwhile(port, fractal(rounds))
     theirs, first, second = map(statistics.median, zip(*times, strict=True))
     print("| Time to first token | Seconds |\n|---|---|")
     print(f"| transformers | {theirs:.2f} |\n| Shardline, a new picture | {first:.2f} |")
     print(f"| Shardline, a second question about it | {second:.3f} ({first / second:.0f}x sooner) |")
+    print(f"\nWhile a new picture came in, another stream waited at most {gap:.2f} seconds for a token.")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ KINDS = {
     "dora": {"target_modules": ["q_proj", "down_proj", "embed_tokens"], "use_dora": True},
     "embeddings": {"target_modules": ["embed_tokens", "lm_head"]},
     "saved": {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "embed_tokens", "norm", "k_proj"]},
+    "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": list(range(10, 300, 2))},
+    "new-embedding": {"target_modules": ["embed_tokens"], "retrain_embedding": True},
     "some-layers": {"target_modules": ["gate_proj", "v_proj"], "layers_to_transform": [1]},
     "biases": {"target_modules": ["q_proj", "up_proj"], "bias": "all", "lora_bias": True},
 }
@@ -66,8 +68,12 @@ def test_every_kind_matches_and_shares_steps_with_the_others(flags, tmp_path):
                 "b": ALL | {"use_dora": True},
             },
         ),
-        ("gemma2", {"head_dim": 14}, {name: KINDS[name] for name in ("embeddings", "saved")}),
-        ("olmo2", {"attention_bias": True}, {name: KINDS[name] for name in ("dora", "saved", "embeddings", "biases")}),
+        (
+            "gemma2",
+            {"head_dim": 14},
+            {name: KINDS[name] for name in ("embeddings", "saved", "tokens", "new-embedding")},
+        ),
+        ("olmo2", {"attention_bias": True, "tie_word_embeddings": True}, KINDS),
     ],
 )
 def test_other_layouts_and_the_fallback_match(model_type, settings, kinds, tmp_path):
@@ -135,7 +141,7 @@ def test_adapters_come_and_go_while_serving(tmp_path):
             (lambda t: t | {first.replace("up_proj", "w3"): t[first].clone()}, {}, "w3.lora_A.weight matches nothing"),
             (lambda t: {n: v for n, v in t.items() if n != first}, {}, "0.mlp.up_proj.lora_B.weight is empty, lacks"),
             (None, {"peft_type": "IA3"}, "only LORA"),
-            (None, {"init_lora_weights": "pissa"}, "changes the base weights"),
+            (None, {"init_lora_weights": "pissa"}, "change the base weights"),
         ]
         for number, (change, config, cause) in enumerate(faults):
             assert cause in load("bad", spoiled(tmp_path / "a", tmp_path / str(number), change, **config), 422)["error"]
@@ -147,6 +153,8 @@ def test_adapters_come_and_go_while_serving(tmp_path):
         assert server.metric("tgi_request_success") == successes + 1, "the unload waits for its request"
         assert long.result()["usage"]["completion_tokens"] == 3000
         assert 'Known: ["b"]' in server.post("/generate", 422, inputs="the", parameters={"adapter_id": "a"})["error"]
+
+        assert "no adapter" in server.post("/v1/completions", 422, model="a", prompt="the")["error"]
 
         # The same name for other content must not find the old one's prefixes.
         load("a", tmp_path / "b")

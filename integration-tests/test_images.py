@@ -90,6 +90,11 @@ def test_a_bad_image_gets_its_cause_and_the_next_request_its_answer(server, inpu
     assert server.generate("the", max_new_tokens=1)["details"]["generated_tokens"] == 1
 
 
+def test_prompts_of_one_request_take_turns_at_the_image_memory(server):
+    prompts = [markdown([picture(20, 20, seed), "the"]) for seed in range(4)]
+    assert len(server.post("/v1/completions", prompt=prompts, max_tokens=2)["choices"]) == 4
+
+
 def test_truncating_into_an_image_is_refused(server):
     assert "truncated" in error(server, markdown([IMAGE, "the"]), truncate=9)
 

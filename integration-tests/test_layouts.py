@@ -19,7 +19,7 @@ from harness import Server
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.ops.batch import Batch, Limits, Row
-from shardline.plan import make_plan
+from shardline.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
 
 TOKENS = list(range(5, 35))
@@ -209,7 +209,7 @@ import re, sys, tempfile
 from pathlib import Path
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
-from shardline.plan import make_plan
+from shardline.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
 
 def status(name):

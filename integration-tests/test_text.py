@@ -13,7 +13,7 @@ import tiny
 from harness import Server, refusal
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
-from shardline.plan import make_plan
+from shardline.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
 
 TEXTS = [

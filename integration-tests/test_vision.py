@@ -1,6 +1,7 @@
 """Vision families, with adapters, chunking and both caches, against transformers and peft."""
 
 import copy
+import json
 
 import peft
 import pytest
@@ -63,6 +64,21 @@ def test_128000_positions_are_served_with_no_flags(family, tmp_path):
         inputs = image + " the" * (14_815 - len(server.token_ids(image)))
         response = server.http.post("/generate", json={"inputs": inputs, "parameters": {"max_new_tokens": 2}})
         assert (response.status_code, response.headers["x-prompt-tokens"]) == (200, "14815")
+
+
+def test_qwens_flat_config_from_before_transformers_4_52_matches(tmp_path):
+    model, processor = tiny_vision.build("qwen2_5_vl", tmp_path, save_original_format=True)
+    text = tiny.SIZES | {"rms_norm_eps": model.config.text_config.rms_norm_eps}
+    rope = {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 2]}}
+    tiny.edit_json(
+        tmp_path / "config.json", text_config=..., sliding_window=32768, use_sliding_window=False, **text, **rope
+    )
+    sizes = {"min_pixels": 64, "max_pixels": 4096, "patch_size": 4, "merge_size": 2, "temporal_patch_size": 2}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(sizes))
+    (tmp_path / "processor_config.json").unlink(missing_ok=True)
+    with Server(tmp_path) as server:
+        assert_matches(server, processor, "qwen2_5_vl", [["<s>", picture(99, 80), "the"]], {None: model})
+        assert server.info["max_total_tokens"] == 400
 
 
 def test_gemma_answers_without_its_processor_offline_and_takes_an_adapter_of_its_text_part(tmp_path):

@@ -76,11 +76,13 @@ def load(folder, dtype=torch.float32, **options):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_kernels=False, **PLAIN | options)
 
 
-def adapter(model, folder, safetensors=True, seed=0, **settings):
+def adapter(model, folder, safetensors=True, seed=0, retrain_embedding=False, **settings):
     """Saves a LoRA adapter in which every trained value has moved, and gives peft's model as loaded from that."""
     generator = torch.Generator().manual_seed(seed)
     torch.manual_seed(seed)
     trained = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**{"r": 5, "lora_alpha": 7} | settings))
+    if retrain_embedding:
+        trained.get_input_embeddings().requires_grad_()
     with torch.no_grad():
         for parameter in trained.parameters():
             if parameter.requires_grad:

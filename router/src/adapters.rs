@@ -1,6 +1,6 @@
 //! The adapters that requests can name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, Semaphore};
@@ -24,10 +24,13 @@ struct Adapter {
     users: Arc<RwLock<()>>,
 }
 
+/// Keeps an unload waiting.
+pub type User = OwnedRwLockReadGuard<()>;
+
 /// A request's right to an adapter, which may not be loaded yet.
 pub struct Claim {
     adapter: Arc<Adapter>,
-    user: OwnedRwLockReadGuard<()>,
+    user: User,
 }
 
 /// A loaded adapter, in use.
@@ -35,27 +38,29 @@ pub struct Lease {
     pub pin: Arc<Pin>,
     pub digest: Digest,
     pub changes_images: bool,
-    _user: OwnedRwLockReadGuard<()>,
+    pub user: User,
 }
 
 pub struct Adapters {
     client: Client,
     residency: Arc<Residency>,
     by_name: Mutex<BTreeMap<String, Arc<Adapter>>>,
+    /// Names that have been registered, unloaded ones too: a request for one must not get the base model.
+    ever: Mutex<HashSet<String>>,
     checks: Semaphore,
 }
 
 impl Adapters {
     pub fn new(client: Client, residency: Arc<Residency>) -> Self {
-        Self { client, residency, by_name: Mutex::default(), checks: Semaphore::new(2) }
+        Self { client, residency, by_name: Mutex::default(), ever: Mutex::default(), checks: Semaphore::new(2) }
     }
 
     pub fn names(&self) -> Vec<String> {
         self.by_name().keys().cloned().collect()
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.by_name().contains_key(name)
+    pub fn ever_had(&self, name: &str) -> bool {
+        self.ever.lock().unwrap_or_else(PoisonError::into_inner).contains(name)
     }
 
     /// For one that the shard has checked.
@@ -64,6 +69,7 @@ impl Adapters {
         if name.is_empty() || by_name.contains_key(name) {
             return Err(Invalid::parameter("lora_name", "a name that is not in use", format!("{name:?}")));
         }
+        self.ever.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
         by_name.insert(name.into(), Arc::new(Adapter { key: rand::random(), source, info, users: Arc::default() }));
         Ok(())
     }
@@ -99,7 +105,11 @@ impl Adapters {
 
     pub async fn load(&self, Claim { adapter, user }: Claim) -> Result<Lease, Error> {
         let pin = self.residency.pin(&[(adapter.key, adapter.info.bytes)]).await.remove(0);
-        let request = LoadAdapterRequest { id: pin.id, source: Some(adapter.source.clone()) };
+        let request = LoadAdapterRequest {
+            id: pin.id,
+            source: Some(adapter.source.clone()),
+            checked: Some(adapter.info.clone()),
+        };
         let mut client = self.client.clone();
         let digest = pin.ensure(async move {
             metrics::adapter_loaded();
@@ -109,7 +119,7 @@ impl Adapters {
                 None => Ok(blake3::hash(&loaded.digest).into()),
             }
         });
-        Ok(Lease { digest: digest.await?, pin, changes_images: adapter.info.changes_images, _user: user })
+        Ok(Lease { digest: digest.await?, pin, changes_images: adapter.info.changes_images, user })
     }
 
     fn unknown(&self, name: &str) -> Invalid {

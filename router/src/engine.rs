@@ -1,6 +1,7 @@
 //! The loop between the scheduler and the shard, and the handle that requests reach it by.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -9,6 +10,7 @@ use tonic::Status;
 
 use crate::metrics::{self, StepKind};
 use crate::request::Job;
+use crate::residency::Pin;
 use crate::scheduler::{Config, Event, RequestId, Scheduler};
 use crate::shard::Client;
 
@@ -16,9 +18,15 @@ use crate::shard::Client;
 const STEPS_IN_FLIGHT: usize = 2;
 
 enum Command {
-    Add(RequestId, Job, UnboundedSender<Event>),
+    Add(RequestId, Box<Job>, Listener),
     Cancel(RequestId),
     DropResident(u64),
+}
+
+struct Listener {
+    events: UnboundedSender<Event>,
+    /// Let go when the job ends, however late its events are read.
+    _pins: Vec<Arc<Pin>>,
 }
 
 pub struct Engine {
@@ -73,11 +81,11 @@ impl Engine {
         let _ = self.commands.send(Command::DropResident(id));
     }
 
-    pub fn submit(&self, job: Job) -> Ticket {
+    pub fn submit(&self, job: Job, pins: Vec<Arc<Pin>>) -> Ticket {
         let id = self.new_id();
         let (listener, events) = unbounded_channel();
         // If the loop has ended, the listener is dropped here and the ticket says so.
-        let _ = self.commands.send(Command::Add(id, job, listener));
+        let _ = self.commands.send(Command::Add(id, Box::new(job), Listener { events: listener, _pins: pins }));
         Ticket { id, events, commands: self.commands.clone() }
     }
 
@@ -88,7 +96,7 @@ impl Engine {
 
 struct Loop {
     scheduler: Scheduler,
-    listeners: HashMap<RequestId, UnboundedSender<Event>>,
+    listeners: HashMap<RequestId, Listener>,
 }
 
 impl Loop {
@@ -125,8 +133,12 @@ impl Loop {
             }
             metrics::scheduler_state(&self.scheduler);
             for (id, event) in self.scheduler.events() {
+                let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
                 if let Some(listener) = self.listeners.get(&id) {
-                    let _ = listener.send(event);
+                    let _ = listener.events.send(event);
+                }
+                if is_last {
+                    self.listeners.remove(&id);
                 }
             }
         }
@@ -136,7 +148,7 @@ impl Loop {
         match command {
             Command::Add(id, job, listener) => {
                 self.listeners.insert(id, listener);
-                self.scheduler.add(id, job);
+                self.scheduler.add(id, *job);
             }
             Command::DropResident(id) => self.scheduler.drop_resident(id),
             Command::Cancel(id) => {

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{info, warn};
 
+use crate::adapters::User;
 use crate::engine::{Engine, Ticket};
 use crate::error::Error;
-use crate::intake::{Held, Intake};
+use crate::intake::{Intake, Ready};
 use crate::metrics;
 use crate::proto::Token;
 use crate::request::{FinishReason, Request};
@@ -134,7 +135,8 @@ impl Generator {
         let accepted = self.intake.accept(request).await.map_err(|error| outcome.fail(error))?;
         metrics::request_accepted(&accepted.job);
         let queued = Instant::now();
-        let (job, stops, held) = self.intake.load(accepted).await.map_err(|error| outcome.fail(error))?;
+        let Ready { job, stops, pins, adapter } =
+            self.intake.load(accepted).await.map_err(|error| outcome.fail(error))?;
         Ok(Generation {
             detokenizer: Detokenizer::new(self.intake.text.clone(), &job.prompt),
             text: self.intake.text.clone(),
@@ -145,8 +147,8 @@ impl Generator {
             eos_ids: job.eos_ids.clone(),
             queued,
             admitted: None,
-            ticket: self.engine.submit(job),
-            permit: Some((place, held)),
+            ticket: self.engine.submit(job, pins),
+            permit: Some((place, adapter)),
             outcome,
         })
     }
@@ -154,7 +156,6 @@ impl Generator {
 
 /// A request in progress. Dropping it cancels the request.
 pub struct Generation {
-    /// First, so that the job is cancelled before what it uses is let go.
     ticket: Ticket,
     text: Arc<Text>,
     detokenizer: Detokenizer,
@@ -167,7 +168,7 @@ pub struct Generation {
     /// When first admitted, and with how many tokens from the prefix cache.
     admitted: Option<(Instant, usize)>,
     /// Held until the last piece.
-    permit: Option<(OwnedSemaphorePermit, Held)>,
+    permit: Option<(OwnedSemaphorePermit, Option<User>)>,
     outcome: Outcome,
 }
 

@@ -13,7 +13,7 @@ use crate::metrics;
 use crate::proto::{self, EncodeImageRequest, FetchImageRequest, Span, Vision};
 use crate::request::{Digest, JobImage};
 use crate::residency::{Pin, Residency};
-use crate::shard::Client;
+use crate::shard::{Client, limited};
 
 /// Calls to the shard at once. A fetch mostly waits; a decoded photo takes hundreds of megabytes.
 const FETCHES: usize = 32;
@@ -38,13 +38,19 @@ pub struct Images {
     client: Client,
     residency: Arc<Residency>,
     limits: ImageLimits,
-    fetches: Semaphore,
-    decodes: Semaphore,
+    fetches: Arc<Semaphore>,
+    decodes: Arc<Semaphore>,
 }
 
 impl Images {
     pub fn new(client: Client, residency: Arc<Residency>, limits: ImageLimits) -> Self {
-        Self { client, residency, limits, fetches: Semaphore::new(FETCHES), decodes: Semaphore::new(DECODES) }
+        Self {
+            client,
+            residency,
+            limits,
+            fetches: Semaphore::new(FETCHES).into(),
+            decodes: Semaphore::new(DECODES).into(),
+        }
     }
 
     pub async fn read(&self, urls: Vec<String>) -> Result<Vec<Image>, Error> {
@@ -80,14 +86,14 @@ impl Images {
         let (data, url) = if url.starts_with("data:") {
             (Vec::new(), Some(url))
         } else {
-            let _busy = self.fetches.acquire().await;
             let request = FetchImageRequest { url, allow_private, max_bytes: max_bytes as u64 };
-            let fetched = self.client.clone().fetch_image(request).await?.into_inner();
+            let mut client = self.client.clone();
+            let fetched =
+                limited(&self.fetches, async move { Ok(client.fetch_image(request).await?.into_inner()) }).await?;
             Invalid::if_problem(fetched.problem)?;
             (fetched.data, None)
         };
 
-        let _busy = self.decodes.acquire().await;
         let hashed = tokio::task::spawn_blocking(move || {
             let data = url.map_or(Ok(data), |url| decode_data_url(&url))?;
             Ok::<_, Invalid>((Digest::from(blake3::hash(&data)), data))
@@ -98,7 +104,9 @@ impl Images {
             return Err(Invalid::parameter("image", rule, data.len()).into());
         }
         let source = proto::Image { data, digest: digest.into(), max_pixels };
-        let mut info = self.client.clone().inspect_image(source.clone()).await?.into_inner();
+        let (mut client, request) = (self.client.clone(), source.clone());
+        let mut info =
+            limited(&self.decodes, async move { Ok(client.inspect_image(request).await?.into_inner()) }).await?;
         Invalid::if_problem(info.problem.take())?;
         Ok(Image { source, digest, info })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use crate::adapters::{Adapters, Claim, Lease};
+use crate::adapters::{Adapters, Claim, User};
 use crate::error::Error;
 use crate::images::{self, Image, Images};
 use crate::prompt::{self, Composed};
@@ -31,11 +31,12 @@ pub struct Accepted {
     images: Vec<Image>,
 }
 
-/// What must stay loaded while a job runs.
-#[derive(Default)]
-pub struct Held {
-    _images: Vec<Arc<Pin>>,
-    _adapter: Option<Lease>,
+/// A job, with what must stay loaded while it runs.
+pub struct Ready {
+    pub job: Job,
+    pub stops: StopMatcher,
+    pub pins: Vec<Arc<Pin>>,
+    pub adapter: Option<User>,
 }
 
 impl Intake {
@@ -81,13 +82,14 @@ impl Intake {
     }
 
     /// May wait for memory.
-    pub async fn load(&self, accepted: Accepted) -> Result<(Job, StopMatcher, Held), Error> {
+    pub async fn load(&self, accepted: Accepted) -> Result<Ready, Error> {
         let Accepted { mut job, stops, adapter, images } = accepted;
         let adapter = match adapter {
             Some(claim) => Some(self.adapters.load(claim).await?),
             None => None,
         };
-        let pins = if images.is_empty() { Vec::new() } else { self.images.encode(images, adapter.as_ref()).await? };
+        let mut pins =
+            if images.is_empty() { Vec::new() } else { self.images.encode(images, adapter.as_ref()).await? };
         (job.adapter, job.salt) = adapter.as_ref().map_or((None, job.salt), |lease| (Some(lease.pin.id), lease.digest));
         for (image, pin) in job.images.iter_mut().zip(&pins) {
             image.id = pin.id;
@@ -95,7 +97,8 @@ impl Intake {
                 job.salt = blake3::keyed_hash(&job.salt, &image.digest).into();
             }
         }
-        Ok((job, stops, Held { _images: pins, _adapter: adapter }))
+        pins.extend(adapter.as_ref().map(|lease| lease.pin.clone()));
+        Ok(Ready { job, stops, pins, adapter: adapter.map(|lease| lease.user) })
     }
 
     /// Runs text work, which can take seconds, away from the threads that stream.

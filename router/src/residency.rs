@@ -4,12 +4,17 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::engine::Engine;
 use crate::error::Error;
 use crate::request::Digest;
+use crate::shard;
+
+/// For so long, a request that waits for memory is passed by those that need only what is in use anyway.
+const MAY_PASS_FOR: Duration = Duration::from_secs(30);
 
 struct Entry {
     id: u64,
@@ -24,6 +29,7 @@ struct Entry {
 struct State {
     entries: HashMap<Digest, Entry>,
     clock: u64,
+    turn_since: Option<Instant>,
 }
 
 pub struct Residency {
@@ -53,9 +59,13 @@ impl Residency {
 
     /// All at once, so that two requests never hold a part each. What exceeds the whole budget waits to be alone.
     pub async fn pin(self: &Arc<Self>, wanted: &[(Digest, u64)]) -> Vec<Arc<Pin>> {
+        if let Some(pins) = self.try_pin(wanted, false) {
+            return pins;
+        }
         let _turn = self.turn.lock().await;
+        self.state().turn_since = Some(Instant::now());
         loop {
-            if let Some(pins) = self.try_pin(wanted) {
+            if let Some(pins) = self.try_pin(wanted, true) {
                 return pins;
             }
             self.unpinned.notified().await;
@@ -71,9 +81,14 @@ impl Residency {
         }
     }
 
-    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)]) -> Option<Vec<Arc<Pin>>> {
+    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)], has_turn: bool) -> Option<Vec<Arc<Pin>>> {
         let mut state = self.state();
-        let State { entries, clock } = &mut *state;
+        let State { entries, clock, turn_since } = &mut *state;
+        let all_pinned = wanted.iter().all(|(key, _)| entries.get(key).is_some_and(|entry| entry.pins > 0));
+        let may_pass = all_pinned && turn_since.is_some_and(|since| since.elapsed() < MAY_PASS_FOR);
+        if !has_turn && !may_pass {
+            return None;
+        }
         let distinct: HashMap<Digest, u64> = wanted.iter().copied().collect();
         let others = || entries.iter().filter(|(key, _)| !distinct.contains_key(*key));
         let pinned: u64 = others().filter(|(_, entry)| entry.pins > 0).map(|(_, entry)| entry.bytes).sum();
@@ -118,12 +133,8 @@ impl Pin {
         if let Some(digest) = self.loaded.get() {
             return Ok(*digest);
         }
-        let (pin, loader) = (self.clone(), self.residency.loaders.clone().acquire_owned().await);
-        let task = tokio::spawn(async move {
-            let _busy = loader;
-            pin.loaded.get_or_try_init(|| load).await.copied()
-        });
-        task.await.unwrap_or_else(|panic| Err(Error::Generation(panic.to_string())))
+        let pin = self.clone();
+        shard::limited(&self.residency.loaders, async move { pin.loaded.get_or_try_init(|| load).await.copied() }).await
     }
 }
 

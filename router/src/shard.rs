@@ -1,12 +1,15 @@
 //! The gRPC connection to a shard.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
+use tokio::sync::Semaphore;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::error::Error;
 use crate::proto::shard_client::ShardClient;
 
 pub type Client = ShardClient<Channel>;
@@ -24,4 +27,17 @@ pub async fn connect(socket: PathBuf) -> Client {
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }
     }
+}
+
+/// Makes a call under one of `permits`. The shard goes on with a call whose request has left, so this does too.
+pub(crate) async fn limited<T: Send + 'static>(
+    permits: &Arc<Semaphore>,
+    call: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Error> {
+    let permit = permits.clone().acquire_owned().await;
+    let task = tokio::spawn(async move {
+        let _busy = permit;
+        call.await
+    });
+    task.await.unwrap_or_else(|panic| Err(Error::Generation(panic.to_string())))
 }

@@ -37,6 +37,8 @@ class Residents:
 
     def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.Loaded:
         saved = self._plan.read_adapter(request.source, self._hub_cache)
+        if self._plan.describe_adapter(saved) != request.checked:
+            raise Problem(f"The adapter {request.source.path} has been replaced by another kind", "Register it again")
         digest = saved.digest()
         seeing = {name: change for name, change in saved.changes.items() if name.startswith("vision.")}
         text = self._model.adapter({name: change for name, change in saved.changes.items() if name not in seeing})

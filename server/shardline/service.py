@@ -15,7 +15,8 @@ from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.models.interface import Model
 from shardline.ops.batch import Limits
-from shardline.plan import Plan, make_plan
+from shardline.plan import Plan
+from shardline.planner import make_plan
 from shardline.problem import Problem
 from shardline.proto import shard_pb2 as pb
 from shardline.report import Reporter, explain

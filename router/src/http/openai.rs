@@ -145,7 +145,7 @@ pub async fn respond<D: Dialect>(
     let (prompts, mut parameters) = translated.map_err(|invalid| refuse(D::ROUTE, invalid))?;
     // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
     parameters.adapter =
-        common.adapter_id.or(common.model.clone().filter(|name| app.generator.intake.adapters.has(name)));
+        common.adapter_id.or(common.model.clone().filter(|name| app.generator.intake.adapters.ever_had(name)));
     let headers = reply::compute_headers(&app, prompts.iter().map(Prompt::characters).sum());
     let heading = Heading {
         id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),

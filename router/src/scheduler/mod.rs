@@ -195,7 +195,7 @@ impl Scheduler {
 
     fn end(&mut self, index: usize) -> Sequence {
         let run = self.running.remove(index);
-        self.finished.push(run.id);
+        self.finished.extend(run.started.then_some(run.id));
         run.tables.release(&mut self.pages);
         run.sequence
     }

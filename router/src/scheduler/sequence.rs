@@ -121,7 +121,8 @@ pub struct Run {
     pub computed: usize,
     /// Samples that have been asked for and have not come back.
     pub in_flight: usize,
-    started: bool,
+    /// Whether the shard has heard of it. A run may be admitted a step before there is room for its image.
+    pub started: bool,
 }
 
 impl Run {

@@ -329,6 +329,20 @@ fn no_chunk_or_prefix_hit_ends_inside_an_indivisible_image() {
 }
 
 #[test]
+fn the_shard_is_not_told_to_forget_a_run_that_it_never_saw() {
+    let mut world = World::new(config(&[None], 200, 8));
+    let mut at_a_page = with_image(1, true);
+    at_a_page.images[0].spans = vec![Span { start: 8, end: 16 }];
+    world.scheduler.add(0, job(vec![1; 10], 1));
+    world.scheduler.add(1, at_a_page);
+    world.tick(2);
+    assert_eq!((world.scheduler.running(), world.in_flight[0].rows.len()), (2, 1));
+    world.scheduler.cancel(1);
+    world.drain();
+    assert_eq!((world.scheduler.held_pages(), world.shard.sequences.len()), (0, 0));
+}
+
+#[test]
 fn cancelling_frees_pages_at_once() {
     let mut world = World::new(config(&[None], 200, 16));
     world.scheduler.add(0, job(vec![1; 100], 100));

@@ -1,7 +1,7 @@
 """What an adapter does to one module, and the arithmetic that turns it into something to run."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,16 +18,17 @@ Base = Callable[[str], Tensor | None]
 @dataclass(frozen=True)
 class Change:
     # By role: LoRA's "a", "b" and "b_bias", or "embedding_a" and "embedding_b"; DoRA's "magnitude"; and a
-    # "weight" or "bias" in place of the module's own.
+    # "weight" or "bias", or some "rows" of the weight, in place of the module's own.
     tensors: Mapping[str, StoredTensor]
     shape: Shape  # of the module's weight
     scale: float
     transposed: bool
+    rows: Sequence[int]
 
     @property
     def values(self) -> int:
         """How many it holds once loaded, at most."""
-        whole = math.prod(self.shape) if "embedding_a" in self.tensors or len(self.shape) > 2 else 0
+        whole = math.prod(self.shape) if self.rows or "embedding_a" in self.tensors or len(self.shape) > 2 else 0
         return max(whole, sum(tensor.count for tensor in self.tensors.values()))
 
     def faults(self, has_bias: bool) -> list[str]:
@@ -35,6 +36,8 @@ class Change:
         down = self.tensors.get("a") or self.tensors.get("embedding_a")
         rank, ones = down.shape[0] if down and down.shape else 0, (1,) * (len(inputs) - 1)
         expected = {"weight": self.shape[:: -1 if self.transposed else 1]} | ({"bias": (outputs,)} if has_bias else {})
+        if self.rows and all(0 <= row < outputs for row in self.rows):
+            expected["rows"] = (len(self.rows), *inputs)
         if rank and len(inputs) == 1 and {"embedding_a", "embedding_b"} <= self.tensors.keys():
             expected |= {"embedding_a": (rank, outputs), "embedding_b": (inputs[0], rank), "magnitude": (inputs[0],)}
         elif rank and inputs and {"a", "b"} <= self.tensors.keys():
@@ -51,6 +54,8 @@ class Change:
     def merged(self, base: Base) -> tuple[Tensor, Tensor | None]:
         """The whole weight and bias, in float32: for tables, norms and convolutions."""
         weight, bias = _float(self._own("weight", base)), self._own("bias", base)
+        if self.rows:
+            weight = weight.index_copy(0, torch.tensor(self.rows), self._read("rows"))
         if "embedding_a" in self.tensors:
             weight = weight + self._read("embedding_a").T @ self._read("embedding_b").T * self.scale
             if "magnitude" in self.tensors:
@@ -68,7 +73,7 @@ class Change:
         """For a product. The base's weight is read only if DoRA or a saved copy of it calls for that."""
         outputs, inputs = self.shape
         keep, shift, up = None, None, None
-        if "weight" in self.tensors and not self._repeats(base):
+        if self.rows or ("weight" in self.tensors and not self._repeats(base)):
             (down, shift), keep = self.merged(base), torch.zeros(outputs)
         else:
             down, up = torch.zeros(0, inputs), torch.zeros(outputs, 0)

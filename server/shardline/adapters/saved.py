@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,8 @@ _UNSUPPORTED = (
     "use_bdlora",
     "use_qalora",
 )
-# Initializations that also change the base weights.
-_BASE_CHANGING = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# The others, such as PiSSA, also change the base weights.
+_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
 _ROLES = {
     "lora_A.weight": "a",
     "lora_B.weight": "b",
@@ -40,11 +41,12 @@ _ROLES = {
     "lora_embedding_B": "embedding_b",
     "lora_magnitude_vector": "magnitude",
     "lora_magnitude_vector.weight": "magnitude",
+    "trainable_tokens_delta": "rows",
     "weight": "weight",
     "bias": "bias",
 }
 _NAME = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
-_WRAPPING = re.compile(r"\.(base_layer|modules_to_save|default)(?=\.|$)")
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save|default)(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Targets:
     canonical: Callable[[str], str | None]  # of a stored tensor's name
     shapes: Mapping[str, Shape]  # by canonical name; matrices as [outputs, inputs]
     transposed: Callable[[str], bool]  # whether that module's own weight is stored as [inputs, outputs]
+    tied: tuple[str, ...] = ()  # the canonical weights that are one tensor
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,19 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
             faults.append(f"{tensor.name} is there twice")
         stored_names[canonical] = stored
 
+    # peft loads these into the tied tensor itself, unless the module is a copy of its own.
+    copies = tuple(config.get("modules_to_save") or ())
+    for one, other in permutations(targets.tied, 2):
+        if one in grouped and not any(stored_names.get(name, "").endswith(copies) for name in (one, other)):
+            for role in grouped[one].keys() & {"weight", "rows"}:
+                grouped[other].setdefault(role, grouped[one][role])
+                stored_names.setdefault(other, stored_names[one])
+
     changes = {}
     for canonical, tensors in grouped.items():
         module, scale = canonical.removesuffix(".weight"), _scale(config, stored_names[canonical], tensors, source.name)
-        changes[module] = Change(tensors, targets.shapes[canonical], scale, targets.transposed(module))
+        rows = _trained_rows(config, tensors["rows"].name) if "rows" in tensors else []
+        changes[module] = Change(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
         faults += changes[module].faults(has_bias=f"{module}.bias" in targets.shapes)
     if faults or not changes:
         raise Problem(
@@ -113,11 +125,18 @@ def _check_config(config: dict[str, Any], name: str) -> None:
         raise Problem(f"The adapter {name} is of type {kind}, and only LORA is supported", merge)
     if used := [option for option in _UNSUPPORTED if config.get(option)]:
         raise Problem(f"The adapter {name} uses {some(used)}, which is not supported", merge)
-    if str(init := config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING):
+    if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITIALIZATIONS:
         raise Problem(
-            f"The adapter {name} was initialized with {init}, which changes the base weights too",
+            f"The adapter {name} was initialized with {init}, which may change the base weights too",
             "Save it as plain LoRA, with peft's `path_initial_model_for_weight_conversion`",
         )
+
+
+def _trained_rows(config: dict[str, Any], tensor: str) -> list[int]:
+    rows = config.get("trainable_token_indices") or []
+    if isinstance(rows, dict):
+        rows = next((rows[key] for key in rows if f"{key}." in tensor), next(iter(rows.values())))
+    return [row for row in rows if isinstance(row, int)]
 
 
 def _scale(config: dict[str, Any], module: str, tensors: Mapping[str, StoredTensor], name: str) -> float:

@@ -37,9 +37,9 @@ class _Lazy:
     def __getitem__(self, _: EllipsisType) -> Tensor:
         if self.dtype is None:
             return torch.empty(self.stored.shape, dtype=self.stored.dtype, device="meta")
-        # A copy of our own: memory that maps the file would count as free, and change when the file is saved again.
+        # Vectors keep their width: transformers holds some of them in float32.
         dtype = self.dtype if len(self.stored.shape) > 1 and self.stored.dtype.is_floating_point else self.stored.dtype
-        return self.stored.read().to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return self.stored.read().to(dtype).contiguous()
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Foreign:
     tensors: dict[str, StoredTensor]
     shapes: dict[str, Shape]  # of the class's own parameters, with matrices as [outputs, inputs]
     transposed: set[str]  # the modules that store theirs the other way round, by bare name
+    tied: tuple[str, ...]  # the embedding and what shares its tensor, by bare name
     parameters: int
     hidden_size: int
     vocab_size: int
@@ -126,14 +127,16 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
     )
     parameters = dict(model.named_parameters())
     mismatch.check_plain_floats([tensor for name, tensor in tensors.items() if name in parameters])
+    table = model.get_parameter(f"{embedding}.weight")
     return Foreign(
         model_class=found,
         config=whole,
         tensors=tensors,
         shapes=parameter_shapes(model),
         transposed={bare(name) for name, module in model.named_modules() if isinstance(module, Conv1D)},
+        tied=tuple(bare(name) for name, value in model.named_parameters(remove_duplicate=False) if value is table),
         parameters=sum(parameter.numel() for parameter in parameters.values()),
-        hidden_size=parameters[f"{embedding}.weight"].shape[1],
+        hidden_size=table.shape[1],
         vocab_size=mismatch.served_vocabulary(stated, rows, tokenizer_size),
     )
 

@@ -8,7 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -63,6 +63,8 @@ def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTenso
         if size < needed:
             raise Problem(f"{path} is truncated: it has {size} bytes and needs at least {needed}", _FETCH_AGAIN)
 
+    # Opened at the first read. Not mapped: what has been read through a mapping stays resident while that lives.
+    opened = cache(partial(safe_open, path, framework="pt", backend="pread"))
     check_size(8)
     (header_size,) = struct.unpack("<Q", file.read(8))
     try:
@@ -76,7 +78,7 @@ def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTenso
             raise ValueError(f"{size - end} bytes follow its last tensor")
         return [
             StoredTensor(
-                name, tuple(e["shape"]), _SAFETENSORS_DTYPES[e["dtype"]], partial(_read_safetensor, path, name)
+                name, tuple(e["shape"]), _SAFETENSORS_DTYPES[e["dtype"]], partial(_read_safetensor, opened, path, name)
             )
             for name, e in entries.items()
         ]
@@ -84,11 +86,9 @@ def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTenso
         raise Problem(f"{path} is not a readable safetensors file ({describe(error)})", _FETCH_AGAIN) from error
 
 
-def _read_safetensor(path: Path, name: str) -> Tensor:
-    # Opened for each tensor: what has been read through a mapping stays resident for as long as the mapping lives.
+def _read_safetensor(opened: Callable[[], Any], path: Path, name: str) -> Tensor:
     try:
-        with safe_open(path, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        tensor: Tensor = opened().get_tensor(name)
     except Exception as error:
         raise Problem(f"Cannot read {name} from {path} ({describe(error)})", _FETCH_AGAIN) from error
     return tensor

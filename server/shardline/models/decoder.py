@@ -19,7 +19,8 @@ from shardline.ops.interface import Backend, Forward, Ops, Value, Weight
 
 def targets(spec: ModelSpec, names: Names, tower: Mapping[str, Shape]) -> Targets:
     shapes = {name: shape for name, shape in spec.tensor_shapes().items() if not name.endswith("_gate.weight")}
-    return Targets(names.canonical, {**shapes, **tower}, lambda module: names.transposed and ".layers." in module)
+    tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
+    return Targets(names.canonical, {**shapes, **tower}, lambda module: names.transposed and ".layers." in module, tied)
 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:

@@ -29,7 +29,7 @@ _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
 
 def targets(checkpoint: Foreign) -> Targets:
     shapes = {bare(name): shape for name, shape in checkpoint.shapes.items()}
-    return Targets(bare, shapes, lambda module: module in checkpoint.transposed)
+    return Targets(bare, shapes, lambda module: module in checkpoint.transposed, checkpoint.tied)
 
 
 def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:

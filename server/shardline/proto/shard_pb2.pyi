@@ -115,12 +115,14 @@ class AdapterInfo(_message.Message):
     def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., bytes: _Optional[int] = ..., changes_images: _Optional[bool] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
-    __slots__ = ("id", "source")
+    __slots__ = ("id", "source", "checked")
     ID_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    CHECKED_FIELD_NUMBER: _ClassVar[int]
     id: int
     source: AdapterSource
-    def __init__(self, id: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ...) -> None: ...
+    checked: AdapterInfo
+    def __init__(self, id: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., checked: _Optional[_Union[AdapterInfo, _Mapping]] = ...) -> None: ...
 
 class Loaded(_message.Message):
     __slots__ = ("problem", "digest")

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -82,7 +83,10 @@ def _get(url: str, max_bytes: int, allow_private: bool, deadline: float) -> tupl
 
 def _connect(host: str, port: int, allow_private: bool, deadline: float) -> socket.socket:
     """To an address that was checked: a second look-up could give another."""
-    addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]
+    resolver = ThreadPoolExecutor(1)  # a look-up has no timeout of its own
+    look_up = resolver.submit(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    resolver.shutdown(wait=False)
+    addresses = [str(found[4][0]) for found in look_up.result(deadline - time.monotonic())]
     if not allow_private and not all(map(is_public, addresses)):
         raise Problem(
             "The image's URL leads to a private, loopback or link-local address",
