@@ -9,6 +9,8 @@ import pytest
 
 import tiny_vision
 from harness import Server
+from shardline.problem import Problem
+from shardline.vision import fetch
 from tiny_vision import assert_matches, data_url, markdown, picture, png
 
 FAMILY = "qwen2_5_vl"
@@ -116,3 +118,12 @@ def test_loopback_is_not_fetched_without_the_flag(built, host):
         for name in ("127.0.0.1", "localhost"):
             assert "--allow-private-image-urls" in error(server, f"![](http://{name}:{host.server_port}/private)")
     assert "/private" not in host.asked
+
+
+def test_the_address_is_checked_again_after_a_redirect(host, monkeypatch):
+    verdicts = iter([True, False])  # the mock passes for public once
+    monkeypatch.setattr(fetch, "is_public", lambda _: next(verdicts))
+    host.asked.clear()
+    with pytest.raises(Problem, match="private, loopback or link-local"):
+        fetch.fetch(f"{host.url}/moved", 10**6, allow_private=False)
+    assert host.asked == ["/moved"]
