@@ -10,7 +10,7 @@ use crate::metrics;
 use crate::proto::{AdapterInfo, AdapterSource, LoadAdapterRequest};
 use crate::request::Digest;
 use crate::residency::{Pin, Residency};
-use crate::shard::Client;
+use crate::shard::{Client, limited};
 
 /// An error names no more than this.
 const MOST_LISTED: usize = 50;
@@ -47,12 +47,12 @@ pub struct Adapters {
     by_name: Mutex<BTreeMap<String, Arc<Adapter>>>,
     /// Names that have been registered, unloaded ones too: a request for one must not get the base model.
     ever: Mutex<HashSet<String>>,
-    checks: Semaphore,
+    checks: Arc<Semaphore>,
 }
 
 impl Adapters {
     pub fn new(client: Client, residency: Arc<Residency>) -> Self {
-        Self { client, residency, by_name: Mutex::default(), ever: Mutex::default(), checks: Semaphore::new(2) }
+        Self { client, residency, by_name: Mutex::default(), ever: Mutex::default(), checks: Semaphore::new(2).into() }
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -76,9 +76,8 @@ impl Adapters {
 
     /// Checks, registers and loads one. If any of that fails, nothing is left of it.
     pub async fn add(&self, name: &str, source: AdapterSource) -> Result<(), Error> {
-        let checking = self.checks.acquire().await;
-        let info = self.client.clone().check_adapter(source.clone()).await?.into_inner();
-        drop(checking);
+        let (mut client, request) = (self.client.clone(), source.clone());
+        let info = limited(&self.checks, async move { Ok(client.check_adapter(request).await?.into_inner()) }).await?;
         Invalid::if_problem(info.problem.clone())?;
         self.register(name, source, info)?;
         let loaded = self.load(self.claim(name)?).await.map(drop);

@@ -42,6 +42,13 @@ pub enum Invalid {
     Tokenizer(String),
 }
 
+/// A task of the request's panicked.
+impl From<tokio::task::JoinError> for Error {
+    fn from(panic: tokio::task::JoinError) -> Self {
+        Self::Generation(panic.to_string())
+    }
+}
+
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         Self::Generation(format!("the shard did not answer: {}", status.message()))

@@ -98,7 +98,7 @@ impl Images {
             let data = url.map_or(Ok(data), |url| decode_data_url(&url))?;
             Ok::<_, Invalid>((Digest::from(blake3::hash(&data)), data))
         });
-        let (digest, data) = hashed.await.map_err(|panic| Error::Generation(panic.to_string()))??;
+        let (digest, data) = hashed.await??;
         if data.len() > max_bytes {
             let rule = format!("at most {max_bytes} bytes (--max-image-bytes)");
             return Err(Invalid::parameter("image", rule, data.len()).into());

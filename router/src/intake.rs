@@ -111,6 +111,6 @@ impl Intake {
             let _busy = worker;
             work(&intake)
         });
-        finished.await.unwrap_or_else(|panic| Err(Error::Generation(panic.to_string())))
+        finished.await?
     }
 }

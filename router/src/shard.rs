@@ -39,5 +39,5 @@ pub(crate) async fn limited<T: Send + 'static>(
         let _busy = permit;
         call.await
     });
-    task.await.unwrap_or_else(|panic| Err(Error::Generation(panic.to_string())))
+    task.await?
 }

@@ -40,7 +40,7 @@ class Residents:
         if self._plan.describe_adapter(saved) != request.checked:
             raise Problem(f"The adapter {request.source.path} has been replaced by another kind", "Register it again")
         digest = saved.digest()
-        seeing = {name: change for name, change in saved.changes.items() if name.startswith("vision.")}
+        seeing = saved.tower_changes
         text = self._model.adapter({name: change for name, change in saved.changes.items() if name not in seeing})
         tower = self._encoder.tower.patch(seeing) if seeing and self._encoder else None
         self._adapters[request.id] = _Adapter(text, tower)

@@ -33,8 +33,7 @@ class Change:
 
     def faults(self, has_bias: bool) -> list[str]:
         outputs, *inputs = self.shape or (1,)
-        down = self.tensors.get("a") or self.tensors.get("embedding_a")
-        rank, ones = down.shape[0] if down and down.shape else 0, (1,) * (len(inputs) - 1)
+        rank, ones = rank_of(self.tensors), (1,) * (len(inputs) - 1)
         expected = {"weight": self.shape[:: -1 if self.transposed else 1]} | ({"bias": (outputs,)} if has_bias else {})
         if self.rows and all(0 <= row < outputs for row in self.rows):
             expected["rows"] = (len(self.rows), *inputs)
@@ -103,8 +102,14 @@ class Change:
         return None if values is None else _float(values)
 
     def _read(self, role: str) -> Tensor:
-        values = self.tensors[role].read().to(torch.float32, copy=True)
+        values = self.tensors[role].read().float()
         return values.T if role == "weight" and self.transposed else values
+
+
+def rank_of(tensors: Mapping[str, StoredTensor]) -> int:
+    """Of a module's tensors, by role; zero if they have no low-rank part."""
+    down = tensors.get("a") or tensors.get("embedding_a")
+    return down.shape[0] if down and down.shape else 0
 
 
 def _float(values: Tensor | None) -> Tensor:

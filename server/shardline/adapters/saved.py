@@ -10,7 +10,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from shardline.adapters.change import Change
+from shardline.adapters.change import Change, rank_of
 from shardline.checkpoint import side_files
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.names import unwrap
@@ -63,6 +63,10 @@ class Targets:
 class SavedAdapter:
     changes: dict[str, Change]  # by canonical module
     files: tuple[Path, Path]
+
+    @property
+    def tower_changes(self) -> dict[str, Change]:
+        return {name: change for name, change in self.changes.items() if name.startswith("vision.")}
 
     def digest(self) -> bytes:
         digests = []
@@ -140,8 +144,7 @@ def _trained_rows(config: dict[str, Any], tensor: str) -> list[int]:
 
 
 def _scale(config: dict[str, Any], module: str, tensors: Mapping[str, StoredTensor], name: str) -> float:
-    down = tensors.get("a") or tensors.get("embedding_a")
-    rank = max(down.shape[0] if down and down.shape else 1, 1)
+    rank = max(rank_of(tensors), 1)
     try:
         patterns = (config.get("alpha_pattern") or {}).items()
         matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))

@@ -88,4 +88,4 @@ class Parameters(Generic[Weight]):
         return Norm(self._vector(weight) + spec.norm_offset, bias, spec.norm_eps, spec.norm == "layer")
 
     def _vector(self, values: Tensor) -> Tensor:
-        return values.to(self._backend.device, torch.float32, copy=True).contiguous()
+        return values.to(self._backend.device, torch.float32).contiguous()
