@@ -26,6 +26,10 @@ fn factor(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 1.0).ok_or("must be a number, 1 or more")
 }
 
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&share: &f64| share > 0.0 && share <= 1.0).ok_or("must be above 0, and at most 1")
+}
+
 fn origin(text: &str) -> Result<String, &'static str> {
     let valid = text == "*" || (text.contains("://") && text.bytes().all(|byte| byte.is_ascii_graphic()));
     valid.then(|| text.into()).ok_or("must be like https://example.com, or *")
@@ -100,6 +104,21 @@ pub struct Flags {
     /// Of the weights and the cache [default: the checkpoint's; on a GPU, 16 bits]
     #[arg(long, env, help_heading = "Device", value_parser = ["float32", "float16", "bfloat16"])]
     dtype: Option<String>,
+    /// Quantize 16-bit weights as they load: int8 or int4. A quantized checkpoint needs no flag
+    #[arg(long, env, help_heading = "Device", value_name = "FORMAT")]
+    quantize: Option<String>,
+    /// Keep keys and values in 8 bits, on a GPU [default: --dtype]
+    #[arg(long, env, help_heading = "Device", value_parser = ["fp8_e4m3fn", "fp8_e5m2"])]
+    kv_cache_dtype: Option<String>,
+    /// The share of each GPU's memory to use [default: 1]
+    #[arg(long, env, help_heading = "Device", value_name = "SHARE", value_parser = share)]
+    cuda_memory_fraction: Option<f64>,
+    /// The batch sizes to capture CUDA graphs for, as a comma list; 0 for none [default: up to --max-batch-size]
+    #[arg(long, env, help_heading = "Device", value_name = "SIZES", value_delimiter = ',')]
+    cuda_graphs: Vec<u16>,
+    /// On a GPU, give up some speed so that an answer depends on its request alone, as it always does on the CPU
+    #[arg(long, env = "SHARDLINE_DETERMINISTIC", help_heading = "Device", value_parser = BoolishValueParser::new())]
+    deterministic: bool,
     /// Use the reference back end: plain torch
     #[arg(long, env, help_heading = "Device", value_parser = BoolishValueParser::new())]
     disable_custom_kernels: bool,
@@ -208,6 +227,7 @@ impl Flags {
 
     /// For `shardline/cli.py`.
     pub fn shard_arguments(&self) -> Vec<String> {
+        let graphs: Vec<_> = self.cuda_graphs.iter().map(u16::to_string).collect();
         let options = [
             ("model-id", self.model_id.clone()),
             ("revision", self.revision.clone()),
@@ -222,10 +242,15 @@ impl Flags {
             ("dtype", self.dtype.clone()),
             ("cpu-level", self.cpu_level.clone()),
             ("cpu-threads", self.cpu_threads.map(|threads| threads.to_string())),
+            ("quantize", self.quantize.clone()),
+            ("kv-cache-dtype", self.kv_cache_dtype.clone()),
+            ("cuda-memory-fraction", self.cuda_memory_fraction.map(|share| share.to_string())),
+            ("cuda-graphs", (!graphs.is_empty()).then(|| graphs.join(","))),
         ];
         let switches = [
             ("--trust-remote-code", self.trust_remote_code),
             ("--disable-custom-kernels", self.disable_custom_kernels),
+            ("--deterministic", self.deterministic),
         ];
         let options = options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
         options.chain(switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| name.into())).collect()

@@ -16,12 +16,9 @@ const NO_WATERMARK: Verdict = Needless("requests for a watermark are refused");
 const NO_TUNNEL: Verdict = Needless("there is no ngrok tunnel");
 const NO_TRACES: Verdict = Needless("no traces are exported");
 
-const FLAGS: [(&str, Verdict); 25] = [
-    ("quantize", Refused("quantization is not supported", "")),
-    ("kv-cache-dtype", Refused("the cache has the dtype of --dtype", "")),
+const FLAGS: [(&str, Verdict); 21] = [
     ("num-shard", Refused(ONE_SHARD, "1")),
     ("sharded", Refused(ONE_SHARD, "false")),
-    ("cuda-memory-fraction", Refused("bound the cache with --max-batch-total-tokens instead", "1")),
     ("weights-cache-override", Refused("give that folder as --model-id", "")),
     ("ngrok", Refused("there is no ngrok tunnel", "false")),
     ("ngrok-authtoken", NO_TUNNEL),
@@ -29,7 +26,6 @@ const FLAGS: [(&str, Verdict); 25] = [
     ("master-addr", Needless(ONE_SHARD)),
     ("master-port", Needless(ONE_SHARD)),
     ("speculate", Needless("nothing is drafted, and the answers are the same")),
-    ("cuda-graphs", Needless("no CUDA graphs are captured")),
     ("max-waiting-tokens", SCHEDULER),
     ("waiting-served-ratio", SCHEDULER),
     ("max-best-of", Needless("requests with best_of above 1 are refused")),

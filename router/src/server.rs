@@ -90,7 +90,7 @@ impl Checked {
 pub async fn check(client: &mut Client, settings: &Settings, headers_only: bool) -> Result<Checked, Status> {
     let (flags, adapters) = (&settings.budgets, settings.adapters.iter().map(|(_, source)| source.clone()).collect());
     let prefill_tokens = flags.max_batch_prefill_tokens.map(|tokens| tokens as u32);
-    let request = DescribeRequest { headers_only, max_rows: flags.rows() as u32, prefill_tokens, adapters };
+    let request = DescribeRequest { headers_only, max_rows: flags.rows() as u32, prefill_tokens, adapters, rank: None };
     let mut description = client.describe(request).await?.into_inner();
     let Description { problems, model, text, cache, .. } = &mut description;
     let text = text.as_ref().and_then(|text| Text::new(text).map_err(|problem| problems.push(problem)).ok());

@@ -33,6 +33,11 @@ def shard(
     disable_custom_kernels: bool = False,
     cpu_level: str | None = None,
     cpu_threads: int | None = None,
+    quantize: str | None = None,
+    kv_cache_dtype: str | None = None,
+    cuda_memory_fraction: float | None = None,
+    cuda_graphs: str | None = None,
+    deterministic: bool = False,
 ) -> None:
     reporter: Reporter = context.obj
     logger.remove()
@@ -48,5 +53,17 @@ def shard(
         trust_remote_code=trust_remote_code,
         rope_scaling=rope_scaling,
         rope_factor=rope_factor,
+        quantize=quantize,
     )
-    serve(socket, checkpoint, DeviceOptions(device, dtype, disable_custom_kernels, cpu_level, cpu_threads), reporter)
+    placement = DeviceOptions(
+        device=device,
+        dtype=dtype,
+        disable_custom_kernels=disable_custom_kernels,
+        cpu_level=cpu_level,
+        cpu_threads=cpu_threads,
+        kv_cache_dtype=kv_cache_dtype,
+        cuda_memory_fraction=cuda_memory_fraction,
+        cuda_graphs=None if cuda_graphs is None else tuple(filter(None, map(int, cuda_graphs.split(",")))),
+        deterministic=deterministic,
+    )
+    serve(socket, checkpoint, placement, reporter)

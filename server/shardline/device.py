@@ -23,6 +23,10 @@ class DeviceOptions:
     disable_custom_kernels: bool = False
     cpu_level: str | None = None
     cpu_threads: int | None = None
+    kv_cache_dtype: str | None = None
+    cuda_memory_fraction: float | None = None
+    cuda_graphs: tuple[int, ...] | None = None
+    deterministic: bool = False
 
 
 def choose_backend(options: DeviceOptions, stored: torch.dtype, native: bool) -> Backend[Any]:

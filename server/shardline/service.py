@@ -61,7 +61,7 @@ class Shard:
         # A full collection over the libraries' objects would stall a step.
         gc.freeze()
         gc.enable()
-        return pb.WarmupResponse()
+        return pb.WarmupResponse(backend=self._plan.backend.name)
 
     def step(self, step: pb.Step) -> pb.StepResult:
         return self._runner.run(step)

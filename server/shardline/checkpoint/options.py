@@ -16,3 +16,4 @@ class CheckpointOptions:
     trust_remote_code: bool = False
     rope_scaling: str | None = None
     rope_factor: float | None = None
+    quantize: str | None = None

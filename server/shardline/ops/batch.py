@@ -95,5 +95,5 @@ class Limits:
     """What no step exceeds."""
 
     tokens: int
-    rows: int
+    rows: int  # also of the tokens whose logits are wanted, of which a row may have several
     length: int  # of one sequence

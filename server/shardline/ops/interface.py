@@ -121,6 +121,12 @@ class Ops(Protocol[Value, Weight_contra]):
     def logit_tokens(self, x: Value) -> Value:
         """Keeps the tokens whose logits are wanted."""
 
+    def exchange(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
+        """A value of `width`, which `function(x, result)` fills in every step: how ranks share their parts.
+
+        Both are views of the step's tokens, which need not be contiguous. On a GPU the call may be captured.
+        """
+
 
 class Backend(Protocol[Weight]):
     name: str
@@ -143,6 +149,9 @@ class Backend(Protocol[Weight]):
 
     def image_state(self, keys: Tensor, values: Tensor) -> Any:
         """What `View.state` takes, from [slots, tokens, kv heads, head size] each."""
+
+    def upload(self, values: Tensor) -> Tensor:
+        """Puts a small input of the sampler's on the device, without waiting for the work that is queued there."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         """Each row's token and its logprob, which is NaN if the logits are not finite.

@@ -58,6 +58,9 @@ class ReferenceBackend:
     def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
         return torch.stack([keys, values], 1).to(self.device, self.dtype)
 
+    def upload(self, values: Tensor) -> Tensor:
+        return values.to(self.device)
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         tokens = [_draw(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
         return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
@@ -149,6 +152,11 @@ class _StepOps:
     def logit_tokens(self, x: Tensor) -> Tensor:
         self._adapted = list(self._batch.adapted(logits=True))
         return x[list(self._batch.logit_tokens)]
+
+    def exchange(self, x: Tensor, width: int, function: Callable[[Tensor, Tensor], None]) -> Tensor:
+        result = x.new_empty(len(x), width)
+        function(x, result)
+        return result
 
     def _look_up(self, table: Matrix, ids: list[int]) -> Tensor:
         rows = table.weight[ids].float()

@@ -7,16 +7,30 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters")
+    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters", "rank")
     HEADERS_ONLY_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     headers_only: bool
     max_rows: int
     prefill_tokens: int
     adapters: _containers.RepeatedCompositeFieldContainer[AdapterSource]
-    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ...) -> None: ...
+    rank: Rank
+    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
+
+class Rank(_message.Message):
+    __slots__ = ("index", "count", "hosts", "rendezvous")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    count: int
+    hosts: int
+    rendezvous: str
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., hosts: _Optional[int] = ..., rendezvous: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("problems", "model", "text", "cache", "adapters")
@@ -41,7 +55,7 @@ class Problem(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision")
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +71,8 @@ class Model(_message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_TAG_FIELD_NUMBER: _ClassVar[int]
     VISION_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     family: str
     implementation: str
     layout: str
@@ -72,7 +88,9 @@ class Model(_message.Message):
     prefill_tokens: int
     pipeline_tag: str
     vision: Vision
-    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ...) -> None: ...
+    shards: int
+    quantization: str
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("fault", "processor_source", "markup", "placeholder", "token_id", "indivisible_tokens", "seen_by_all", "template_takes_parts", "template_needs_parts")
@@ -265,8 +283,10 @@ class WarmupRequest(_message.Message):
     def __init__(self, pages: _Optional[int] = ...) -> None: ...
 
 class WarmupResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("backend",)
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    backend: str
+    def __init__(self, backend: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("rows", "finished", "dropped")

@@ -74,6 +74,9 @@ class CpuBackend:
             engine.run(abi.Program([abi.CacheWrite(target, None)]))
         return state
 
+    def upload(self, values: Tensor) -> Tensor:
+        return values
+
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         count, width = logits.shape
         if logits.stride(0) != abi.padded(width) or count != len(draws):
