@@ -99,6 +99,16 @@ def test_soft_cap_matches(level):
     assert_same(rigs(level, torch.float32, 41, body, torch.eye(41) * 50), [(0, 0, 90)], 2e-5)
 
 
+def test_an_exchange_sees_each_steps_tokens_between_native_calls(level):
+    def body(ops, x, weight):
+        doubled = ops.exchange(ops.linear(x, weight), 90, lambda x, out: out.copy_(torch.cat([x, x.cumsum(0)], 1)))
+        return ops.norm(doubled, norm(90))
+
+    pair = rigs(level, torch.float32, 41, body, randn(45, 41))
+    for count in (9, 1, 30):
+        assert_same(pair, [(0, 0, count)], 1e-4)
+
+
 ATTENTIONS = {
     "grouped": {"heads": 9, "kv_heads": 3, "size": 64, "rotary": 64},
     "odd sizes, partial rope": {"heads": 2, "kv_heads": 2, "size": 22, "rotary": 10},

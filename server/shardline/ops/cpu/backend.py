@@ -98,9 +98,13 @@ class _Replay:
         self._recorder, self._forward = recorder, forward
         self._result = forward(recorder)
         self._values = self._result.memory[:, : self._result.width]
-        self._program = abi.Program(recorder.operations)
+        self._segments = recorder.segments()
 
     def __call__(self, batch: Batch) -> Tensor:
         self._inputs.fill(batch)
-        self._engine.run(self._program)
+        for segment in self._segments:
+            if isinstance(segment, abi.Program):
+                self._engine.run(segment)
+            else:
+                segment()
         return self._values[: self._result.rows.abi.count]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from ctypes import Structure, addressof
 from dataclasses import dataclass
 
@@ -59,7 +60,8 @@ class Recorder:
     """Owns all that its operations point to, except the packed weights."""
 
     def __init__(self, inputs: Inputs, sites: Sites, cache: CacheShape, pages: int, dtype: torch.dtype) -> None:
-        self.operations: list[Structure] = []
+        self._segments: list[abi.Program | Callable[[], None]] = []
+        self._operations: list[Structure] = []  # since the last segment
         self._inputs = inputs
         self._sites = sites
         self._dtype = dtype
@@ -70,6 +72,10 @@ class Recorder:
         self._shape = cache
         self._slot_bytes = slot_bytes(cache, dtype)
         self._cache = self._arena.take(pages * cache.slots * self._slot_bytes, torch.uint8)
+
+    def segments(self) -> list[abi.Program | Callable[[], None]]:
+        """The recording so far: native calls, with Python between them."""
+        return [*self._segments, abi.Program(self._operations)]
 
     def embed_tokens(self, table: Packed, scale: float) -> Buffer:
         return self._embed(table, self._inputs.tokens.ctypes.data, 0, scale)
@@ -94,9 +100,10 @@ class Recorder:
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         # The result may take the memory of a fused sum's input: each row is summed before it is overwritten.
         out, fused = self._buffer(x.rows, x.width), None
-        if isinstance(last := self.operations[-1], abi.Add) and last.out.data == x.memory.data_ptr():
+        last = self._operations[-1] if self._operations else None
+        if isinstance(last, abi.Add) and last.out.data == x.memory.data_ptr():
             fused = addressof(last)
-            self._kept.append(self.operations.pop())
+            self._kept.append(self._operations.pop())
         return self._record(out, abi.Norm(fused, x.matrix, self._norm_weights(norm), out.matrix))
 
     def activate(self, x: Buffer, function: Activation, gated: bool) -> Buffer:
@@ -139,6 +146,14 @@ class Recorder:
         out = self._buffer(self._inputs.logit_rows, x.width)
         return self._record(out, abi.Gather(x.matrix, self._inputs.logit_tokens.ctypes.data, out.matrix))
 
+    def exchange(self, x: Buffer, width: int, function: Callable[[Tensor, Tensor], None]) -> Buffer:
+        out = self._buffer(x.rows, width)
+        # Views rather than the buffers, whose memory later operations must be free to take.
+        rows, source, result = x.rows.abi, x.memory[:, : x.width], out.memory[:, :width]
+        self._segments = [*self.segments(), lambda: function(source[: rows.count], result[: rows.count])]
+        self._operations = []
+        return out
+
     def _embed(self, table: Packed, ids: int, offset: int, scale: float) -> Buffer:
         out, site = self._buffer(self._inputs.token_rows, table.panels.inputs), self._sites.number(table, as_table=True)
         return self._record(out, abi.Embed(table.panels, ids, offset, site, scale, out.matrix))
@@ -162,7 +177,7 @@ class Recorder:
         )
 
     def _record(self, out: Buffer, *operations: Structure) -> Buffer:
-        self.operations += operations
+        self._operations += operations
         return out
 
     def _buffer(self, rows: Rows, width: int) -> Buffer:
