@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from loguru import logger
 
 from shardline import machine
+from shardline.cards import BFLOAT16_CAPABILITY, Cards, find_cards
 from shardline.ops.cpu.backend import CpuBackend
 from shardline.ops.interface import Backend
 from shardline.ops.reference import ReferenceBackend
@@ -29,39 +31,75 @@ class DeviceOptions:
     deterministic: bool = False
 
 
-def choose_backend(options: DeviceOptions, stored: torch.dtype, native: bool) -> Backend[Any]:
-    device = _choose_device(options.device)
-    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, _capability(device))
-    threads = options.cpu_threads or machine.usable_cores()
+@dataclass(frozen=True)
+class Place:
+    """A rank among those of its host."""
+
+    index: int = 0
+    ranks: int = 1
+
+
+ALONE = Place()
+
+
+def choose_backend(options: DeviceOptions, stored: torch.dtype, native: bool, place: Place = ALONE) -> Backend[Any]:
+    cards = find_cards(options.device)
+    threads = options.cpu_threads or max(1, machine.usable_cores() // place.ranks)
     torch.set_num_threads(threads)
-    if native and device.type == "cpu" and not options.disable_custom_kernels:
-        return CpuBackend(dtype, options.cpu_level, threads)
-    if options.cpu_level is not None:
-        raise Problem("--cpu-level applies to the cpu back end, but the reference one runs here", "Remove the flag")
-    return ReferenceBackend(dtype, device)
+    kernels = native and not options.disable_custom_kernels
+    if options.cpu_level is not None and (cards.usable or not kernels):
+        runs = "a GPU is in use" if cards.usable else "the reference one runs here"
+        raise Problem(f"--cpu-level applies to the cpu back end, but {runs}", "Remove the flag")
+    if cards.usable:
+        return _on_gpu(options, stored, kernels, cards, place)
+    if options.cuda_memory_fraction is not None:
+        logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
+    _without_cuda_kernels(options, "the CPU is in use", invariant=kernels)
+    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
+    return CpuBackend(dtype, options.cpu_level, threads) if kernels else ReferenceBackend(dtype, torch.device("cpu"))
 
 
 def choose_dtype(stored: torch.dtype, capability: tuple[int, int] | None) -> torch.dtype:
     """A CPU, which has no compute `capability`, keeps the stored width. A GPU takes 16 bits."""
     if capability is None:
         return stored if stored in DTYPES.values() else torch.float32
-    return torch.float16 if stored == torch.float16 or capability < (8, 0) else torch.bfloat16
+    return torch.float16 if stored == torch.float16 or capability < BFLOAT16_CAPABILITY else torch.bfloat16
 
 
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else machine.free_memory()
+def free_memory(device: torch.device, place: Place = ALONE) -> int:
+    """What this rank may still take: its share of the host's memory, or of its card's."""
+    if device.type != "cuda":
+        return machine.free_memory() // place.ranks
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device)) - torch.cuda.memory_reserved(device)
+    return max(0, min(free, allowed))
 
 
-def _choose_device(asked: str | None) -> torch.device:
-    if asked != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", 0)
-    if asked == "cuda":
+def _on_gpu(options: DeviceOptions, stored: torch.dtype, kernels: bool, cards: Cards, place: Place) -> Backend[Any]:
+    cards.require(place.ranks)
+    card = cards.usable[place.index]
+    logger.info(f"Using {card}")
+    if cards.excluded and place.index == 0:
+        logger.info(cards.exclusions)
+    device = torch.device("cuda", card.index)
+    torch.cuda.set_device(device)
+    if options.cuda_memory_fraction is not None:
+        torch.cuda.set_per_process_memory_fraction(options.cuda_memory_fraction, device)
+    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, card.capability)
+    _without_cuda_kernels(options, "the reference back end runs here", invariant=False)
+    return ReferenceBackend(dtype, device)
+
+
+def _without_cuda_kernels(options: DeviceOptions, why: str, invariant: bool) -> None:
+    """Refuses the cuda back end's flags that would change answers, and says that the others are needless."""
+    if options.kv_cache_dtype is not None:
+        raise Problem(f"--kv-cache-dtype applies to the cuda back end, but {why}", "Remove the flag")
+    if options.deterministic and not invariant:
         raise Problem(
-            f"--device cuda was given, but torch {torch.__version__} finds no usable GPU",
-            "Check the driver with nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu",
+            "--deterministic needs Shardline's own kernels, but the reference back end runs here",
+            "Remove the flag, or serve a native family without --disable-custom-kernels",
         )
-    return torch.device("cpu")
-
-
-def _capability(device: torch.device) -> tuple[int, int] | None:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    if options.deterministic:
+        logger.info("--deterministic is not needed: the cpu back end always is")
+    if options.cuda_graphs is not None:
+        logger.info(f"--cuda-graphs is not needed: {why}")
