@@ -1,16 +1,23 @@
 """The one form that every quantized matrix takes between the checkpoint and a back end."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 # What a code stands for: itself, from 0 to 15 or to 255; an entry of `NF4`; or the bits of a float8_e4m3fn.
 Code = Literal["int4", "int8", "nf4", "fp8"]
 
+BITS: dict[Code, int] = {"int4": 4, "int8": 8, "nf4": 4, "fp8": 8}
+
 # Groups are a multiple of this many inputs.
 BLOCK = 32
+
+_DEQUANTIZED_VALUES = 1 << 20
 
 # The quantiles of a normal distribution that QLoRA rounds to.
 NF4 = (
@@ -52,3 +59,97 @@ class Quantized:
             return columns
         used = self.order >= 0
         return columns.new_zeros(self.shape).index_copy_(1, self.order[used].long(), columns[:, used])
+
+    def rows(self, index: slice | Tensor) -> "Quantized":
+        zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[index]
+        return replace(self, codes=self.codes[index], scales=self.scales[index], zeros=zeros)
+
+    @staticmethod
+    def joined(parts: Sequence["Quantized"]) -> "Quantized":
+        """Rows of one matrix."""
+        if len(parts) == 1:
+            return parts[0]
+        codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+        zeros = [part.zeros for part in parts if isinstance(part.zeros, Tensor)]
+        return replace(parts[0], codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else parts[0].zeros)
+
+    def for_inputs(self, inputs: range) -> "Quantized":
+        """The same values, for those inputs alone."""
+        if len(inputs) == self.inputs:
+            return self
+        columns = torch.arange(self.codes.shape[1])
+        order = (columns if self.order is None else self.order) - inputs.start
+        kept = columns[(order >= 0) & (order < len(inputs))]
+        kept = kept[order[kept].argsort()]
+        return replace(self, inputs=len(inputs)).regrouped(kept // self.group, kept)
+
+    def regrouped(self, groups: Tensor, columns: Tensor | None = None) -> "Quantized":
+        """Input `i` takes its codes from column `columns[i]`, and its scale and zero from group `groups[i]`.
+
+        Whatever `group` and `order` were, the result keeps to their rules, with padding only where it must.
+        """
+        order = groups.argsort(stable=True)
+        used, sizes = groups[order].unique_consecutive(return_counts=True)
+        spans = (sizes + BLOCK - 1) // BLOCK * BLOCK
+        group = math.gcd(*spans.tolist())
+        if len(sizes) > 1 and spans[-1] <= (whole := math.gcd(*spans[:-1].tolist())):
+            group, spans[-1] = whole, whole
+        gaps = (spans - sizes).cumsum(0) - (spans - sizes)
+        places = torch.arange(len(order)) + gaps.repeat_interleave(sizes)
+        padded = torch.full((int(places[-1]) + 1,), -1).index_copy_(0, places, order)
+        used = used.repeat_interleave(spans // group)
+        return replace(
+            self,
+            codes=_columns(self.codes, padded.clamp(min=0) if columns is None else columns[padded]),
+            scales=_columns(self.scales, used),
+            zeros=self.zeros if isinstance(self.zeros, int) else _columns(self.zeros, used),
+            group=group,
+            order=None if _is_run(padded) and padded[0] == 0 else padded.int(),
+        )
+
+    def to(self, device: torch.device) -> "Quantized":
+        return replace(
+            self,
+            codes=self.codes.to(device),
+            scales=self.scales.to(device),
+            zeros=self.zeros if isinstance(self.zeros, int) else self.zeros.to(device),
+            order=None if self.order is None else self.order.to(device),
+        )
+
+
+class Compact:
+    """A `Quantized` at rest, for code without kernels of its own: 4-bit codes lie two to a byte."""
+
+    def __init__(self, matrix: Quantized, device: torch.device) -> None:
+        self.shape = matrix.shape
+        self._columns = matrix.codes.shape[1]
+        if BITS[matrix.code] == 4:
+            low, high = functional.pad(matrix.codes, (0, self._columns % 2)).chunk(2, 1)
+            matrix = replace(matrix, codes=low | high << 4)
+        self._matrix = matrix.to(device)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice | Tensor) -> Tensor:
+        """float32."""
+        part = self._matrix.rows(rows)
+        if BITS[part.code] == 4:
+            part = replace(part, codes=torch.cat([part.codes & 15, part.codes >> 4], 1)[:, : self._columns])
+        return part.dequantize()
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """`x @ self.T` in the dtype of `x`, with few rows dequantized at a time."""
+        step = max(1, _DEQUANTIZED_VALUES // self._columns)
+        pieces = (self[first : first + step].to(x.dtype) for first in range(0, len(self), step))
+        return torch.cat([functional.linear(x, piece) for piece in pieces], -1)
+
+
+def _is_run(index: Tensor) -> bool:
+    return bool((index.diff() == 1).all())
+
+
+def _columns(values: Tensor, index: Tensor) -> Tensor:
+    if _is_run(index):
+        return values[:, int(index[0]) : int(index[-1]) + 1].contiguous()
+    return values.gather(1, index.expand(len(values), -1))

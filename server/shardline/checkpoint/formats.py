@@ -6,7 +6,7 @@ import pickle
 import struct
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from shardline.checkpoint.side_files import refuse_lfs_pointer
+from shardline.checkpoint.side_files import refuse_lfs_pointer, unreadable
 from shardline.checkpoint.spec import Shape
 from shardline.problem import Problem, describe
 
@@ -36,6 +36,8 @@ _SAFETENSORS_DTYPES = {
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FETCH_AGAIN = "Download or copy that file again"
+# malloc keeps freed buffers of up to 32 MiB that lie among live ones. Small pieces leave it little to keep.
+_PIECE_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,27 @@ class StoredTensor:
     shape: Shape
     dtype: torch.dtype
     read: Callable[[], Tensor]
+    read_rows: Callable[[slice], Tensor] | None = None  # absent if a row's values do not lie together
 
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        """Once loaded into a back end of that dtype."""
+        return self.count * dtype.itemsize
+
+    def rows(self, rows: range) -> Tensor:
+        index = slice(rows.start, rows.stop)
+        return self.read()[index] if self.read_rows is None else self.read_rows(index)
+
+    def pieces(self, rows: range) -> Iterator[Tensor]:
+        """Those rows, a few at a time."""
+        step = 32 * -(-_PIECE_VALUES // (32 * math.prod(self.shape[1:])))
+        if self.read_rows is None:
+            yield from self.rows(rows).split(step)
+        else:
+            yield from (self.rows(rows[first : first + step]) for first in range(0, len(rows), step))
 
 
 def list_tensors(file: BinaryIO, path: Path) -> list[StoredTensor]:
@@ -76,12 +95,16 @@ def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTenso
         check_size(end)
         if size > end:
             raise ValueError(f"{size - end} bytes follow its last tensor")
-        return [
-            StoredTensor(
-                name, tuple(e["shape"]), _SAFETENSORS_DTYPES[e["dtype"]], partial(_read_safetensor, opened, path, name)
-            )
-            for name, e in entries.items()
-        ]
+        tensors = []
+        for name, entry in entries.items():
+            shape, dtype = tuple(entry["shape"]), _SAFETENSORS_DTYPES[entry["dtype"]]
+            start, stop = entry["data_offsets"]
+            if stop - start != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
+            # The library reads a whole tensor for each slice of it.
+            rows = partial(_read_rows, path, 8 + header_size + start, shape, dtype)
+            tensors.append(StoredTensor(name, shape, dtype, partial(_read_safetensor, opened, path, name), rows))
+        return tensors
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Problem(f"{path} is not a readable safetensors file ({describe(error)})", _FETCH_AGAIN) from error
 
@@ -103,8 +126,13 @@ def _list_pickle(file: BinaryIO, path: Path) -> list[StoredTensor]:
     if not zipfile.is_zipfile(file):
         raise Problem(f"{path} is truncated: its archive has no end", _FETCH_AGAIN)
     file.seek(0)
-    tensors = _unpickle(file, path)
-    return [StoredTensor(name, tuple(t.shape), t.dtype, partial(_read_view, path, t)) for name, t in tensors.items()]
+    tensors = []
+    for name, like in _unpickle(file, path).items():
+        storage: Any = like.untyped_storage()
+        start, shape = storage._checkpoint_offset + int(like.storage_offset()) * like.itemsize, tuple(like.shape)
+        rows = partial(_read_rows, path, start, shape, like.dtype) if like.is_contiguous() else None
+        tensors.append(StoredTensor(name, shape, like.dtype, partial(_read_view, path, start, like), rows))
+    return tensors
 
 
 def _unpickle(file: BinaryIO, path: Path) -> dict[str, Tensor]:
@@ -127,14 +155,25 @@ def _unpickle(file: BinaryIO, path: Path) -> dict[str, Tensor]:
     return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
 
 
-def _read_view(path: Path, like: Tensor) -> Tensor:
+def _read_view(path: Path, start: int, like: Tensor) -> Tensor:
     """Reads only the bytes under a tensor: a ZeRO merge saves them all as views of one huge storage."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    storage: Any = like.untyped_storage()
-    start = storage._checkpoint_offset + int(like.storage_offset()) * like.itemsize
-    data = torch.empty(extent * like.itemsize, dtype=torch.uint8)
-    with path.open("rb") as file:
-        file.seek(start)
-        if file.readinto(data.numpy().data) != len(data):
-            raise Problem(f"{path} is truncated: a tensor reaches past its end", _FETCH_AGAIN)
-    return data.view(like.dtype).as_strided(like.shape, like.stride())
+    return _read_values(path, start, extent, like.dtype).as_strided(like.shape, like.stride())
+
+
+def _read_rows(path: Path, start: int, shape: Shape, dtype: torch.dtype, index: slice) -> Tensor:
+    rows, width = range(shape[0])[index], math.prod(shape[1:])
+    values = _read_values(path, start + rows.start * width * dtype.itemsize, len(rows) * width, dtype)
+    return values.view(len(rows), *shape[1:])
+
+
+def _read_values(path: Path, start: int, count: int, dtype: torch.dtype) -> Tensor:
+    data = torch.empty(count * dtype.itemsize, dtype=torch.uint8)
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(data.numpy().data) != len(data):
+                raise Problem(f"{path} is truncated: a tensor reaches past its end", _FETCH_AGAIN)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return data.view(dtype)

@@ -1,6 +1,6 @@
 """Matches a checkpoint's tensors with those that a native spec expects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,10 +8,14 @@ from loguru import logger
 from torch import Tensor
 
 from shardline.checkpoint import mismatch
+from shardline.checkpoint.cut import Cut
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.names import Names, is_derived, is_vision
+from shardline.checkpoint.quantization.rounding import rounded
+from shardline.checkpoint.quantization.stored import StoredQuantized
 from shardline.checkpoint.spec import ModelSpec, Shape
 from shardline.checkpoint.storage import Storage
+from shardline.quantized import Code, Quantized
 
 _EMBED, _HEAD, _HEAD_BIAS = "text.embed.weight", "text.head.weight", "text.head.bias"
 
@@ -25,19 +29,48 @@ class Weights:
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.count for name, tensor in self.tensors.items() if not (self.tied_twin and name == _HEAD))
+        return sum(tensor.count for tensor in self._distinct())
+
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        return sum(tensor.held_bytes(dtype) for tensor in self._distinct())
 
     def read(self, name: str) -> Tensor:
+        """Plain values, even of a quantized matrix."""
         return self.tensors[name].read()
+
+    def parts(self, name: str) -> Iterator[Tensor | Quantized]:
+        """A matrix as `Backend.pack` takes it."""
+        tensor = self.tensors[name]
+        if isinstance(tensor, StoredQuantized):
+            yield tensor.unpack(range(tensor.shape[0]))
+        else:
+            yield from tensor.pieces(range(tensor.shape[0]))
+
+    def sliced(self, cuts: Mapping[str, Cut]) -> "Weights":
+        tensors = {name: cuts[name].of(tensor) if name in cuts else tensor for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors)
+
+    def rounded(self, code: Code) -> "Weights":
+        """Quantizes the language model's matrices. The embedding and the head, where errors cost most, get 8 bits."""
+        tensors = dict(self.tensors)
+        for name, tensor in self.tensors.items():
+            if name.startswith("text.") and len(tensor.shape) == 2 and name != "text.positions.weight":
+                tensors[name] = rounded(tensor, "int8" if name in (_EMBED, _HEAD) else code)
+        return replace(self, tensors=tensors)
 
     def without_twin(self) -> "Weights":
         """Drops a stored head that is the tied embedding again. One that differs is used, as transformers does."""
         if not self.tied_twin:
             return self
-        if torch.equal(self.read(_EMBED), self.read(_HEAD)):
+        embed, head = self.tensors[_EMBED], self.tensors[_HEAD]
+        rows = range(head.shape[0])
+        if embed.shape == head.shape and all(map(torch.equal, embed.pieces(rows), head.pieces(rows))):
             return Weights({name: tensor for name, tensor in self.tensors.items() if name != _HEAD})
         logger.warning("config.json ties the output head to the embedding, but the stored head differs; using it")
         return Weights(self.tensors)
+
+    def _distinct(self) -> list[StoredTensor]:
+        return [tensor for name, tensor in self.tensors.items() if not (self.tied_twin and name == _HEAD)]
 
 
 def match_weights(
@@ -92,10 +125,10 @@ def _by_canonical_name(
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:
-    return replace(tensor, shape=tensor.shape[::-1], read=lambda: tensor.read().T)
+    return replace(tensor, shape=tensor.shape[::-1], read=lambda: tensor.read().T, read_rows=None)
 
 
 def _first_rows(tensor: StoredTensor, rows: int) -> StoredTensor:
     if not tensor.shape or tensor.shape[0] <= rows:
         return tensor
-    return replace(tensor, shape=(rows, *tensor.shape[1:]), read=lambda: tensor.read()[:rows])
+    return replace(tensor, shape=(rows, *tensor.shape[1:]), read=lambda: tensor.rows(range(rows)))

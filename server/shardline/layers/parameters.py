@@ -33,6 +33,10 @@ class Parameters(Generic[Weight]):
             column += self._weights.tensors[f"{module}.weight"].shape[0]
         return weight
 
+    def packed(self, module: str) -> Weight:
+        """The product that holds the module's outputs."""
+        return self._products[module][0]
+
     def optional_product(self, module: str) -> Weight | None:
         return self.product(module) if self.has(module) else None
 
@@ -74,7 +78,7 @@ class Parameters(Generic[Weight]):
         shapes = [self._weights.tensors[f"{module}.weight"].shape for module in modules]
         biases = [self._vector(bias) for module in modules if (bias := self._read(module, "bias")) is not None]
         return self._backend.pack(
-            (self._weights.read(f"{module}.weight") for module in modules),
+            (part for module in modules for part in self._weights.parts(f"{module}.weight")),
             (sum(shape[0] for shape in shapes), shapes[0][1]),
             torch.cat(biases) if biases else None,
         )

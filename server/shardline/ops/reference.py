@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn import functional
 from shardline.ops.batch import PAGE_TOKENS, Batch, Frequencies, Limits
 from shardline.ops.interface import Activation, Adaptation, AttentionSettings, CacheShape, Draw, Forward, Norm, Ops
 from shardline.ops.paged import LayerCache, PagedAttention, Reach
+from shardline.quantized import Compact, Quantized
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -22,8 +24,24 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    weight: Tensor
+    parts: Sequence[Tensor | Compact]  # of its rows
     bias: Tensor | None
+    dtype: torch.dtype
+
+    def multiply(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        products = [
+            part.multiply(x) if isinstance(part, Compact) else functional.linear(x, part) for part in self.parts
+        ]
+        return (products[0] if len(products) == 1 else torch.cat(products, -1)).float()
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        rows = torch.empty(len(ids), self.parts[0].shape[1], device=ids.device)
+        for part in self.parts:
+            here = (ids >= 0) & (ids < len(part))
+            rows[here] = part[ids[here]].float()
+            ids = ids - len(part)
+        return rows
 
 
 class ReferenceBackend:
@@ -34,13 +52,21 @@ class ReferenceBackend:
         self.dtype = dtype
         self.device = device
 
-    def pack(self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
-        weight = torch.empty(shape, dtype=self.dtype, device=self.device)
-        first = 0
-        for part in parts:
-            weight[first : first + len(part)] = part
-            first += len(part)
-        return Matrix(weight, bias)
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
+        packed: list[Tensor | Compact] = []
+        left = shape[0]
+        for is_plain, run in groupby(parts, lambda part: isinstance(part, Tensor)):
+            plain, filled = torch.empty(left * is_plain, shape[1], dtype=self.dtype, device=self.device), 0
+            for part in run:
+                if isinstance(part, Quantized):
+                    packed.append(Compact(part, self.device))
+                else:
+                    plain[filled : filled + len(part)] = part
+                filled += part.shape[0]
+            if is_plain:
+                packed.append(plain if filled == left else plain[:filled].clone())
+            left -= filled
+        return Matrix(packed, bias, self.dtype)
 
     def page_bytes(self, cache: CacheShape) -> int:
         return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
@@ -83,7 +109,7 @@ class _StepOps:
         return self._look_up(table, [position + offset for position in self._batch.positions])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        product = functional.linear(x.to(weight.weight.dtype), weight.weight).float()
+        product = weight.multiply(x)
         if weight.bias is not None:
             product += weight.bias
         for start, end, adapter in self._adapted:
@@ -159,7 +185,7 @@ class _StepOps:
         return result
 
     def _look_up(self, table: Matrix, ids: list[int]) -> Tensor:
-        rows = table.weight[ids].float()
+        rows = table.look_up(torch.tensor(ids, device=self._device))
         for start, end, adapter in self._adapted:
             if table in adapter.tables:
                 rows[start:end] = adapter.tables[table][ids[start:end]]

@@ -1,0 +1,1 @@
+"""Quantized checkpoints, one file a format, and the rounding of plain ones as they load."""
