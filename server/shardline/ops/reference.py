@@ -76,7 +76,7 @@ class ReferenceBackend:
     ) -> Forward:
         shape = (cache.slots, 2, pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
         slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
-        return lambda batch: forward(_StepOps(batch, slots, self.device))
+        return lambda batch: forward(StepOps(batch, slots, self.device))
 
     def adapter(self, adaptation: Adaptation[Matrix]) -> Adaptation[Matrix]:
         return adaptation
@@ -92,7 +92,7 @@ class ReferenceBackend:
         return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-class _StepOps:
+class StepOps:
     """Activations are float32; only products are taken in the weights' dtype."""
 
     def __init__(self, batch: Batch, slots: Sequence[LayerCache], device: torch.device) -> None:
