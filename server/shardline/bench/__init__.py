@@ -1,0 +1,1 @@
+"""`shardline bench`: a sweep over concurrency against any OpenAI-compatible server."""

@@ -1,0 +1,75 @@
+"""The load: at each level, so many clients that each send a request as soon as their last is answered."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shardline.bench.figures import Level, Timing
+from shardline.bench.target import Target
+from shardline.problem import Problem
+
+# Common enough to be one token each in most vocabularies.
+_WORDS = (
+    "air bank bird boat box bread bridge car city cloud coat door dream farm field fire fish floor food garden glass "
+    "gold hill horse island key king lake land letter light map market milk moon morning music paper park rain river "
+    "road rock salt sea ship snow song star stone street summer sun table town train tree voice wall wind window wood"
+).split()
+
+
+@dataclass(frozen=True)
+class Workload:
+    concurrency: tuple[int, ...]
+    rounds: int
+    prompt_words: int
+    shared_words: int
+    new_tokens: int
+    ignore_eos: bool
+    chat: bool
+    seed: int | None
+
+    @property
+    def route(self) -> str:
+        return "chat/completions" if self.chat else "completions"
+
+    def bodies(self, model: str, count: int, chance: random.Random) -> list[dict[str, Any]]:
+        shared = chance.choices(_WORDS, k=self.shared_words)
+        prompts = [" ".join(shared + chance.choices(_WORDS, k=self.prompt_words)) for _ in range(count)]
+        common = {"model": model, "max_tokens": self.new_tokens, "temperature": 0, "stream": True}
+        common |= {"stream_options": {"include_usage": True}} | ({"ignore_eos": True} if self.ignore_eos else {})
+        return [
+            common | ({"messages": [{"role": "user", "content": prompt}]} if self.chat else {"prompt": prompt})
+            for prompt in prompts
+        ]
+
+
+async def sweep(target: Target, model: str, workload: Workload, answered: Callable[[], object]) -> AsyncIterator[Level]:
+    """After one request that is not counted. The first request to fail ends the sweep."""
+    chance = random.Random(workload.seed)
+    await _level(target, workload.route, workload.bodies(model, 1, chance), 1, lambda: None)
+    for clients in workload.concurrency:
+        bodies = workload.bodies(model, clients * workload.rounds, chance)
+        yield await _level(target, workload.route, bodies, clients, answered)
+
+
+async def _level(
+    target: Target, route: str, bodies: list[dict[str, Any]], clients: int, answered: Callable[[], object]
+) -> Level:
+    timings: list[Timing] = []
+
+    async def send(share: list[dict[str, Any]]) -> None:
+        async with target.client() as client:
+            for body in share:
+                timings.append(await target.time(client, route, body))
+                answered()
+
+    start, cpu_start = time.perf_counter(), time.process_time()
+    try:
+        async with asyncio.TaskGroup() as group:
+            for first in range(clients):
+                group.create_task(send(bodies[first::clients]))
+    except* Problem as problems:
+        raise problems.exceptions[0] from None
+    return Level.of(clients, timings, time.perf_counter() - start, time.process_time() - cpu_start)
