@@ -37,7 +37,11 @@ class _Recent(Generic[_Item]):
 
 
 class Encoder:
-    def __init__(self, family: Family, processor: Any, tower: Tower, backend: Backend[Any]) -> None:
+    def __init__(
+        self, family: Family, processor: Any, tower: Tower, backend: Backend[Any], kv_heads: range | None
+    ) -> None:
+        """`kv_heads` are those that this rank attends with."""
+        self._kv_heads = slice(None) if kv_heads is None else slice(kv_heads.start, kv_heads.stop)
         self._family = family
         self._processor = processor
         self.tower = tower
@@ -55,7 +59,7 @@ class Encoder:
         pixels = self._pixels.take(image.digest) or self._process(image)
         layout, encoded = self._family.layout(pixels), self.tower.encode(self._family, pixels, patch)
         if self._family.crosses:
-            state = self._backend.image_state(*encoded)
+            state = self._backend.image_state(*(half[:, :, self._kv_heads] for half in encoded))
             return EncodedImage(state=state, keys=encoded[0].shape[1], real_keys=layout.real_keys)
         if len(encoded[0]) != layout.tokens:
             raise Problem(

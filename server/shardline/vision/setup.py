@@ -22,9 +22,9 @@ class Vision:
     family: Family
     processor: Any
 
-    def load(self, weights: Weights, backend: Backend[Any]) -> Encoder:
+    def load(self, weights: Weights, backend: Backend[Any], kv_heads: range | None = None) -> Encoder:
         self.tower.load(weights, backend.dtype, backend.device)
-        return Encoder(self.family, self.processor, self.tower, backend)
+        return Encoder(self.family, self.processor, self.tower, backend, kv_heads)
 
 
 def plan_vision(

@@ -1,0 +1,1 @@
+"""Tensor parallelism, applied to the plain decoder from outside it."""
