@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardline.adapters.change import Change
+from shardline.checkpoint.quantization.linear import QuantizedLinear
 from shardline.ops.interface import Delta
 
 
@@ -41,6 +42,9 @@ class Patchable:
         for name, change in changes.items():
             owner, _, weight = (name, "", "weight") if name in self._modules else name.rpartition(".")
             module = self._modules[owner]
+            if isinstance(module, QuantizedLinear):
+                patch.deltas[module] = change.delta(partial(getattr, module), module.dtype, module.device)
+                continue
             like = self._originals[module][weight]
             base = {
                 "weight": like.T if isinstance(module, Conv1D) else like,

@@ -1,5 +1,6 @@
 """Reads `config.json` as transformers understands it."""
 
+import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from transformers import __version__ as transformers_version
 from shardline.checkpoint import rope, side_files
 from shardline.checkpoint.context import Context, find_context
 from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.quantization.detection import CONFIG_KEYS, Quantization, detect
 from shardline.checkpoint.source import Source
 from shardline.problem import Problem, describe, some
 
@@ -27,6 +29,7 @@ class Config:
     remote_code: bool  # the model's class comes from the checkpoint
     context: Context | None
     rope_switch: rope.RopeSwitch | None
+    quantization: Quantization | None
 
     @property
     def has_vision(self) -> bool:
@@ -38,11 +41,8 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
     _check_is_model(source, folder)
     raw = side_files.read_json(folder / "config.json")
     remote_code = _check_model_type(raw, source.name, options.trust_remote_code)
-    if quantization := raw.get("quantization_config"):
-        method = (
-            quantization.get("quant_method", "an unnamed method") if isinstance(quantization, dict) else quantization
-        )
-        raise Problem(f"{source.name} is quantized with {method}, which is not supported", "Serve its 16-bit original")
+    quantization = detect(raw, folder, source.name, options.quantize)
+    _hide_quantization(raw, folder)
     try:
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
         text = whole.get_text_config()
@@ -56,7 +56,17 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
     if options.rope_factor is not None:
         rope.override(text, options.rope_scaling or "linear", options.rope_factor)
         context = context.scaled(options.rope_factor) if context else None
-    return Config(source.name, folder, whole.model_type, whole, text, remote_code, context, rope.find_switch(text))
+    switch = rope.find_switch(text)
+    return Config(source.name, folder, whole.model_type, whole, text, remote_code, context, switch, quantization)
+
+
+def _hide_quantization(raw: dict[str, Any], folder: Path) -> None:
+    """From transformers, which would call for the format's own package."""
+    for place in (raw, raw.get("text_config")):
+        for key in CONFIG_KEYS:
+            if isinstance(place, dict) and key in place:
+                del place[key]
+                (folder / "config.json").write_text(json.dumps(raw))
 
 
 def _check_is_model(source: Source, folder: Path) -> None:

@@ -1,11 +1,13 @@
 """Checkpoints without a native family: transformers' class for them, and whether it can be served."""
 
 import copy
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
 import torch
+from loguru import logger
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -17,9 +19,13 @@ from shardline.checkpoint import mismatch
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.names import bare, is_derived, unwrap
+from shardline.checkpoint.quantization import linear
+from shardline.checkpoint.quantization.rounding import rounded
+from shardline.checkpoint.quantization.stored import StoredQuantized
 from shardline.checkpoint.spec import Shape
 from shardline.checkpoint.storage import Storage
 from shardline.problem import Problem, describe, some
+from shardline.quantized import Code
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # These use the interface, and fail the probe that follows loading. Naming them here lets `inspect` know.
@@ -33,10 +39,13 @@ class _Lazy:
 
     stored: StoredTensor
     dtype: torch.dtype | None  # None leaves the values out
+    hollow: bool = False  # it takes no memory, and is replaced after loading
 
     def __getitem__(self, _: EllipsisType) -> Tensor:
         if self.dtype is None:
             return torch.empty(self.stored.shape, dtype=self.stored.dtype, device="meta")
+        if self.hollow:
+            return torch.zeros((), dtype=self.dtype).expand(self.stored.shape)
         # Vectors keep their width: transformers holds some of them in float32.
         dtype = self.dtype if len(self.stored.shape) > 1 and self.stored.dtype.is_floating_point else self.stored.dtype
         return self.stored.read().to(dtype).contiguous()
@@ -49,6 +58,7 @@ class Foreign:
     model_class: type[PreTrainedModel]
     config: PreTrainedConfig
     tensors: dict[str, StoredTensor]
+    packed: dict[str, tuple[str, StoredQuantized]]  # those of them that stay quantized, each with its module
     shapes: dict[str, Shape]  # of the class's own parameters, with matrices as [outputs, inputs]
     transposed: set[str]  # the modules that store theirs the other way round, by bare name
     tied: tuple[str, ...]  # the embedding and what shares its tensor, by bare name
@@ -56,8 +66,16 @@ class Foreign:
     hidden_size: int
     vocab_size: int
 
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        saved = sum(matrix.count * dtype.itemsize - matrix.packed_bytes for _, matrix in self.packed.values())
+        return self.parameters * dtype.itemsize - saved
+
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        return _instantiate(self.model_class, self.config, self.tensors, dtype, device)[0]
+        first = torch.device("cpu") if self.packed else device  # moving a hollow tensor would fill it
+        model = _instantiate(self.model_class, self.config, self.tensors, dtype, first, hollow=self.packed)[0]
+        for module, matrix in self.packed.values():
+            linear.install(model, module, matrix, dtype, device)
+        return torch.nn.Module.to(model, device)
 
 
 def model_class(config: Config) -> type[PreTrainedModel]:
@@ -115,6 +133,16 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
     stated = whole.get_text_config().vocab_size
     model, report = _instantiate(found, whole, tensors, storage.dtype, torch.device("meta"))
 
+    modules = {f"{bare(name)}.weight": (name, module) for name, module in model.named_modules()}
+    owners = {name: modules[bare(name)] for name in tensors if bare(name) in modules}
+    spare = {tensors[name].name: tensors[name] for name in tensors if _lacks_bias(name, owners)}
+    dropped = spare.keys() - mismatch.drop_spare_biases(tensors, spare)
+    matrices = {name: tensor for name, tensor in tensors.items() if tensor.name not in dropped}
+    turned = [name for name, (_, module) in owners.items() if isinstance(module, Conv1D) and tensors[name].upright]
+    tensors = matrices | {name: tensors[name].transposed() for name in turned}
+    if dropped or turned:
+        model, report = _instantiate(found, whole, tensors, storage.dtype, torch.device("meta"))
+
     embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     rows = {name: stored[0] for name, stored, _ in report["mismatched_keys"]}.get(f"{embedding}.weight", stated)
     if rows > stated:
@@ -132,6 +160,7 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
         model_class=found,
         config=whole,
         tensors=tensors,
+        packed=_packed(model, matrices, owners, storage.rounding),
         shapes=parameter_shapes(model),
         transposed={bare(name) for name, module in model.named_modules() if isinstance(module, Conv1D)},
         tied=tuple(bare(name) for name, value in model.named_parameters(remove_duplicate=False) if value is table),
@@ -139,6 +168,40 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
         hidden_size=table.shape[1],
         vocab_size=mismatch.served_vocabulary(stated, rows, tokenizer_size),
     )
+
+
+def _lacks_bias(name: str, owners: Mapping[str, tuple[str, torch.nn.Module]]) -> bool:
+    owner = owners.get(name.removesuffix("bias") + "weight")
+    return owner is not None and "bias" not in dict(owner[1].named_parameters())
+
+
+def _packed(
+    model: PreTrainedModel,
+    tensors: Mapping[str, StoredTensor],
+    owners: Mapping[str, tuple[str, torch.nn.Module]],
+    rounding: Code | None,
+) -> dict[str, tuple[str, StoredQuantized]]:
+    """Only a linear layer can stay quantized. transformers fuses others, such as experts, as it loads them."""
+    head, packed = model.get_output_embeddings(), {}
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+    for name, (path, module) in owners.items():
+        if not linear.is_product(module) or (module is head and is_tied):
+            continue
+        if isinstance(tensor := tensors[name], StoredQuantized):
+            packed[name] = path, tensor
+        elif rounding and not path.endswith((".gate", ".router")):  # rounding would change the choice of experts
+            upright = tensor.transposed() if isinstance(module, Conv1D) else tensor
+            packed[name] = path, rounded(upright, "int8" if module is head else rounding)
+    plain = [
+        name
+        for name, tensor in tensors.items()
+        if name not in packed and (isinstance(tensor, StoredQuantized) or (rounding and ".experts." in name))
+    ]
+    if rounding and not packed:
+        raise Problem(f"--quantize finds no plain linear layer in {type(model).__name__}", "Remove the flag")
+    if plain:
+        logger.warning(f"transformers can hold these only unquantized, which takes more memory: {some(plain, 2)}")
+    return packed
 
 
 def parameter_shapes(model: torch.nn.Module) -> dict[str, Shape]:
@@ -155,6 +218,7 @@ def _instantiate(
     tensors: dict[str, StoredTensor],
     dtype: torch.dtype,
     device: torch.device,
+    hollow: Container[str] = (),
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     logging.disable_progress_bar()
     try:
@@ -162,7 +226,8 @@ def _instantiate(
             None,
             config=config,
             state_dict={
-                name: _Lazy(tensor, None if device.type == "meta" else dtype) for name, tensor in tensors.items()
+                name: _Lazy(tensor, None if device.type == "meta" else dtype, name in hollow)
+                for name, tensor in tensors.items()
             },
             dtype=dtype,
             device_map={"": device},

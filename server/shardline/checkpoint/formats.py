@@ -7,7 +7,7 @@ import struct
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,6 +27,7 @@ _SAFETENSORS_DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -38,6 +39,9 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FETCH_AGAIN = "Download or copy that file again"
 # malloc keeps freed buffers of up to 32 MiB that lie among live ones. Small pieces leave it little to keep.
 _PIECE_VALUES = 1 << 18
+# Some quantized formats keep a matrix's shape in a small tensor. Those are read with the headers, which may be remote.
+_DESCRIPTIONS = (".weight_shape", ".quant_state.bitsandbytes__nf4")
+_MAX_DESCRIPTION_VALUES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class StoredTensor:
     dtype: torch.dtype
     read: Callable[[], Tensor]
     read_rows: Callable[[slice], Tensor] | None = None  # absent if a row's values do not lie together
+    upright: bool = False  # [outputs, inputs] even in a family that stores the reverse, as quantizers leave a matrix
 
     @property
     def count(self) -> int:
@@ -55,6 +60,9 @@ class StoredTensor:
     def held_bytes(self, dtype: torch.dtype) -> int:
         """Once loaded into a back end of that dtype."""
         return self.count * dtype.itemsize
+
+    def transposed(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], read=lambda: self.read().T, read_rows=None)
 
     def rows(self, rows: range) -> Tensor:
         index = slice(rows.start, rows.stop)
@@ -103,7 +111,8 @@ def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTenso
                 raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
             # The library reads a whole tensor for each slice of it.
             rows = partial(_read_rows, path, 8 + header_size + start, shape, dtype)
-            tensors.append(StoredTensor(name, shape, dtype, partial(_read_safetensor, opened, path, name), rows))
+            tensor = StoredTensor(name, shape, dtype, partial(_read_safetensor, opened, path, name), rows)
+            tensors.append(_with_description(tensor, file, path, 8 + header_size + start))
         return tensors
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise Problem(f"{path} is not a readable safetensors file ({describe(error)})", _FETCH_AGAIN) from error
@@ -131,7 +140,8 @@ def _list_pickle(file: BinaryIO, path: Path) -> list[StoredTensor]:
         storage: Any = like.untyped_storage()
         start, shape = storage._checkpoint_offset + int(like.storage_offset()) * like.itemsize, tuple(like.shape)
         rows = partial(_read_rows, path, start, shape, like.dtype) if like.is_contiguous() else None
-        tensors.append(StoredTensor(name, shape, like.dtype, partial(_read_view, path, start, like), rows))
+        tensor = StoredTensor(name, shape, like.dtype, partial(_read_view, path, start, like), rows)
+        tensors.append(_with_description(tensor, file, path, start))
     return tensors
 
 
@@ -167,13 +177,23 @@ def _read_rows(path: Path, start: int, shape: Shape, dtype: torch.dtype, index: 
     return values.view(len(rows), *shape[1:])
 
 
+def _with_description(tensor: StoredTensor, file: BinaryIO, path: Path, start: int) -> StoredTensor:
+    if not tensor.name.endswith(_DESCRIPTIONS) or tensor.count > _MAX_DESCRIPTION_VALUES:
+        return tensor
+    return replace(tensor, read=_fill(file, path, start, tensor.count, tensor.dtype).view(tensor.shape).clone)
+
+
 def _read_values(path: Path, start: int, count: int, dtype: torch.dtype) -> Tensor:
-    data = torch.empty(count * dtype.itemsize, dtype=torch.uint8)
     try:
         with path.open("rb") as file:
-            file.seek(start)
-            if file.readinto(data.numpy().data) != len(data):
-                raise Problem(f"{path} is truncated: a tensor reaches past its end", _FETCH_AGAIN)
+            return _fill(file, path, start, count, dtype)
     except OSError as error:
         raise unreadable(path, error) from error
+
+
+def _fill(file: Any, path: Path, start: int, count: int, dtype: torch.dtype) -> Tensor:
+    data = torch.empty(count * dtype.itemsize, dtype=torch.uint8)
+    file.seek(start)
+    if file.readinto(data.numpy().data) != len(data):
+        raise Problem(f"{path} is truncated: a tensor reaches past its end", _FETCH_AGAIN)
     return data.view(dtype)

@@ -1,10 +1,13 @@
 """How a checkpoint's tensors can fail to be the model that its config describes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from shardline.checkpoint.formats import StoredTensor
+from shardline.checkpoint.quantization.stored import StoredQuantized
 from shardline.checkpoint.spec import Shape
 from shardline.problem import Problem, some
+
+_UNDESCRIBED = "Use the config.json that was saved with these weights, with its quantization_config"
 
 
 def check_fit(
@@ -25,6 +28,8 @@ def check_fit(
         return
     if any(".lora_" in name for name in extra):
         remedy = "This is an unmerged peft model; call `merge_and_unload()` before saving it"
+    elif any(name.endswith((".qweight", ".weight_packed", ".weight_scale", ".absmax")) for name in extra):
+        remedy = _UNDESCRIBED
     elif list(missing) == ["lm_head.weight"] and len(causes) == 1:
         remedy = "Save the model with its output head; or, if that is the embedding, set tie_word_embeddings to true"
     else:
@@ -32,9 +37,22 @@ def check_fit(
     raise Problem(f"The tensors do not match config.json; {'; '.join(causes)}", remedy)
 
 
+def drop_spare_biases(tensors: dict[str, StoredTensor], extra: Mapping[str, StoredTensor]) -> list[str]:
+    """Gives the stored names of the `extra` tensors that are not the needless bias of a quantized matrix."""
+    left = dict(extra)
+    for name, matrix in tensors.items():
+        if isinstance(matrix, StoredQuantized) and (
+            bias := left.pop(matrix.name.removesuffix("weight") + "bias", None)
+        ):
+            tensors[name] = matrix.without_bias(bias)
+    return list(left)
+
+
 def check_plain_floats(tensors: Collection[StoredTensor]) -> None:
     if others := [f"{t.name} ({t.dtype})" for t in tensors if not t.dtype.is_floating_point or t.dtype.itemsize < 2]:
-        raise Problem(f"Quantized tensors are not supported: {some(others, 2)}", "Serve the 16-bit original")
+        raise Problem(
+            f"Some weights are quantized in a way that the config does not describe: {some(others, 2)}", _UNDESCRIBED
+        )
 
 
 def served_vocabulary(stated: int, rows: int, tokenizer_size: int) -> int:

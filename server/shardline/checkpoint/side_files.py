@@ -17,6 +17,8 @@ _TEXT = (
     "config.json",
     "generation_config.json",
     "adapter_config.json",
+    "quant_config.json",
+    "quantize_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
     "tekken.json",

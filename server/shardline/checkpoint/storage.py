@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from loguru import logger
 
 from shardline.checkpoint import side_files
 from shardline.checkpoint.formats import StoredTensor, list_tensors
+from shardline.checkpoint.quantization.detection import Quantization
 from shardline.checkpoint.source import Source
 from shardline.problem import Problem, some
+from shardline.quantized import Code
 
 # In transformers' order of preference.
 _ENTRY_POINTS = (
@@ -33,11 +36,12 @@ _MERGE_ZERO = "Merge the checkpoint with the zero_to_fp32.py that DeepSpeed left
 class Storage:
     tensors: list[StoredTensor]
     layout: str  # in words
-    dtype: torch.dtype  # of most of the values
+    dtype: torch.dtype  # of most of the plain values
+    rounding: Code | None = None  # what --quantize asks of them
 
 
-def open_storage(source: Source, headers_only: bool) -> Storage:
-    files = _weight_files(source)
+def open_storage(source: Source, headers_only: bool, quantization: Quantization | None = None) -> Storage:
+    files = _weight_files(source, any_name=quantization is not None and quantization.format is not None)
     folder = Path(source.name) if headers_only else source.fetch(files)
     tensors = [tensor for name in files for tensor in tensors_in(source, folder, name)]
 
@@ -46,14 +50,18 @@ def open_storage(source: Source, headers_only: bool) -> Storage:
             f"{source.name} holds empty tensors ({some(empty, 2)}), as a DeepSpeed ZeRO-3 save does before its merge",
             f"{_MERGE_ZERO}; or train with stage3_gather_16bit_weights_on_model_save",
         )
-    counts: Counter[torch.dtype] = Counter()
-    for tensor in tensors:
-        counts[tensor.dtype] += tensor.count
-    if not counts:
+    if not tensors:
         raise Problem(f"{some(files)} in {source.name} holds no tensors", "Save the model again")
-    dtype = counts.most_common(1)[0][0]
+    gathered = quantization.gather(tensors) if quantization else tensors
+    if quantization and quantization.format and set(gathered) == set(tensors):
+        logger.warning(f"The config of {source.name} says {quantization.words}, but no tensor is stored that way")
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in set(gathered).intersection(tensors) or gathered:
+        counts[tensor.dtype] += tensor.count
+    dtype = max(counts, key=lambda dtype: (counts[dtype], str(dtype)))
     where = files[0] if len(files) == 1 else f"{len(files)} {Path(files[0]).suffix} files"
-    return Storage(tensors, f"{len(tensors)} tensors in {where}, {str(dtype).removeprefix('torch.')}", dtype)
+    layout = f"{len(tensors)} tensors in {where}, {str(dtype).removeprefix('torch.')}"
+    return Storage(gathered, layout, dtype, quantization.rounding if quantization else None)
 
 
 def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
@@ -64,13 +72,16 @@ def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
         raise side_files.unreadable(folder / name, error) from error
 
 
-def _weight_files(source: Source) -> list[str]:
+def _weight_files(source: Source, any_name: bool) -> list[str]:
+    """AutoGPTQ called its one file after its settings, or whatever the user chose."""
     entry = next((name for name in _ENTRY_POINTS if name in source.files), None)
     if entry is not None:
         return _indexed_files(source, entry) if entry.endswith(".json") else [entry]
     for pattern in _NUMBERED:
         if numbered := sorted(file for file in source.files if re.fullmatch(pattern, file)):
             return numbered
+    if any_name and len(lone := [file for file in source.files if re.fullmatch(r"[^/]+\.safetensors", file)]) == 1:
+        return lone
     raise _no_weights(source.name, source.files)
 
 

@@ -93,6 +93,7 @@ def match_weights(
         found[name] = _first_rows(found[name], expected[name][0])
 
     has_twin = spec.tied_head and _HEAD in found and _HEAD_BIAS not in found
+    has_twin = has_twin and type(found[_HEAD]) is type(found[_EMBED])  # quantizing one of the two unties them
     if spec.tied_head and _HEAD not in found:
         if _HEAD_BIAS in expected and _EMBED in found:
             found[_HEAD] = found[_EMBED]  # with a bias of its own, it is packed on its own
@@ -104,28 +105,25 @@ def match_weights(
         misshapen=[(t.name, t.shape, expected[name]) for name, t in found.items() if t.shape != expected[name]],
     )
     mismatch.check_plain_floats(found.values())
-    return spec, Weights(found, has_twin)
+    weights = Weights(found, has_twin)
+    return spec, weights.rounded(storage.rounding) if storage.rounding else weights
 
 
 def _by_canonical_name(
     names: Names, storage: Storage, expected: Mapping[str, object]
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     found: dict[str, StoredTensor] = {}
-    extra = []
+    extra = {}
     for tensor in storage.tensors:
         name = names.canonical(tensor.name)
         if name == _HEAD and name in found:
             continue  # saved under both the old and the new layout's name
         if name is not None and name in expected and name not in found:
             is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
-            found[name] = _transposed(tensor) if is_transposed else tensor
+            found[name] = tensor.transposed() if is_transposed and not tensor.upright else tensor
         elif not is_derived(tensor.name):
-            extra.append(tensor.name)
-    return found, extra
-
-
-def _transposed(tensor: StoredTensor) -> StoredTensor:
-    return replace(tensor, shape=tensor.shape[::-1], read=lambda: tensor.read().T, read_rows=None)
+            extra[tensor.name] = tensor
+    return found, mismatch.drop_spare_biases(found, extra)
 
 
 def _first_rows(tensor: StoredTensor, rows: int) -> StoredTensor:

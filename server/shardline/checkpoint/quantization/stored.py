@@ -1,11 +1,12 @@
 """A matrix that reaches the back end quantized."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shardline.checkpoint.formats import StoredTensor
+from shardline.problem import Problem
 from shardline.quantized import Quantized
 
 
@@ -18,3 +19,16 @@ class StoredQuantized(StoredTensor):
 
     def held_bytes(self, dtype: torch.dtype) -> int:
         return self.packed_bytes
+
+    def without_bias(self, bias: StoredTensor) -> "StoredQuantized":
+        """AutoGPTQ saved a bias of zeros for each layer that has none. That they are zeros shows only on loading."""
+
+        def unpack(rows: range) -> Quantized:
+            if bias.read().any():
+                raise Problem(
+                    f"{bias.name} is not zero, but config.json gives that layer no bias",
+                    "Use the config.json that was saved with these weights",
+                )
+            return self.unpack(rows)
+
+        return replace(self, unpack=unpack)
