@@ -15,6 +15,8 @@ from shardline.adapters.change import Change
 from shardline.adapters.patch import Patch, Patchable
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import bare, is_vision
+from shardline.checkpoint.quantization import linear
+from shardline.checkpoint.quantization.stored import StoredQuantized
 from shardline.checkpoint.weights import Weights
 from shardline.problem import Problem, describe
 from shardline.vision.families import Family, Pixels
@@ -36,10 +38,17 @@ class Tower:
 
     def load(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
+        packed = {}
         for ours, name in self._names.items():
             module, _, parameter = name.rpartition(".")
+            stored = weights.tensors[ours]
+            if isinstance(stored, StoredQuantized) and linear.is_product(self._model.get_submodule(module)):
+                packed[module] = stored
+                continue
             values = weights.read(ours).to(device, dtype, copy=True)
             setattr(self._model.get_submodule(module), parameter, nn.Parameter(values, requires_grad=False))
+        for module, matrix in packed.items():
+            linear.install(self._model, module, matrix, dtype, device)
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
