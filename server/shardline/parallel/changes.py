@@ -39,7 +39,7 @@ class _CutChange(Change):
 
     @property
     def _uncut(self) -> Change:
-        return Change(*_fields(self))
+        return Change(**_fields(self))
 
 
 def cut_change(change: Change, module: str, share: Share, whole: Weights) -> Change:
@@ -51,12 +51,12 @@ def cut_change(change: Change, module: str, share: Share, whole: Weights) -> Cha
         name = f"{stored}.{parameter}"
         return whole.read(name) if name in whole.tensors else None
 
-    return _CutChange(*_fields(change), base, cut, share.adds_bias(cut))
+    return _CutChange(**_fields(change), whole=base, cut=cut, adds_bias=share.adds_bias(cut))
 
 
 def _take(cut: Cut, values: Tensor) -> Tensor:
     return torch.cat([values.narrow(cut.axis, part.start, len(part)) for part in cut.ranges], cut.axis)
 
 
-def _fields(change: Change) -> list[Any]:
-    return [getattr(change, field.name) for field in fields(Change)]
+def _fields(change: Change) -> dict[str, Any]:
+    return {field.name: getattr(change, field.name) for field in fields(Change)}

@@ -6,12 +6,14 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import cast
 from urllib.parse import urlsplit
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from shardline.parallel.rank import Rank
 from shardline.problem import Problem, describe
@@ -80,9 +82,9 @@ def _collective(call: Callable[..., object], *tensors: Tensor) -> None:
 
 
 def _join(rank: Rank, device: torch.device) -> None:
-    store: dist.Store
+    store: Store
     if rank.hosts == 1:
-        store = dist.FileStore(rank.rendezvous.removeprefix("file://"), rank.count)
+        store = FileStore(rank.rendezvous.removeprefix("file://"), rank.count)
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     else:
         address = urlsplit(rank.rendezvous)
@@ -90,9 +92,7 @@ def _join(rank: Rank, device: torch.device) -> None:
         family, _, _, _, master = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server(master, family=family).detach() if rank.index == 0 else None
-        store = dist.TCPStore(
-            str(master[0]), port, rank.count, rank.index == 0, _MEETING_TIME, master_listen_fd=listener
-        )
+        store = TCPStore(str(master[0]), port, rank.count, rank.index == 0, _MEETING_TIME, master_listen_fd=listener)
         # And gloo on whatever the host's name resolves to, which is often loopback.
         if interface := _interface_toward(family, master):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -108,7 +108,7 @@ def _join(rank: Rank, device: torch.device) -> None:
     probe = torch.zeros(rank.count, device=device)
     _collective(dist.all_reduce, probe)
     _collective(dist.all_gather_into_tensor, probe, probe[:1].clone())
-    dist.distributed_c10d._get_default_group().set_timeout(_NEVER)
+    cast(dist.ProcessGroup, dist.group.WORLD).set_timeout(_NEVER)
 
 
 def _interface_toward(family: socket.AddressFamily, address: tuple[object, ...]) -> str | None:

@@ -1,0 +1,68 @@
+"""How many ranks there are, and what each holds."""
+
+import pytest
+
+from shardline.cards import Card, Cards
+from shardline.checkpoint.spec import LayerSpec, ModelSpec
+from shardline.parallel.rank import Rank, choose_rank
+from shardline.parallel.share import Share
+from shardline.problem import Problem
+from shardline.proto import shard_pb2 as pb
+
+QWEN_7B = ModelSpec(
+    vocab_size=152_064,
+    hidden_size=3584,
+    mlp_size=18_944,
+    heads=28,
+    kv_heads=4,
+    head_size=128,
+    layers=(LayerSpec(1),),
+    tied_head=False,
+    norm_eps=1e-6,
+    activation="silu",
+)
+
+
+def choose(gpus, spec=QWEN_7B, **asked):
+    cards = Cards(tuple(Card(index, f"GPU-{index}", "card", 2**35, (9, 0)) for index in range(gpus)))
+    return choose_rank(pb.Rank(**asked), "qwen2", spec, cards)
+
+
+@pytest.mark.parametrize(("gpus", "hosts", "count"), [(0, 1, 1), (0, 2, 2), (1, 1, 1), (3, 1, 2), (8, 1, 4), (2, 2, 4)])
+def test_the_default_is_the_most_cards_that_divide_the_model(gpus, hosts, count):
+    assert choose(gpus, hosts=hosts).count == count
+
+
+def test_a_rank_knows_its_place_on_its_host():
+    place = choose(2, index=3, count=4, hosts=2).place
+    assert (place.index, place.ranks) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked", "expected"),
+    [
+        (0, {"count": 7}, "7 shards cannot divide .* 28 attention heads over 4 .* --num-shard 1, 2, 4 or 28"),
+        (3, {"count": 3}, r"--num-shard 1 or 2\."),
+        (3, {"count": 4}, "need 4 GPUs, but 3 are usable. Pass --num-shard 2"),
+        (0, {"count": 2, "hosts": 4}, "spread evenly over 4 hosts. Pass --num-shard 4 or 28"),
+        (0, {"hosts": 3}, "3 hosts cannot divide .* --nnodes 1, 2, 4 or 28"),
+    ],
+)
+def test_a_count_that_cannot_work_is_refused_with_those_that_can(gpus, asked, expected):
+    with pytest.raises(Problem, match=expected):
+        choose(gpus, **asked)
+
+
+def test_a_model_that_transformers_runs_takes_one_card_and_refuses_more():
+    assert choose(4, spec=None).count == 1
+    for asked in ({"count": 2}, {"hosts": 2}):
+        with pytest.raises(Problem, match="qwen2 model runs on transformers' own code"):
+            choose(4, spec=None, **asked)
+
+
+@pytest.mark.parametrize(("count", "step"), [(2, 128), (4, 128), (28, 32)])
+def test_the_feed_forward_units_are_dealt_evenly_and_between_quantized_groups(count, step):
+    parts = [Share(QWEN_7B, Rank(i, count, 1, "")).cuts["text.layers.0.mlp.down"].ranges[0] for i in range(count)]
+    assert [unit for part in parts for unit in part] == list(range(QWEN_7B.mlp_size))
+    assert all(part.start % step == 0 for part in parts)
+    assert max(map(len, parts)) - min(map(len, parts)) <= step
