@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [deployment.yaml, service.yaml, disruption-budget.yaml, autoscaler.yaml]
+images:
+  - name: shardline
+    newName: registry.example.com/shardline # where you pushed it
+    newTag: latest
