@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from shardline.ops.cpu.abi import available_levels
 from shardline.ops.cpu.backend import CpuBackend
 from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Norm
 from shardline.ops.reference import ReferenceBackend
+from shardline.quantized import Quantized
 
 pytestmark = pytest.mark.parametrize("level", available_levels())
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -35,7 +37,11 @@ class Rig:
         stored = stored or backend.dtype
         table = backend.pack([randn(VOCABULARY, width).to(stored)], (VOCABULARY, width), None)
         if weight is not None:
-            weight = backend.pack(weight.to(stored).split(45), tuple(weight.shape), bias)
+            parts = weight if isinstance(weight, list) else weight.split(45)
+            parts = [part if isinstance(part, Quantized) else part.to(stored) for part in parts]
+            if isinstance(backend, ReferenceBackend):
+                parts = [part.dequantize() if isinstance(part, Quantized) else part for part in parts]
+            weight = backend.pack(parts, (sum(part.shape[0] for part in parts), parts[0].shape[1]), bias)
         self.forward = backend.compile(
             lambda ops: ops.logit_tokens(body(ops, ops.embed_tokens(table, 1), weight)), cache, PAGES, LIMITS
         )
@@ -67,9 +73,88 @@ def assert_same(pair, parts, tolerance):
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 33), (131, 64), (50, 3001)])
 def test_linear_matches_at_every_tile_height(level, dtype, outputs, inputs):
     weight, bias = randn(outputs, inputs) / inputs**0.5, randn(outputs) if outputs % 2 else None
-    pair = rigs(level, dtype, inputs, lambda ops, x, weight: ops.linear(x, weight), weight, bias)
+    pair = rigs(level, dtype, inputs, product, weight, bias)
     for count in [*range(1, 27), 200]:
         assert_same(pair, [(0, 0, count)], 1e-4)
+
+
+def quantized(code, outputs, inputs, group=32, zero=None, scales=torch.float16, shuffled=False, seed=0):
+    """Random codes, whose products with normal values are about normal. Without a `zero`, each group has its own."""
+    generator, top = torch.Generator().manual_seed(seed), 16 if code.endswith("4") else 256
+    order = None
+    if shuffled:
+        order = torch.randperm(inputs + 19, generator=generator).int().sub(19).clamp(min=-1)
+    columns = inputs if order is None else len(order)
+    codes = torch.randint(top, (outputs, columns), generator=generator, dtype=torch.uint8)
+    if code == "fp8":
+        codes[codes & 127 == 127] = 0  # NaN
+    groups = (outputs, -(-columns // group))
+    zeros = torch.randint(top, groups, generator=generator, dtype=torch.uint8) if zero is None else zero
+    spread = {"int4": 6, "int8": 100, "nf4": 0.5, "fp8": 100}[code] * inputs**0.5
+    return Quantized(code, codes, (randn(*groups, seed=seed) / spread).to(scales), zeros, group, inputs, order)
+
+
+FORMS = {
+    "int8": [quantized("int8", 70, 150, zero=128)],
+    "int4": [quantized("int4", 70, 150, zero=8, scales=torch.bfloat16)],
+    "int8, zeros": [quantized("int8", 33, 150, group=160, scales=torch.float32)],
+    "int4, zeros, act-order": [quantized("int4", 45, 150, group=64, shuffled=True)] * 2,
+    "nf4": [quantized("nf4", 33, 150, group=64, zero=0, scales=torch.float32)],
+    "fp8": [quantized("fp8", 33, 150, group=128, zero=0)],
+    "mixed": [
+        quantized("int4", 5, 150, shuffled=True),
+        quantized("int4", 40, 150, shuffled=True, seed=1),
+        randn(37, 150) / 12,
+        quantized("int8", 46, 150, zero=127),
+    ],
+}
+
+
+def product(ops, x, weight):
+    return ops.linear(x, weight)
+
+
+@dtypes
+@pytest.mark.parametrize("form", FORMS)
+def test_a_quantized_product_matches_its_dequantized_weights_whatever_the_batch(level, dtype, form):
+    parts = FORMS[form]
+    ours, reference = rigs(level, dtype, 150, product, parts, randn(sum(part.shape[0] for part in parts)))
+    found, expected = ours.step([(0, 0, 600)]), reference.step([(0, 0, 600)])
+    # Activations are rounded to 8 bits at worst, but never in float32.
+    rounded = dtype != torch.float32 and form not in ("nf4", "fp8")
+    torch.testing.assert_close(found, expected, atol=0.1 if rounded else 2e-5, rtol=0)
+    for count in range(1, 15):
+        assert torch.equal(ours.step([(0, count, 2 * count)]), found[count : 2 * count])
+
+
+@pytest.mark.parametrize("code", ["int4", "int8"])
+def test_the_largest_codes_and_activations_do_not_overflow_and_nan_is_not_lost(level, code):
+    backend, weight = CpuBackend(torch.float16, level, 1), quantized(code, 2, 64, zero=0, scales=torch.float32)
+    weight.codes[0], weight.codes[1] = 15 if code == "int4" else 255, 0
+    rows = torch.tensor([[1.0], [-1.0], [0.0], [1.0]]).repeat(1, 64)
+    rows[3, 40] = torch.nan
+    table, packed = backend.pack([rows], (4, 64), None), backend.pack([weight], (2, 64), None)
+    forward = backend.compile(
+        lambda ops: ops.linear(ops.embed_tokens(table, 1), packed), CacheShape(1, 1, 1), 1, LIMITS
+    )
+    found = forward(Batch([Row(0, 4, 0, [array("I", [0])])], range(4), range(4), []))
+    torch.testing.assert_close(found, rows @ weight.dequantize().T, equal_nan=True, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", [name for name in FORMS if name != "mixed"])
+def test_a_quantized_table_gives_its_dequantized_rows(level, form):
+    backend, part = CpuBackend(torch.bfloat16, level, 2), FORMS[form][0]
+    table, ids = backend.pack([part], part.shape, None), range(part.shape[0])
+    forward = backend.compile(lambda ops: ops.embed_tokens(table, 2), CacheShape(1, 1, 1), 1, LIMITS)
+    found = forward(Batch([Row(0, len(ids), 0, [array("I", [0])])], ids, ids, []))
+    assert torch.equal(found, 2 * part.dequantize())
+
+
+def test_parts_that_do_not_fit_are_refused_before_a_kernel_reads_them(level):
+    backend, part = CpuBackend(torch.float16, level, 1), quantized("int8", 4, 64)
+    for parts in ([replace(part, group=64)], [replace(part, zeros=part.zeros.int())], [part, part], [randn(3, 64)]):
+        with pytest.raises(ValueError, match="not fi"):
+            backend.pack(parts, (4, 64), None)
 
 
 @pytest.mark.parametrize("width", [5, 64, 77])
@@ -168,8 +253,11 @@ def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(level, dt
 
 
 @dtypes
-def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(level, dtype):
-    pair = rigs(level, dtype, 45, lambda ops, x, weight: ops.linear(x, weight), randn(1300, 45) / 7)
+@pytest.mark.parametrize(
+    "base", [randn(1300, 45) / 7, [quantized("nf4", 1300, 45, zero=0)]], ids=["dense", "quantized"]
+)
+def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(level, dtype, base):
+    pair = rigs(level, dtype, 45, product, base)
     deltas = {
         0: [Delta(randn(5, 45), randn(70, 5) / 9), Delta(randn(16, 45), randn(33, 16) / 9, randn(33), randn(33), 101)],
         2: [Delta(randn(1200, 45) / 7, None, torch.zeros(1200), None, 50)],

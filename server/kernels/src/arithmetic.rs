@@ -19,7 +19,9 @@ pub fn padded(width: usize) -> usize {
     width.next_multiple_of(ALIGN)
 }
 
-pub trait Stored: Copy {
+pub trait Stored: Copy + 'static {
+    /// A panel's two vectors share their 32-bit lanes, from which a shift and a mask widen them.
+    const PAIRED: bool;
     /// Saturates, and never gives NaN: stale values in the cache are multiplied by zero, which must give zero.
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
@@ -27,8 +29,9 @@ pub trait Stored: Copy {
 }
 
 macro_rules! stored {
-    ($type:ty, $narrow:expr, $load:ident) => {
+    ($type:ty, $narrow:expr, $load:ident, $paired:literal) => {
         impl Stored for $type {
+            const PAIRED: bool = $paired;
             #[inline(always)]
             fn narrow(value: f32) -> Self {
                 $narrow(value.max(f32::from(Self::MIN)).min(f32::from(Self::MAX)))
@@ -44,11 +47,11 @@ macro_rules! stored {
         }
     };
 }
-stored!(f32, f32::from, load);
-stored!(f16, f16::from_f32, load_f16);
-stored!(bf16, bf16::from_f32, load_bf16);
+stored!(f32, f32::from, load, false);
+stored!(f16, f16::from_f32, load_f16, false);
+stored!(bf16, bf16::from_f32, load_bf16, true);
 
-pub trait Arithmetic {
+pub trait Arithmetic: 'static {
     type Vector: Vector;
     type Stored: Stored;
     type Operand: Copy;
@@ -64,13 +67,16 @@ pub trait Arithmetic {
     /// Writes one line.
     unsafe fn stage(to: *mut f32, low: Self::Vector, high: Self::Vector);
     unsafe fn broadcast(cell: *const f32) -> Self::Operand;
-    unsafe fn load(from: *const Self::Stored) -> Self::Operand;
+    /// `DEPTH` of a panel's depth.
+    unsafe fn load(from: *const Self::Stored) -> [Self::Operand; 2];
     unsafe fn multiply_add(sum: Self::Vector, x: Self::Operand, w: Self::Operand) -> Self::Vector;
 
     /// Where element (`column`, `k`) lies in consecutive panels of `depth`.
     #[inline(always)]
     fn panel_index(depth: usize, column: usize, k: usize) -> usize {
         let (panel, column) = (column / Self::WIDTH, column % Self::WIDTH);
+        let (half, lane) = (column / Self::Vector::LANES, column % Self::Vector::LANES);
+        let column = if Self::DEPTH == 1 && Self::Stored::PAIRED { 2 * lane + half } else { column };
         panel * depth * Self::WIDTH + (k / Self::DEPTH * Self::WIDTH + column) * Self::DEPTH + k % Self::DEPTH
     }
 
@@ -112,7 +118,8 @@ impl<V: Vector, S: Stored> Arithmetic for Widening<V, S> {
             high.store(to.add(V::LANES));
         };
         fn broadcast(cell: *const f32) -> V = V::splat(*cell);
-        fn load(from: *const S) -> V = S::load(from);
+        fn load(from: *const S) -> [V; 2] =
+            if S::PAIRED { V::load(from.cast()).halves() } else { [S::load(from), S::load(from.add(V::LANES))] };
         fn multiply_add(sum: V, x: V, w: V) -> V = x.mul_add(w, sum);
     }
 }

@@ -14,6 +14,8 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod arithmetic;
+mod engine;
+mod format;
 mod ops;
 mod pool;
 mod tile;
@@ -21,12 +23,9 @@ mod vector;
 
 use std::slice;
 
-use half::{bf16, f16};
-
-use arithmetic::Widening;
+use engine::Engine;
+use format::Weight;
 use ops::Op;
-use pool::Pool;
-use vector::{Vector, portable::Portable};
 
 #[repr(u32)]
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -34,6 +33,7 @@ pub enum Level {
     Portable,
     Avx2,
     Avx512,
+    Avx512Vnni,
     Avx512Bf16,
 }
 
@@ -46,18 +46,10 @@ pub enum Dtype {
     Bfloat16,
 }
 
-type Run = unsafe fn(&mut Pool, &[Op]);
-
-pub struct Engine {
-    pool: Pool,
-    run: Run,
-}
-
-fn widening<V: Vector>(dtype: Dtype) -> Run {
-    match dtype {
-        Dtype::Float32 => ops::run::<Widening<V, f32>>,
-        Dtype::Float16 => ops::run::<Widening<V, f16>>,
-        Dtype::Bfloat16 => ops::run::<Widening<V, bf16>>,
+impl Dtype {
+    #[inline(always)]
+    fn bytes(self) -> usize {
+        if matches!(self, Self::Float32) { 4 } else { 2 }
     }
 }
 
@@ -68,10 +60,12 @@ pub extern "C" fn shardline_best_level() -> Level {
     {
         use std::arch::is_x86_feature_detected as has;
         if has!("avx2") && has!("fma") && has!("f16c") {
-            return match (has!("avx512f") && has!("avx512bw") && has!("avx512vl"), has!("avx512bf16")) {
-                (true, true) => Level::Avx512Bf16,
-                (true, false) => Level::Avx512,
-                (false, _) => Level::Avx2,
+            let wide = has!("avx512f") && has!("avx512bw") && has!("avx512vl");
+            return match (wide, has!("avx512vnni"), has!("avx512bf16")) {
+                (true, true, true) => Level::Avx512Bf16,
+                (true, true, false) => Level::Avx512Vnni,
+                (true, false, _) => Level::Avx512,
+                (false, _, _) => Level::Avx2,
             };
         }
     }
@@ -85,21 +79,19 @@ pub extern "C" fn shardline_engine_new(level: Level, dtype: Dtype, threads: usiz
     if level > shardline_best_level() {
         return None;
     }
-    let run: Run = match (level, dtype) {
-        #[cfg(target_arch = "x86_64")]
-        (Level::Avx512Bf16, Dtype::Bfloat16) => ops::run::<vector::avx512::PairDot>,
-        #[cfg(target_arch = "x86_64")]
-        (Level::Avx512 | Level::Avx512Bf16, _) => widening::<vector::avx512::Avx512>(dtype),
-        #[cfg(target_arch = "x86_64")]
-        (Level::Avx2, _) => widening::<vector::avx2::Avx2>(dtype),
-        _ => widening::<Portable>(dtype),
-    };
-    Some(Box::new(Engine { pool: Pool::new(threads).ok()?, run }))
+    Engine::new(level, dtype, threads).ok().map(Box::new)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn shardline_engine_free(engine: Option<Box<Engine>>) {
     drop(engine);
+}
+
+/// Chooses the format of `weight`, and so the size of its strips.
+#[unsafe(no_mangle)]
+pub extern "C" fn shardline_lay_out(engine: &Engine, weight: &mut Weight) {
+    let format = engine.format(weight.code);
+    (weight.format, weight.strip_bytes) = (Some(format), format.strip_bytes(weight));
 }
 
 /// Runs `count` operations, each after the one before it has finished.
@@ -109,5 +101,5 @@ pub extern "C" fn shardline_engine_free(engine: Option<Box<Engine>>) {
 /// `ops` points to `count` operations that keep the crate's contract.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn shardline_run(engine: &mut Engine, ops: *const Op, count: usize) {
-    (engine.run)(&mut engine.pool, slice::from_raw_parts(ops, count));
+    engine.run(slice::from_raw_parts(ops, count));
 }

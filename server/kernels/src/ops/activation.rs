@@ -2,8 +2,9 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::{Matrix, row_by_row};
+use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
+use crate::pool::Worker;
 use crate::vector::Vector;
 
 #[repr(u32)]
@@ -26,9 +27,9 @@ pub struct Activate {
     out: Matrix,
 }
 
-impl Activate {
+impl RowKernel for Activate {
     #[inline(always)]
-    unsafe fn row<A: Arithmetic>(&self, row: usize) {
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (from, to, width) = (self.x.start(row), self.out.start(row), self.out.width);
         let (function, cap, gated) = (self.function, self.cap, self.x.width > width);
         for at in (0..width).step_by(A::Vector::LANES) {
@@ -44,7 +45,6 @@ impl Activate {
         }
     }
 }
-row_by_row!(Activate, out);
 
 #[inline(always)]
 unsafe fn gelu_tanh<V: Vector>(x: V) -> V {

@@ -145,14 +145,14 @@ unsafe fn widen<A: Arithmetic, const ROWS: usize>(piece: &Piece, ranked: &[f32],
 }
 
 impl Kernel for Adapt {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+    unsafe fn tasks(&self) -> usize {
         self.runs().len() * self.runs().iter().map(|&[first, _]| self.pieces(first).len()).max().unwrap_or(0)
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         // Run by run, so that a worker reads each adapter's pieces in the order in which they lie.
-        let most = self.tasks::<A>() / self.runs().len();
+        let most = self.tasks() / self.runs().len();
         let [first, count] = self.runs()[task / most];
         let Some(piece) = self.pieces(first).get(task % most) else { return };
         let (mut row, end) = (first as usize, (first + count) as usize);

@@ -10,7 +10,7 @@ use super::cache::{HeadPages, Paged, Span};
 use super::{Kernel, Matrix, norm::NormWeights};
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::Worker;
-use crate::tile::{Prefetch, Tile, tiles, with_height};
+use crate::tile::{Prefetch, Tile, Tiling, with_height};
 use crate::vector::{Vector, largest};
 
 const BLOCK_KEYS: usize = 256;
@@ -93,13 +93,20 @@ impl<'a> Queries<'a> {
     #[inline(always)]
     unsafe fn attend<A: Arithmetic>(&mut self, pages: HeadPages, end: usize) {
         (self.pages, self.end) = (pages, end);
+        let tiling = Tiling::new(self.count, A::Vector::TILE_ROWS);
         let first_block = self.visible(0).start / BLOCK_KEYS * BLOCK_KEYS;
         for block in (first_block..self.visible(self.count - 1).end).step_by(BLOCK_KEYS) {
-            for tile in tiles::<A>(0..self.count) {
+            for tile in 0..tiling.count {
+                let tile = tiling.rows(tile);
                 let start = block.max(self.visible(tile.start).start / A::WIDTH * A::WIDTH);
                 let end = (block + BLOCK_KEYS).min(self.visible(tile.end - 1).end.next_multiple_of(A::WIDTH));
                 if start < end {
-                    with_height!(A, ROWS = tile.len(), self.fold::<A, ROWS>(tile.start, start..end));
+                    with_height!(
+                        A,
+                        A::Vector::TILE_ROWS,
+                        ROWS = tile.len(),
+                        self.fold::<A, ROWS>(tile.start, start..end)
+                    );
                 }
             }
         }
@@ -134,9 +141,15 @@ impl<'a> Queries<'a> {
         let queries = self.staged.as_ptr().add(first * A::LINE);
         for key in keys.clone().step_by(A::WIDTH) {
             let slab = pages.keys::<A>(key);
-            let ahead = Prefetch::new::<A>(pages.keys::<A>(last_key.min(key + 2 * A::WIDTH)), 1);
+            let mut ahead = Prefetch::new(pages.keys::<A>(last_key.min(key + 2 * A::WIDTH)), 64);
             let mut tile = Tile::<A, ROWS>::zero();
-            tile.accumulate(queries, self.count * A::LINE, slab, depth / A::WIDTH, ahead);
+            for line in 0..depth / A::WIDTH {
+                tile.accumulate(
+                    queries.add(line * self.count * A::LINE),
+                    slab.add(line * A::WIDTH * A::WIDTH),
+                    &mut ahead,
+                );
+            }
             tile.store(self.scores.as_mut_ptr().add(key - keys.start), BLOCK_KEYS);
         }
 
@@ -152,7 +165,7 @@ impl<'a> Queries<'a> {
                 let panel = pages.values::<A>(key).add(column * A::WIDTH);
                 let ahead = pages.values::<A>(last_key.min(key + 2 * A::WIDTH)).add(column * A::WIDTH);
                 let weights = self.weights.as_ptr().add(line * ROWS * A::LINE);
-                tile.accumulate(weights, 0, panel, 1, Prefetch::new::<A>(ahead, 1));
+                tile.accumulate(weights, panel, &mut Prefetch::new(ahead, 64));
             }
             tile.store(sums, depth);
         }
@@ -192,7 +205,7 @@ impl<'a> Queries<'a> {
 }
 
 impl Kernel for Attend {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+    unsafe fn tasks(&self) -> usize {
         self.paged.tasks()
     }
 
@@ -222,7 +235,7 @@ pub struct CrossAttend {
 }
 
 impl Kernel for CrossAttend {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+    unsafe fn tasks(&self) -> usize {
         self.attend.paged.tasks()
     }
 

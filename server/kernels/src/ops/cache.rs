@@ -113,7 +113,7 @@ pub struct CacheWrite {
 }
 
 impl Kernel for CacheWrite {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+    unsafe fn tasks(&self) -> usize {
         self.paged.tasks()
     }
 

@@ -10,28 +10,47 @@ mod rope;
 mod rows;
 mod sample;
 
-use std::ops::Range;
 use std::slice;
 
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::{Pool, Worker};
 
 trait Kernel {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize;
+    unsafe fn tasks(&self) -> usize;
     /// Must be `#[inline(always)]`, to be compiled with the level's instructions.
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker);
 }
 
+/// An operation in which each row of the result needs that row of the operands alone. It runs in a [`Chain`].
+trait RowKernel {
+    /// Must be `#[inline(always)]` too.
+    unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker);
+}
+
 macro_rules! operations {
-    ($($module:ident::$name:ident),*) => {
+    ([$($name:ident: $type:ty),*], [$($row_name:ident: $row_type:ty),*]) => {
         /// In the order of `abi.OPERATIONS`.
         #[repr(C, usize)]
         pub enum Op<'a> {
-            $($name(&'a $module::$name)),*
+            $($name(&'a $type)),*
+        }
+
+        /// In the order of `abi.ROW_OPERATIONS`.
+        #[repr(C, usize)]
+        #[expect(dead_code, reason = "the caller constructs these")]
+        enum RowOp<'a> {
+            $($row_name(&'a $row_type)),*
+        }
+
+        impl RowKernel for RowOp<'_> {
+            #[inline(always)]
+            unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
+                match self { $(Self::$row_name(op) => op.row::<A>(row, worker)),* }
+            }
         }
 
         pub unsafe fn run<A: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
-            let tasks = ops.iter().map(|op| match op { $(Op::$name(op) => op.tasks::<A>()),* }).collect();
+            let tasks = ops.iter().map(|op| match op { $(Op::$name(op) => op.tasks()),* }).collect();
             pool.run(tasks, &|stage, task, worker| match ops[stage] {
                 $(Op::$name(op) => A::enter(#[inline(always)] || op.run::<A>(task, worker))),*
             });
@@ -40,22 +59,51 @@ macro_rules! operations {
 }
 
 operations!(
-    linear::Pack,
-    linear::Embed,
-    linear::Stage,
-    linear::Linear,
-    rows::Add,
-    adapter::Adapt,
-    rows::Gather,
-    rows::Blend,
-    norm::Norm,
-    activation::Activate,
-    rope::Turns,
-    cache::CacheWrite,
-    attention::Attend,
-    attention::CrossAttend,
-    sample::Sample
+    [
+        Chain: Chain<'a>,
+        Pack: linear::Pack,
+        Linear: linear::Linear,
+        Adapt: adapter::Adapt,
+        CacheWrite: cache::CacheWrite,
+        Attend: attention::Attend,
+        CrossAttend: attention::CrossAttend,
+        Sample: sample::Sample
+    ],
+    [
+        Embed: linear::Embed,
+        Stage: linear::Stage,
+        Add: rows::Add,
+        Gather: rows::Gather,
+        Blend: rows::Blend,
+        Norm: norm::Norm,
+        Activate: activation::Activate,
+        Turns: rope::Turns
+    ]
 );
+
+/// Takes each row through several operations while it is in the cache, with no barrier between them.
+#[repr(C)]
+pub struct Chain<'a> {
+    ops: *const RowOp<'a>,
+    count: usize,
+    rows: *const Rows,
+    rows_per_task: usize,
+}
+
+impl Kernel for Chain<'_> {
+    unsafe fn tasks(&self) -> usize {
+        (*self.rows).count.div_ceil(self.rows_per_task)
+    }
+
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
+        for row in task * self.rows_per_task..(*self.rows).count.min((task + 1) * self.rows_per_task) {
+            for op in slice::from_raw_parts(self.ops, self.count) {
+                op.row::<A>(row, worker);
+            }
+        }
+    }
+}
 
 /// The rows of one step, which its matrices share.
 #[repr(C)]
@@ -75,9 +123,6 @@ pub struct Matrix {
     rows: *const Rows,
     width: usize,
 }
-
-/// Values that make a task worth handing to another core.
-const VALUES_PER_TASK: usize = 8192;
 
 impl Matrix {
     #[inline(always)]
@@ -107,33 +152,4 @@ impl Matrix {
     unsafe fn row_mut<'a>(&self, row: usize) -> &'a mut [f32] {
         slice::from_raw_parts_mut(self.start(row), self.width)
     }
-
-    /// For operations that go row by row.
-    unsafe fn tasks(&self) -> usize {
-        self.count().div_ceil(VALUES_PER_TASK.div_ceil(self.width))
-    }
-
-    unsafe fn rows_of(&self, task: usize) -> Range<usize> {
-        let rows = VALUES_PER_TASK.div_ceil(self.width);
-        task * rows..self.count().min((task + 1) * rows)
-    }
 }
-
-/// Implements `Kernel` for an operation with a `row` method, in tasks of a few rows of `$matrix`.
-macro_rules! row_by_row {
-    ($operation:ty, $matrix:ident) => {
-        impl super::Kernel for $operation {
-            unsafe fn tasks<A: Arithmetic>(&self) -> usize {
-                self.$matrix.tasks()
-            }
-
-            #[inline(always)]
-            unsafe fn run<A: Arithmetic>(&self, task: usize, _: &mut crate::pool::Worker) {
-                for row in self.$matrix.rows_of(task) {
-                    self.row::<A>(row);
-                }
-            }
-        }
-    };
-}
-use row_by_row;

@@ -1,9 +1,10 @@
-//! RMS and layer normalization, fused with the residual sum before it.
+//! RMS and layer normalization.
 
 use std::slice;
 
-use super::{Matrix, row_by_row, rows::Add};
+use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
+use crate::pool::Worker;
 use crate::vector::Vector;
 
 #[repr(C)]
@@ -54,20 +55,14 @@ unsafe fn moments<V: Vector>(x: &[f32], center: f32) -> (f32, f32) {
 
 #[repr(C)]
 pub struct Norm {
-    /// If not null, run first on each row; its output is `x`.
-    sum: *const Add,
     x: Matrix,
     weights: *const NormWeights,
     out: Matrix,
 }
 
-impl Norm {
+impl RowKernel for Norm {
     #[inline(always)]
-    unsafe fn row<A: Arithmetic>(&self, row: usize) {
-        if let Some(sum) = self.sum.as_ref() {
-            sum.row::<A>(row);
-        }
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         (*self.weights).for_row(&self.x, row).apply::<A::Vector>(self.x.row(row), self.out.row_mut(row));
     }
 }
-row_by_row!(Norm, out);

@@ -1,6 +1,6 @@
 //! Rotary position encoding.
 
-use super::{Kernel, Matrix, norm::NormWeights};
+use super::{Matrix, RowKernel, norm::NormWeights};
 use crate::arithmetic::Arithmetic;
 use crate::pool::Worker;
 use crate::vector::Vector;
@@ -13,13 +13,9 @@ pub struct Turns {
     out: Matrix,
 }
 
-impl Kernel for Turns {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
-        self.out.count()
-    }
-
+impl RowKernel for Turns {
     #[inline(always)]
-    unsafe fn run<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (cosines, sines) = self.out.row_mut(row).split_at_mut(self.angles.width);
         for ((angle, cosine), sine) in self.angles.row(row).iter().zip(cosines).zip(sines) {
             let (sin, cos) = angle.sin_cos();

@@ -1,7 +1,8 @@
 //! Adding, picking and blending rows.
 
-use super::{Matrix, row_by_row};
+use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
+use crate::pool::Worker;
 use crate::vector::Vector;
 
 #[repr(C)]
@@ -11,16 +12,15 @@ pub struct Add {
     out: Matrix,
 }
 
-impl Add {
+impl RowKernel for Add {
     #[inline(always)]
-    pub(super) unsafe fn row<A: Arithmetic>(&self, row: usize) {
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (x, y, out) = (self.x.start(row), self.y.start(row), self.out.start(row));
         for at in (0..self.out.width).step_by(A::Vector::LANES) {
             A::Vector::load(x.add(at)).add(A::Vector::load(y.add(at))).store(out.add(at));
         }
     }
 }
-row_by_row!(Add, out);
 
 #[repr(C)]
 pub struct Gather {
@@ -30,16 +30,15 @@ pub struct Gather {
     out: Matrix,
 }
 
-impl Gather {
+impl RowKernel for Gather {
     #[inline(always)]
-    unsafe fn row<A: Arithmetic>(&self, row: usize) {
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (x, out) = (self.x.start(*self.index.add(row) as usize), self.out.start(row));
         for at in (0..self.out.width).step_by(A::Vector::LANES) {
             A::Vector::load(x.add(at)).store(out.add(at));
         }
     }
 }
-row_by_row!(Gather, out);
 
 /// `out = keep * x + scale * y` in the rows that have `flag`, and `x` in the others, whose `y` may be anything.
 #[repr(C)]
@@ -54,9 +53,9 @@ pub struct Blend {
     out: Matrix,
 }
 
-impl Blend {
+impl RowKernel for Blend {
     #[inline(always)]
-    unsafe fn row<A: Arithmetic>(&self, row: usize) {
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (x, y, out) = (self.x.start(row), self.y.start(row), self.out.start(row));
         let (keep, scale) = (A::Vector::splat(self.keep), A::Vector::splat(self.scale));
         let flagged = *self.flags.add(row) & self.flag != 0;
@@ -66,4 +65,3 @@ impl Blend {
         }
     }
 }
-row_by_row!(Blend, out);

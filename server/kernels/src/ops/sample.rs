@@ -30,7 +30,7 @@ pub struct Sample {
 }
 
 impl Kernel for Sample {
-    unsafe fn tasks<A: Arithmetic>(&self) -> usize {
+    unsafe fn tasks(&self) -> usize {
         self.logits.count()
     }
 

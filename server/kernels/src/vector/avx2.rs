@@ -2,10 +2,19 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Vector, methods};
+use super::{FP8_BITS, Vector, methods};
+use crate::format::integer::Integers;
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
+
+impl Avx2 {
+    methods! {
+        fn bits(self) -> __m256i = _mm256_castps_si256(self.0);
+        fn from_bits(bits: __m256i) -> Self = Self(_mm256_castsi256_ps(bits));
+        fn masked(self, mask: u32) -> Self = Self::from_bits(_mm256_and_si256(self.bits(), _mm256_set1_epi32(mask as i32)));
+    }
+}
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
@@ -20,11 +29,23 @@ impl Vector for Avx2 {
         fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
         fn load(from: *const f32) -> Self = Self(_mm256_loadu_ps(from));
         fn load_f16(from: *const f16) -> Self = Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
-        fn load_bf16(from: *const bf16) -> Self = {
-            let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
-            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened)))
+        fn load_bf16(from: *const bf16) -> Self =
+            Self::from_bits(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))));
+        fn load_fp8(from: *const u8) -> Self = {
+            let moved = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            Self(_mm256_cvtph_ps(_mm_and_si128(moved, _mm_set1_epi16(FP8_BITS as i16))))
         };
+        fn load_u8(from: *const u8) -> Self = Self::from_bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())));
         fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.0);
+        fn halves(self) -> [Self; 2] = [Self::from_bits(_mm256_slli_epi32::<16>(self.bits())), self.masked(0xffff_0000)];
+        fn nibbles(self) -> [Self; 2] =
+            [self.masked(0x0f0f_0f0f), Self::from_bits(_mm256_srli_epi32::<4>(self.bits())).masked(0x0f0f_0f0f)];
+        fn to_float(self) -> Self = Self(_mm256_cvtepi32_ps(self.bits()));
+        fn look_up(self, table: &[f32; 16]) -> Self = {
+            let low = _mm256_permutevar8x32_ps(Self::load(table.as_ptr()).0, self.bits());
+            let high = _mm256_permutevar8x32_ps(Self::load(table.as_ptr().add(8)).0, self.bits());
+            Self(_mm256_blendv_ps(low, high, Self::from_bits(_mm256_slli_epi32::<28>(self.bits())).0))
+        };
         fn add(self, other: Self) -> Self = Self(_mm256_add_ps(self.0, other.0));
         fn sub(self, other: Self) -> Self = Self(_mm256_sub_ps(self.0, other.0));
         fn mul(self, other: Self) -> Self = Self(_mm256_mul_ps(self.0, other.0));
@@ -34,8 +55,7 @@ impl Vector for Avx2 {
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm256_fmadd_ps(self.0, factor.0, addend.0));
         fn select_at_least(self, bound: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_GE_OQ>(self.0, bound.0)));
-        fn shift_to_exponent(self) -> Self =
-            Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))));
+        fn shift_to_exponent(self) -> Self = Self::from_bits(_mm256_slli_epi32::<23>(self.bits()));
         fn first(self) -> f32 = _mm256_cvtss_f32(self.0);
         fn lane_sum(self) -> f32 = {
             let [a, b, c, d, e, f, g, h] = std::mem::transmute::<__m256, [f32; 8]>(self.0);
@@ -46,5 +66,15 @@ impl Vector for Avx2 {
             let pairs = halves.max(Self(_mm256_permute_ps::<0b01_00_11_10>(halves.0)));
             pairs.max(Self(_mm256_permute_ps::<0b10_11_00_01>(pairs.0))).first()
         };
+    }
+}
+
+impl Integers for Avx2 {
+    methods! {
+        fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+        fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm256_madd_epi16(self.bits(), other.bits()));
+        fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm256_maddubs_epi16(self.bits(), signed.bits()));
+        fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm256_add_epi16(self.bits(), other.bits()));
+        fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm256_add_epi32(self.bits(), other.bits()));
     }
 }

@@ -1,13 +1,24 @@
 use std::arch::x86_64::*;
+use std::marker::PhantomData;
 use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::{Vector, methods};
+use super::{FP8_BITS, Vector, methods};
 use crate::arithmetic::Arithmetic;
+use crate::format::dot::{Codes, Dot};
+use crate::format::integer::Integers;
 
 #[derive(Clone, Copy)]
 pub struct Avx512(__m512);
+
+impl Avx512 {
+    methods! {
+        fn bits(self) -> __m512i = _mm512_castps_si512(self.0);
+        fn from_bits(bits: __m512i) -> Self = Self(_mm512_castsi512_ps(bits));
+        fn masked(self, mask: u32) -> Self = Self::from_bits(_mm512_and_si512(self.bits(), _mm512_set1_epi32(mask as i32)));
+    }
+}
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
@@ -22,11 +33,19 @@ impl Vector for Avx512 {
         fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
         fn load(from: *const f32) -> Self = Self(_mm512_loadu_ps(from));
         fn load_f16(from: *const f16) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
-        fn load_bf16(from: *const bf16) -> Self = {
-            let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
-            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened)))
+        fn load_bf16(from: *const bf16) -> Self =
+            Self::from_bits(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))));
+        fn load_fp8(from: *const u8) -> Self = {
+            let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            Self(_mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(FP8_BITS as i16))))
         };
+        fn load_u8(from: *const u8) -> Self = Self::from_bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())));
         fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.0);
+        fn halves(self) -> [Self; 2] = [Self::from_bits(_mm512_slli_epi32::<16>(self.bits())), self.masked(0xffff_0000)];
+        fn nibbles(self) -> [Self; 2] =
+            [self.masked(0x0f0f_0f0f), Self::from_bits(_mm512_srli_epi32::<4>(self.bits())).masked(0x0f0f_0f0f)];
+        fn to_float(self) -> Self = Self(_mm512_cvtepi32_ps(self.bits()));
+        fn look_up(self, table: &[f32; 16]) -> Self = Self(_mm512_permutexvar_ps(self.bits(), Self::load(table.as_ptr()).0));
         fn add(self, other: Self) -> Self = Self(_mm512_add_ps(self.0, other.0));
         fn sub(self, other: Self) -> Self = Self(_mm512_sub_ps(self.0, other.0));
         fn mul(self, other: Self) -> Self = Self(_mm512_mul_ps(self.0, other.0));
@@ -36,11 +55,44 @@ impl Vector for Avx512 {
         fn mul_add(self, factor: Self, addend: Self) -> Self = Self(_mm512_fmadd_ps(self.0, factor.0, addend.0));
         fn select_at_least(self, bound: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(self.0, bound.0), otherwise.0, then.0));
-        fn shift_to_exponent(self) -> Self =
-            Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))));
+        fn shift_to_exponent(self) -> Self = Self::from_bits(_mm512_slli_epi32::<23>(self.bits()));
         fn first(self) -> f32 = _mm512_cvtss_f32(self.0);
         fn lane_sum(self) -> f32 = _mm512_reduce_add_ps(self.0);
         fn lane_max(self) -> f32 = _mm512_reduce_max_ps(self.0);
+    }
+}
+
+impl Integers for Avx512 {
+    methods! {
+        fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
+        fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
+        fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
+        fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi16(self.bits(), other.bits()));
+        fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi32(self.bits(), other.bits()));
+    }
+}
+
+/// `vpdpbusd`: four products of a code and an 8-bit activation a lane at once.
+pub struct QuadDot<C>(PhantomData<C>);
+
+impl<C: Codes> Dot for QuadDot<C> {
+    type Vector = Avx512;
+    type Codes = C;
+    const DEPTH: usize = 4;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+        body()
+    }
+
+    methods! {
+        fn load(step: *const u8) -> [Avx512; 2] = match C::BITS {
+            4 => Avx512::load(step.cast()).nibbles(),
+            _ => [Avx512::load(step.cast()), Avx512::load(step.add(64).cast())],
+        };
+        fn multiply_add(sum: Avx512, cell: Avx512, codes: Avx512) -> Avx512 =
+            Avx512::from_bits(_mm512_dpbusd_epi32(sum.bits(), codes.bits(), cell.bits()));
+        fn total(sum: Avx512) -> Avx512 = sum.to_float();
     }
 }
 
@@ -62,7 +114,7 @@ impl Arithmetic for PairDot {
         fn stage(to: *mut f32, low: Avx512, high: Avx512) =
             to.cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(high.0, low.0));
         fn broadcast(cell: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*cell));
-        fn load(from: *const bf16) -> __m512bh = from.cast::<__m512bh>().read_unaligned();
+        fn load(from: *const bf16) -> [__m512bh; 2] = from.cast::<[__m512bh; 2]>().read_unaligned();
         fn multiply_add(sum: Avx512, x: __m512bh, w: __m512bh) -> Avx512 = Avx512(_mm512_dpbf16_ps(sum.0, x, w));
     }
 }

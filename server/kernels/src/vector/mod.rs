@@ -11,7 +11,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use half::{bf16, f16};
 
 /// A register of `f32` lanes. Its methods are only fast inside [`Vector::enter`].
-pub trait Vector: Copy {
+pub trait Vector: Copy + 'static {
     const LANES: usize;
     /// The most rows of two accumulators that leave registers for the operands.
     const TILE_ROWS: usize;
@@ -23,7 +23,19 @@ pub trait Vector: Copy {
     unsafe fn load(from: *const f32) -> Self;
     unsafe fn load_f16(from: *const f16) -> Self;
     unsafe fn load_bf16(from: *const bf16) -> Self;
+    /// As [`fp8_as_f16`].
+    unsafe fn load_fp8(from: *const u8) -> Self;
+    /// Each lane's bits are one byte, as an integer.
+    unsafe fn load_u8(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut f32);
+
+    /// The `bf16` in each lane's low half, and that in its high half.
+    unsafe fn halves(self) -> [Self; 2];
+    /// The low and the high four bits of each byte.
+    unsafe fn nibbles(self) -> [Self; 2];
+    /// Of lanes whose bits are integers, as in `look_up`.
+    unsafe fn to_float(self) -> Self;
+    unsafe fn look_up(self, table: &[f32; 16]) -> Self;
 
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn sub(self, other: Self) -> Self;
@@ -81,6 +93,13 @@ pub trait Vector: Copy {
         Self::splat(2.0 * cap).gated_by(self.mul(Self::splat(2.0 / cap))).sub(Self::splat(cap))
     }
 }
+
+/// The value of a `float8_e4m3fn` over 256: its bits, moved. Its NaN becomes a number.
+#[inline(always)]
+pub fn fp8_as_f16(code: u8) -> f16 {
+    f16::from_bits((i16::from(code as i8) << 7) as u16 & FP8_BITS)
+}
+const FP8_BITS: u16 = 0xbf80;
 
 /// The largest of `values`, which are a whole number of vectors.
 #[inline(always)]

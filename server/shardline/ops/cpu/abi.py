@@ -3,15 +3,16 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from ctypes import Structure, c_bool, c_double, c_float, c_size_t, c_uint8, c_uint32, c_void_p
+from ctypes import Structure, c_bool, c_double, c_float, c_int32, c_size_t, c_uint8, c_uint32, c_void_p
 from pathlib import Path
 
 import torch
 
 from shardline.problem import Problem
 
-LEVELS = ("portable", "avx2", "avx512", "avx512-bf16")
+LEVELS = ("portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+CODES = ("dense", "int4", "int8", "nf4", "fp8")
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "soft_cap")
 ALIGN = 32
 RANK_BLOCK = 4
@@ -45,8 +46,32 @@ class Matrix(Structure):
     _fields_ = (("data", c_void_p), ("rows", c_void_p), ("width", c_size_t))
 
 
-class Panels(Structure):
-    _fields_ = (("data", c_void_p), ("outputs", c_size_t), ("inputs", c_size_t))
+class Weight(Structure):
+    _fields_ = (
+        ("format", c_void_p * 2),
+        ("strip_bytes", c_size_t),
+        ("data", c_void_p),
+        ("outputs", c_size_t),
+        ("columns", c_size_t),
+        ("order", c_void_p),
+        ("group", c_size_t),
+        ("code", c_uint32),
+        ("scales", c_uint32),
+        ("zero", c_int32),
+    )
+
+    def size(self, outputs: int) -> int:
+        return padded(outputs) // ALIGN * int(self.strip_bytes)
+
+
+class Source(Structure):
+    _fields_ = (
+        ("values", c_void_p),
+        ("scales", c_void_p),
+        ("zeros", c_void_p),
+        ("first", c_size_t),
+        ("rows", c_size_t),
+    )
 
 
 class NormWeights(Structure):
@@ -78,13 +103,17 @@ class Draw(Structure):
     )
 
 
+class Chain(Structure):
+    _fields_ = (("ops", c_void_p), ("count", c_size_t), ("rows", c_void_p), ("rows_per_task", c_size_t))
+
+
 class Pack(Structure):
-    _fields_ = (("source", c_void_p), ("rows", c_size_t), ("first", c_size_t), ("panels", Panels))
+    _fields_ = (("source", Source), ("weight", Weight))
 
 
 class Embed(Structure):
     _fields_ = (
-        ("table", Panels),
+        ("table", Weight),
         ("ids", c_void_p),
         ("offset", c_size_t),
         ("site", c_size_t),
@@ -94,11 +123,18 @@ class Embed(Structure):
 
 
 class Stage(Structure):
-    _fields_ = (("x", Matrix), ("staged", c_void_p))
+    _fields_ = (("x", Matrix), ("weight", Weight), ("staged", c_void_p))
 
 
 class Linear(Structure):
-    _fields_ = (("staged", c_void_p), ("weight", Panels), ("bias", c_void_p), ("out", Matrix), ("next", c_void_p))
+    _fields_ = (
+        ("staged", c_void_p),
+        ("weight", Weight),
+        ("bias", c_void_p),
+        ("first", c_size_t),
+        ("out", Matrix),
+        ("next", c_void_p),
+    )
 
 
 class Add(Structure):
@@ -110,7 +146,7 @@ class Gather(Structure):
 
 
 class Norm(Structure):
-    _fields_ = (("sum", c_void_p), ("x", Matrix), ("weights", c_void_p), ("out", Matrix))
+    _fields_ = (("x", Matrix), ("weights", c_void_p), ("out", Matrix))
 
 
 class Activate(Structure):
@@ -160,31 +196,16 @@ class Sample(Structure):
     _fields_ = (("logits", Matrix), ("draws", c_void_p), ("tokens", c_void_p), ("logprobs", c_void_p))
 
 
-OPERATIONS = (
-    Pack,
-    Embed,
-    Stage,
-    Linear,
-    Add,
-    Adapt,
-    Gather,
-    Blend,
-    Norm,
-    Activate,
-    Turns,
-    CacheWrite,
-    Attend,
-    CrossAttend,
-    Sample,
-)
+OPERATIONS = (Chain, Pack, Linear, Adapt, CacheWrite, Attend, CrossAttend, Sample)
+ROW_OPERATIONS = (Embed, Stage, Add, Gather, Blend, Norm, Activate, Turns)
 
 
 class Program:
     """Operations in the form that the kernels take: pairs of a tag and an address."""
 
-    def __init__(self, operations: Sequence[Structure]) -> None:
+    def __init__(self, operations: Sequence[Structure], kinds: Sequence[type[Structure]] = OPERATIONS) -> None:
         self.operations = operations
-        words = [word for op in operations for word in (OPERATIONS.index(type(op)), ctypes.addressof(op))]
+        words = [word for op in operations for word in (kinds.index(type(op)), ctypes.addressof(op))]
         self.words = (c_size_t * len(words))(*words)
 
 
@@ -198,6 +219,7 @@ def _library() -> ctypes.CDLL:
     library.shardline_engine_new.argtypes = (c_uint32, c_uint32, c_size_t)
     library.shardline_engine_new.restype = c_void_p
     library.shardline_engine_free.argtypes = (c_void_p,)
+    library.shardline_lay_out.argtypes = (c_void_p, c_void_p)
     library.shardline_run.argtypes = (c_void_p, c_void_p, c_size_t)
     return library
 
@@ -217,6 +239,9 @@ class Engine:
         if self._handle is None:
             raise Problem(f"The system refuses to start {threads} threads", "Lower --cpu-threads")
         weakref.finalize(self, self._library.shardline_engine_free, self._handle)
+
+    def lay_out(self, weight: Weight) -> None:
+        self._library.shardline_lay_out(self._handle, ctypes.addressof(weight))
 
     def run(self, program: Program) -> None:
         self._library.shardline_run(self._handle, program.words, len(program.operations))

@@ -18,11 +18,16 @@ class Arena:
         self._chunks: list[Tensor] = []
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        size = count * dtype.itemsize
+    def reserve(self, size: int) -> int:
+        """The address of what is taken next, if that is at most `size` bytes."""
         if size > len(self._free):
             self._free = _map(max(size, self._chunk_bytes))
             self._chunks.append(self._free)
+        return self._free.data_ptr()
+
+    def take(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = count * dtype.itemsize
+        self.reserve(size)
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype)
 

@@ -10,13 +10,11 @@ from torch.nn import functional
 from shardline.ops.batch import PAGE_TOKENS, Batch, Limits
 from shardline.ops.cpu import abi
 from shardline.ops.cpu.adapter import PackedAdapter, Sites
-from shardline.ops.cpu.arena import Arena
 from shardline.ops.cpu.inputs import Inputs, Spans
-from shardline.ops.cpu.recorder import Buffer, Packed, Recorder, paged, slot_bytes
+from shardline.ops.cpu.packing import Packed, Packer
+from shardline.ops.cpu.recorder import Buffer, Recorder, paged, slot_bytes
 from shardline.ops.interface import Adaptation, CacheShape, Draw, Forward, Ops
-
-# Rows are converted to the served dtype a slice at a time, so that no second copy of a large tensor exists.
-_PACK_VALUES = 1 << 22
+from shardline.quantized import Quantized
 
 
 class CpuBackend:
@@ -30,22 +28,11 @@ class CpuBackend:
         self.dtype = dtype
         self._engine = abi.Engine(level, dtype, threads)
         self._level = level
-        self._arena = Arena()
+        self._packer = Packer(self._engine, dtype)
         self._sites = Sites()
 
-    def pack(self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None) -> Packed:
-        outputs, inputs = shape
-        memory = self._arena.take(abi.padded(outputs) * abi.padded(inputs), self.dtype)
-        panels = abi.Panels(memory.data_ptr(), outputs, inputs)
-        first = 0
-        for part in parts:
-            if part.shape[1] != inputs or first + len(part) > outputs:
-                raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
-            for rows in part.split(abi.padded(_PACK_VALUES // inputs + 1)):
-                source = rows.to(self.dtype).contiguous()
-                self._engine.run(abi.Program([abi.Pack(source.data_ptr(), len(source), first, panels)]))
-                first += len(source)
-        return Packed(panels, None if bias is None else functional.pad(bias, (0, abi.padded(outputs) - outputs)))
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
+        return self._packer.pack(parts, shape, bias)
 
     def page_bytes(self, cache: CacheShape) -> int:
         return cache.slots * slot_bytes(cache, self.dtype)

@@ -14,15 +14,12 @@ from shardline.ops.cpu import abi
 from shardline.ops.cpu.adapter import Sites, norm_weights
 from shardline.ops.cpu.arena import Arena
 from shardline.ops.cpu.inputs import EMBEDDED, GAZING, SETTLED, Inputs, Rows, Spans
+from shardline.ops.cpu.packing import Packed
 from shardline.ops.interface import Activation, AttentionSettings, CacheShape, Norm
 
 _NO_WINDOW = 2**32
-
-
-@dataclass(frozen=True, eq=False)
-class Packed:
-    panels: abi.Panels
-    bias: Tensor | None  # float32, padded
+# Values that make a task worth handing to another core.
+_VALUES_PER_TASK = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +59,14 @@ class Recorder:
     def __init__(self, inputs: Inputs, sites: Sites, cache: CacheShape, pages: int, dtype: torch.dtype) -> None:
         self._segments: list[abi.Program | Callable[[], None]] = []
         self._operations: list[Structure] = []  # since the last segment
+        self._chain: list[tuple[Structure, Rows, int]] = []  # row operations after those, with their widths
         self._inputs = inputs
         self._sites = sites
         self._dtype = dtype
         self._arena = Arena()
         self._kept: list[object] = []
-        self._unused: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._unused: defaultdict[tuple[Rows, int], list[Tensor]] = defaultdict(list)
+        self._staging: dict[tuple[Rows, int], Tensor] = {}
         self._last_linear: abi.Linear | None = None
         self._shape = cache
         self._slot_bytes = slot_bytes(cache, dtype)
@@ -75,6 +74,7 @@ class Recorder:
 
     def segments(self) -> list[abi.Program | Callable[[], None]]:
         """The recording so far: native calls, with Python between them."""
+        self._end_chain()
         return [*self._segments, abi.Program(self._operations)]
 
     def embed_tokens(self, table: Packed, scale: float) -> Buffer:
@@ -84,41 +84,38 @@ class Recorder:
         return self._embed(table, self._inputs.positions.ctypes.data, offset, 1)
 
     def linear(self, x: Buffer, weight: Packed) -> Buffer:
-        staged, out = self._buffer(x.rows, x.width), self._buffer(x.rows, weight.panels.outputs)
-        bias = None if weight.bias is None else weight.bias.data_ptr()
-        product = abi.Linear(staged.memory.data_ptr(), weight.panels, bias, out.matrix, None)
-        if self._last_linear is not None:
-            self._last_linear.next = addressof(product)
-        self._last_linear = product
-        adapt = abi.Adapt(x.matrix, self._sites.number(weight), out.matrix)
-        return self._record(out, abi.Stage(x.matrix, staged.memory.data_ptr()), product, adapt)
+        out, bias = self._buffer(x.rows, weight.outputs), None if weight.bias is None else weight.bias.data_ptr()
+        for band in weight.bands:
+            staged = self._staged(x.rows, band.weight.columns)
+            product = abi.Linear(staged, band.weight, bias, band.first, out.matrix, None)
+            if self._last_linear is not None:
+                self._last_linear.next = addressof(product)
+            self._last_linear = product
+            self._link(x, abi.Stage(x.matrix, band.weight, staged))
+            self._record(out, product)
+        return self._record(out, abi.Adapt(x.matrix, self._sites.number(weight), out.matrix))
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         out = self._buffer(x.rows, x.width)
-        return self._record(out, abi.Add(x.matrix, y.matrix, out.matrix))
+        return self._link(out, abi.Add(x.matrix, y.matrix, out.matrix))
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
-        # The result may take the memory of a fused sum's input: each row is summed before it is overwritten.
-        out, fused = self._buffer(x.rows, x.width), None
-        last = self._operations[-1] if self._operations else None
-        if isinstance(last, abi.Add) and last.out.data == x.memory.data_ptr():
-            fused = addressof(last)
-            self._kept.append(self._operations.pop())
-        return self._record(out, abi.Norm(fused, x.matrix, self._norm_weights(norm), out.matrix))
+        out = self._buffer(x.rows, x.width)
+        return self._link(out, abi.Norm(x.matrix, self._norm_weights(norm), out.matrix))
 
     def activate(self, x: Buffer, function: Activation, gated: bool) -> Buffer:
         out = self._buffer(x.rows, x.width // 2 if gated else x.width)
-        return self._record(out, abi.Activate(x.matrix, abi.FUNCTIONS.index(function), 0, out.matrix))
+        return self._link(out, abi.Activate(x.matrix, abi.FUNCTIONS.index(function), 0, out.matrix))
 
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
         out = self._buffer(x.rows, x.width)
-        return self._record(out, abi.Activate(x.matrix, abi.FUNCTIONS.index("soft_cap"), cap, out.matrix))
+        return self._link(out, abi.Activate(x.matrix, abi.FUNCTIONS.index("soft_cap"), cap, out.matrix))
 
     def turns(self, frequencies: Frequencies, scale: float) -> Buffer:
         angles, rows = self._inputs.angles(frequencies), self._inputs.token_rows
         out = self._buffer(rows, 2 * angles.shape[1])
         source = abi.Matrix(angles.ctypes.data, addressof(rows.abi), angles.shape[1])
-        return self._record(out, abi.Turns(source, scale, out.matrix))
+        return self._link(out, abi.Turns(source, scale, out.matrix))
 
     def attention(self, qkv: Buffer, turns: Buffer | None, settings: AttentionSettings) -> Buffer:
         out, attend = self._attend(qkv, self._inputs.spans, self._shape, settings)
@@ -144,7 +141,7 @@ class Recorder:
 
     def logit_tokens(self, x: Buffer) -> Buffer:
         out = self._buffer(self._inputs.logit_rows, x.width)
-        return self._record(out, abi.Gather(x.matrix, self._inputs.logit_tokens.ctypes.data, out.matrix))
+        return self._link(out, abi.Gather(x.matrix, self._inputs.logit_tokens.ctypes.data, out.matrix))
 
     def exchange(self, x: Buffer, width: int, function: Callable[[Tensor, Tensor], None]) -> Buffer:
         out = self._buffer(x.rows, width)
@@ -155,12 +152,13 @@ class Recorder:
         return out
 
     def _embed(self, table: Packed, ids: int, offset: int, scale: float) -> Buffer:
-        out, site = self._buffer(self._inputs.token_rows, table.panels.inputs), self._sites.number(table, as_table=True)
-        return self._record(out, abi.Embed(table.panels, ids, offset, site, scale, out.matrix))
+        [band] = table.bands
+        out, site = self._buffer(self._inputs.token_rows, table.inputs), self._sites.number(table, as_table=True)
+        return self._link(out, abi.Embed(band.weight, ids, offset, site, scale, out.matrix))
 
     def _blend(self, x: Buffer, y: Buffer, flag: int, keep: float, scale: float) -> Buffer:
         out, flags = self._buffer(x.rows, x.width), self._inputs.flags.ctypes.data
-        return self._record(out, abi.Blend(x.matrix, y.matrix, flags, flag, keep, scale, out.matrix))
+        return self._link(out, abi.Blend(x.matrix, y.matrix, flags, flag, keep, scale, out.matrix))
 
     def _attend(
         self, x: Buffer, spans: Spans, cache: CacheShape, settings: AttentionSettings
@@ -177,13 +175,38 @@ class Recorder:
         )
 
     def _record(self, out: Buffer, *operations: Structure) -> Buffer:
+        self._end_chain()
         self._operations += operations
         return out
 
+    def _link(self, out: Buffer, operation: Structure) -> Buffer:
+        """Records an operation that goes row by row. Consecutive ones on the same rows become one."""
+        if self._chain and self._chain[0][1] is not out.rows:
+            self._end_chain()
+        self._chain.append((operation, out.rows, out.width))
+        return out
+
+    def _end_chain(self) -> None:
+        if self._chain:
+            operations, rows, widths = zip(*self._chain, strict=True)
+            self._chain = []
+            self._kept.append(links := abi.Program(operations, abi.ROW_OPERATIONS))
+            per_task = -(-_VALUES_PER_TASK // sum(widths))
+            self._operations.append(
+                abi.Chain(addressof(links.words), len(operations), addressof(rows[0].abi), per_task)
+            )
+
+    def _staged(self, rows: Rows, columns: int) -> int:
+        """Never a `Buffer`'s memory, whose rows a chain may still be reading."""
+        if (rows, columns) not in self._staging:
+            self._staging[rows, columns] = self._arena.take(rows.most * 2 * abi.padded(columns), torch.float32)
+        return self._staging[rows, columns].data_ptr()
+
     def _buffer(self, rows: Rows, width: int) -> Buffer:
-        # One more row, for the kernels that read or stage past the last.
+        # One more row, for the kernels that read past the last.
         shape = (rows.most + 1, abi.padded(width))
-        unused = self._unused[shape]
+        # Within a chain, memory may only pass from a row to the same row.
+        unused = self._unused[rows, shape[1]]
         memory = unused.pop() if unused else self._arena.take(shape[0] * shape[1], torch.float32).view(shape)
         buffer = Buffer(memory, rows, width)
         weakref.finalize(buffer, unused.append, memory)

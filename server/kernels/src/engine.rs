@@ -1,0 +1,92 @@
+//! Chooses the kernels for a vector level and a dtype.
+
+use std::io;
+use std::marker::PhantomData;
+
+use half::{bf16, f16};
+
+use crate::arithmetic::{Arithmetic, Widening};
+use crate::format::dot::{Dot, Floats, Fp8, Int4, Int8, Nf4};
+use crate::format::{Code, Format, dense::Dense, grouped::Grouped};
+use crate::ops::{self, Op};
+use crate::pool::Pool;
+use crate::vector::{Vector, portable::Portable};
+use crate::{Dtype, Level};
+
+pub struct Engine {
+    pool: Pool,
+    kernels: Kernels,
+}
+
+impl Engine {
+    pub fn new(level: Level, dtype: Dtype, threads: usize) -> io::Result<Self> {
+        Ok(Self { pool: Pool::new(threads)?, kernels: Kernels::of(level, dtype) })
+    }
+
+    pub fn format(&self, code: Code) -> &'static dyn Format {
+        self.kernels.formats[code as usize]
+    }
+
+    pub unsafe fn run(&mut self, ops: &[Op]) {
+        (self.kernels.run)(&mut self.pool, ops);
+    }
+}
+
+struct Kernels {
+    run: unsafe fn(&mut Pool, &[Op]),
+    /// For each `Code`.
+    formats: [&'static dyn Format; 5],
+}
+
+fn grouped<D: Dot>() -> &'static dyn Format {
+    &Grouped::<D>(PhantomData)
+}
+
+impl Kernels {
+    fn of(level: Level, dtype: Dtype) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use crate::format::integer::{Nibbles, Words};
+            use crate::vector::avx2::Avx2;
+            use crate::vector::avx512::{Avx512, PairDot, QuadDot};
+            type Vnni = (QuadDot<Int4>, QuadDot<Int8>);
+            match (level, dtype) {
+                (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::new::<PairDot, Vnni>(),
+                (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::widening::<Avx512, Vnni>(dtype),
+                (Level::Avx512, _) => return Self::widening::<Avx512, (Nibbles<Avx512>, Words<Avx512>)>(dtype),
+                (Level::Avx2, _) => return Self::widening::<Avx2, (Nibbles<Avx2>, Words<Avx2>)>(dtype),
+                (Level::Portable, _) => {}
+            }
+        }
+        debug_assert!(level == Level::Portable);
+        Self::widening::<Portable, Exact<Portable>>(dtype)
+    }
+
+    /// Whoever asks for `f32` gets no rounded activations.
+    fn widening<V: Vector, I: IntegerDots>(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::Float32 => Self::new::<Widening<V, f32>, Exact<V>>(),
+            Dtype::Float16 => Self::new::<Widening<V, f16>, I>(),
+            Dtype::Bfloat16 => Self::new::<Widening<V, bf16>, I>(),
+        }
+    }
+
+    fn new<A: Arithmetic, I: IntegerDots>() -> Self {
+        let (nf4, fp8) = (grouped::<Floats<A::Vector, Nf4>>(), grouped::<Floats<A::Vector, Fp8>>());
+        let formats = [&Dense::<A>(PhantomData), grouped::<I::Four>(), grouped::<I::Eight>(), nf4, fp8];
+        Self { run: ops::run::<A>, formats }
+    }
+}
+
+/// How a level sums codes of four and of eight bits.
+trait IntegerDots {
+    type Four: Dot;
+    type Eight: Dot;
+}
+
+impl<F: Dot, E: Dot> IntegerDots for (F, E) {
+    type Four = F;
+    type Eight = E;
+}
+
+type Exact<V> = (Floats<V, Int4>, Floats<V, Int8>);

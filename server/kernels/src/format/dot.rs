@@ -1,0 +1,120 @@
+//! The ways to sum a block of codes times activations.
+
+use std::marker::PhantomData;
+
+use crate::vector::{Vector, methods};
+
+/// A *step* is the codes of `DEPTH` columns for a panel's two vectors of outputs: `[2 * LANES][DEPTH]` bytes, or
+/// `[LANES][DEPTH]` with the second vector in the high nibbles. A four-byte cell holds `DEPTH` activations.
+pub trait Dot: 'static {
+    type Vector: Vector;
+    type Codes: Codes;
+    /// 1 keeps activations as they are. 2 and 4 round each block of them to integers of 16 and 8 bits.
+    const DEPTH: usize;
+    const TILE_ROWS: usize = Self::Vector::TILE_ROWS;
+    /// Subtracted from each code when it is packed.
+    const OFFSET: u8 = 0;
+
+    /// As [`Vector::enter`].
+    #[inline(always)]
+    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+        Self::Vector::enter(body)
+    }
+    unsafe fn load(step: *const u8) -> [Self::Vector; 2];
+    /// A sum starts with no bits set, and takes one block.
+    unsafe fn multiply_add(sum: Self::Vector, cell: Self::Vector, codes: Self::Vector) -> Self::Vector;
+    unsafe fn total(sum: Self::Vector) -> Self::Vector;
+}
+
+pub trait Codes: 'static {
+    const BITS: usize;
+    /// What `widen`'s results are to be multiplied by.
+    const UNIT: f32 = 1.0;
+    fn value(code: u8) -> f32;
+    /// A step of one column.
+    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2];
+}
+
+pub struct Int4;
+pub struct Int8;
+pub struct Nf4;
+pub struct Fp8;
+
+impl Codes for Int4 {
+    const BITS: usize = 4;
+
+    fn value(code: u8) -> f32 {
+        code.into()
+    }
+
+    #[inline(always)]
+    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
+        let [low, high] = V::load_u8(step).nibbles();
+        [low.to_float(), high.to_float()]
+    }
+}
+
+impl Codes for Int8 {
+    const BITS: usize = 8;
+
+    fn value(code: u8) -> f32 {
+        code.into()
+    }
+
+    #[inline(always)]
+    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
+        [V::load_u8(step).to_float(), V::load_u8(step.add(V::LANES)).to_float()]
+    }
+}
+
+/// As `quantized.NF4`.
+#[rustfmt::skip]
+const NF4: [f32; 16] = [
+    -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+    0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+];
+
+impl Codes for Nf4 {
+    const BITS: usize = 4;
+
+    fn value(code: u8) -> f32 {
+        NF4[usize::from(code)]
+    }
+
+    #[inline(always)]
+    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
+        let [low, high] = V::load_u8(step).nibbles();
+        [low.look_up(&NF4), high.look_up(&NF4)]
+    }
+}
+
+impl Codes for Fp8 {
+    const BITS: usize = 8;
+    const UNIT: f32 = 256.0;
+
+    fn value(code: u8) -> f32 {
+        crate::vector::fp8_as_f16(code).to_f32() * Self::UNIT
+    }
+
+    #[inline(always)]
+    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
+        [V::load_fp8(step), V::load_fp8(step.add(V::LANES))]
+    }
+}
+
+/// Any codes, widened to `f32`. Nothing is rounded.
+pub struct Floats<V, C>(PhantomData<(V, C)>);
+
+impl<V: Vector, C: Codes> Dot for Floats<V, C> {
+    type Vector = V;
+    type Codes = C;
+    const DEPTH: usize = 1;
+    // Widening needs registers too.
+    const TILE_ROWS: usize = V::TILE_ROWS - 1;
+
+    methods! {
+        fn load(step: *const u8) -> [V; 2] = C::widen(step);
+        fn multiply_add(sum: V, cell: V, codes: V) -> V = cell.mul_add(codes, sum);
+        fn total(sum: V) -> V = sum.mul(V::splat(C::UNIT));
+    }
+}

@@ -1,0 +1,242 @@
+//! Quantized weights. A strip is `[panels][groups]`; a group is its scales, its zeros if it has any, and its blocks.
+//!
+//! A *block* is `ALIGN` columns. It is summed by itself, in integers where the [`Dot`] has them, and then scaled and
+//! added to the blocks before it. Activations are rounded block by block, so no row depends on another.
+//! They are staged as `[blocks][rows]` of the block's cells, its scale, and its cells' sum.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::dot::{Codes, Dot};
+use super::{Format, Product, Source, Weight};
+use crate::Dtype;
+use crate::arithmetic::ALIGN;
+use crate::tile::with_height;
+use crate::vector::Vector;
+
+pub struct Grouped<D>(pub PhantomData<fn() -> D>);
+
+impl<D: Dot> Grouped<D> {
+    const LANES: usize = D::Vector::LANES;
+    const WIDTH: usize = 2 * Self::LANES;
+    const STEPS: usize = ALIGN / D::DEPTH;
+    const STEP_BYTES: usize = Self::WIDTH * D::DEPTH * D::Codes::BITS / 8;
+    const BLOCK_BYTES: usize = Self::STEPS * Self::STEP_BYTES;
+    const BLOCK_CELLS: usize = Self::STEPS + 2;
+    /// A block's prefetches, with one for its part of the scales.
+    const FETCHES: usize = Self::BLOCK_BYTES / 64 + 1;
+
+    /// Zeros are `bf16`, which holds every byte and keeps the codes aligned.
+    #[inline(always)]
+    fn header_bytes(weight: &Weight) -> usize {
+        Self::WIDTH * (weight.scales.bytes() + if weight.zero < 0 { size_of::<bf16>() } else { 0 })
+    }
+
+    /// The header of the group that holds (`output`, `column`), and its block.
+    #[inline(always)]
+    unsafe fn locate(weight: &Weight, output: usize, column: usize) -> (*mut u8, *mut u8) {
+        let panel = weight.strip(output).add(output % ALIGN / Self::WIDTH * weight.strip_bytes / (ALIGN / Self::WIDTH));
+        let (group, header) = (column / weight.group, Self::header_bytes(weight));
+        let start = panel.add(group * (header + weight.group / ALIGN * Self::BLOCK_BYTES));
+        (start, start.add(header + column % weight.group / ALIGN * Self::BLOCK_BYTES))
+    }
+
+    /// The byte of a block that holds (`output`, `column`), and the code's shift in it.
+    #[inline(always)]
+    fn place(output: usize, column: usize) -> (usize, usize) {
+        let (output, across) = (output % Self::WIDTH, Self::STEP_BYTES / D::DEPTH);
+        (column / D::DEPTH * Self::STEP_BYTES + output % across * D::DEPTH + column % D::DEPTH, output / across * 4)
+    }
+
+    #[inline(always)]
+    unsafe fn zero_at(weight: &Weight, header: *mut u8, output: usize) -> *mut bf16 {
+        header.add(Self::WIDTH * weight.scales.bytes()).cast::<bf16>().add(output % Self::WIDTH)
+    }
+
+    #[inline(always)]
+    unsafe fn scales(dtype: Dtype, header: *const u8) -> [D::Vector; 2] {
+        let (low, high) = (header, header.add(Self::LANES * dtype.bytes()));
+        match dtype {
+            Dtype::Float32 => [D::Vector::load(low.cast()), D::Vector::load(high.cast())],
+            Dtype::Float16 => [D::Vector::load_f16(low.cast()), D::Vector::load_f16(high.cast())],
+            Dtype::Bfloat16 => [D::Vector::load_bf16(low.cast()), D::Vector::load_bf16(high.cast())],
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn stage_block(values: &[f32; ALIGN], to: *mut f32) {
+        let (mut scale, mut sum) = (1.0, D::Vector::splat(0.0));
+        let mut values = *values;
+        if D::DEPTH > 1 {
+            // Compared as bits, so that a NaN ends up in the scale.
+            let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
+            scale = largest / if D::DEPTH == 2 { f32::from(i16::MAX) } else { f32::from(i8::MAX) };
+            let inverse = if scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
+            for (column, value) in values.iter_mut().enumerate() {
+                // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
+                let shifted = *value * inverse + 12_582_912.0;
+                *value = shifted - 12_582_912.0;
+                match D::DEPTH {
+                    2 => *to.cast::<u16>().add(column) = shifted.to_bits() as u16,
+                    _ => *to.cast::<u8>().add(column) = shifted.to_bits() as u8,
+                }
+            }
+        } else {
+            *to.cast() = values;
+        }
+        for lanes in values.chunks_exact(Self::LANES) {
+            sum = sum.add(D::Vector::load(lanes.as_ptr()));
+        }
+        *to.add(Self::STEPS).cast() = [scale, sum.lane_sum()];
+    }
+
+    #[inline(always)]
+    unsafe fn sum_block<const ROWS: usize>(codes: *const u8, staged: *const f32) -> [[D::Vector; 2]; ROWS] {
+        let mut sums = [[D::Vector::splat(0.0); 2]; ROWS];
+        for step in 0..Self::STEPS {
+            let [low, high] = D::load(codes.add(step * Self::STEP_BYTES));
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let cell = D::Vector::splat(*staged.add(row * Self::BLOCK_CELLS + step));
+                *sums = [D::multiply_add(sums[0], cell, low), D::multiply_add(sums[1], cell, high)];
+            }
+        }
+        sums
+    }
+
+    /// `SHIFTED` unless all zeros are the `OFFSET` that the codes were packed with.
+    #[inline(always)]
+    unsafe fn tile<const ROWS: usize, const SHIFTED: bool>(product: &Product, panel: usize, tile: usize) {
+        let (weight, panels) = (product.weight, ALIGN / Self::WIDTH);
+        let (blocks, row) = (weight.columns.div_ceil(ALIGN), product.tiling.rows(tile).start);
+        let (dtype, header, own_zeros) = (weight.scales, Self::header_bytes(weight), weight.zero < 0);
+        let mut ahead = product.ahead(panel, panels, tile, blocks * Self::FETCHES);
+        let mut staged = product.staged.add(row * blocks * Self::BLOCK_CELLS);
+        let mut next = product.strip.add(panel * weight.strip_bytes / panels);
+
+        let bias = product.bias.add(panel * Self::WIDTH);
+        let mut totals = [[D::Vector::load(bias), D::Vector::load(bias.add(Self::LANES))]; ROWS];
+        let offset = D::Vector::splat(D::OFFSET.into());
+        let mut shifts = [offset.sub(D::Vector::splat(weight.zero as f32)); 2];
+        let (mut scales, mut left_in_group) = (shifts, 0);
+        for _ in 0..blocks {
+            if left_in_group == 0 {
+                scales = Self::scales(dtype, next);
+                if SHIFTED && own_zeros {
+                    let [low, high] = Self::scales(Dtype::Bfloat16, next.add(Self::WIDTH * dtype.bytes()));
+                    shifts = [offset.sub(low), offset.sub(high)];
+                }
+                (next, left_in_group) = (next.add(header), weight.group / ALIGN);
+            }
+            for _ in 0..Self::FETCHES {
+                ahead.fetch();
+            }
+            for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS>(next, staged)) {
+                let [scale, cells] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
+                for half in 0..2 {
+                    let mut sum = D::total(sums[half]);
+                    if SHIFTED {
+                        sum = shifts[half].mul_add(D::Vector::splat(cells), sum);
+                    }
+                    totals[half] = sum.mul_add(scales[half].mul(D::Vector::splat(scale)), totals[half]);
+                }
+                staged = staged.add(Self::BLOCK_CELLS);
+            }
+            (next, left_in_group) = (next.add(Self::BLOCK_BYTES), left_in_group - 1);
+        }
+        for (index, [low, high]) in totals.iter().enumerate() {
+            let out = product.out.add((row + index) * product.stride + panel * Self::WIDTH);
+            low.store(out);
+            high.store(out.add(Self::LANES));
+        }
+    }
+}
+
+impl<D: Dot> Format for Grouped<D> {
+    fn tile_rows(&self) -> usize {
+        D::TILE_ROWS
+    }
+
+    fn strip_bytes(&self, weight: &Weight) -> usize {
+        let headers = weight.columns.div_ceil(weight.group) * Self::header_bytes(weight);
+        ALIGN / Self::WIDTH * (headers + weight.columns.div_ceil(ALIGN) * Self::BLOCK_BYTES)
+    }
+
+    fn row_cells(&self, columns: usize) -> usize {
+        columns.div_ceil(ALIGN) * Self::BLOCK_CELLS
+    }
+
+    unsafe fn pack(&self, weight: &Weight, source: &Source, outputs: Range<usize>) {
+        let (groups, bytes) = (weight.columns.div_ceil(weight.group), weight.scales.bytes());
+        for output in outputs {
+            let row = output - source.first;
+            for (group, first) in (0..weight.columns).step_by(weight.group).enumerate() {
+                let (header, mut block) = Self::locate(weight, output, first);
+                let scale = source.scales.add((row * groups + group) * bytes);
+                header.add(output % Self::WIDTH * bytes).copy_from_nonoverlapping(scale, bytes);
+                if weight.zero < 0 {
+                    *Self::zero_at(weight, header, output) = (*source.zeros.add(row * groups + group)).into();
+                }
+                for left in (first..weight.columns.min(first + weight.group)).step_by(ALIGN) {
+                    let (from, mut codes) = (source.values.add(row * weight.columns + left), [0; ALIGN]);
+                    match weight.columns - left {
+                        ALIGN.. => codes = *from.cast(),
+                        count => codes.as_mut_ptr().copy_from_nonoverlapping(from, count),
+                    }
+                    for (column, code) in codes.into_iter().enumerate() {
+                        let (byte, shift) = Self::place(output, column);
+                        *block.add(byte) |= code.wrapping_sub(D::OFFSET) << shift;
+                    }
+                    block = block.add(Self::BLOCK_BYTES);
+                }
+            }
+        }
+    }
+
+    unsafe fn look_up(&self, weight: &Weight, output: usize, columns: &mut [f32]) {
+        for (index, values) in columns.chunks_mut(ALIGN).enumerate() {
+            let (header, block) = Self::locate(weight, output, index * ALIGN);
+            let scale = match weight.scales {
+                Dtype::Float32 => *header.cast::<f32>().add(output % Self::WIDTH),
+                Dtype::Float16 => (*header.cast::<f16>().add(output % Self::WIDTH)).into(),
+                Dtype::Bfloat16 => (*header.cast::<bf16>().add(output % Self::WIDTH)).into(),
+            };
+            let zero =
+                if weight.zero < 0 { (*Self::zero_at(weight, header, output)).into() } else { weight.zero as f32 };
+            for (column, value) in values.iter_mut().enumerate() {
+                let (byte, shift) = Self::place(output, column);
+                let code = *block.add(byte) >> shift & u8::MAX >> (8 - D::Codes::BITS);
+                *value = (D::Codes::value(code.wrapping_add(D::OFFSET)) - zero) * scale;
+            }
+        }
+    }
+
+    unsafe fn stage(&self, values: &[f32], tile: *mut f32, height: usize, row: usize) {
+        let ((whole, rest), mut tail) = (values.as_chunks(), [0.0; ALIGN]);
+        tail[..rest.len()].copy_from_slice(rest);
+        D::enter(
+            #[inline(always)]
+            || {
+                for block in 0..values.len().div_ceil(ALIGN) {
+                    let to = tile.add((block * height + row) * Self::BLOCK_CELLS);
+                    Self::stage_block(whole.get(block).unwrap_or(&tail), to);
+                }
+            },
+        );
+    }
+
+    unsafe fn multiply(&self, product: &Product) {
+        for panel in 0..ALIGN / Self::WIDTH {
+            for tile in product.tiles.clone() {
+                with_height!(D, D::TILE_ROWS, ROWS = product.tiling.rows(tile).len(), {
+                    if const { D::OFFSET > 0 } && product.weight.zero == D::OFFSET.into() {
+                        Self::tile::<ROWS, false>(product, panel, tile)
+                    } else {
+                        Self::tile::<ROWS, true>(product, panel, tile)
+                    }
+                });
+            }
+        }
+    }
+}

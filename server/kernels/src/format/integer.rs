@@ -1,0 +1,49 @@
+//! Sums of integer codes times rounded activations, with x86's instructions for them.
+
+use std::marker::PhantomData;
+
+use super::dot::{Dot, Int4, Int8};
+use crate::vector::{Vector, methods};
+
+/// A register taken as integers.
+pub trait Integers: Vector {
+    /// `2 * LANES` of `i8`, as `i16`.
+    unsafe fn load_i8(from: *const u8) -> Self;
+    /// Products of `i16`, summed in pairs to `i32`.
+    unsafe fn dot_i16(self, other: Self) -> Self;
+    /// Products of `u8` and `i8`, summed in pairs to `i16`. It saturates.
+    unsafe fn dot_u8(self, signed: Self) -> Self;
+    unsafe fn add_i16(self, other: Self) -> Self;
+    unsafe fn add_i32(self, other: Self) -> Self;
+}
+
+/// 8-bit codes times 16-bit activations. Bytes would saturate `dot_u8`, and avoiding that costs as much as this.
+pub struct Words<V>(PhantomData<V>);
+
+impl<V: Integers> Dot for Words<V> {
+    type Vector = V;
+    type Codes = Int8;
+    const DEPTH: usize = 2;
+    const OFFSET: u8 = 128;
+
+    methods! {
+        fn load(step: *const u8) -> [V; 2] = [V::load_i8(step), V::load_i8(step.add(2 * V::LANES))];
+        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i32(codes.dot_i16(cell));
+        fn total(sum: V) -> V = sum.to_float();
+    }
+}
+
+/// 4-bit codes times 8-bit activations. Half a block sums to at most 16 * 15 * 127, which an `i16` holds.
+pub struct Nibbles<V>(PhantomData<V>);
+
+impl<V: Integers> Dot for Nibbles<V> {
+    type Vector = V;
+    type Codes = Int4;
+    const DEPTH: usize = 4;
+
+    methods! {
+        fn load(step: *const u8) -> [V; 2] = V::load(step.cast()).nibbles();
+        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i16(codes.dot_u8(cell));
+        fn total(sum: V) -> V = sum.dot_i16(V::splat(f32::from_bits(0x0001_0001))).to_float();
+    }
+}
