@@ -32,12 +32,12 @@ RUN apt-get update \
 # Which of PyTorch's builds to install; empty for the one on the default index.
 ARG TORCH_BACKEND=cpu
 # The dependencies are a layer of their own, which a change to the source leaves alone.
+COPY pyproject.toml /opt/
 RUN --mount=type=cache,target=/root/.cache/uv \
     --mount=from=tools,source=/tools/bin,target=/tools \
-    --mount=source=pyproject.toml,target=/pyproject.toml \
     /tools/uv venv --python /usr/bin/python3 /opt/shardline \
     && /tools/uv pip install --python /opt/shardline --link-mode copy --compile-bytecode \
-        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} --requirements /pyproject.toml
+        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} --requirements /opt/pyproject.toml
 RUN --mount=from=tools,source=/tools/bin,target=/tools \
     --mount=from=wheel,source=/wheel,target=/wheel \
     /tools/uv pip install --python /opt/shardline --no-cache --no-deps --compile-bytecode /wheel/*.whl \
@@ -59,12 +59,12 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 # It has to match CUDA_IMAGE. The default index's torch is built for CUDA 13, which needs a 580 driver.
 ARG TORCH_BACKEND=cu129
+COPY pyproject.toml /opt/
 RUN --mount=type=cache,target=/root/.cache/uv \
     --mount=from=tools,source=/tools/bin,target=/tools \
-    --mount=source=pyproject.toml,target=/pyproject.toml \
     /tools/uv venv --python /usr/bin/python3 /opt/shardline \
     && /tools/uv pip install --python /opt/shardline --link-mode copy --compile-bytecode \
-        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} --requirements /pyproject.toml --extra cuda
+        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} --requirements /opt/pyproject.toml --extra cuda
 RUN --mount=from=tools,source=/tools/bin,target=/tools \
     --mount=from=wheel,source=/wheel,target=/wheel \
     /tools/uv pip install --python /opt/shardline --no-cache --no-deps --compile-bytecode /wheel/*.whl \
