@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardline.adapters.saved import SavedAdapter, Targets, read_adapter
 from shardline.checkpoint.source import locate
-from shardline.device import free_memory
+from shardline.device import ALONE, Place, free_memory
 from shardline.models.interface import CacheNeeds, Model
 from shardline.ops.batch import PAGE_TOKENS, Limits
 from shardline.ops.interface import Backend
@@ -27,12 +27,13 @@ class Plan:
     backend: Backend[Any]
     load: Callable[[], Model]
     cache: CacheNeeds
-    parameters: int
+    weight_bytes: int
     hidden_size: int
     vocab_size: int
     targets: Targets
     rope_axes: tuple[int, ...] = ()
     load_vision: "Callable[[], Encoder] | None" = None
+    place: Place = ALONE
 
     def check_adapter(self, source: pb.AdapterSource, cache: Path | None, headers_only: bool = False) -> pb.AdapterInfo:
         return self.describe_adapter(self.read_adapter(source, cache, headers_only))
@@ -49,9 +50,10 @@ class Plan:
         return 4 * (limits.tokens * per_token + limits.rows * per_row)
 
     def cache_layout(self, cache: CacheNeeds, limits: Limits, unloaded_bytes: int = 0) -> pb.CacheLayout:
+        free = free_memory(self.backend.device, self.place)
         return pb.CacheLayout(
             page_tokens=PAGE_TOKENS,
             page_bytes=cache.page_bytes,
             groups=[pb.CacheGroup(window=window) for window in cache.windows],
-            spare_bytes=max(0, free_memory(self.backend.device) - unloaded_bytes - self.buffer_bytes(limits)),
+            spare_bytes=max(0, free - unloaded_bytes - self.buffer_bytes(limits)),
         )

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from shardline.cards import find_cards
 from shardline.checkpoint.config import Config, read_config
 from shardline.checkpoint.context import Context
 from shardline.checkpoint.families import native_spec
@@ -18,6 +19,9 @@ from shardline.checkpoint.weights import match_weights
 from shardline.device import DeviceOptions, choose_backend, free_memory
 from shardline.models import decoder
 from shardline.ops.batch import Limits
+from shardline.parallel.decoder import load_decoder
+from shardline.parallel.rank import Rank, choose_rank
+from shardline.parallel.share import Share
 from shardline.plan import Plan
 from shardline.problem import Problem, size
 from shardline.proto import shard_pb2 as pb
@@ -46,11 +50,16 @@ def make_plan(
             text = read_text(config, options, scratch / "tokenizer")
             found.text.MergeFrom(_describe_text(text))
         # A server that cannot start anyway does not download its weights.
-        fetch = partial(open_storage, source, request.headers_only or text is None)
-        if (native := native_spec(config)) is not None:
+        fetch = partial(open_storage, source, request.headers_only or text is None, config.quantization)
+        native = native_spec(config)
+        rank = choose_rank(request.rank, config.model_type, native[0] if native else None, find_cards(device.device))
+        found.model.shards = rank.count
+        if native is not None:
             found.model.implementation = "native"
             storage = fetch()
-            plan = _plan_native(native, config, storage, text, options, device, scratch / "processor", found.model)
+            plan = _plan_native(
+                native, config, storage, text, options, device, rank, scratch / "processor", found.model
+            )
         else:
             plan, storage = _plan_fallback(config, fetch, text, device, found.model)
         if options.processor is not None and not found.model.HasField("vision"):
@@ -70,6 +79,7 @@ def _plan_native(
     text: Text | None,
     options: CheckpointOptions,
     device: DeviceOptions,
+    rank: Rank,
     scratch: Path,
     model: pb.Model,
 ) -> Plan:
@@ -88,17 +98,19 @@ def _plan_native(
     spec, weights = match_weights(spec, names, storage, text.vocab_size if text else 0, tower_shapes)
     if spec.learned_positions:
         model.context.CopyFrom(_describe_context(Context.within(config.context, spec.learned_positions)))
-    backend = choose_backend(device, storage.dtype, native=True)
+    backend = choose_backend(device, storage.dtype, native=True, place=rank.place)
+    share = Share(spec, rank)
     return Plan(
         backend=backend,
-        load=partial(decoder.Decoder, spec, weights, backend),
-        cache=decoder.cache_needs(spec, backend),
-        parameters=weights.parameters,
+        load=partial(load_decoder, share, weights, backend, device.deterministic),
+        cache=decoder.cache_needs(share.spec, backend),
+        weight_bytes=share.weights(weights).held_bytes(backend.dtype),
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size + spec.extra_embeddings,
         targets=decoder.targets(spec, names, tower_shapes),
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
-        load_vision=partial(vision.load, weights, backend) if vision else None,
+        load_vision=partial(vision.load, weights, backend, share.kv_heads) if vision else None,
+        place=rank.place,
     )
 
 
@@ -117,7 +129,7 @@ def _plan_fallback(
         backend=backend,
         load=partial(fallback.Fallback, checked, backend.dtype, backend.device),
         cache=fallback.estimate_cache(checked.config, backend.dtype),
-        parameters=checked.parameters,
+        weight_bytes=checked.held_bytes(backend.dtype),
         hidden_size=checked.hidden_size,
         vocab_size=checked.vocab_size,
         targets=fallback.targets(checked),
@@ -135,12 +147,14 @@ def _describe_plan(plan: Plan, storage: Storage, model: pb.Model) -> None:
 
 def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description) -> None:
     backend = plan.backend
-    needed, free = plan.parameters * backend.dtype.itemsize, free_memory(backend.device)
+    needed, free = plan.weight_bytes, free_memory(backend.device, plan.place)
     found.model.weight_bytes, found.model.memory_bytes = needed, free
     if needed > free:
         narrower = "pass --dtype bfloat16 to halve the weights, " if backend.dtype.itemsize > 2 else ""
+        narrower = "" if found.model.quantization else f"{narrower}pass --quantize int8 or int4, "
         raise Problem(
-            f"Too little memory: the weights need {size(needed)} and {size(free)} is free on {backend.device}",
+            f"Too little memory: the weights need {size(needed)} and {size(free)} is free on {backend.device}"
+            + f", for each of {found.model.shards} shards" * (found.model.shards > 1),
             f"Free some, raise the container's limit, {narrower}or serve a smaller model",
         )
     limits = Limits((request.prefill_tokens or backend.prefill_tokens) + request.max_rows, request.max_rows, length=0)
@@ -156,6 +170,7 @@ def _describe_config(source: Source, config: Config) -> pb.Model:
     context, switch = config.context, config.rope_switch
     return pb.Model(
         family=config.model_type,
+        quantization=config.quantization.words if config.quantization else None,
         sha=source.sha,
         pipeline_tag=source.pipeline_tag,
         context=_describe_context(context) if context else None,

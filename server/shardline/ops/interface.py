@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.ops.batch import Batch, Frequencies, Limits
+from shardline.quantized import Quantized
 
 Value = TypeVar("Value")
 Weight = TypeVar("Weight")
@@ -134,7 +135,7 @@ class Backend(Protocol[Weight]):
     dtype: torch.dtype
     prefill_tokens: int
 
-    def pack(self, parts: Iterable[Tensor], shape: tuple[int, int], bias: Tensor | None) -> Weight:
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Weight:
         """A matrix of `shape`, [outputs, inputs], from `parts` of its rows. It holds one part at a time."""
 
     def page_bytes(self, cache: CacheShape) -> int: ...
