@@ -14,6 +14,7 @@ from shardline.ops.reference import ReferenceBackend
 from shardline.problem import Problem
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,15 @@ def _on_gpu(options: DeviceOptions, stored: torch.dtype, kernels: bool, cards: C
     if options.cuda_memory_fraction is not None:
         torch.cuda.set_per_process_memory_fraction(options.cuda_memory_fraction, device)
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, card.capability)
-    _without_cuda_kernels(options, "the reference back end runs here", invariant=False)
-    return ReferenceBackend(dtype, device)
+    if not kernels:
+        _without_cuda_kernels(options, "the reference back end runs here", invariant=False)
+        return ReferenceBackend(dtype, device)
+    # Imported late: Triton takes time and memory that a CPU has no use for.
+    from shardline.ops.cuda.backend import CudaBackend
+    from shardline.ops.cuda.runtime import Runtime
+
+    cache_dtype = CACHE_DTYPES[options.kv_cache_dtype] if options.kv_cache_dtype else None
+    return CudaBackend(Runtime(device), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
 
 
 def _without_cuda_kernels(options: DeviceOptions, why: str, invariant: bool) -> None:

@@ -1,0 +1,48 @@
+"""All that only a GPU can do: pinned memory, events and graphs."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+Capture = Callable[[Callable[[], object]], Callable[[], None]]
+
+
+class Runtime:
+    def __init__(self, device: torch.device) -> None:
+        # Triton warns that this default will change.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+        self.device = device
+        self.multiprocessors: int = torch.cuda.get_device_properties(device).multi_processor_count
+
+    def current(self) -> AbstractContextManager[object]:
+        """The current card is a thread's own, and Triton launches on it."""
+        return torch.cuda.device(self.device)
+
+    def pinned(self, values: Tensor) -> Tensor:
+        """torch does not reuse the memory until the copies from it are done."""
+        return values.pin_memory()
+
+    def upload(self, values: Tensor) -> Tensor:
+        return self.pinned(values).to(self.device, non_blocking=True)
+
+    def fence(self) -> Callable[[], None]:
+        """What waits for the work that is queued so far."""
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
+    def capturer(self) -> Capture:
+        """What turns a function into its replay. The graphs share their memory, so only one may run at a time."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+        def capture(run: Callable[[], object]) -> Callable[[], None]:
+            graph = torch.cuda.CUDAGraph()
+            # Local to the thread, since NCCL's watchdog polls events meanwhile.
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                run()
+            return graph.replay
+
+        return capture

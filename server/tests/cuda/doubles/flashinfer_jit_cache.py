@@ -1,0 +1,1 @@
+"""Its presence says that FlashInfer needs no compiler."""

@@ -1,0 +1,17 @@
+"""With this folder on PYTHONPATH, a shard serves from the cuda back end on CPU tensors."""
+
+import warnings
+
+from pretend import PretendRuntime
+
+from shardline import device
+from shardline.ops.cuda.backend import CudaBackend
+
+
+def choose_backend(options, stored, native, place=None):
+    dtype, cache_dtype = device.DTYPES[options.dtype], device.CACHE_DTYPES.get(options.kv_cache_dtype)
+    return CudaBackend(PretendRuntime(), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
+
+
+device.choose_backend = choose_backend
+warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")

@@ -1,0 +1,208 @@
+"""The back end as a whole: FlashInfer's plans, graphs and their padding, and the self-check with its fallbacks."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from loguru import logger
+from rig import GPU, HALVES, LIMITS, MARKS, Pair, Unchecked, attention, norm, quantized, randn, runtime
+
+from shardline import peak
+from shardline.models.interface import CacheNeeds
+from shardline.ops.batch import Gaze, Limits, Sight, View
+from shardline.ops.cuda import flash
+from shardline.ops.cuda.backend import CudaBackend
+from shardline.ops.cuda.graphs import graph_sizes
+from shardline.ops.cuda.kernels import adapters, products, rows
+from shardline.ops.cuda.kernels import attention as attention_kernels
+from shardline.ops.cuda.program import Program
+from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Draw
+from shardline.problem import Problem
+
+pytestmark = MARKS
+
+
+@pytest.fixture
+def warnings():
+    lines = []
+    sink = logger.add(lines.append, level="WARNING", format="{message}")
+    yield lines
+    logger.remove(sink)
+
+
+def two_groups(cap=None):
+    """A sliding layer and a full one, whose scales differ."""
+    sliding = AttentionSettings(3, 0.2, 37, cap, None, None, group=0, slot=0)
+    full, frequencies = replace(sliding, scale=0.1, window=None, group=1), np.geomspace(1, 0.01, 32, dtype=np.float32)
+
+    def body(ops, qkv, _):
+        turns = ops.turns(lambda _: frequencies, 1)
+        return ops.add(ops.attention(qkv, turns, sliding), ops.attention(qkv, turns, full))
+
+    return {"width": 5 * 64, "body": body, "cache": CacheShape(1, 1, 64)}
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_flashinfer_matches_for_prompts_images_and_decoding_past_the_window(dtype, cap):
+    pair = Pair(Unchecked(dtype, flashinfer=True), **two_groups(cap))
+    pair.assert_same([(0, 0, 70), (1, 0, 1), (2, 0, 31)])
+    # With a cap, this step is Triton's.
+    pair.assert_same(
+        [(2, 31, 32), (0, 70, 115), (1, 1, 2)], lambda _: {0: {"sight": Sight(both_ways=[range(72, 113)])}}
+    )
+    # The router has given these pages to others, who may have left anything in them.
+    cache = pair.ours.backend.program.cache
+    cache[:, :, pair.ours.tables(0)[0][:2].tolist()] = torch.nan
+    pair.assert_same([(0, 115, 116), (2, 32, 33)])
+
+
+@pytest.mark.parametrize("flashinfer", [True, False])
+def test_graphs_match_for_padded_steps_drafts_and_adapters(flashinfer, monkeypatch, warnings):
+    if not flashinfer:
+        monkeypatch.setattr(flash, "missing", lambda: "it is not installed")
+    case, device = two_groups(), runtime()
+    attend = case["body"]
+    case["body"] = lambda ops, x, weight: ops.linear(attend(ops, x, None), weight)
+    pair = Pair(CudaBackend(device, torch.float16, graphs=(2, 5)), weight=[randn(40, 192) / 14], **case)
+    assert pair.ours.backend.name == f"cuda ({'FlashInfer' if flashinfer else 'Triton'} attention, graphs)"
+    assert warnings == ["Attention runs in Triton, not FlashInfer: it is not installed\n"] * (not flashinfer)
+
+    def adapted(rank):
+        def extras(rig):
+            down, up = (
+                values.half().to(rig.backend.dtype) for values in (randn(rank, 192) / 14, randn(40, rank) / rank)
+            )
+            return {1: {"adapter": rig.backend.adapter(Adaptation({rig.weight: [Delta(down, up)]}))}}
+
+        return extras
+
+    def replays(*args, **kwargs):
+        launches = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Program, "__call__", lambda *given: launches.append(1) or eager(*given))
+            pair.assert_same(*args, **kwargs)
+        return not launches
+
+    eager = Program.__call__
+    assert not replays([(0, 0, 63), (1, 0, 9)])
+    assert replays([(0, 63, 64), (1, 9, 10), (2, 0, 1)], adapted(4))
+    assert replays([(1, 10, 11), (0, 64, 68)], wanted=[0, 2, 3, 4])
+    assert replays([(0, 68, 69)])
+    assert not replays([(1, 11, 12)], adapted(400))
+
+
+def test_graphs_follow_each_rows_images():
+    settings, shape = AttentionSettings(2, 0.3, None, None, None, None, 0, 0), CacheShape(1, 1, 16)
+
+    def body(ops, x, _):
+        return ops.add_where_gazing(x, ops.cross_attention(x, shape, settings), 0.5, False)
+
+    def sights(rig):
+        states = [rig.backend.image_state(randn(1, n, 1, 16, seed=n), randn(1, n, 1, 16)) for n in (9, 70)]
+        return {n: {"sight": Sight(gazes=[Gaze(0, [View(states[n], 9 + n)], True)])} for n in range(2)}
+
+    pair = Pair(CudaBackend(runtime(), torch.float32, graphs=(4,)), 32, body)
+    assert pair.ours.backend.name.endswith(", graphs)")
+    pair.assert_same([(2, 0, 1), (1, 0, 1), (0, 0, 1)], sights)
+    pair.assert_same([(0, 1, 2)], sights)
+
+
+def test_graph_sizes_end_at_the_largest_step():
+    assert graph_sizes(None, Limits(100, 20, 9)) == [1, 2, 4, 8, 16, 20]
+    assert graph_sizes((32, 1, 2), Limits(100, 20, 9)) == [1, 2, 20]
+    assert graph_sizes((), LIMITS) == []
+
+
+def test_a_flashinfer_that_disagrees_gives_way_to_triton(monkeypatch, warnings):
+    monkeypatch.setattr(flash, "_left", lambda settings: settings.window or -1)  # one key too many
+    pair = Pair(CudaBackend(runtime(), torch.float16, graphs=()), **attention(1, 1, 64, window=37))
+    assert pair.ours.backend.name == "cuda (Triton attention, no graphs)"
+    [line] = warnings
+    assert line.startswith(
+        "FlashInfer fails its self-check, so Triton takes its place: it differs from the reference by"
+    )
+    pair.assert_same([(0, 0, 50)])
+
+
+def test_flashinfer_is_not_tried_without_its_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(flash.importlib.util, "find_spec", lambda name: name == "flashinfer" or None)
+    assert "needs nvcc" in flash.missing()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch()
+    assert flash.missing() is None
+
+
+def fail(*_):
+    raise RuntimeError("no C compiler")
+
+
+def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings):
+    activate = rows.activate
+    monkeypatch.setattr(rows, "activate", lambda x, _, gated: activate(x, "relu", gated))
+    for module, name in (
+        (rows, "normalize"),
+        (adapters, "adapt_rows"),
+        (products, "multiply"),
+        (attention_kernels, "attend"),
+    ):
+        monkeypatch.setattr(module, name, fail)
+    monkeypatch.setattr("shardline.ops.cuda.check.sample", fail)
+    case, first = attention(2, 1, 16, rotary=16, normed=True), norm(64)
+    attend = case["body"]
+    case["body"] = lambda ops, x, weight: ops.activate(
+        attend(ops, ops.linear(ops.norm(x, first), weight), None), "silu", True
+    )
+    pair = Pair(CudaBackend(runtime(), torch.float32), weight=[quantized("int4", 64, 64, 32, None, True)], **case)
+    backend = pair.ours.backend
+    fallen = ", ".join(f"torch {kernel}" for kernel in ("activation", "adapter", "norm", "product", "sampling"))
+    assert backend.name == f"cuda (torch attention, no graphs, {fallen})"
+    assert (
+        "The norm kernel fails its self-check, so plain torch takes its place: RuntimeError: no C compiler\n"
+        in warnings
+    )
+    assert warnings[-1].startswith("CUDA graphs are off")
+
+    def extras(rig):
+        change = Adaptation({rig.weight: [Delta(randn(3, 64) / 8, randn(64, 3))]}, {rig.table: randn(97, 64, seed=4)})
+        return {1: {"adapter": rig.backend.adapter(change)}}
+
+    pair.assert_same([(0, 0, 40), (1, 0, 5)], extras)
+    assert backend.sample(randn(1, 9), [Draw(0, 0, 0, 0, 0)])[0] == [int(randn(1, 9).argmax())]
+    with pytest.raises(Problem, match="--deterministic needs the activation kernel"):
+        Pair(CudaBackend(runtime(), torch.float32, deterministic=True), weight=[randn(64, 64)], **case)
+
+
+@pytest.mark.parametrize(("capture", "reason"), [(fail, "no C compiler"), (lambda run: lambda: None, "differs")])
+def test_graphs_that_fail_are_switched_off(capture, reason, warnings):
+    device = runtime()
+    device.capturer = lambda: capture
+    pair = Pair(CudaBackend(device, torch.float32, graphs=(4,)), 9, lambda ops, x, _: x)
+    assert pair.ours.backend.name.endswith("no graphs)")
+    assert reason in warnings[-1]
+    pair.assert_same([(0, 0, 2)])
+
+
+def test_spare_memory_is_read_after_the_largest_step(monkeypatch):
+    batches = []
+    monkeypatch.setattr(peak, "free_memory", lambda _: 1000 - len(batches))
+    backend = SimpleNamespace(device=None, sample=lambda logits, draws: batches.append(draws))
+    model = SimpleNamespace(cache=CacheNeeds(1, (None, 9)), compile=lambda pages, _: batches.append)
+    assert peak.spare_at_peak(model, backend, Limits(tokens=100, rows=7, length=40)) == 998
+    batch, draws = batches
+    assert ([row.size for row in batch.rows], len(batch.logit_tokens), len(draws)) == ([40, 40, 20], 7, 7)
+    assert [list(table) for table in batch.rows[0].tables] == [[0, 0], [1, 1]]
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_a_step_never_waits_for_the_device():
+    rig = Pair(CudaBackend(runtime(), torch.float16, graphs=(2,)), **two_groups()).ours
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = [rig.step([(0, 0, 70), (1, 0, 3)]), rig.step([(0, 70, 71), (1, 3, 4)])]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(result.isfinite().all() for result in results)

@@ -1,0 +1,24 @@
+"""Every kernel compiles to machine code for each common card, and fits its shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from shardline.ops.cuda import kernels
+
+# The most that a block may have, in KiB.
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
+
+
+def test_each_kernel_compiles_within_each_cards_shared_memory():
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    launched = {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", sources) if f" {name}[" in sources}
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), *map(str, SHARED_MEMORY)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {(card, name) for card, name, _ in compiled} == {(card, name) for card in SHARED_MEMORY for name in launched}
+    assert [(card, name) for card, name, shared in compiled if shared > SHARED_MEMORY[card] << 10] == []
