@@ -14,6 +14,7 @@ from shardline.ops.interface import Backend, Draw
 
 def spare_at_peak(model: Model, backend: Backend[Any], limits: Limits) -> int:
     """Compiles the model with a cache of one page a group. All ranks must call it together."""
+    torch.cuda.empty_cache()  # what loading left behind
     groups = len(model.cache.windows)
     forward, batch = model.compile(groups, limits), largest_step(limits, groups)
     backend.sample(forward(batch), [Draw(1, 2, 0.5, 0.5, 0.5)] * len(batch.logit_tokens))

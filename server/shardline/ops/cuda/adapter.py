@@ -39,7 +39,8 @@ class PackedAdapter:
 
 
 def _pieces(deltas: list[Delta]) -> list[int]:
-    words, first_rank = [], 0
+    words: list[int] = []
+    first_rank = 0
     for delta in deltas:
         words += map(_address, (delta.down, delta.up, delta.keep, delta.shift))
         words += [_rank(delta), first_rank, delta.down.shape[1] if delta.up is None else 0, delta.column, delta.width]

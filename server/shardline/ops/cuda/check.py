@@ -67,7 +67,7 @@ class SelfCheck:
 
     def failures(self) -> dict[str, str]:
         """Why, for each of `KERNELS` and "FlashInfer" that must not be used."""
-        checks = {
+        checks: dict[str, Callable[[], None]] = {
             "norm": self._norms,
             "activation": self._activations,
             "product": self._products,
@@ -75,7 +75,9 @@ class SelfCheck:
             "attention": partial(self._attentions, False),
             "cross-attention": self._cross_attention,
             "sampling": self._sampling,
-        } | ({"FlashInfer": partial(self._attentions, True)} if self._settings.flashinfer else {})
+        }
+        if self._settings.flashinfer:
+            checks["FlashInfer"] = partial(self._attentions, True)
         return {name: reason for name, check in checks.items() if (reason := failure_of(check))}
 
     def _norms(self) -> None:
@@ -158,14 +160,14 @@ class SelfCheck:
         survey = Survey(model, replace(self._survey.cache, slots=1))
         adapter = None if adaptation is None else PackedAdapter(adaptation, survey.sites, self._runtime.device)
         fast = replace(self._settings, kernels={kernel}, flashinfer=flashinfer)
-        programs = [
+        ours, plain = (
             Program(model, survey, 2 * _SEQUENCE_PAGES, settings, self._runtime)
             for settings in (fast, replace(fast, kernels=set(), flashinfer=False))
-        ]
+        )
         tokens = min(site.shape[0] for role, site in survey.sites if role == "table" and isinstance(site, Matrix))
         for index, parts in enumerate(steps):
             batch = _probe(parts, min(tokens, _TOKENS), adapter, first_sight if index == 0 else None)
-            compare(*(program(batch) for program in programs))
+            compare(ours(batch), plain(batch))
 
     def _matrices(self) -> Iterator[tuple[str, Matrix]]:
         """One of each role, shape and form."""

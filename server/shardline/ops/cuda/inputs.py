@@ -111,7 +111,7 @@ def lay_out(
         angles = np.zeros((count, known.shape[1]), np.float32)
         angles[:real] = known
 
-    inputs = Inputs(
+    inputs = Inputs[NDArray[Any]](
         _filled(batch.tokens, count),
         positions,
         last_keys,
