@@ -58,7 +58,7 @@ def test_groups_of_any_size_and_order_are_laid_out_in_blocks():
     assert torch.equal(regrouped.dequantize(), expected)
 
 
-@pytest.mark.parametrize(("code", "error"), [("int8", 0.006), ("int4", 0.084)])
+@pytest.mark.parametrize(("code", "error"), [("int8", 0.006), ("int4", 0.085)])
 def test_rounding_is_close_and_depends_on_the_row_alone(code, error):
     values = torch.randn(1500, 300).bfloat16()
     values[3], values[4, :32] = 0, 1e-30

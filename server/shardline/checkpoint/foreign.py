@@ -191,7 +191,7 @@ def _packed(
             packed[name] = path, tensor
         elif rounding and not path.endswith((".gate", ".router")):  # rounding would change the choice of experts
             upright = tensor.transposed() if isinstance(module, Conv1D) else tensor
-            packed[name] = path, rounded(upright, "int8" if module is head else rounding)
+            packed[name] = path, rounded(upright, rounding, sensitive=module is head or path.endswith(".v_proj"))
     plain = [
         name
         for name, tensor in tensors.items()

@@ -51,11 +51,13 @@ class Weights:
         return replace(self, tensors=tensors)
 
     def rounded(self, code: Code) -> "Weights":
-        """Quantizes the language model's matrices. The embedding and the head, where errors cost most, get 8 bits."""
+        """Quantizes the language model's matrices. Errors cost most in the embedding, the head and the values."""
         tensors = dict(self.tensors)
         for name, tensor in self.tensors.items():
             if name.startswith("text.") and len(tensor.shape) == 2 and name != "text.positions.weight":
-                tensors[name] = rounded(tensor, "int8" if name in (_EMBED, _HEAD) else code)
+                tensors[name] = rounded(
+                    tensor, code, sensitive=name in (_EMBED, _HEAD) or name.endswith(".attn.v.weight")
+                )
         return replace(self, tensors=tensors)
 
     def without_twin(self) -> "Weights":
