@@ -93,10 +93,9 @@ def test_truncate_keeps_the_last_tokens(server):
         ({"top_k": -3}, "`top_k` must be >= 1. Given: -3"),
         ({"max_new_tokens": 0}, "`max_new_tokens` must be >= 1. Given: 0"),
         ({"frequency_penalty": 3}, "`frequency_penalty` must be >= -2.0 and <= 2.0. Given: 3"),
-        ({"top_n_tokens": 6}, "`top_n_tokens` must be >= 0 and <= 5. Given: 6"),
+        ({"top_n_tokens": 21}, "`top_n_tokens` must be at most 20 (--max-top-n-tokens). Given: 21"),
         ({"truncate": CONTEXT}, f"`truncate` must be >= 1 and <= {CONTEXT - 1}. Given: {CONTEXT}"),
-        ({"stop": list("abcde")}, "`stop` must be at most 4 sequences (--max-stop-sequences). Given: 5"),
-        ({"grammar": {"type": "regex", "value": "a"}}, "`grammar` is not supported"),
+        ({"stop": ["a"] * 65}, "the number of `stop` sequences must be at most 64 (--max-stop-sequences). Given: 65"),
     ],
 )
 def test_validation_gives_the_limit_and_the_value(server, parameters, message):

@@ -54,12 +54,17 @@ def test_help_and_bad_flags_need_no_python(tmp_path):
         (["start", "x"], {"MAX_TOTAL_TOKENS": "many"}, "--max-total-tokens"),
         (["start", "x", "--max-input-tokens=5", "--max-input-length=5"], None, "cannot be used with"),
         (["start", "x", "--rope-scaling", "linear"], None, "--rope-factor"),
-        (["start", "x"], {"QUANTIZE": "awq"}, "--quantize is refused"),
-        (["start", "x", "--num-shard", "2"], None, "--num-shard is refused"),
+        (["start", "x"], {"NGROK": "true"}, "--ngrok is refused"),
+        (["start", "x", "--num-shard", "2"], {"SHARDED": "false"}, "--sharded contradicts --num-shard"),
+        (["start", "x", "--num-shard", "3", "--nnodes", "2"], None, "a multiple of --nnodes"),
     ]:
         code, text = answer(*words, env=env)
         assert (code, expected in text) == (2, True), text
     assert "Install Shardline with pip" in last_line(answer("start", "x", "--port", "0")[1])
+
+
+def test_the_manuals_flags_are_the_launchers():
+    assert (Path(__file__).parents[1] / "docs/flags.md").read_text() == run("manual").stdout, "run `shardline manual`"
 
 
 def test_flags_come_from_the_environment_and_a_hostile_working_directory_is_harmless(folder):
@@ -127,14 +132,31 @@ def test_sigterm_lets_a_request_finish_while_overload_and_health_answer(endless)
         assert is_gone(shard)
 
 
-def test_a_shard_that_dies_fails_open_requests_and_the_last_line_names_the_signal(endless):
-    with Server(endless) as server, ThreadPoolExecutor() as pool:
+def test_without_restarts_a_dead_shard_fails_open_requests_and_the_last_line_names_the_signal(endless):
+    with Server(endless, "--max-shard-restarts", 0) as server, ThreadPoolExecutor() as pool:
         answer = pool.submit(server.post, "/v1/completions", 424, **LONG)
         wait_for(lambda: server.metric("tgi_batch_current_size") == 1, "the request to run")
         server.shard.send_signal(signal.SIGSEGV)
         assert answer.result()["error_type"] == "generation"
         assert server.process.wait() == 1
         assert "SIGSEGV" in last_line(server.log)
+
+
+def test_as_a_containers_first_process_it_reaps_orphans_and_a_second_signal_ends_it(endless, tmp_path):
+    unshare = ("unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child")
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("cannot make a PID namespace")
+    (tmp_path / "sitecustomize.py").write_text("import os; os.system('sleep 0.1 &')")
+    with Server(endless, command=(*unshare, SHARDLINE), env={"PYTHONPATH": str(tmp_path)}) as server:
+        (first,) = psutil.Process(server.process.pid).children()
+        wait_for(lambda: len(first.children()) == 1, "the orphan to be reaped")
+        events = server.events("/v1/completions", stream=True, **LONG)
+        next(events)
+        first.terminate()
+        wait_for(lambda: "Shutting down" in server.log, "the shutdown")
+        assert server.process.poll() is None
+        first.terminate()
+        assert server.process.wait() == 0
 
 
 def test_a_shard_killed_while_loading_is_named(endless):

@@ -1,21 +1,13 @@
-//! The command line. Every flag has an environment variable, and an empty variable counts as unset.
+//! The flags, and what they mean for the router and the shards.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
-use clap::error::ErrorKind;
-use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
-use shardline_router::proto::AdapterSource;
+use clap::{ArgAction, Args, value_parser};
+use shardline_router::limits::{Limit, Limits};
+use shardline_router::proto::{AdapterSource, Watermark};
 use shardline_router::{ImageLimits, Settings, budget};
-
-use crate::{adapter_list, tgi_flags};
-
-#[derive(PartialEq)]
-pub enum Action {
-    Serve,
-    Inspect { json: bool },
-}
 
 /// A count that, added to another, still fits the 32 bits that the shard is told it in.
 fn at_least(least: u64) -> RangedU64ValueParser<usize> {
@@ -28,6 +20,10 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 
 fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|&share: &f64| share > 0.0 && share <= 1.0).ok_or("must be above 0, and at most 1")
+}
+
+fn bias(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|bias: &f32| bias.abs() <= 100.0).ok_or("must be a number from -100 to 100")
 }
 
 fn origin(text: &str) -> Result<String, &'static str> {
@@ -67,9 +63,9 @@ pub struct Flags {
 
     /// Adapters that requests can name: a comma list of PATH, ID=PATH or ID=HUB_ID@REVISION; repeatable
     #[arg(long, env, help_heading = "Adapters", value_name = "LIST")]
-    lora_adapters: Vec<String>,
+    pub lora_adapters: Vec<String>,
     #[arg(skip)]
-    adapters: Vec<(String, AdapterSource)>,
+    pub adapters: Vec<(String, AdapterSource)>,
     /// Serve /v1/load_lora_adapter and /v1/unload_lora_adapter
     #[arg(long, env, help_heading = "Adapters", value_parser = BoolishValueParser::new())]
     enable_adapter_api: bool,
@@ -98,7 +94,7 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Images", value_name = "MIB")]
     max_image_memory: Option<u32>,
 
-    /// [default: cuda if torch finds a GPU, else cpu]
+    /// What to compute on [default: cuda if torch finds a GPU, else cpu]
     #[arg(long, env = "SHARDLINE_DEVICE", help_heading = "Device", value_parser = ["cpu", "cuda"])]
     device: Option<String>,
     /// Of the weights and the cache [default: the checkpoint's; on a GPU, 16 bits]
@@ -124,12 +120,50 @@ pub struct Flags {
     disable_custom_kernels: bool,
     /// The CPU kernels' vector level [default: the highest that the CPU has]
     #[arg(long, env = "SHARDLINE_CPU_LEVEL", help_heading = "Device", value_name = "LEVEL")]
-    #[arg(value_parser = ["portable", "avx2", "avx512", "avx512-bf16"])]
+    #[arg(value_parser = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16"])]
     cpu_level: Option<String>,
-    /// [default: the physical cores that the process may use]
+    /// The CPU kernels' threads [default: the physical cores that the process may use]
     #[arg(long, env = "SHARDLINE_CPU_THREADS", help_heading = "Device", value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     cpu_threads: Option<usize>,
+
+    /// Split the model over so many devices, on all hosts together [default: the usable GPUs that divide it]
+    #[arg(long, env, help_heading = "Shards", value_name = "N", value_parser = value_parser!(u32).range(1..1000))]
+    pub num_shard: Option<u32>,
+    /// `false` is the same as --num-shard 1
+    #[arg(long, env, help_heading = "Shards", value_parser = BoolishValueParser::new())]
+    pub sharded: Option<bool>,
+    /// The hosts that share the model
+    #[arg(long, env, help_heading = "Shards", value_name = "N", default_value = "1")]
+    #[arg(value_parser = value_parser!(u32).range(1..1000))]
+    pub nnodes: u32,
+    /// Which of them this is. Host 0 serves HTTP
+    #[arg(long, env, help_heading = "Shards", value_name = "N", default_value = "0")]
+    pub node_rank: u32,
+    /// Where the other hosts reach host 0
+    #[arg(long, env, help_heading = "Shards", value_name = "HOST", default_value = "localhost")]
+    pub master_addr: String,
+    /// The port that host 0 waits for them on
+    #[arg(long, env, help_heading = "Shards", value_name = "PORT", default_value = "29500")]
+    pub master_port: u16,
+
+    /// Draft up to so many tokens a step from a request's own text. The answers stay the same
+    #[arg(long, env, help_heading = "Generation", value_name = "N", default_value = "0")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=32))]
+    speculate: usize,
+    /// Reuse the keys and values of prompts that start alike
+    #[arg(long, env, help_heading = "Generation", default_value = "true", action = ArgAction::Set)]
+    #[arg(value_parser = BoolishValueParser::new())]
+    prefix_caching: bool,
+    /// Refuse grammars, response formats and forced tool calls
+    #[arg(long, env, help_heading = "Generation", value_parser = BoolishValueParser::new())]
+    disable_grammar_support: bool,
+    /// The share of the vocabulary that a watermark favours at each token
+    #[arg(long, env, help_heading = "Generation", value_name = "SHARE", default_value = "0.5", value_parser = share)]
+    watermark_gamma: f64,
+    /// What a watermark adds to their logits
+    #[arg(long, env, help_heading = "Generation", value_name = "BIAS", default_value = "2.0", value_parser = bias)]
+    watermark_delta: f32,
 
     /// Of a request, prompt and answer together [default: the model's context length]
     #[arg(long, env, help_heading = "Budgets", value_name = "N", value_parser = at_least(2))]
@@ -153,18 +187,50 @@ pub struct Flags {
     /// Requests open at once; more get a 429
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "128", value_parser = at_least(1))]
     max_concurrent_requests: usize,
-    /// Stop strings in a request
-    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "4")]
+    /// Stop strings in a request, and likewise stop tokens
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "64")]
     max_stop_sequences: usize,
+    /// Of one stop string
+    #[arg(long, env, help_heading = "Limits", value_name = "BYTES", default_value = "4096")]
+    max_stop_bytes: usize,
     /// Likeliest tokens that a request may ask to see
-    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "5", value_parser = at_least(0))]
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "20", value_parser = at_least(0))]
     max_top_n_tokens: usize,
-    /// Prompts in one /v1/completions request
-    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "4", value_parser = at_least(1))]
+    /// Prompts in one /v1/completions or /vertex request
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "32", value_parser = at_least(1))]
     max_client_batch_size: usize,
+    /// `best_of` on TGI's routes
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
+    max_best_of: usize,
+    /// `n` and `best_of` on OpenAI's routes
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "128", value_parser = at_least(1))]
+    max_choices: usize,
+    /// In a conversation
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "10000", value_parser = at_least(1))]
+    max_messages: usize,
+    /// In a request
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "512")]
+    max_tools: usize,
     /// Of a request's body
     #[arg(long, env, help_heading = "Limits", value_name = "BYTES", default_value = "33554432")]
     payload_limit: usize,
+    /// The nesting of a body, and of a schema that it holds as a string
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "100")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4..=127))]
+    max_json_depth: usize,
+    /// Of a schema or a regex, or of all tools' schemas if a call is required
+    #[arg(long, env, help_heading = "Limits", value_name = "BYTES", default_value = "1048576")]
+    max_grammar_bytes: usize,
+    /// llguidance's fuel for compiling a grammar; its limits for each token are in proportion
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "1000000", value_parser = at_least(1000))]
+    max_grammar_cost: usize,
+    /// Instructions that the chat template may run for one conversation
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "20000000")]
+    max_template_steps: u64,
+    /// For a client to send its headers, to send its body, and to read on when its connection is full
+    #[arg(long, env, help_heading = "Limits", value_name = "SECONDS", default_value = "120")]
+    #[arg(value_parser = value_parser!(u32).range(1..=1_000_000))]
+    client_timeout: u32,
     /// Requests that are tokenized at once
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
     validation_workers: usize,
@@ -175,25 +241,90 @@ pub struct Flags {
     /// 0 takes any free port, which the log names
     #[arg(long, short, env, help_heading = "Network", default_value = "3000")]
     pub port: u16,
+    /// Serve /metrics on this port too
+    #[arg(long, env, help_heading = "Network", value_name = "PORT")]
+    pub prometheus_port: Option<u16>,
+    /// Send traces to this OpenTelemetry collector, over gRPC
+    #[arg(long, env, help_heading = "Network", value_name = "URL")]
+    pub otlp_endpoint: Option<String>,
+    /// The service that traces name
+    #[arg(
+        long,
+        env,
+        help_heading = "Network",
+        value_name = "NAME",
+        default_value = "text-generation-inference.router"
+    )]
+    pub otlp_service_name: String,
+    /// What the x-compute-type header says [default: cpu, or gpu+optimized]
+    #[arg(long, env, help_heading = "Network", value_name = "NAME")]
+    compute_type: Option<String>,
+    /// Set by a container image.
+    #[arg(long, env, hide = true)]
+    docker_label: Option<String>,
     /// Require `Authorization: Bearer KEY` on every POST
     #[arg(long, env, help_heading = "Network", value_name = "KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    pub api_key: Option<String>,
     /// An origin that browsers may call from; repeatable [default: any]
     #[arg(long, env, help_heading = "Network", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
 
     /// How long open requests may take after SIGTERM
     #[arg(long, short, env, help_heading = "Process", value_name = "SECONDS", default_value = "90")]
-    pub graceful_termination_timeout: u32,
+    graceful_termination_timeout: u32,
+    /// Give up once so many restarts of a lost shard have failed in a row; 0 never restarts one
+    #[arg(long, env, help_heading = "Process", value_name = "N", default_value = "3")]
+    pub max_shard_restarts: u32,
+    /// A shard that takes longer over one step counts as lost
+    #[arg(long, env, help_heading = "Process", value_name = "SECONDS", default_value = "300")]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    step_timeout: u32,
     /// The prefix of the shard's private socket folder [default: shardline in the temporary folder]
     #[arg(long, env, help_heading = "Process", value_name = "PATH")]
     pub shard_uds_path: Option<PathBuf>,
     /// Log one JSON object a line
     #[arg(long, env, help_heading = "Process", value_parser = BoolishValueParser::new())]
     pub json_output: bool,
+    /// Private to the Python API: serve it alone, on a Unix socket, until standard input ends.
+    #[arg(long, hide = true)]
+    pub embedded: bool,
 }
 
 impl Flags {
+    /// `None` leaves the choice to the first shard.
+    pub fn shards(&self) -> Option<u32> {
+        self.num_shard.or((self.sharded == Some(false)).then_some(1))
+    }
+
+    pub fn step_timeout(&self) -> Duration {
+        Duration::from_secs(self.step_timeout.into())
+    }
+
+    pub fn shutdown_patience(&self) -> Duration {
+        Duration::from_secs(self.graceful_termination_timeout.into())
+    }
+
+    fn limits(&self) -> Limits {
+        let limit = |most, flag| Limit { most, flag };
+        Limits {
+            body_bytes: limit(self.payload_limit, "--payload-limit"),
+            json_depth: limit(self.max_json_depth, "--max-json-depth"),
+            prompts: limit(self.max_client_batch_size, "--max-client-batch-size"),
+            choices: limit(self.max_choices, "--max-choices"),
+            best_of: limit(self.max_best_of, "--max-best-of"),
+            messages: limit(self.max_messages, "--max-messages"),
+            tools: limit(self.max_tools, "--max-tools"),
+            stops: limit(self.max_stop_sequences, "--max-stop-sequences"),
+            stop_bytes: limit(self.max_stop_bytes, "--max-stop-bytes"),
+            top_tokens: limit(self.max_top_n_tokens, "--max-top-n-tokens"),
+            grammar_bytes: limit(self.max_grammar_bytes, "--max-grammar-bytes"),
+            grammars: !self.disable_grammar_support,
+            grammar_cost: self.max_grammar_cost as u64,
+            template_steps: self.max_template_steps,
+            client_timeout: Duration::from_secs(self.client_timeout.into()),
+        }
+    }
+
     pub fn settings(&self) -> Settings {
         Settings {
             model_id: self.model_id.clone().unwrap_or_default(),
@@ -205,11 +336,13 @@ impl Flags {
                 max_batch_size: self.max_batch_size,
                 max_concurrent_requests: self.max_concurrent_requests,
             },
-            max_stop_sequences: self.max_stop_sequences,
-            max_top_n_tokens: self.max_top_n_tokens,
-            max_client_batch_size: self.max_client_batch_size,
+            limits: self.limits(),
             validation_workers: self.validation_workers,
-            payload_limit: self.payload_limit,
+            speculate: self.speculate,
+            prefix_caching: self.prefix_caching,
+            watermark: Watermark { gamma: self.watermark_gamma, delta: self.watermark_delta },
+            step_timeout: self.step_timeout(),
+            embedded: self.embedded,
             adapters: self.adapters.clone(),
             adapter_api: self.enable_adapter_api,
             max_adapter_bytes: self.max_adapter_memory.map(|mebibytes| u64::from(mebibytes) << 20),
@@ -222,6 +355,8 @@ impl Flags {
             max_encoded_image_bytes: self.max_image_memory.map(|mebibytes| u64::from(mebibytes) << 20),
             api_key: self.api_key.clone(),
             cors_allow_origins: self.cors_allow_origin.clone(),
+            compute_type: self.compute_type.clone(),
+            docker_label: self.docker_label.clone(),
         }
     }
 
@@ -255,55 +390,4 @@ impl Flags {
         let options = options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
         options.chain(switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| name.into())).collect()
     }
-}
-
-fn with_flags(command: Command) -> Command {
-    let unless_empty = |arg: Arg| match arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty()) {
-        true => arg.env(None),
-        false => arg.hide_env_values(true),
-    };
-    Flags::augment_args(command).args(tgi_flags::arguments()).mut_args(unless_empty).args_override_self(true)
-}
-
-fn command() -> Command {
-    let model = || Arg::new("model").value_name("MODEL").help("The same as --model-id");
-    let json = Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print the findings as JSON");
-    let start = with_flags(Command::new("start")).about("Serve MODEL").arg(model());
-    let inspect = with_flags(Command::new("inspect")).args([model(), json]);
-    with_flags(Command::new("shardline"))
-        .about("Serves a language model over HTTP, with the flags and routes of Text Generation Inference")
-        .version(env!("CARGO_PKG_VERSION"))
-        .args_conflicts_with_subcommands(true)
-        .subcommands([start, inspect.about("Say whether MODEL would start with these flags, reading no weights")])
-}
-
-/// Also gives what to log about flags that have no effect here. Exits on a bad flag, and for `--help`.
-pub fn parse() -> (Action, Flags, Vec<String>) {
-    try_parse(std::env::args_os()).unwrap_or_else(|error| error.exit())
-}
-
-fn try_parse(words: impl IntoIterator<Item = OsString>) -> Result<(Action, Flags, Vec<String>), clap::Error> {
-    let all = command().try_get_matches_from(words)?;
-    let (name, matches) = all.subcommand().unwrap_or(("", &all));
-    let refuse = |message: String| clap::Error::raw(ErrorKind::InvalidValue, message + "\n");
-    let mut flags = Flags::from_arg_matches(matches)?;
-    if let Ok(Some(model)) = matches.try_get_one::<String>("model") {
-        if matches.value_source("model_id") == Some(clap::parser::ValueSource::CommandLine) {
-            return Err(refuse(format!("The model is given twice, as {model} and by --model-id. Give it once.")));
-        }
-        flags.model_id = Some(model.clone());
-    }
-    if flags.model_id.as_ref().is_none_or(String::is_empty) {
-        return Err(refuse(
-            "No model is given. Pass --model-id with a hub id or a folder; --help lists the flags.".into(),
-        ));
-    }
-    if flags.api_key.as_ref().is_some_and(|key| key.is_empty() || !key.bytes().all(|byte| matches!(byte, b' '..=b'~')))
-    {
-        return Err(refuse("--api-key is empty or cannot be sent in a header. Use printable ASCII.".into()));
-    }
-    flags.adapters = adapter_list::parse(&flags.lora_adapters).map_err(refuse)?;
-    let notes = tgi_flags::review(matches).map_err(refuse)?;
-    let action = if name == "inspect" { Action::Inspect { json: matches.get_flag("json") } } else { Action::Serve };
-    Ok((action, flags, notes))
 }

@@ -3,26 +3,26 @@
 use std::io::{Write, stdout};
 
 use serde_json::{Value, json};
+use shardline_router::proto::Rank;
 use shardline_router::{Checked, Problem, check, size};
 
+use crate::crew::Crew;
 use crate::flags::Flags;
-use crate::shard::Shard;
+use crate::hosts::Order;
 use crate::signals::Signals;
 
 pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
-    let (mut signals, settings) = (Signals::listen()?, flags.settings());
-    let mut shard = Shard::spawn(flags)?;
+    let (mut signals, settings) = (Signals::listen(false)?, flags.settings());
+    let (mut crew, mut endings) = Crew::new(flags)?;
+    let inspection = async {
+        let (first, rank) = crew.begin(None, None).await?;
+        Ok(check(first, Rank { count: flags.shards(), ..rank }, &settings, true).await?)
+    };
     let checked = tokio::select! {
-        checked = shard.guard(async |mut client| Ok(check(&mut client, &settings, true).await?)) => checked,
-        () = signals.next() => Err(Problem::new("The inspection was interrupted", "Run it again").into()),
+        checked = endings.guard(inspection) => checked.unwrap_or_else(Checked::failed),
+        () = signals.next() => Checked::failed(Problem::new("The inspection was interrupted", "Run it again").into()),
     };
-    let checked = match checked {
-        Ok(checked) => {
-            shard.stop().await;
-            checked
-        }
-        Err(error) => Checked::failed(shard.explain(error).await),
-    };
+    crew.dismiss(Order::Exit(None)).await;
     let report = if as_json {
         format!("{:#}\n", to_json(&settings.model_id, &checked))
     } else {
@@ -48,6 +48,8 @@ fn to_json(model_id: &str, checked: &Checked) -> Value {
         "device": known(&model.device),
         "backend": known(&model.backend),
         "dtype": known(&model.dtype),
+        "quantization": model.quantization,
+        "shards": (model.shards > 0).then_some(model.shards),
         "context_length": model.context.as_ref().map(|context| context.length),
         "context_length_source": model.context.as_ref().map(|context| &context.source),
         "max_total_tokens": checked.budgets.as_ref().map(|budgets| budgets.total.tokens),
@@ -76,6 +78,8 @@ fn to_text(model_id: &str, checked: &Checked) -> String {
             ("Device", model.device.clone()),
             ("Back end", model.backend.clone()),
             ("Dtype", model.dtype.clone()),
+            ("Quantization", model.quantization.clone().unwrap_or_default()),
+            ("Shards", if model.shards > 1 { format!("{}; memory is for each", model.shards) } else { String::new() }),
             ("Context length", context.unwrap_or_else(|| "not stated".into())),
         ]);
         rows.extend(model.vision.iter().map(|vision| match &vision.fault {

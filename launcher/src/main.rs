@@ -1,48 +1,73 @@
-//! The `shardline` command: reads the flags, starts the shard, and runs the router beside it.
+//! The `shardline` command: reads the flags, starts the shards, and runs the router beside them.
 
 mod adapter_list;
+mod command;
+mod crew;
 mod flags;
+mod follow;
+mod hosts;
+mod init;
 mod inspect;
 mod log;
+mod manual;
+mod port;
+mod process;
 mod serve;
-mod shard;
 mod signals;
 mod socket_folder;
 mod tgi_flags;
 
+use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use shardline_router::Problem;
 
-use flags::Action;
+use command::Action;
 
 fn main() -> ExitCode {
-    let (action, flags, notes) = flags::parse();
-    log::init(flags.json_output, action != Action::Serve);
-    for note in notes {
-        tracing::info!("{note}");
+    if let Some(code) = init::supervise() {
+        return code;
     }
-    // The shard is spawned inside `block_on`, on the main thread, whose death is what the kernel kills it on.
-    let outcome =
-        match tokio::runtime::Builder::new_multi_thread().worker_threads(router_threads()).enable_all().build() {
-            Ok(runtime) => {
-                let outcome = match action {
-                    Action::Serve => runtime.block_on(serve::run(&flags)),
-                    Action::Inspect { json } => runtime.block_on(inspect::run(&flags, json)),
-                };
-                // Without waiting for a tokenizer that is still at work.
-                runtime.shutdown_background();
-                outcome
-            }
-            Err(error) => Err(vec![Problem::new(format!("Cannot start threads: {error}"), "Raise the process limit")]),
-        };
+    let (outcome, json) = match command::parse() {
+        Action::Serve(flags, notes) => {
+            log::init(flags.json_output, false);
+            notes.iter().for_each(|note| tracing::info!("{note}"));
+            let outcome =
+                if flags.node_rank == 0 { block_on(serve::run(&flags)) } else { block_on(follow::run(&flags)) };
+            (outcome, flags.json_output)
+        }
+        Action::Inspect { flags, json } => {
+            log::init(flags.json_output, true);
+            (block_on(inspect::run(&flags, json)), flags.json_output)
+        }
+        Action::Bench(words) => {
+            let failure = process::python().map(|mut python| python.arg("bench").args(words).exec());
+            (Err(failure.map_or_else(|problem| problem, |error| process::broken_installation(&error)).into()), false)
+        }
+        Action::Manual => {
+            let _ = std::io::stdout().write_all(manual::page().as_bytes());
+            (Ok(()), false)
+        }
+    };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(problems) => {
-            log::last_words(&problems, flags.json_output);
+            log::last_words(&problems, json);
             ExitCode::FAILURE
         }
     }
+}
+
+/// `work` stays on the main thread, which is the one to spawn shards from.
+fn block_on(work: impl Future<Output = Result<(), Vec<Problem>>>) -> Result<(), Vec<Problem>> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(router_threads()).enable_all().build();
+    let runtime =
+        runtime.map_err(|error| Problem::new(format!("Cannot start threads: {error}"), "Raise the process limit"))?;
+    let outcome = runtime.block_on(work);
+    // Without waiting for a tokenizer that is still at work.
+    runtime.shutdown_background();
+    outcome
 }
 
 /// The router needs little, and on a CPU every core that it wakes is taken from the kernels.

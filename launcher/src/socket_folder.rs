@@ -1,4 +1,4 @@
-//! A launch's private folder, for the shard's socket and scratch files.
+//! A launch's private folder, for the shards' sockets and scratch files.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 use shardline_router::Problem;
 use tempfile::TempDir;
 
-const SOCKET: &str = "shard-0.sock";
 /// Locked for as long as its launcher lives, which tells a folder in use from one that SIGKILL left behind.
 const LOCK: &str = "shardline.lock";
-/// A socket's path holds 107 bytes, and the folder's random suffix and `SOCKET` take their part.
+/// A socket's path holds 107 bytes, and the folder's random suffix and the socket's name take their part.
 const MAX_PREFIX_BYTES: usize = 85;
 
 pub struct SocketFolder {
@@ -29,8 +28,12 @@ impl SocketFolder {
         })
     }
 
-    pub fn socket(&self) -> PathBuf {
-        self.folder.path().join(SOCKET)
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn socket(&self, rank: u32) -> PathBuf {
+        self.path().join(format!("shard-{rank}.sock"))
     }
 
     fn create(prefix: &Path) -> io::Result<Self> {

@@ -1,19 +1,22 @@
 //! The adapters that requests can name.
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, Semaphore};
 
 use crate::error::{Error, Invalid};
-use crate::metrics;
+use crate::lock;
 use crate::proto::{AdapterInfo, AdapterSource, LoadAdapterRequest};
 use crate::request::Digest;
-use crate::residency::{Pin, Residency};
-use crate::shard::{Client, limited};
+use crate::residency::Residency;
+use crate::resident::{Content, Resident};
+use crate::shard::limited;
 
 /// An error names no more than this.
 const MOST_LISTED: usize = 50;
+/// Metrics count so many adapters by name, and the others together.
+const MOST_LABELLED: usize = 100;
 
 struct Adapter {
     /// New at each registration: the files under a name may have changed.
@@ -35,32 +38,44 @@ pub struct Claim {
 
 /// A loaded adapter, in use.
 pub struct Lease {
-    pub pin: Arc<Pin>,
+    pub resident: Arc<Resident>,
     pub digest: Digest,
     pub changes_images: bool,
     pub user: User,
 }
 
 pub struct Adapters {
-    client: Client,
     residency: Arc<Residency>,
     by_name: Mutex<BTreeMap<String, Arc<Adapter>>>,
     /// Names that have been registered, unloaded ones too: a request for one must not get the base model.
-    ever: Mutex<HashSet<String>>,
+    /// Each has its number in the order of registration.
+    ever: Mutex<HashMap<String, usize>>,
     checks: Arc<Semaphore>,
 }
 
 impl Adapters {
-    pub fn new(client: Client, residency: Arc<Residency>) -> Self {
-        Self { client, residency, by_name: Mutex::default(), ever: Mutex::default(), checks: Semaphore::new(2).into() }
+    pub fn new(residency: Arc<Residency>) -> Self {
+        Self { residency, by_name: Mutex::default(), ever: Mutex::default(), checks: Semaphore::new(2).into() }
     }
 
     pub fn names(&self) -> Vec<String> {
         self.by_name().keys().cloned().collect()
     }
 
+    /// The names that open requests have asked for.
+    pub fn in_use(&self) -> Vec<String> {
+        let by_name = self.by_name();
+        let used = by_name.iter().filter(|(_, adapter)| Arc::strong_count(&adapter.users) > 1);
+        used.map(|(name, _)| name.clone()).collect()
+    }
+
     pub fn ever_had(&self, name: &str) -> bool {
-        self.ever.lock().unwrap_or_else(PoisonError::into_inner).contains(name)
+        lock(&self.ever).contains_key(name)
+    }
+
+    pub fn label(&self, name: Option<&str>) -> String {
+        let is_labelled = |name: &str| lock(&self.ever).get(name).is_some_and(|&number| number < MOST_LABELLED);
+        name.map_or("", |name| if is_labelled(name) { name } else { "(other)" }).chars().take(200).collect()
     }
 
     /// For one that the shard has checked.
@@ -69,15 +84,21 @@ impl Adapters {
         if name.is_empty() || by_name.contains_key(name) {
             return Err(Invalid::parameter("lora_name", "a name that is not in use", format!("{name:?}")));
         }
-        self.ever.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+        let mut ever = lock(&self.ever);
+        let number = ever.len();
+        ever.entry(name.into()).or_insert(number);
         by_name.insert(name.into(), Arc::new(Adapter { key: rand::random(), source, info, users: Arc::default() }));
         Ok(())
     }
 
     /// Checks, registers and loads one. If any of that fails, nothing is left of it.
     pub async fn add(&self, name: &str, source: AdapterSource) -> Result<(), Error> {
-        let (mut client, request) = (self.client.clone(), source.clone());
-        let info = limited(&self.checks, async move { Ok(client.check_adapter(request).await?.into_inner()) }).await?;
+        let (link, request) = (self.residency.link.clone(), source.clone());
+        let check = async move {
+            let request = &request;
+            link.call(|ranks| async move { ranks.first().check_adapter(request.clone()).await }).await
+        };
+        let info = limited(&self.checks, check).await?.into_inner();
         Invalid::if_problem(info.problem.clone())?;
         self.register(name, source, info)?;
         let loaded = self.load(self.claim(name)?).await.map(drop);
@@ -109,16 +130,8 @@ impl Adapters {
             source: Some(adapter.source.clone()),
             checked: Some(adapter.info.clone()),
         };
-        let mut client = self.client.clone();
-        let digest = pin.ensure(async move {
-            metrics::adapter_loaded();
-            let loaded = client.load_adapter(request).await?.into_inner();
-            match loaded.problem {
-                Some(problem) => Err(Error::Generation(problem.to_string())),
-                None => Ok(blake3::hash(&loaded.digest).into()),
-            }
-        });
-        Ok(Lease { digest: digest.await?, pin, changes_images: adapter.info.changes_images, user })
+        let resident = Resident::new(pin, Content::Adapter(request));
+        Ok(Lease { digest: resident.load().await?, resident, changes_images: adapter.info.changes_images, user })
     }
 
     fn unknown(&self, name: &str) -> Invalid {
@@ -131,6 +144,6 @@ impl Adapters {
     }
 
     fn by_name(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Adapter>>> {
-        self.by_name.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.by_name)
     }
 }

@@ -64,7 +64,9 @@ impl Budgets {
         };
         let room = Room { layout, chunk: prefill.tokens };
         let mut total = wanted_total(flags, model)?;
-        let (pages, cache) = room.size_cache(flags, total.tokens)?;
+        // A GPU is ours alone, as far as --cuda-memory-fraction says.
+        let share = if model.device.starts_with("cuda") { LARGEST_SHARE } else { USUAL_SHARE };
+        let (pages, cache) = room.size_cache(flags, total.tokens, share)?;
 
         let lowered = room.pages_for(total.tokens) > pages;
         if lowered {
@@ -150,7 +152,7 @@ impl Room<'_> {
         format!("{} is left for it", self.size_of(self.pages_in(LARGEST_SHARE)))
     }
 
-    fn size_cache(&self, flags: &Flags, total: usize) -> Result<(usize, Budget), Problem> {
+    fn size_cache(&self, flags: &Flags, total: usize, share: f64) -> Result<(usize, Budget), Problem> {
         let largest = self.pages_in(LARGEST_SHARE);
         if let Some(tokens) = flags.max_batch_total_tokens {
             let pages = self.pages_for_all(tokens);
@@ -164,7 +166,7 @@ impl Room<'_> {
             return Ok((pages, Budget::new(tokens, "--max-batch-total-tokens")));
         }
         let useful = self.pages_for_all(total).saturating_mul(flags.max_concurrent_requests);
-        let pages = self.pages_in(USUAL_SHARE).min(useful).max(self.pages_for(total)).min(largest);
+        let pages = self.pages_in(share).min(useful).max(self.pages_for(total)).min(largest);
         let tokens = pages / self.layout.groups.len() * self.layout.page_tokens as usize;
         let source =
             format!("a cache of {}, from {} of spare memory", self.size_of(pages), size(self.layout.spare_bytes));

@@ -1,21 +1,30 @@
-//! The loop between the scheduler and the shard, and the handle that requests reach it by.
+//! The loop between the scheduler and the shards, and the handle that requests reach it by.
 
 use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
+use crate::Problem;
+use crate::grammar::Constraint;
 use crate::metrics::{self, StepKind};
+use crate::proto::{Mask, Masks, Step, Work, work};
 use crate::request::Job;
-use crate::residency::Pin;
+use crate::resident::Resident;
 use crate::scheduler::{Config, Event, RequestId, Scheduler};
-use crate::shard::Client;
+use crate::shard::{Fault, Link, Ranks};
 
 /// One running and one waiting at the shard, so that it never waits for the router.
 const STEPS_IN_FLIGHT: usize = 2;
+/// An idle shard gets an empty step this often, which shows whether it hangs.
+const HEARTBEAT: Duration = Duration::from_secs(5);
 
 enum Command {
     Add(RequestId, Box<Job>, Listener),
@@ -26,7 +35,8 @@ enum Command {
 struct Listener {
     events: UnboundedSender<Event>,
     /// Let go when the job ends, however late its events are read.
-    _pins: Vec<Arc<Pin>>,
+    residents: Vec<Arc<Resident>>,
+    constraint: Option<Box<Constraint>>,
 }
 
 pub struct Engine {
@@ -43,7 +53,7 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    /// `None` if the shard is gone.
+    /// `None` if the shards are gone for good.
     pub async fn next(&mut self) -> Option<Event> {
         self.events.recv().await
     }
@@ -60,15 +70,12 @@ impl Drop for Ticket {
 }
 
 impl Engine {
-    /// The future runs the loop, and ends only if the shard fails.
-    pub fn new(client: Client, config: Config) -> (Self, impl Future<Output = Status>) {
+    /// The future runs the loop, through restarts, until the link is given up.
+    pub fn new(link: Link, config: Config, step_timeout: Duration) -> (Self, impl Future<Output = ()>) {
         let (commands, inbox) = unbounded_channel();
-        let state = Loop { scheduler: Scheduler::new(config), listeners: HashMap::new() };
-        let stopped = async move {
-            let Err(status) = state.run(client, inbox).await;
-            status
-        };
-        (Self { commands, next_id: AtomicU64::new(0) }, stopped)
+        let (listeners, unchecked, in_flight) = Default::default();
+        let state = Loop { scheduler: Scheduler::new(config), inbox, listeners, unchecked, in_flight, step_timeout };
+        (Self { commands, next_id: AtomicU64::new(0) }, state.run(link))
     }
 
     /// For a request, an adapter or an image.
@@ -81,72 +88,138 @@ impl Engine {
         let _ = self.commands.send(Command::DropResident(id));
     }
 
-    pub fn submit(&self, job: Job, pins: Vec<Arc<Pin>>) -> Ticket {
+    pub fn submit(&self, job: Job, residents: Vec<Arc<Resident>>, constraint: Option<Constraint>) -> Ticket {
         let id = self.new_id();
-        let (listener, events) = unbounded_channel();
+        let (sender, events) = unbounded_channel();
+        let job = Box::new(Job { constrained: constraint.is_some(), ..job });
+        let listener = Listener { events: sender, residents, constraint: constraint.map(Box::new) };
         // If the loop has ended, the listener is dropped here and the ticket says so.
-        let _ = self.commands.send(Command::Add(id, Box::new(job), Listener { events: listener, _pins: pins }));
+        let _ = self.commands.send(Command::Add(id, job, listener));
         Ticket { id, events, commands: self.commands.clone() }
     }
+}
 
-    pub fn is_running(&self) -> bool {
-        !self.commands.is_closed()
+/// A step whose result has not come back.
+#[derive(Default)]
+struct Sent {
+    /// `None` if it computes nothing.
+    kind: Option<StepKind>,
+    /// Until its masks are sent: each sampling row's run, and its draft.
+    unmasked: Option<Vec<(u64, Vec<u32>)>>,
+}
+
+/// Every rank's stream of work. A broken one shows among the results.
+struct Outbox(Vec<UnboundedSender<Work>>);
+
+impl Outbox {
+    fn send(&self, kind: work::Kind) {
+        for (rank, kind) in self.0.iter().zip(std::iter::repeat_n(kind, self.0.len())) {
+            let _ = rank.send(Work { kind: Some(kind) });
+        }
     }
 }
 
 struct Loop {
     scheduler: Scheduler,
+    inbox: UnboundedReceiver<Command>,
     listeners: HashMap<RequestId, Listener>,
+    /// Requests whose adapters and images may have been loaded before a restart.
+    unchecked: Vec<RequestId>,
+    in_flight: VecDeque<Sent>,
+    step_timeout: Duration,
 }
 
 impl Loop {
-    async fn run(
-        mut self,
-        mut client: Client,
-        mut inbox: UnboundedReceiver<Command>,
-    ) -> Result<std::convert::Infallible, Status> {
-        let (steps, outbox) = unbounded_channel();
-        // The shard answers the call only with its first result, so an empty step goes first.
-        let _ = steps.send(Default::default());
-        let mut results = client.run(UnboundedReceiverStream::new(outbox)).await?.into_inner();
-        let mut in_flight = VecDeque::from([None]);
-        loop {
+    async fn run(mut self, link: Link) {
+        let cause = loop {
             tokio::select! {
-                Some(command) = inbox.recv() => self.obey(command),
-                result = results.message() => {
-                    let result = result?.ok_or_else(|| Status::aborted("the shard closed its stream"))?;
-                    if let Some(kind) = in_flight.pop_front().flatten() {
-                        metrics::step_done(kind, &result);
+                Some(command) = self.inbox.recv() => self.obey(command),
+                up = link.up() => match up {
+                    Ok(ranks) => {
+                        tokio::select! {
+                            Err(fault) = self.drive(&ranks) => link.lower(ranks.epoch, fault),
+                            _ = link.lost(ranks.epoch) => {}
+                        }
+                        self.in_flight.drain(..).filter_map(|sent| sent.kind).for_each(metrics::step_failed);
+                        self.scheduler.start_over();
+                        self.unchecked = self.listeners.keys().copied().collect();
                     }
-                    self.scheduler.complete(result.outputs);
+                    Err(cause) => break cause,
                 }
             }
-            while let Ok(command) = inbox.try_recv() {
+            self.deliver();
+        };
+        for listener in self.listeners.values() {
+            let _ = listener.events.send(Event::Failed(cause.clone()));
+        }
+    }
+
+    /// Runs steps on `ranks` until they fail.
+    async fn drive(&mut self, ranks: &Ranks) -> Result<Infallible, Fault> {
+        let (senders, mut receivers): (_, VecDeque<_>) = ranks.clients.iter().map(|_| unbounded_channel()).unzip();
+        let outbox = Outbox(senders);
+        // A shard answers the call only with its first result, so an empty step goes first.
+        self.send_empty_step(&outbox);
+        let opened = ranks.each(|mut client| {
+            let work = stream::iter(receivers.pop_front()).flat_map(UnboundedReceiverStream::new);
+            async move { client.run(work).await }
+        });
+        let opened = tokio::time::timeout(self.step_timeout, opened).await.map_err(|_| self.hang())??;
+        let mut results = stream::select_all(opened.into_iter().enumerate().map(|(rank, results)| {
+            let closed = stream::iter([Err(Status::aborted("the shard closed its stream"))]);
+            results.chain(closed).map(move |result| (rank, result))
+        }));
+        // When the shard could begin the step whose result is due.
+        let mut since = Instant::now();
+        let mut alarm = std::pin::pin!(sleep(Duration::ZERO));
+        loop {
+            let was_idle = self.in_flight.is_empty();
+            tokio::select! {
+                biased;
+                Some((rank, result)) = results.next() => {
+                    let result = result?;
+                    // All ranks sample the same tokens.
+                    if rank > 0 {
+                        continue;
+                    }
+                    since = Instant::now();
+                    if let Some(kind) = self.in_flight.pop_front().and_then(|sent| sent.kind) {
+                        metrics::step_done(kind, &result);
+                        self.scheduler.complete(result.outputs);
+                        metrics::results_taken_in(kind, since.elapsed());
+                    }
+                }
+                Some(command) = self.inbox.recv() => self.obey(command),
+                () = &mut alarm => {
+                    alarm.as_mut().reset(Instant::now() + HEARTBEAT.min(self.step_timeout / 4));
+                    if was_idle {
+                        self.send_empty_step(&outbox);
+                    } else if since.elapsed() >= self.step_timeout {
+                        return Err(self.hang());
+                    }
+                }
+            }
+            while let Ok(command) = self.inbox.try_recv() {
                 self.obey(command);
             }
-            while in_flight.len() < STEPS_IN_FLIGHT
-                && let Some(step) = self.scheduler.schedule()
-            {
-                in_flight.push_back(StepKind::of(&step).inspect(|&kind| metrics::step_sent(kind, &step)));
-                // A broken stream shows among the results.
-                let _ = steps.send(step);
+            self.restore_residents().await;
+            if was_idle {
+                since = Instant::now();
             }
-            metrics::scheduler_state(&self.scheduler);
-            for (id, event) in self.scheduler.events() {
-                let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
-                if let Some(listener) = self.listeners.get(&id) {
-                    let _ = listener.events.send(event);
-                }
-                if is_last {
-                    self.listeners.remove(&id);
-                }
-            }
+            self.send_work(&outbox).await;
+            self.deliver();
         }
+    }
+
+    fn hang(&self) -> Fault {
+        let cause = format!("The shard hangs: a step took more than {:?}", self.step_timeout);
+        Problem::new(cause, "If steps are just that slow here, raise --step-timeout").into()
     }
 
     fn obey(&mut self, command: Command) {
         match command {
             Command::Add(id, job, listener) => {
+                self.unchecked.push(id);
                 self.listeners.insert(id, listener);
                 self.scheduler.add(id, *job);
             }
@@ -154,6 +227,81 @@ impl Loop {
             Command::Cancel(id) => {
                 self.listeners.remove(&id);
                 self.scheduler.cancel(id);
+            }
+        }
+    }
+
+    /// Takes no time unless there has been a restart.
+    async fn restore_residents(&mut self) {
+        for id in std::mem::take(&mut self.unchecked) {
+            for resident in self.listeners.get(&id).map(|listener| listener.residents.clone()).unwrap_or_default() {
+                if let Err(error) = resident.load().await {
+                    self.scheduler.fail(id, error.cause());
+                    break;
+                }
+            }
+        }
+    }
+
+    fn send_empty_step(&mut self, outbox: &Outbox) {
+        self.in_flight.push_back(Sent::default());
+        outbox.send(work::Kind::Step(Step::default()));
+    }
+
+    /// A step's masks need the tokens of all steps before it, and have to precede the next step: with two steps
+    /// in flight, both hold once it is the older.
+    async fn send_work(&mut self, outbox: &Outbox) {
+        loop {
+            if let Some(rows) = self.in_flight.front_mut().and_then(|sent| sent.unmasked.take()) {
+                outbox.send(work::Kind::Masks(self.masks(rows).await));
+            }
+            let began = Instant::now();
+            let Some(step) = (self.in_flight.len() < STEPS_IN_FLIGHT).then(|| self.scheduler.schedule()).flatten()
+            else {
+                return;
+            };
+            let sampling = step.rows.iter().filter(|row| row.sample).map(|row| (row.sequence, row.draft.clone()));
+            self.in_flight.push_back(Sent {
+                kind: StepKind::of(&step).inspect(|&kind| metrics::step_sent(kind, &step, began.elapsed())),
+                unmasked: step.awaits_masks.then(|| sampling.collect()),
+            });
+            outbox.send(work::Kind::Step(step));
+        }
+    }
+
+    async fn masks(&mut self, rows: Vec<(u64, Vec<u32>)>) -> Masks {
+        self.deliver();
+        let work = rows.into_iter().filter_map(|(run, draft)| {
+            let id = self.scheduler.request_of(run)?;
+            Some((id, run, self.listeners.get(&id)?.constraint.as_ref()?.masks(draft)))
+        });
+        let work: Vec<_> = work.collect();
+        let computed = tokio::task::spawn_blocking(|| {
+            work.into_iter().map(|(id, run, compute)| (id, run, compute())).collect::<Vec<_>>()
+        });
+        let mut masks = Masks::default();
+        // llguidance catches its own panics, so this fails only as the runtime shuts down.
+        for (id, run, allowed) in computed.await.unwrap_or_default() {
+            match allowed {
+                Ok(allowed) => drop(masks.sequences.insert(run, Mask { allowed })),
+                Err(cause) => self.scheduler.fail(id, cause),
+            }
+        }
+        masks
+    }
+
+    fn deliver(&mut self) {
+        metrics::scheduler_state(&self.scheduler);
+        for (id, event) in self.scheduler.events() {
+            let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
+            if let Some(listener) = self.listeners.get(&id) {
+                if let (Event::Token(token, _), Some(constraint)) = (&event, &listener.constraint) {
+                    constraint.push(token.id);
+                }
+                let _ = listener.events.send(event);
+            }
+            if is_last {
+                self.listeners.remove(&id);
             }
         }
     }

@@ -10,6 +10,12 @@ pub enum Error {
     Validation(#[from] Invalid),
     #[error("Template error: {0}")]
     Template(String),
+    #[error("Tool error: {0}")]
+    Tool(String),
+    #[error("`suffix` is not supported: put the model's own fill-in-the-middle tokens in the prompt")]
+    Suffix,
+    #[error("{0}")]
+    BatchSize(Invalid),
     #[error("Model is overloaded: {0} requests are open, the limit of --max-concurrent-requests")]
     Overloaded(usize),
     #[error("Request failed during generation: {0}")]
@@ -28,18 +34,38 @@ pub enum Invalid {
         "`inputs` tokens + `max_new_tokens` must be <= {limit}. Given: {input} `inputs` tokens and {new} `max_new_tokens`"
     )]
     TotalLength { limit: usize, input: usize, new: usize },
-    #[error("`inputs` holds the token {given}, but the model's vocabulary ends at {last}")]
-    Token { last: u32, given: u32 },
+    #[error("`{name}` holds the token {given}, but the model's vocabulary ends at {last}")]
+    Token { name: &'static str, last: u32, given: u32 },
     #[error("`{name}` must be {rule}. Given: {given}")]
     Parameter { name: &'static str, rule: String, given: String },
-    #[error("`{0}` is not supported")]
-    Unsupported(&'static str),
+    #[error("the grammar is invalid: {0}")]
+    Grammar(String),
     #[error("there is no adapter {given:?}. Known: {known}")]
     Adapter { given: String, known: String },
     #[error("{0}")]
     Refused(String),
     #[error("tokenizer error: {0}")]
     Tokenizer(String),
+}
+
+impl Error {
+    /// TGI's `error_type`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Validation(_) => "validation",
+            Self::Template(_) => "template_error",
+            Self::Tool(_) => "tool_error",
+            Self::Suffix => "suffix not supported",
+            Self::BatchSize(_) => "batch size exceeded",
+            Self::Overloaded(_) => "overloaded",
+            Self::Generation(_) => "generation",
+        }
+    }
+
+    /// To be told as a failure during generation.
+    pub fn cause(self) -> String {
+        if let Self::Generation(cause) = self { cause } else { self.to_string() }
+    }
 }
 
 /// A task of the request's panicked.
@@ -65,8 +91,7 @@ impl Invalid {
         Self::Parameter { name, rule: rule.into(), given: given.to_string() }
     }
 
-    /// Refuses the first parameter that is marked as asked for: to ignore it would be to answer another question.
-    pub fn refuse_any<const N: usize>(parameters: [(&'static str, bool); N]) -> Result<(), Self> {
-        parameters.into_iter().find(|(_, asked)| *asked).map_or(Ok(()), |(name, _)| Err(Self::Unsupported(name)))
+    pub fn together(one: &str, other: &str) -> Self {
+        Self::Refused(format!("{one} cannot be used with {other}"))
     }
 }

@@ -1,16 +1,17 @@
-//! One request's life: admission, validation, then its tokens as text, and at the end one log line.
+//! One request's life: admission, validation, and then its tokens as text.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tracing::{info, warn};
 
 use crate::adapters::User;
 use crate::engine::{Engine, Ticket};
-use crate::error::Error;
-use crate::intake::{Intake, Ready};
+use crate::error::{Error, Invalid};
+use crate::grammar::Constraint;
+use crate::intake::{Intake, Opening, Ready};
 use crate::metrics;
+use crate::outcome::{Outcome, Summary};
 use crate::proto::Token;
 use crate::request::{FinishReason, Request};
 use crate::scheduler::Event;
@@ -31,92 +32,32 @@ pub struct Piece {
     pub token_text: String,
     /// What to add to the answer: without special tokens, and without what may yet turn out to be a stop string.
     pub text: String,
+    /// On the first piece, if asked for: the prompt from its second token on, with logprobs.
+    pub scores: Vec<Token>,
     /// On the last piece.
     pub summary: Option<Summary>,
 }
 
-#[derive(Clone)]
-pub struct Summary {
-    pub reason: FinishReason,
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    pub generated_tokens: usize,
-    /// `None` if greedy.
-    pub seed: Option<u64>,
-    pub total: Duration,
-    pub validation: Duration,
-    pub queue: Duration,
-    pub inference: Duration,
+/// A generation that has ended.
+pub struct Answer {
+    pub opening: Arc<Opening>,
+    /// Never empty.
+    pub pieces: Vec<Piece>,
+    pub summary: Summary,
 }
 
-impl Summary {
-    /// Of requests that ran side by side: the slowest one's times, and everyone's tokens. There is at least one.
-    pub fn of_all(summaries: &[Self]) -> Self {
-        let slowest = summaries.iter().fold(&summaries[0], |a, b| if a.total >= b.total { a } else { b });
-        Self {
-            prompt_tokens: summaries.iter().map(|summary| summary.prompt_tokens).sum(),
-            generated_tokens: summaries.iter().map(|summary| summary.generated_tokens).sum(),
-            ..slowest.clone()
-        }
+impl Answer {
+    pub fn text(&self) -> String {
+        self.pieces.iter().map(|piece| piece.text.as_str()).collect()
     }
 
-    pub fn per_token(&self) -> Duration {
-        self.inference / self.generated_tokens.max(1) as u32
+    /// Puts the answers with the highest mean logprob first.
+    pub fn rank(answers: &mut [Self]) {
+        let mean = |answer: &Self| {
+            answer.pieces.iter().map(|piece| piece.token.logprob).sum::<f32>() / answer.pieces.len() as f32
+        };
+        answers.sort_by(|a, b| mean(b).total_cmp(&mean(a)));
     }
-}
-
-/// Writes a request's one log line and counts it, also when its future is dropped.
-struct Outcome {
-    route: &'static str,
-    received: Instant,
-    recorded: bool,
-}
-
-impl Outcome {
-    fn begin(route: &'static str) -> Self {
-        metrics::request_received();
-        Self { route, received: Instant::now(), recorded: false }
-    }
-
-    fn succeed(&mut self, summary: &Summary) {
-        self.recorded = true;
-        metrics::request_succeeded(summary);
-        info!(
-            route = self.route,
-            total_time = ?summary.total,
-            validation_time = ?summary.validation,
-            queue_time = ?summary.queue,
-            inference_time = ?summary.inference,
-            time_per_token = ?summary.per_token(),
-            seed = ?summary.seed,
-            prompt_tokens = summary.prompt_tokens,
-            cached_tokens = summary.cached_tokens,
-            generated_tokens = summary.generated_tokens,
-            "Success"
-        );
-    }
-
-    fn fail(&mut self, error: Error) -> Error {
-        self.recorded = true;
-        metrics::request_failed(Some(&error));
-        // Quoted and escaped: it may hold the user's text.
-        warn!(route = self.route, total_time = ?self.received.elapsed(), error = ?error.to_string(), "Failure");
-        error
-    }
-}
-
-impl Drop for Outcome {
-    fn drop(&mut self) {
-        if !self.recorded {
-            metrics::request_failed(None);
-            info!(route = self.route, total_time = ?self.received.elapsed(), "Cancelled");
-        }
-    }
-}
-
-/// Logs and counts a request that its dialect could not translate.
-pub fn refuse(route: &'static str, error: impl Into<Error>) -> Error {
-    Outcome::begin(route).fail(error.into())
 }
 
 impl Generator {
@@ -124,51 +65,74 @@ impl Generator {
         Self { engine, intake: Arc::new(intake), max_open, open: Arc::new(Semaphore::new(max_open)) }
     }
 
-    /// One of the places of `--max-concurrent-requests`.
-    pub fn place(&self) -> Result<OwnedSemaphorePermit, Error> {
-        self.open.clone().try_acquire_owned().map_err(|_| Error::Overloaded(self.max_open))
+    /// So many of the places of `--max-concurrent-requests`.
+    pub fn places(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
+        self.could_hold(count)?;
+        self.open.clone().try_acquire_many_owned(count as u32).map_err(|_| Error::Overloaded(self.max_open))
     }
 
-    pub async fn start(&self, route: &'static str, request: Request) -> Result<Generation, Error> {
-        let mut outcome = Outcome::begin(route);
-        let place = self.place().map_err(|error| outcome.fail(error))?;
-        let accepted = self.intake.accept(request).await.map_err(|error| outcome.fail(error))?;
-        metrics::request_accepted(&accepted.job);
+    /// To call it overload would have the client try again forever.
+    pub fn could_hold(&self, answers: usize) -> Result<(), Invalid> {
+        let limit = crate::limits::Limit { most: self.max_open, flag: "--max-concurrent-requests" };
+        limit.check("the number of answers", answers)
+    }
+
+    /// Starts `count` answers to one prompt, with consecutive seeds.
+    pub async fn start(&self, route: &'static str, request: Request, count: usize) -> Result<Vec<Generation>, Error> {
+        let mut first = Outcome::begin(route);
+        let mut places = self.places(count).map_err(|error| first.fail(error))?;
+        let (adapter_name, keep_special) = (request.parameters.adapter.clone(), request.parameters.keep_special);
+        let accepted = self.intake.accept(request).await.map_err(|error| first.fail(error))?;
         let queued = Instant::now();
-        let Ready { job, stops, pins, adapter } =
-            self.intake.load(accepted).await.map_err(|error| outcome.fail(error))?;
-        Ok(Generation {
-            detokenizer: Detokenizer::new(self.intake.text.clone(), &job.prompt),
-            text: self.intake.text.clone(),
-            stops,
-            prompt_tokens: job.prompt.len(),
-            generated_tokens: 0,
-            seed: (job.sampling.temperature > 0.0).then_some(job.sampling.seed),
-            eos_ids: job.eos_ids.clone(),
-            queued,
-            admitted: None,
-            ticket: self.engine.submit(job, pins),
-            permit: Some((place, adapter)),
-            outcome,
-        })
+        let Ready { job, rules, residents, adapter } =
+            self.intake.load(accepted).await.map_err(|error| first.fail(error))?;
+        let siblings: Vec<_> = (1..count).map(|_| first.sibling()).collect();
+        let (text, adapter) = (&self.intake.text, adapter.map(Arc::new));
+        let begin = |(index, outcome): (u64, Outcome)| {
+            metrics::request_accepted(&job, self.intake.adapters.label(adapter_name.as_deref()));
+            let mut job = job.clone();
+            job.sampling.seed = job.sampling.seed.wrapping_add(index);
+            let constraint = rules.grammar.clone().map(|matcher| Constraint::new(matcher, rules.grammar_begins_after));
+            Generation {
+                detokenizer: Detokenizer::new(text.clone(), &job.prompt),
+                text: text.clone(),
+                opening: rules.opening.clone(),
+                stops: rules.stops.clone(),
+                min_tokens: job.sampling.min_tokens as usize,
+                keep_special,
+                generated_tokens: 0,
+                seed: (job.sampling.temperature > 0.0).then_some(job.sampling.seed),
+                eos_ids: job.eos_ids.clone(),
+                queued,
+                admitted: None,
+                last_token: None,
+                ticket: self.engine.submit(job, residents.clone(), constraint),
+                permit: places.split(1).map(|place| (place, adapter.clone())),
+                outcome,
+            }
+        };
+        Ok((0..).zip([first].into_iter().chain(siblings)).map(begin).collect())
     }
 }
 
 /// A request in progress. Dropping it cancels the request.
 pub struct Generation {
+    pub opening: Arc<Opening>,
     ticket: Ticket,
     text: Arc<Text>,
     detokenizer: Detokenizer,
     stops: StopMatcher,
-    prompt_tokens: usize,
+    min_tokens: usize,
+    keep_special: bool,
     generated_tokens: usize,
     seed: Option<u64>,
     eos_ids: Vec<u32>,
     queued: Instant,
     /// When first admitted, and with how many tokens from the prefix cache.
     admitted: Option<(Instant, usize)>,
+    last_token: Option<Instant>,
     /// Held until the last piece.
-    permit: Option<(OwnedSemaphorePermit, Option<User>)>,
+    permit: Option<(OwnedSemaphorePermit, Option<Arc<User>>)>,
     outcome: Outcome,
 }
 
@@ -176,9 +140,11 @@ impl Generation {
     /// The next piece; `None` after the last, or after an error.
     pub async fn next(&mut self) -> Option<Result<Piece, Error>> {
         self.permit.as_ref()?;
+        let mut scores = Vec::new();
         let failure = loop {
             match self.ticket.next().await {
-                Some(Event::Token(token, finish)) => return Some(Ok(self.piece(token, finish))),
+                Some(Event::Token(token, finish)) => return Some(Ok(self.piece(token, finish, scores))),
+                Some(Event::Scored(prompt)) => scores = prompt,
                 Some(Event::Admitted { cached_tokens }) => {
                     self.admitted.get_or_insert((Instant::now(), cached_tokens));
                 }
@@ -191,29 +157,34 @@ impl Generation {
         Some(Err(self.outcome.fail(Error::Generation(failure))))
     }
 
-    /// All pieces, and their summary.
-    pub async fn finish(mut self) -> Result<(Vec<Piece>, Summary), Error> {
+    pub async fn finish(mut self) -> Result<Answer, Error> {
         let mut pieces = Vec::new();
         while let Some(piece) = self.next().await.transpose()? {
             let summary = piece.summary.clone();
             pieces.push(piece);
             if let Some(summary) = summary {
-                return Ok((pieces, summary));
+                return Ok(Answer { opening: self.opening.clone(), pieces, summary });
             }
         }
         Err(Error::Generation("the answer has already been read".into()))
     }
 
-    fn piece(&mut self, token: Token, finish: Option<FinishReason>) -> Piece {
+    fn piece(&mut self, token: Token, finish: Option<FinishReason>, scores: Vec<Token>) -> Piece {
+        let now = Instant::now();
+        match self.last_token.replace(now) {
+            Some(before) => metrics::next_token(now - before),
+            None => metrics::first_token(now - self.outcome.received),
+        }
         self.generated_tokens += 1;
-        let special = self.text.is_special(token.id) || self.eos_ids.contains(&token.id);
+        let special = self.eos_ids.contains(&token.id) || (self.text.is_special(token.id) && !self.keep_special);
         let mut decoded = if special { String::new() } else { self.detokenizer.push(token.id) };
         if finish.is_some() {
             decoded += &self.detokenizer.flush();
         }
-        let (mut text, mut stopped) = self.stops.push(&decoded);
+        let may_stop = self.generated_tokens > self.min_tokens;
+        let (mut text, mut stopped) = if may_stop { self.stops.push(&decoded) } else { (decoded.clone(), false) };
         let token_text = if special { self.text.spell(token.id) } else { decoded };
-        stopped |= special && self.stops.is_stop(&token_text);
+        stopped |= special && may_stop && self.stops.is_stop(&token_text);
         if stopped {
             self.ticket.cancel();
         }
@@ -225,7 +196,7 @@ impl Generation {
         if reason.is_some() {
             text += &self.stops.flush();
         }
-        Piece { token, special, token_text, text, summary: reason.map(|reason| self.conclude(reason)) }
+        Piece { token, special, token_text, text, scores, summary: reason.map(|reason| self.conclude(reason)) }
     }
 
     fn conclude(&mut self, reason: FinishReason) -> Summary {
@@ -233,7 +204,7 @@ impl Generation {
         let (now, (admitted, cached_tokens)) = (Instant::now(), self.admitted.unwrap_or((self.queued, 0)));
         let summary = Summary {
             reason,
-            prompt_tokens: self.prompt_tokens,
+            prompt_tokens: self.opening.tokens.len(),
             cached_tokens,
             generated_tokens: self.generated_tokens,
             seed: self.seed,

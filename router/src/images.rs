@@ -9,11 +9,11 @@ use tokio::sync::Semaphore;
 
 use crate::adapters::Lease;
 use crate::error::{Error, Invalid};
-use crate::metrics;
-use crate::proto::{self, EncodeImageRequest, FetchImageRequest, Span, Vision};
+use crate::proto::{self, FetchImageRequest, Span, Vision};
 use crate::request::{Digest, JobImage};
-use crate::residency::{Pin, Residency};
-use crate::shard::{Client, limited};
+use crate::residency::Residency;
+use crate::resident::{Content, Resident};
+use crate::shard::limited;
 
 /// Calls to the shard at once. A fetch mostly waits; a decoded photo takes hundreds of megabytes.
 const FETCHES: usize = 32;
@@ -35,7 +35,6 @@ pub struct Image {
 }
 
 pub struct Images {
-    client: Client,
     residency: Arc<Residency>,
     limits: ImageLimits,
     fetches: Arc<Semaphore>,
@@ -43,14 +42,8 @@ pub struct Images {
 }
 
 impl Images {
-    pub fn new(client: Client, residency: Arc<Residency>, limits: ImageLimits) -> Self {
-        Self {
-            client,
-            residency,
-            limits,
-            fetches: Semaphore::new(FETCHES).into(),
-            decodes: Semaphore::new(DECODES).into(),
-        }
+    pub fn new(residency: Arc<Residency>, limits: ImageLimits) -> Self {
+        Self { residency, limits, fetches: Semaphore::new(FETCHES).into(), decodes: Semaphore::new(DECODES).into() }
     }
 
     pub async fn read(&self, urls: Vec<String>) -> Result<Vec<Image>, Error> {
@@ -62,23 +55,18 @@ impl Images {
     }
 
     /// Has the shard encode those that it does not hold yet.
-    pub async fn encode(&self, images: Vec<Image>, adapter: Option<&Lease>) -> Result<Vec<Arc<Pin>>, Error> {
+    pub async fn encode(&self, images: Vec<Image>, adapter: Option<&Lease>) -> Result<Vec<Arc<Resident>>, Error> {
         let adapter = adapter.filter(|adapter| adapter.changes_images);
         let salt = adapter.map_or([0; 32], |adapter| adapter.digest);
         let key = |image: &Image| (blake3::keyed_hash(&salt, &image.digest).into(), image.info.bytes);
         let pins = self.residency.pin(&images.iter().map(key).collect::<Vec<_>>()).await;
-        for (image, pin) in images.into_iter().zip(&pins) {
-            let (id, mut client, adapter) = (pin.id, self.client.clone(), adapter.map(|adapter| adapter.pin.clone()));
-            pin.ensure(async move {
-                metrics::image_encoded();
-                let request =
-                    EncodeImageRequest { id, image: Some(image.source), adapter: adapter.as_ref().map(|pin| pin.id) };
-                Invalid::if_problem(client.encode_image(request).await?.into_inner().problem)?;
-                Ok(image.digest)
-            })
-            .await?;
+        let content = |image: Image| Content::Image(image.source, adapter.map(|adapter| adapter.resident.clone()));
+        let residents: Vec<_> =
+            images.into_iter().zip(pins).map(|(image, pin)| Resident::new(pin, content(image))).collect();
+        for resident in &residents {
+            resident.load().await?;
         }
-        Ok(pins)
+        Ok(residents)
     }
 
     async fn read_one(&self, url: String) -> Result<Image, Error> {
@@ -87,9 +75,12 @@ impl Images {
             (Vec::new(), Some(url))
         } else {
             let request = FetchImageRequest { url, allow_private, max_bytes: max_bytes as u64 };
-            let mut client = self.client.clone();
-            let fetched =
-                limited(&self.fetches, async move { Ok(client.fetch_image(request).await?.into_inner()) }).await?;
+            let link = self.residency.link.clone();
+            let fetch = async move {
+                let request = &request;
+                link.call(|ranks| async move { ranks.first().fetch_image(request.clone()).await }).await
+            };
+            let fetched = limited(&self.fetches, fetch).await?.into_inner();
             Invalid::if_problem(fetched.problem)?;
             (fetched.data, None)
         };
@@ -103,10 +94,13 @@ impl Images {
             let rule = format!("at most {max_bytes} bytes (--max-image-bytes)");
             return Err(Invalid::parameter("image", rule, data.len()).into());
         }
-        let source = proto::Image { data, digest: digest.into(), max_pixels };
-        let (mut client, request) = (self.client.clone(), source.clone());
-        let mut info =
-            limited(&self.decodes, async move { Ok(client.inspect_image(request).await?.into_inner()) }).await?;
+        let (source, link) = (proto::Image { data, digest: digest.into(), max_pixels }, self.residency.link.clone());
+        let inspect = async move {
+            let image = &source;
+            let info = link.call(|ranks| async move { ranks.first().inspect_image(image.clone()).await }).await?;
+            Ok((source, info.into_inner()))
+        };
+        let (source, mut info) = limited(&self.decodes, inspect).await?;
         Invalid::if_problem(info.problem.take())?;
         Ok(Image { source, digest, info })
     }

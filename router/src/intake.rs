@@ -2,31 +2,54 @@
 
 use std::sync::Arc;
 
+use llguidance::Matcher;
 use tokio::sync::Semaphore;
 
 use crate::adapters::{Adapters, Claim, User};
 use crate::error::Error;
+use crate::grammar::Grammars;
 use crate::images::{self, Image, Images};
 use crate::prompt::{self, Composed};
 use crate::proto::Vision;
 use crate::request::{Job, Prompt, Request};
-use crate::residency::Pin;
-use crate::text::{StopMatcher, Text};
-use crate::validation::{self, Limits};
+use crate::resident::Resident;
+use crate::text::{StopMatcher, Text, reasoning};
+use crate::validation::Validator;
 
 pub struct Intake {
     pub text: Arc<Text>,
-    pub limits: Limits,
+    pub validator: Validator,
     pub vision: Option<Vision>,
     pub adapters: Adapters,
     pub images: Images,
+    pub grammars: Grammars,
+    /// Whether `![](URL)` in a text is an image.
+    pub markdown_images: bool,
+    pub prefix_caching: bool,
     pub workers: Arc<Semaphore>,
+}
+
+/// A prompt as the model reads it.
+pub struct Opening {
+    pub tokens: Vec<u32>,
+    /// Empty if it was given as tokens.
+    pub text: String,
+    /// Whether the answer starts inside the model's reasoning.
+    pub reasoning: bool,
+}
+
+/// What decides an answer's text, beside its job.
+pub struct Rules {
+    pub opening: Arc<Opening>,
+    pub stops: StopMatcher,
+    pub grammar: Option<Matcher>,
+    pub grammar_begins_after: Option<u32>,
 }
 
 /// A valid request, whose adapter and images may not be loaded yet.
 pub struct Accepted {
-    pub job: Job,
-    pub stops: StopMatcher,
+    job: Job,
+    rules: Rules,
     adapter: Option<Claim>,
     images: Vec<Image>,
 }
@@ -34,16 +57,16 @@ pub struct Accepted {
 /// A job, with what must stay loaded while it runs.
 pub struct Ready {
     pub job: Job,
-    pub stops: StopMatcher,
-    pub pins: Vec<Arc<Pin>>,
+    pub rules: Rules,
+    pub residents: Vec<Arc<Resident>>,
     pub adapter: Option<User>,
 }
 
 impl Intake {
     pub async fn accept(self: &Arc<Self>, Request { prompt, parameters }: Request) -> Result<Accepted, Error> {
-        let valid = validation::check(&parameters, &self.limits)?;
+        let valid = self.validator.check(&parameters)?;
         let adapter = parameters.adapter.as_deref().map(|name| self.adapters.claim(name)).transpose()?;
-        let is_chat = matches!(prompt, Prompt::Chat(_));
+        let (is_chat, special) = (matches!(prompt, Prompt::Chat(_)), prompt.needs_special_tokens());
         let (given, text, images) = match prompt {
             Prompt::Tokens(tokens) => (tokens, String::new(), Vec::new()),
             prompt => {
@@ -51,29 +74,44 @@ impl Intake {
                 (Vec::new(), text, images)
             }
         };
-        self.on_worker(move |Self { text: tokenizer, limits, vision, .. }| {
-            // A template writes the special tokens itself.
-            let encode = || tokenizer.encode(&text, !is_chat, valid.truncate, limits.max_input_tokens);
+        self.on_worker(move |Self { text: tokenizer, validator, vision, grammars, .. }| {
+            let encode = || tokenizer.encode(&text, special, valid.truncate, validator.max_input_tokens);
             let tokens = if text.is_empty() { given } else { encode()? };
-            let ends = tokenizer.eos_ids.iter().copied().chain(tokenizer.end_of_turn_id.filter(|_| is_chat));
-            let mut job = validation::job(valid, tokens, ends.filter(|_| !parameters.ignore_eos).collect(), limits)?;
+            // A grammar's mask lets any of the model's ends come.
+            let ends = tokenizer.ends(is_chat || parameters.grammar.is_some()).filter(|_| !parameters.ignore_eos);
+            let mut job = validator.job(valid, tokens, ends)?;
             if let Some(vision) = vision.as_ref().filter(|_| !images.is_empty()) {
                 job.images = images::place(&job.prompt, &images, vision)?;
                 job.indivisible_images = vision.indivisible_tokens > 0;
             }
-            Ok(Accepted { job, stops: StopMatcher::new(parameters.stop, parameters.keep_stop), adapter, images })
+            let compile = |grammar| grammars.compile(grammar, tokenizer, &validator.limits);
+            let grammar = parameters.grammar.as_ref().map(compile).transpose()?;
+            // Reasoning that the template has opened comes before the grammar, if one token marks its end.
+            let opened = is_chat && text.trim_end().ends_with(reasoning::OPEN);
+            let grammar_begins_after = tokenizer.id_of(reasoning::CLOSE).filter(|_| opened);
+            let reasoning = opened && (grammar.is_none() || grammar_begins_after.is_some());
+            let rules = Rules {
+                opening: Arc::new(Opening { tokens: job.prompt.clone(), text, reasoning }),
+                stops: StopMatcher::new(parameters.stop, parameters.keep_stop),
+                grammar,
+                grammar_begins_after,
+            };
+            Ok(Accepted { job, rules, adapter, images })
         })
         .await
     }
 
     /// The text that is tokenized: templated, and with each image as its tokens.
     pub async fn spell_out(self: &Arc<Self>, prompt: Prompt) -> Result<(String, Vec<Image>), Error> {
-        let composed = self.on_worker(move |Self { text, vision, .. }| match prompt {
-            Prompt::Text(inputs) => Ok(prompt::from_text(&inputs, vision.as_ref())?),
-            Prompt::Chat(chat) => prompt::from_chat(&chat, &text.template, vision.as_ref()),
-            Prompt::Tokens(_) => Ok(Composed::default()),
-        });
-        let Composed { text, image_urls } = composed.await?;
+        let Composed { text, image_urls } = match prompt {
+            Prompt::Text(text) if !self.markdown_images => return Ok((text, Vec::new())),
+            prompt => {
+                let compose = |Self { text, vision, markdown_images, .. }: &Self| {
+                    prompt::compose(prompt, text, vision.as_ref(), *markdown_images)
+                };
+                self.on_worker(compose).await?
+            }
+        };
         let Some(vision) = self.vision.as_ref().filter(|_| !image_urls.is_empty()) else {
             return Ok((text, Vec::new()));
         };
@@ -83,22 +121,27 @@ impl Intake {
 
     /// May wait for memory.
     pub async fn load(&self, accepted: Accepted) -> Result<Ready, Error> {
-        let Accepted { mut job, stops, adapter, images } = accepted;
+        let Accepted { mut job, rules, adapter, images } = accepted;
         let adapter = match adapter {
             Some(claim) => Some(self.adapters.load(claim).await?),
             None => None,
         };
-        let mut pins =
+        let mut residents =
             if images.is_empty() { Vec::new() } else { self.images.encode(images, adapter.as_ref()).await? };
-        (job.adapter, job.salt) = adapter.as_ref().map_or((None, job.salt), |lease| (Some(lease.pin.id), lease.digest));
-        for (image, pin) in job.images.iter_mut().zip(&pins) {
-            image.id = pin.id;
+        if let Some(lease) = &adapter {
+            (job.adapter, job.salt) = (Some(lease.resident.pin.id), lease.digest);
+        }
+        for (image, resident) in job.images.iter_mut().zip(&residents) {
+            image.id = resident.pin.id;
             if self.vision.as_ref().is_some_and(|vision| vision.seen_by_all) {
                 job.salt = blake3::keyed_hash(&job.salt, &image.digest).into();
             }
         }
-        pins.extend(adapter.as_ref().map(|lease| lease.pin.clone()));
-        Ok(Ready { job, stops, pins, adapter: adapter.map(|lease| lease.user) })
+        if !self.prefix_caching {
+            job.salt = rand::random();
+        }
+        residents.extend(adapter.as_ref().map(|lease| lease.resident.clone()));
+        Ok(Ready { job, rules, residents, adapter: adapter.map(|lease| lease.user) })
     }
 
     /// Runs text work, which can take seconds, away from the threads that stream.

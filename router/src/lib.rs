@@ -4,24 +4,34 @@
 
 mod adapters;
 pub mod budget;
+mod conversation;
 mod engine;
 mod error;
 mod generation;
+mod grammar;
 mod http;
 mod images;
 mod intake;
+pub mod limits;
 mod metrics;
+mod outcome;
 mod prompt;
 mod request;
 mod residency;
+mod resident;
 mod scheduler;
 mod server;
 pub mod shard;
 mod text;
+pub mod traces;
 mod validation;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use http::Listener;
 pub use images::ImageLimits;
-pub use server::{Checked, Server, Settings, StartError, check};
+pub use server::{Checked, Server, Settings, check};
+pub use shard::Fault;
 
 #[allow(clippy::all)]
 pub mod proto {
@@ -55,4 +65,9 @@ pub fn size(bytes: u64) -> String {
         mebibytes if mebibytes < 1024.0 => format!("{mebibytes:.1} MiB"),
         mebibytes => format!("{:.1} GiB", mebibytes / 1024.0),
     }
+}
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
+use crate::conversation;
 use crate::error::{Error, Invalid};
 use crate::proto::Vision;
-use crate::request::Conversation;
-use crate::text::ChatTemplate;
+use crate::request::{Conversation, Prompt};
+use crate::text::{ChatTemplate, Text};
 
 #[derive(Debug, PartialEq)]
 enum Part<'a> {
@@ -14,22 +15,39 @@ enum Part<'a> {
 }
 
 /// With the model's markup in the place of each image.
-#[derive(Default)]
 pub struct Composed {
     pub text: String,
     pub image_urls: Vec<String>,
 }
 
-pub fn from_text(inputs: &str, vision: Option<&Vision>) -> Result<Composed, Invalid> {
-    let (parts, mut image_urls) = (split(inputs, vision), Vec::new());
-    take_images(&parts, vision, &mut image_urls)?;
-    Ok(Composed { text: join(&parts, vision), image_urls })
+pub fn compose(prompt: Prompt, text: &Text, vision: Option<&Vision>, markdown: bool) -> Result<Composed, Error> {
+    let mut image_urls = Vec::new();
+    let text = match prompt {
+        Prompt::Text(inputs) => {
+            let parts = split(&inputs, markdown);
+            take_images(&parts, vision, &mut image_urls)?;
+            join(&parts, vision)
+        }
+        Prompt::Tokens(tokens) => text.decode(&tokens),
+        Prompt::Chat(chat) => return from_chat(chat, &text.template, vision, markdown),
+        Prompt::Marked(prompt, urls) => {
+            take_images(&urls.iter().map(|url| Part::Image(url)).collect::<Vec<_>>(), vision, &mut image_urls)?;
+            compose(*prompt, text, None, false)?.text
+        }
+    };
+    Ok(Composed { text, image_urls })
 }
 
-pub fn from_chat(chat: &Conversation, template: &ChatTemplate, vision: Option<&Vision>) -> Result<Composed, Error> {
+fn from_chat(
+    mut chat: Conversation,
+    template: &ChatTemplate,
+    vision: Option<&Vision>,
+    markdown: bool,
+) -> Result<Composed, Error> {
+    conversation::fit(&mut chat, template);
     let (mut messages, mut image_urls) = (Vec::new(), Vec::new());
     for message in &chat.messages {
-        let parts = parts_of(&message["content"], vision)?;
+        let parts = parts_of(&message["content"], markdown)?;
         let has_images = take_images(&parts, vision, &mut image_urls)?;
         let as_part = |part: &Part| match part {
             Part::Text(text) => json!({"type": "text", "text": text}),
@@ -45,16 +63,16 @@ pub fn from_chat(chat: &Conversation, template: &ChatTemplate, vision: Option<&V
             message.iter().map(|(key, value)| (key.clone(), if key == "content" { &content } else { value }.clone()));
         messages.push(fields.collect());
     }
-    Ok(Composed { text: template.render(messages, &chat.variables)?, image_urls })
+    Ok(Composed { text: template.render(messages, &chat)?, image_urls })
 }
 
-fn parts_of<'a>(content: &'a Value, vision: Option<&Vision>) -> Result<Vec<Part<'a>>, Invalid> {
-    let Some(given) = content.as_array() else { return Ok(split(content.as_str().unwrap_or_default(), vision)) };
+fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, Invalid> {
+    let Some(given) = content.as_array() else { return Ok(split(content.as_str().unwrap_or_default(), markdown)) };
     let mut parts = Vec::new();
     for part in given {
         let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
         match (part["type"].as_str(), part["text"].as_str(), url) {
-            (Some("text"), Some(text), _) => parts.extend(split(text, vision)),
+            (Some("text"), Some(text), _) => parts.extend(split(text, markdown)),
             (Some("image_url"), _, Some(url)) => parts.push(Part::Image(url)),
             _ => return Err(Invalid::parameter("messages[].content[]", "a `text` or an `image_url` part", "another")),
         }
@@ -62,10 +80,10 @@ fn parts_of<'a>(content: &'a Value, vision: Option<&Vision>) -> Result<Vec<Part<
     Ok(parts)
 }
 
-/// At each `![](URL)` whose URL is http, https or data. A model of text alone reads that as text.
-fn split<'a>(text: &'a str, vision: Option<&Vision>) -> Vec<Part<'a>> {
+/// At each `![](URL)` whose URL is http, https or data, if `markdown` is read at all.
+fn split(text: &str, markdown: bool) -> Vec<Part<'_>> {
     let (mut parts, mut taken) = (Vec::new(), 0);
-    for (start, opening) in text.match_indices("![](").filter(|_| vision.is_some()) {
+    for (start, opening) in text.match_indices("![](").filter(|_| markdown) {
         let rest = &text[start + opening.len()..];
         if start >= taken && ["http://", "https://", "data:"].iter().any(|scheme| rest.starts_with(scheme)) {
             let Some((url, after)) = rest.split_once(')') else { break };
@@ -100,15 +118,15 @@ mod tests {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
     use super::Part::{Image, Text};
-    use super::*;
+    use super::split;
 
     #[test]
     fn only_an_image_with_a_known_scheme_and_an_end_is_taken_out() {
-        let (text, vision) = ("a![](http://x/![](data:y))![](b.png)![](data:z)![](https://open", Vision::default());
+        let text = "a![](http://x/![](data:y))![](b.png)![](data:z)![](https://open";
         let expected =
             [Text("a"), Image("http://x/![](data:y"), Text(")![](b.png)"), Image("data:z"), Text("![](https://open")];
-        assert_eq!(split(text, Some(&vision)), expected);
-        assert_eq!(split(text, None), [Text(text)]);
+        assert_eq!(split(text, true), expected);
+        assert_eq!(split(text, false), [Text(text)]);
     }
 
     #[test]
@@ -116,7 +134,7 @@ mod tests {
         let (mut random, pieces) = (StdRng::seed_from_u64(0), ["![](", "data:", "http://", ")", "!", "é", "("]);
         for _ in 0..3000 {
             let text: String = (0..12).map(|_| pieces[random.random_range(0..pieces.len())]).collect();
-            let spelled = split(&text, Some(&Vision::default())).into_iter().map(|part| match part {
+            let spelled = split(&text, true).into_iter().map(|part| match part {
                 Text(text) => text.to_owned(),
                 Image(url) => format!("![]({url})"),
             });

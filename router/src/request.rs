@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::grammar::Grammar;
 use crate::proto::{Sampling, Span};
 
 /// A cryptographic hash, since users choose what is hashed.
@@ -11,13 +12,25 @@ pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
     Chat(Conversation),
+    /// A text or tokens that hold the model's own placeholder for each of these images.
+    Marked(Box<Prompt>, Vec<String>),
 }
 
 impl Prompt {
+    /// A template writes them itself, and tokens have theirs.
+    pub fn needs_special_tokens(&self) -> bool {
+        match self {
+            Self::Text(_) => true,
+            Self::Tokens(_) | Self::Chat(_) => false,
+            Self::Marked(prompt, _) => prompt.needs_special_tokens(),
+        }
+    }
+
     pub fn characters(&self) -> usize {
         match self {
             Self::Text(text) => text.chars().count(),
             Self::Tokens(_) => 0,
+            Self::Marked(prompt, _) => prompt.characters(),
             Self::Chat(chat) => {
                 chat.messages.iter().filter_map(|message| message["content"].as_str()).flat_map(str::chars).count()
             }
@@ -28,6 +41,11 @@ impl Prompt {
 pub struct Conversation {
     /// Each has a `role`, and a `content` that is text or a list of parts.
     pub messages: Vec<Map<String, Value>>,
+    /// In OpenAI's form.
+    pub tools: Vec<Value>,
+    pub tool_prompt: Option<String>,
+    /// Whether the last message is continued rather than answered.
+    pub continued: bool,
     /// More variables for the template.
     pub variables: Map<String, Value>,
 }
@@ -40,19 +58,28 @@ pub struct Parameters {
     pub temperature: Option<f64>,
     pub top_k: Option<i64>,
     pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
     pub typical_p: Option<f64>,
+    pub logit_bias: Vec<(u32, f64)>,
+    pub watermark: bool,
+    pub grammar: Option<Grammar>,
     pub repetition_penalty: Option<f64>,
     pub frequency_penalty: Option<f64>,
     pub presence_penalty: Option<f64>,
     pub seed: Option<u64>,
     pub max_new_tokens: Option<i64>,
+    pub min_tokens: Option<i64>,
     pub truncate: Option<i64>,
     pub top_n_tokens: Option<i64>,
+    pub score_prompt: bool,
     pub adapter: Option<String>,
     pub ignore_eos: bool,
+    pub stop_token_ids: Vec<u32>,
     pub stop: Vec<String>,
     /// Whether the text ends with the stop string, or before it.
     pub keep_stop: bool,
+    /// Whether special tokens are part of the text.
+    pub keep_special: bool,
 }
 
 pub struct Request {
@@ -68,6 +95,10 @@ pub struct Job {
     /// Tokens that end it.
     pub eos_ids: Vec<u32>,
     pub sampling: Sampling,
+    /// Whether its prompt's logprobs are wanted.
+    pub scores_prompt: bool,
+    /// Whether it samples only once a grammar's mask has come.
+    pub constrained: bool,
     /// The shard's id for it.
     pub adapter: Option<u64>,
     /// Of all that every token's keys depend on, beside the tokens: the adapter, and images that all tokens see.

@@ -3,15 +3,15 @@
 //! A request pins what it needs. What nobody pins stays until its memory is wanted, least recently used first.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Notify, OnceCell, Semaphore};
+use tokio::sync::{Notify, Semaphore};
 
 use crate::engine::Engine;
-use crate::error::Error;
+use crate::lock;
 use crate::request::Digest;
-use crate::shard;
+use crate::shard::Link;
 
 /// For so long, a request that waits for memory is passed by those that need only what is in use anyway.
 const MAY_PASS_FOR: Duration = Duration::from_secs(30);
@@ -21,8 +21,25 @@ struct Entry {
     bytes: u64,
     pins: usize,
     last_used: u64,
-    /// The digest that loading gave.
-    loaded: Arc<OnceCell<Digest>>,
+    slot: Arc<Slot>,
+}
+
+/// Whether the shards have an entry. They lose all of them in a restart.
+#[derive(Default)]
+pub struct Slot {
+    /// The shards' epoch, and the digest that loading gave.
+    loaded: Mutex<Option<(u64, Digest)>>,
+    pub loading: tokio::sync::Mutex<()>,
+}
+
+impl Slot {
+    pub fn digest(&self, epoch: u64) -> Option<Digest> {
+        lock(&self.loaded).filter(|(loaded_in, _)| *loaded_in == epoch).map(|(_, digest)| digest)
+    }
+
+    pub fn fill(&self, epoch: u64, digest: Digest) -> Digest {
+        lock(&self.loaded).insert((epoch, digest)).1
+    }
 }
 
 #[derive(Default)]
@@ -34,31 +51,32 @@ struct State {
 
 pub struct Residency {
     engine: Arc<Engine>,
+    pub link: Link,
     budget: u64,
     state: Mutex<State>,
     /// Requests pin in order of arrival, so that one which has to wait for memory is not passed forever.
     turn: tokio::sync::Mutex<()>,
     unpinned: Notify,
-    loaders: Arc<Semaphore>,
+    pub loaders: Arc<Semaphore>,
 }
 
 /// Keeps an entry from being dropped.
 pub struct Pin {
-    residency: Arc<Residency>,
+    pub residency: Arc<Residency>,
     key: Digest,
     /// What the shard knows it by.
     pub id: u64,
-    loaded: Arc<OnceCell<Digest>>,
+    pub slot: Arc<Slot>,
 }
 
 impl Residency {
-    pub fn new(engine: Arc<Engine>, budget: u64, loaders: usize) -> Arc<Self> {
+    pub fn new(engine: Arc<Engine>, link: Link, budget: u64, loaders: usize) -> Arc<Self> {
         let (state, turn, unpinned) = Default::default();
-        Arc::new(Self { engine, budget, state, turn, unpinned, loaders: Arc::new(Semaphore::new(loaders)) })
+        Arc::new(Self { engine, link, budget, state, turn, unpinned, loaders: Arc::new(Semaphore::new(loaders)) })
     }
 
     /// All at once, so that two requests never hold a part each. What exceeds the whole budget waits to be alone.
-    pub async fn pin(self: &Arc<Self>, wanted: &[(Digest, u64)]) -> Vec<Arc<Pin>> {
+    pub async fn pin(self: &Arc<Self>, wanted: &[(Digest, u64)]) -> Vec<Pin> {
         if let Some(pins) = self.try_pin(wanted, false) {
             return pins;
         }
@@ -81,7 +99,7 @@ impl Residency {
         }
     }
 
-    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)], has_turn: bool) -> Option<Vec<Arc<Pin>>> {
+    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)], has_turn: bool) -> Option<Vec<Pin>> {
         let mut state = self.state();
         let State { entries, clock, turn_since } = &mut *state;
         let all_pinned = wanted.iter().all(|(key, _)| entries.get(key).is_some_and(|entry| entry.pins > 0));
@@ -111,30 +129,16 @@ impl Residency {
 
         *clock += 1;
         let pin = |&(key, bytes): &(Digest, u64)| {
-            let fresh = || Entry { id: self.engine.new_id(), bytes, pins: 0, last_used: 0, loaded: Arc::default() };
+            let fresh = || Entry { id: self.engine.new_id(), bytes, pins: 0, last_used: 0, slot: Arc::default() };
             let entry = entries.entry(key).or_insert_with(fresh);
             (entry.pins, entry.last_used) = (entry.pins + 1, *clock);
-            Arc::new(Pin { residency: self.clone(), key, id: entry.id, loaded: entry.loaded.clone() })
+            Pin { residency: self.clone(), key, id: entry.id, slot: entry.slot.clone() }
         };
         Some(wanted.iter().map(pin).collect())
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Pin {
-    /// Runs `load` unless the entry is loaded. Once begun it runs to its end, pinned, even if the request leaves.
-    pub async fn ensure<F>(self: &Arc<Self>, load: F) -> Result<Digest, Error>
-    where
-        F: Future<Output = Result<Digest, Error>> + Send + 'static,
-    {
-        if let Some(digest) = self.loaded.get() {
-            return Ok(*digest);
-        }
-        let pin = self.clone();
-        shard::limited(&self.residency.loaders, async move { pin.loaded.get_or_try_init(|| load).await.copied() }).await
+        lock(&self.state)
     }
 }
 

@@ -1,30 +1,167 @@
-//! The gRPC connection to a shard.
+//! The gRPC connections to the shards, which come and go with each restart.
 
-use std::path::PathBuf;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use hyper_util::rt::TokioIo;
-use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tonic::transport::{Channel, Endpoint};
+use tonic::{Response, Status};
 
+use crate::Problem;
 use crate::error::Error;
 use crate::proto::shard_client::ShardClient;
 
 pub type Client = ShardClient<Channel>;
 
-/// Waits until the shard listens on `socket`. The caller watches for the shard's exit.
-pub async fn connect(socket: PathBuf) -> Client {
-    let connector = tower::service_fn(move |_| {
-        let socket = socket.clone();
-        async move { UnixStream::connect(socket).await.map(TokioIo::new) }
-    });
-    loop {
-        // The URI is required, and not used.
-        match Endpoint::from_static("http://shard").connect_with_connector(connector.clone()).await {
-            Ok(channel) => return ShardClient::new(channel).max_decoding_message_size(usize::MAX),
-            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+/// A call that the shards die under so many times is taken for the cause.
+const ATTEMPTS: usize = 3;
+/// A failed call was no crash if the shards are still up this much later.
+const CRASH_SHOWS_WITHIN: Duration = Duration::from_secs(10);
+
+/// Why shards did not start, or did not go on.
+#[derive(Clone)]
+pub enum Fault {
+    /// Never empty; the most basic one comes first.
+    Problems(Vec<Problem>),
+    /// What the router saw of it. The launcher finds out why.
+    Lost(String),
+}
+
+impl From<Problem> for Fault {
+    fn from(problem: Problem) -> Self {
+        Self::Problems(vec![problem])
+    }
+}
+
+impl From<Status> for Fault {
+    fn from(status: Status) -> Self {
+        Self::Lost(status.to_string())
+    }
+}
+
+/// A client on the one connection that a shard ever gets.
+pub async fn connect(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Client, Fault> {
+    let mut stream = Some(TokioIo::new(stream));
+    let connector =
+        tower::service_fn(move |_| std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::BrokenPipe))));
+    // The URI is required, and not used.
+    let channel = Endpoint::from_static("http://shard").connect_with_connector(connector).await;
+    let channel = channel.map_err(|error| Fault::Lost(error.to_string()))?;
+    Ok(ShardClient::new(channel).max_decoding_message_size(usize::MAX))
+}
+
+/// The shards of one start, by rank. There is at least one.
+#[derive(Clone)]
+pub(crate) struct Ranks {
+    pub clients: Arc<[Client]>,
+    /// Counts the restarts before.
+    pub epoch: u64,
+}
+
+impl Ranks {
+    pub fn first(&self) -> Client {
+        self.clients[0].clone()
+    }
+
+    pub async fn each<T, F>(&self, call: impl FnMut(Client) -> F) -> Result<Vec<T>, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let responses = try_join_all(self.clients.iter().cloned().map(call)).await?;
+        Ok(responses.into_iter().map(Response::into_inner).collect())
+    }
+}
+
+enum State {
+    Up(Ranks),
+    Down(Fault),
+    /// For good, with the cause.
+    Gone(String),
+}
+
+/// Whichever shards are up.
+#[derive(Clone)]
+pub(crate) struct Link {
+    state: watch::Sender<State>,
+    /// Calls are repeated one at a time, so that one which kills the shard takes no other with it.
+    repeating: Arc<Mutex<()>>,
+}
+
+impl Link {
+    pub fn new(ranks: Ranks) -> Self {
+        Self { state: watch::Sender::new(State::Up(ranks)), repeating: Arc::default() }
+    }
+
+    /// Of the shards that are up, if any are.
+    pub fn epoch(&self) -> Option<u64> {
+        if let State::Up(ranks) = &*self.state.borrow() { Some(ranks.epoch) } else { None }
+    }
+
+    pub fn raise(&self, ranks: Ranks) {
+        self.state.send_replace(State::Up(ranks));
+    }
+
+    pub fn lower(&self, epoch: u64, fault: Fault) {
+        self.state.send_modify(|state| {
+            if matches!(state, State::Up(ranks) if ranks.epoch == epoch) {
+                *state = State::Down(fault);
+            }
+        });
+    }
+
+    pub fn give_up(&self, cause: String) {
+        self.state.send_replace(State::Gone(cause));
+    }
+
+    /// Waits out a restart. Fails with the cause if there will be none.
+    pub async fn up(&self) -> Result<Ranks, String> {
+        self.wait(|state| match state {
+            State::Up(ranks) => Some(Ok(ranks.clone())),
+            State::Down(_) => None,
+            State::Gone(cause) => Some(Err(cause.clone())),
+        })
+        .await
+    }
+
+    /// Waits until the shards of `epoch` are no longer up.
+    pub async fn lost(&self, epoch: u64) -> Fault {
+        self.wait(|state| match state {
+            State::Up(ranks) if ranks.epoch == epoch => None,
+            State::Down(fault) => Some(fault.clone()),
+            _ => Some(Fault::Lost("the shard has ended".into())),
+        })
+        .await
+    }
+
+    /// Makes a call beside the steps, and again after a restart.
+    pub async fn call<T, F>(&self, call: impl Fn(Ranks) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        for attempt in 0..ATTEMPTS {
+            let _alone = if attempt > 0 { Some(self.repeating.lock().await) } else { None };
+            let ranks = self.up().await.map_err(Error::Generation)?;
+            let epoch = ranks.epoch;
+            match call(ranks).await {
+                Ok(answer) => return Ok(answer),
+                Err(status) => drop(tokio::time::timeout(CRASH_SHOWS_WITHIN, self.lost(epoch)).await.or(Err(status))?),
+            }
+        }
+        Err(Error::Generation(format!("the shard died {ATTEMPTS} times over this request's image or adapter")))
+    }
+
+    async fn wait<T>(&self, found: impl Fn(&State) -> Option<T>) -> T {
+        let mut changes = self.state.subscribe();
+        loop {
+            if let Some(found) = found(&changes.borrow_and_update()) {
+                return found;
+            }
+            // `self` holds a sender, so this gives no error.
+            let _ = changes.changed().await;
         }
     }
 }

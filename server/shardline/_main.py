@@ -2,11 +2,17 @@
 
 import gc
 import os
+import runpy
+import sys
 
 from shardline.report import Reporter
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["bench"]:
+        del sys.argv[1]
+        runpy.run_module("shardline.bench", run_name="__main__")
+        return
     reporter = Reporter()
     # Other libraries' idle threads must not spin on the cores that the kernels and the router need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

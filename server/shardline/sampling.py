@@ -1,14 +1,23 @@
-"""A sequence's sampling state: its penalties and its random numbers."""
+"""A sequence's sampling state: what it does to the logits before a draw, and its random numbers."""
 
 import hashlib
+import math
 import struct
 from collections import Counter
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardline.ops.interface import Draw
 from shardline.proto import shard_pb2 as pb
+
+Upload = Callable[[Tensor], Tensor]
+
+GREEDY = Draw(0, 0, 0, 0, 0)
+# What Kirchenbauer et al. seed a watermark with, times the token before; TGI and transformers do too.
+_WATERMARK_KEY = 15485863
 
 
 def uniform(seed: int, position: int) -> float:
@@ -18,40 +27,74 @@ def uniform(seed: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, start: pb.Start) -> None:
+    def __init__(self, start: pb.Start, upload: Upload) -> None:
         settings = self._settings = start.sampling
+        self._upload = upload
         self.top_n = settings.top_n
-        self.penalized = bool(settings.repetition_penalty or settings.frequency_penalty or settings.presence_penalty)
+        self._penalized = bool(settings.repetition_penalty or settings.frequency_penalty or settings.presence_penalty)
+        self._watermarked = settings.HasField("watermark")
+        self.shapes = self._penalized or self._watermarked or bool(settings.logit_bias or settings.min_tokens)
+        self.min_p = settings.min_p
         self._draw = Draw(settings.temperature, settings.top_k, settings.top_p, settings.typical_p, 0)
         self._seen = set(start.history)
         self._generated = Counter(start.history[start.prompt_length :])
+        self._first_end = start.prompt_length + settings.min_tokens
 
     def draw(self, position: int) -> Draw:
         if self._draw.temperature == 0:
             return self._draw
         return self._draw._replace(uniform=uniform(self._settings.seed, position))
 
-    def penalize(self, logits: Tensor) -> None:
-        """Repetition counts the prompt, as in transformers; frequency and presence do not, as at OpenAI."""
+    def shape(self, logits: Tensor, position: int, before: int, drafted: Sequence[int] = ()) -> None:
+        """For the token at `position`, after the token `before`, as if the `drafted` ones had been accepted."""
         settings = self._settings
+        if self._watermarked:
+            order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(_WATERMARK_KEY * before))
+            logits[self._upload(order[: int(len(logits) * settings.watermark.gamma)])] += settings.watermark.delta
+        # Repetition counts the prompt, as in transformers; frequency and presence do not, as at OpenAI.
         if penalty := settings.repetition_penalty:
-            ids = torch.tensor(list(self._seen), device=logits.device)
-            ids = ids[ids < len(logits)]  # an image token may have no logit
+            ids = torch.tensor([*self._seen.union(drafted)])
+            ids = self._upload(ids[ids < len(logits)])  # an image token may have no logit
             seen = logits[ids]
             largest = torch.finfo(seen.dtype).max
             logits[ids] = torch.where(seen < 0, seen * penalty, seen / penalty).clamp(-largest, largest)
-        if self._generated and (settings.frequency_penalty or settings.presence_penalty):
-            counts = torch.tensor(list(self._generated.values()), device=logits.device)
-            logits[list(self._generated)] -= counts * settings.frequency_penalty + settings.presence_penalty
+        if (frequency := settings.frequency_penalty) or settings.presence_penalty:
+            counts, presence = self._generated + Counter(drafted), settings.presence_penalty
+            self._add(logits, {token: -count * frequency - presence for token, count in counts.items()})
+        self._add(logits, dict(settings.logit_bias))
+        if position < self._first_end:
+            self._add(logits, dict.fromkeys(settings.end_ids, -math.inf))
+
+    def drop_unlikely(self, logits: Tensor) -> None:
+        """min-p, of the distribution that the temperature will give."""
+        floor = logits.max() + self._draw.temperature * math.log(self.min_p)
+        logits.masked_fill_(logits < floor, -math.inf)
 
     def accept(self, token: int) -> None:
-        if self.penalized:
+        if self._penalized:
             self._seen.add(token)
             self._generated[token] += 1
 
+    def _add(self, logits: Tensor, amounts: dict[int, float]) -> None:
+        if amounts := {token: amount for token, amount in amounts.items() if token < len(logits)}:
+            logits[self._upload(torch.tensor([*amounts]))] += self._upload(torch.tensor([*amounts.values()]))
+
+
+class Masker:
+    """Applies grammars' masks, which have a bit for each token."""
+
+    def __init__(self, upload: Upload) -> None:
+        self._upload = upload
+        bits = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
+        self._addends = upload(bits.float().log())  # for each byte: 0 where a bit is set, else minus infinity
+
+    def apply(self, logits: Tensor, allowed: bytes) -> None:
+        mask = torch.from_numpy(np.frombuffer(allowed, np.uint8).astype(np.int32))
+        logits += self._addends.index_select(0, self._upload(mask)).view(-1)[: len(logits)]
+
 
 def likeliest(scores: Tensor, count: int, token: int, logprob: float) -> list[pb.Candidate]:
-    """The top of the distribution that `token` was drawn from, without the tokens that were filtered out."""
+    """The top of the distribution in which `token` has `logprob`, without the tokens that were filtered out."""
     values, ids = scores.topk(min(count, len(scores)))
     logprobs = (values - scores[token] + logprob).tolist()
     ranked = sorted(zip(ids.tolist(), logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))

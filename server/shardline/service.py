@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.models.interface import Model
 from shardline.ops.batch import Limits
+from shardline.peak import spare_at_peak
 from shardline.plan import Plan
 from shardline.planner import make_plan
 from shardline.problem import Problem
@@ -52,7 +54,10 @@ class Shard:
         self._limits = Limits(request.max_tokens, request.max_rows, request.max_length)
         self._model = self._plan.load()
         self.residents = Residents(self._plan, self._model, self._checkpoint.hub_cache)
-        return self._plan.cache_layout(self._model.cache, self._limits)
+        layout = self._plan.cache_layout(self._model.cache, self._limits)
+        if self._plan.backend.device.type == "cuda":
+            layout.spare_bytes = spare_at_peak(self._model, self._plan.backend, self._limits)
+        return layout
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         forward = self._model.compile(request.pages, self._limits)
@@ -63,8 +68,8 @@ class Shard:
         gc.enable()
         return pb.WarmupResponse(backend=self._plan.backend.name)
 
-    def step(self, step: pb.Step) -> pb.StepResult:
-        return self._runner.run(step)
+    def step(self, work: pb.Work, following: Iterator[bytes]) -> pb.StepResult:
+        return self._runner.run(work.step, lambda: pb.Work.FromString(next(following)).masks)
 
 
 def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
@@ -72,12 +77,16 @@ def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
 
 
 def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, reporter: Reporter) -> None:
-    shard = Shard(checkpoint, device, socket.parent)
+    scratch = socket.with_suffix("")
+    scratch.mkdir()
+    shard = Shard(checkpoint, device, scratch)
 
     def guarded(method: Callable[[Any], Any], request_type: Any) -> Callable[[bytes, object], bytes]:
         def handle(request: bytes, _context: object) -> bytes:
             try:
                 response: bytes = method(request_type.FromString(request)).SerializeToString()
+            except (grpc.RpcError, StopIteration):
+                raise  # the router has gone, and this process is about to be ended
             except Exception as error:
                 reporter.fail(error)
             return response
@@ -99,7 +108,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         return grpc.unary_unary_rpc_method_handler(guarded(answer, request_type))
 
     def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
-        handle = guarded(shard.step, pb.Step)
+        handle = guarded(partial(shard.step, following=steps), pb.Work)
         return (handle(step, context) for step in steps)
 
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {

@@ -89,11 +89,10 @@ def test_a_row_that_is_not_finite_fails_alone(sample, draw):
 
 def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
     settings = pb.Sampling(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=1)
-    sampler = Sampler(pb.Start(sampling=settings, history=[1, 2, 3], prompt_length=2))
+    sampler = Sampler(pb.Start(sampling=settings, history=[1, 2, 3], prompt_length=2), upload=lambda values: values)
     sampler.accept(3)
-    sampler.accept(2)
     logits = LOGITS[0].clone()
-    sampler.penalize(logits)
+    sampler.shape(logits, position=5, before=2, drafted=[2])
 
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[1, 2, 3]]), LOGITS[:1].clone())[0]
     expected[2:4] -= torch.tensor([0.25 + 1, 2 * 0.25 + 1])

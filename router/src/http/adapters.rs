@@ -7,23 +7,29 @@ use axum::extract::State;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tracing::info;
+use utoipa::ToSchema;
 
 use super::App;
+use super::body::Body;
+use super::reply::Refusals;
 use crate::error::{Error, Invalid};
 use crate::proto::AdapterSource;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Load {
     lora_name: String,
     lora_path: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Unload {
     lora_name: String,
 }
 
-pub async fn load(State(app): State<Arc<App>>, Json(body): Json<Load>) -> Result<Json<Value>, Error> {
+/// Register and load an adapter; needs --enable-adapter-api
+#[utoipa::path(post, path = "/v1/load_lora_adapter", tag = "Adapters", request_body = Load,
+    responses((status = 200, body = Object), Refusals))]
+pub async fn load(State(app): State<Arc<App>>, Body(body): Body<Load>) -> Result<Json<Value>, Error> {
     check_enabled(&app)?;
     if body.lora_name == app.settings.model_id {
         return Err(Invalid::parameter("lora_name", "a name that is not in use", "the base model's").into());
@@ -33,7 +39,10 @@ pub async fn load(State(app): State<Arc<App>>, Json(body): Json<Load>) -> Result
     Ok(Json(json!({"loaded": body.lora_name})))
 }
 
-pub async fn unload(State(app): State<Arc<App>>, Json(body): Json<Unload>) -> Result<Json<Value>, Error> {
+/// Remove an adapter once its open requests have ended; needs --enable-adapter-api
+#[utoipa::path(post, path = "/v1/unload_lora_adapter", tag = "Adapters", request_body = Unload,
+    responses((status = 200, body = Object), Refusals))]
+pub async fn unload(State(app): State<Arc<App>>, Body(body): Body<Unload>) -> Result<Json<Value>, Error> {
     check_enabled(&app)?;
     app.generator.intake.adapters.remove(&body.lora_name).await?;
     info!(name = ?body.lora_name, "Adapter unloaded");

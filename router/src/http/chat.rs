@@ -1,22 +1,31 @@
-//! `/v1/chat/completions` and `/chat_tokenize`
+//! `/v1/chat/completions`
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
+use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
 
-use super::openai::{self, Common, Dialect};
-use super::{App, tgi};
-use crate::error::{Error, Invalid};
+use super::App;
+use super::body::Body;
+use super::openai::{self, Ask, Common, Dialect, Envelope, Ids, Speller};
+use super::reply::Refusals;
+use super::talk::{Calling, Talk};
+use crate::error::Error;
 use crate::generation::Piece;
-use crate::request::{Conversation, Prompt};
-use crate::text::Text;
+use crate::intake::Opening;
+use crate::outcome::refuse;
+use crate::request::Prompt;
+use crate::text::calls::{self, CallFinder};
+use crate::text::reasoning::{self, ReasoningSplitter};
 
-#[derive(Deserialize)]
-pub struct Body {
+/// Mistral's templates take no other length.
+const CALL_ID_LENGTH: usize = 9;
+
+#[derive(Deserialize, ToSchema)]
+pub struct ChatRequest {
     #[serde(flatten)]
     talk: Talk,
     logprobs: Option<bool>,
@@ -25,82 +34,141 @@ pub struct Body {
     common: Common,
 }
 
-/// The part of a body that decides the prompt.
-#[derive(Deserialize)]
-pub struct Talk {
-    messages: Vec<Map<String, Value>>,
-    chat_template_kwargs: Option<Map<String, Value>>,
-    tools: Option<Vec<Value>>,
-    tool_choice: Option<Value>,
-}
-
-impl Talk {
-    fn conversation(self) -> Result<Conversation, Invalid> {
-        let tools_off = self.tool_choice.is_some_and(|choice| choice == "none");
-        Invalid::refuse_any([("tools", self.tools.is_some_and(|tools| !tools.is_empty() && !tools_off))])?;
-        if self.messages.is_empty() {
-            return Err(Invalid::parameter("messages", "at least one message", 0));
-        }
-        let messages = self.messages.into_iter().map(message).collect::<Result<_, _>>()?;
-        Ok(Conversation { messages, variables: self.chat_template_kwargs.unwrap_or_default() })
-    }
-}
-
-/// Without the nulls that clients send for absent keys, which templates would take for present.
-fn message(mut message: Map<String, Value>) -> Result<Map<String, Value>, Invalid> {
-    message.retain(|_, value| !value.is_null());
-    if !message.get("role").is_some_and(Value::is_string) {
-        return Err(Invalid::parameter("messages[].role", "a string", kind(message.get("role"))));
-    }
-    match message.get("content") {
-        Some(Value::String(_) | Value::Array(_)) => {}
-        None if message.contains_key("tool_calls") => drop(message.insert("content".into(), "".into())),
-        other => return Err(Invalid::parameter("messages[].content", "a string or a list of parts", kind(other))),
-    }
-    Ok(message)
-}
-
-/// For errors, which do not repeat a prompt.
-fn kind(value: Option<&Value>) -> &'static str {
-    match value {
-        None => "nothing",
-        Some(Value::Array(_)) => "a list",
-        Some(Value::Object(_)) => "an object",
-        Some(_) => "a number or a boolean",
-    }
-}
-
-#[derive(Serialize)]
-struct Choice {
+#[derive(Serialize, ToSchema)]
+pub struct ChatChoice {
     index: usize,
-    #[serde(flatten)]
-    said: Said,
-    logprobs: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<Message>,
+    /// In a stream, in the place of `message`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Message>,
+    logprobs: Option<ChatLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    ids: Ids,
+    /// With `return_token_ids`: the prompt, and the answer before reasoning and calls are taken out of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Said {
-    Message { role: &'static str, content: String },
-    Delta { role: &'static str, content: String },
-}
-
-struct Chat {
-    text: Arc<Text>,
-    logprobs: bool,
-    top_logprobs: Option<i64>,
+#[derive(Serialize, ToSchema)]
+pub struct Message {
     /// Some clients need a role in every delta and others join them all, so after the first it is empty.
     role: &'static str,
+    pub content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning_content: Option<String>,
+    pub tool_calls: Option<Vec<ToolCall>>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ToolCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    /// Empty after a call's first delta, like the role.
+    id: String,
+    r#type: &'static str,
+    function: FunctionCall,
+}
+
+#[derive(Serialize, ToSchema)]
+struct FunctionCall {
+    /// Null after a call's first delta.
+    name: Option<String>,
+    arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    content: Vec<ChosenLogprob>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChosenLogprob {
+    #[serde(flatten)]
+    chosen: TokenLogprob,
+    top_logprobs: Vec<TokenLogprob>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenLogprob {
+    token: String,
+    logprob: f32,
+    #[schema(value_type = Vec<u32>)]
+    bytes: Vec<u8>,
+}
+
+pub struct Chat {
+    speller: Speller,
+    logprobs: bool,
+    calling: Calling,
+    constrained: bool,
+}
+
+/// One choice's answer so far.
+pub struct Progress {
+    opening: Arc<Opening>,
+    begun: bool,
+    splitter: Option<ReasoningSplitter>,
+    finder: Option<CallFinder>,
+    calls: usize,
 }
 
 impl Chat {
-    fn logprobs(&self, piece: &Piece) -> Value {
-        let entry = |text: &str, logprob: f32| json!({"token": text, "logprob": logprob, "bytes": text.as_bytes()});
-        let mut chosen = entry(&piece.token_text, piece.token.logprob);
-        chosen["top_logprobs"] =
-            piece.token.top.iter().map(|top| entry(&self.text.spell(top.id), top.logprob)).collect();
-        chosen
+    fn logprobs(&self, piece: &Piece) -> ChosenLogprob {
+        let entry = |token: String, logprob| TokenLogprob { bytes: token.clone().into(), token, logprob };
+        ChosenLogprob {
+            chosen: entry(self.speller.chosen(piece), piece.token.logprob),
+            top_logprobs: piece.token.top.iter().map(|top| entry(self.speller.other(top.id), top.logprob)).collect(),
+        }
+    }
+
+    fn message(&self, progress: &mut Progress, pieces: &[Piece], streamed: bool) -> Message {
+        let last = pieces.last().is_some_and(|piece| piece.summary.is_some());
+        let is_marker = |token: &str| {
+            [reasoning::OPEN, reasoning::CLOSE].contains(&token)
+                || (progress.finder.is_some() && calls::is_marker(token))
+        };
+        let marker = |piece: &Piece| piece.special && is_marker(&piece.token_text);
+        let said =
+            pieces.iter().flat_map(|piece| [piece.text.as_str(), if marker(piece) { &piece.token_text } else { "" }]);
+        let said: String = said.collect();
+        let (reasoning, mut content) = match &mut progress.splitter {
+            Some(splitter) => splitter.push(&said, last),
+            None => (String::new(), said),
+        };
+
+        let mut functions = Vec::new();
+        if let (Calling::Found { several, .. }, Some(finder)) = (&self.calling, &mut progress.finder) {
+            let found;
+            (content, found) = finder.push(&content, last);
+            let wanted = found.into_iter().take(if *several { usize::MAX } else { 1 - progress.calls });
+            functions.extend(wanted.map(|call| FunctionCall { name: Some(call.name), arguments: call.arguments }));
+        } else if let (Calling::Named(name), false) = (&self.calling, content.is_empty()) {
+            let name = (progress.calls == 0).then(|| name.clone());
+            functions.push(FunctionCall { name, arguments: std::mem::take(&mut content) });
+        }
+        let tool_call = |function: FunctionCall| {
+            progress.calls += usize::from(function.name.is_some());
+            let id = function.name.as_ref().map(|_| Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH));
+            ToolCall {
+                index: streamed.then(|| progress.calls - 1),
+                id: id.unwrap_or_default(),
+                r#type: "function",
+                function,
+            }
+        };
+        let tool_calls: Vec<_> = functions.into_iter().map(tool_call).collect();
+        let may_be_calls = !matches!(self.calling, Calling::None) && (streamed || !tool_calls.is_empty());
+        Message {
+            role: if std::mem::replace(&mut progress.begun, true) { "" } else { "assistant" },
+            content: Some(content).filter(|content| !content.is_empty() || !may_be_calls),
+            reasoning_content: Some(reasoning).filter(|reasoning| !reasoning.is_empty()),
+            tool_calls: Some(tool_calls).filter(|calls| !calls.is_empty()),
+        }
     }
 }
 
@@ -110,37 +178,60 @@ impl Dialect for Chat {
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const USAGE_ON_LAST_CHUNK: bool = false;
-    type Choice = Choice;
+    type Choice = ChatChoice;
+    type Progress = Progress;
 
-    fn top_n_tokens(&self) -> Option<i64> {
-        self.top_logprobs
+    fn begin(&self, opening: Arc<Opening>) -> Progress {
+        // What a grammar has the model write is the answer, whatever it looks like.
+        let splitter = (opening.reasoning || !self.constrained).then(|| ReasoningSplitter::new(opening.reasoning));
+        let finder =
+            if let Calling::Found { names, .. } = &self.calling { Some(CallFinder::new(names.clone())) } else { None };
+        Progress { opening, begun: false, splitter, finder, calls: 0 }
     }
 
-    fn choice(&mut self, index: usize, pieces: &[Piece], streamed: bool) -> Choice {
-        let (role, content) =
-            (std::mem::take(&mut self.role), pieces.iter().map(|piece| piece.text.as_str()).collect());
-        let logprobs = self.logprobs.then(|| pieces.iter().map(|piece| self.logprobs(piece)).collect::<Value>());
-        Choice {
+    fn choice(&self, index: usize, progress: &mut Progress, pieces: &[Piece], streamed: bool) -> ChatChoice {
+        let ids = self.speller.ids(Some(&*progress.opening).filter(|_| !progress.begun), pieces);
+        let message = Some(self.message(progress, pieces, streamed));
+        let (message, delta) = if streamed { (None, message) } else { (message, None) };
+        let content = || pieces.iter().map(|piece| self.logprobs(piece)).collect();
+        let reason = openai::finish_reason(pieces);
+        ChatChoice {
             index,
-            said: if streamed { Said::Delta { role, content } } else { Said::Message { role, content } },
-            logprobs: logprobs.map(|content| json!({"content": content})),
-            finish_reason: openai::finish_reason(pieces),
+            message,
+            delta,
+            logprobs: self.logprobs.then(|| ChatLogprobs { content: content() }),
+            finish_reason: if reason == Some("stop") && progress.calls > 0 { Some("tool_calls") } else { reason },
+            prompt_text: ids.prompt_token_ids.as_ref().map(|_| progress.opening.text.clone()),
+            text: ids.token_ids.as_ref().map(|_| pieces.iter().map(|piece| piece.text.as_str()).collect()),
+            ids,
         }
     }
 }
 
-pub async fn complete(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Response, Error> {
-    let dialect = Chat {
-        text: app.generator.intake.text.clone(),
-        logprobs: body.logprobs == Some(true) || body.top_logprobs.is_some_and(|count| count > 0),
-        top_logprobs: body.top_logprobs,
-        role: "assistant",
-    };
-    let prompts = body.talk.conversation().map(|conversation| vec![Prompt::Chat(conversation)]);
-    openai::respond(app, body.common, dialect, prompts).await
+impl ChatRequest {
+    pub fn translate(self, app: &App) -> Result<Ask<Chat>, Error> {
+        let Self { talk, logprobs, top_logprobs, mut common } = self;
+        let mut parameters = common.parameters(app, top_logprobs)?;
+        let (conversation, calling, forced) = talk.translate(&app.settings.limits)?;
+        if parameters.grammar.is_some() && !matches!(calling, Calling::None) {
+            return Err(Error::Tool("`tools` cannot be used with `response_format`".into()));
+        }
+        parameters.grammar = parameters.grammar.or(forced);
+        let dialect = Chat {
+            speller: common.speller(app),
+            logprobs: logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0),
+            calling,
+            constrained: parameters.grammar.is_some(),
+        };
+        Ask::new(app, common, dialect, vec![Prompt::Chat(conversation)], parameters, None)
+    }
 }
 
-pub async fn tokenize(State(app): State<Arc<App>>, Json(talk): Json<Talk>) -> Result<Json<Value>, Error> {
-    let (spans, text) = tgi::spans(&app, Prompt::Chat(talk.conversation()?), None).await?;
-    Ok(Json(json!({"tokenize_response": spans, "templated_text": text})))
+/// OpenAI's chat completions
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
+    (status = 200, content((Envelope<ChatChoice> = "application/json"), (String = "text/event-stream"))),
+    Refusals,
+))]
+pub async fn chat(State(app): State<Arc<App>>, Body(body): Body<ChatRequest>) -> Result<Response, Error> {
+    body.translate(&app).map_err(|error| refuse(Chat::ROUTE, error))?.respond(&app).await
 }

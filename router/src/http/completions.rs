@@ -2,20 +2,25 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use utoipa::ToSchema;
 
 use super::App;
-use super::openai::{self, Common, Dialect};
+use super::body::Body;
+use super::openai::{self, Ask, Common, Dialect, Envelope, Ids, Speller};
+use super::reply::Refusals;
 use crate::error::{Error, Invalid};
 use crate::generation::Piece;
+use crate::intake::Opening;
+use crate::outcome::refuse;
+use crate::proto::Token;
 use crate::request::Prompt;
-use crate::text::Text;
+use crate::text::Detokenizer;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`prompt` must be a string, a list of token ids, or a list of either")]
 enum Prompts {
     Text(String),
@@ -24,38 +29,90 @@ enum Prompts {
     TokenLists(Vec<Vec<u32>>),
 }
 
-#[derive(Deserialize)]
-pub struct Body {
+#[derive(Deserialize, ToSchema)]
+pub struct CompletionRequest {
     prompt: Prompts,
+    /// URLs, one for each of the model's own image placeholders in the prompt.
+    images: Option<Vec<String>>,
+    /// How many of the likeliest tokens to give beside each one's own logprob.
     logprobs: Option<i64>,
+    /// Put the prompt before the answer, with its logprobs if those are asked for.
     echo: Option<bool>,
+    /// Generate so many answers, and give the `n` with the highest mean logprob.
     best_of: Option<i64>,
+    /// Refused.
     suffix: Option<String>,
     #[serde(flatten)]
     common: Common,
 }
 
-#[derive(Serialize)]
-struct Choice {
+#[derive(Serialize, ToSchema)]
+struct CompletionChoice {
     index: usize,
     text: String,
-    logprobs: Option<Logprobs>,
+    logprobs: Option<CompletionLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    ids: Ids,
 }
 
-#[derive(Default, Serialize)]
-struct Logprobs {
+/// A prompt's first token has null for its logprobs.
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionLogprobs {
     tokens: Vec<String>,
-    token_logprobs: Vec<f32>,
-    top_logprobs: Vec<Map<String, Value>>,
+    /// As wide as in `top_logprobs`, with which evaluators compare them.
+    token_logprobs: Vec<Option<f64>>,
+    #[schema(value_type = Vec<Option<Object>>)]
+    top_logprobs: Vec<Option<Map<String, Value>>>,
     text_offset: Vec<usize>,
 }
 
 struct Completions {
-    text: Arc<Text>,
-    logprobs: Option<i64>,
-    /// Characters so far in each choice.
-    offsets: Vec<usize>,
+    speller: Speller,
+    logprobs: bool,
+    echo: bool,
+    prompt_only: bool,
+}
+
+struct Progress {
+    /// Until the first chunk.
+    opening: Option<Arc<Opening>>,
+    characters: usize,
+}
+
+impl Completions {
+    fn note(&self, logprobs: &mut CompletionLogprobs, spelled: String, token: Option<&Token>, offset: usize) {
+        let top = |token: &Token| {
+            let mut top = Map::new();
+            // Two tokens may be spelled alike; the likelier stays.
+            for candidate in &token.top {
+                top.entry(self.speller.other(candidate.id)).or_insert(candidate.logprob.into());
+            }
+            top
+        };
+        logprobs.tokens.push(spelled);
+        logprobs.token_logprobs.push(token.map(|token| token.logprob.into()));
+        logprobs.top_logprobs.push(token.map(top));
+        logprobs.text_offset.push(offset);
+    }
+
+    /// The prompt's text. `scores` are of its tokens but the first.
+    fn echo(&self, opening: &Opening, scores: &[Token], logprobs: &mut CompletionLogprobs) -> String {
+        let text = &self.speller.text;
+        let (mut detokenizer, mut decoded, mut offset) = (Detokenizer::new(text.clone(), &[]), String::new(), 0);
+        let scores = std::iter::once(None).chain(scores.iter().map(Some)).chain(std::iter::repeat(None));
+        for (&id, score) in opening.tokens.iter().zip(scores) {
+            // The tokenizer's own additions, such as BOS, are no part of a text that was given.
+            let is_added = text.is_special(id) && !opening.text.is_empty() && !opening.text.contains(&text.spell(id));
+            let piece = if is_added { String::new() } else { detokenizer.push(id) };
+            if self.logprobs {
+                self.note(logprobs, self.speller.other(id), score, offset);
+            }
+            offset += piece.chars().count();
+            decoded += &piece;
+        }
+        if opening.text.is_empty() { decoded + &detokenizer.flush() } else { opening.text.clone() }
+    }
 }
 
 impl Dialect for Completions {
@@ -64,51 +121,78 @@ impl Dialect for Completions {
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
     const USAGE_ON_LAST_CHUNK: bool = true;
-    type Choice = Choice;
+    type Choice = CompletionChoice;
+    type Progress = Progress;
 
-    fn top_n_tokens(&self) -> Option<i64> {
-        self.logprobs
+    fn begin(&self, opening: Arc<Opening>) -> Progress {
+        Progress { opening: Some(opening), characters: 0 }
     }
 
-    fn choice(&mut self, index: usize, pieces: &[Piece], _streamed: bool) -> Choice {
-        let mut logprobs = self.logprobs.map(|_| Logprobs::default());
-        if let Some(logprobs) = &mut logprobs {
-            for piece in pieces {
-                let top =
-                    piece.token.top.iter().map(|candidate| (self.text.spell(candidate.id), candidate.logprob.into()));
-                logprobs.top_logprobs.push(top.collect());
-                logprobs.tokens.push(piece.token_text.clone());
-                logprobs.token_logprobs.push(piece.token.logprob);
-                logprobs.text_offset.push(self.offsets[index]);
-                self.offsets[index] += if piece.special { 0 } else { piece.token_text.chars().count() };
-            }
+    fn counts_tokens(&self) -> bool {
+        !self.prompt_only
+    }
+
+    fn choice(&self, index: usize, progress: &mut Progress, pieces: &[Piece], _streamed: bool) -> CompletionChoice {
+        let (mut logprobs, mut text, opening) = (CompletionLogprobs::default(), String::new(), progress.opening.take());
+        if let Some(opening) = opening.as_ref().filter(|_| self.echo) {
+            text = self.echo(opening, &pieces[0].scores, &mut logprobs);
+            progress.characters = text.chars().count();
         }
-        let text = pieces.iter().map(|piece| piece.text.as_str()).collect();
-        Choice { index, text, logprobs, finish_reason: openai::finish_reason(pieces) }
+        let said = if self.prompt_only { &[] } else { pieces };
+        for piece in said {
+            if self.logprobs {
+                self.note(&mut logprobs, self.speller.chosen(piece), Some(&piece.token), progress.characters);
+                progress.characters += if piece.special { 0 } else { piece.token_text.chars().count() };
+            }
+            text += &piece.text;
+        }
+        CompletionChoice {
+            index,
+            text,
+            logprobs: self.logprobs.then_some(logprobs),
+            finish_reason: openai::finish_reason(pieces),
+            ids: self.speller.ids(opening.as_deref(), said),
+        }
     }
 }
 
-pub async fn complete(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Response, Error> {
-    let prompts: Vec<Prompt> = match body.prompt {
-        Prompts::Text(text) => vec![Prompt::Text(text)],
-        Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
-        Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
-        Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
-    };
-    let (count, limit) = (prompts.len(), app.settings.max_client_batch_size);
-    let checked = Invalid::refuse_any([
-        ("echo", body.echo == Some(true)),
-        ("best_of", body.best_of.is_some_and(|count| count != 1)),
-        ("suffix", body.suffix.is_some_and(|suffix| !suffix.is_empty())),
-    ])
-    .and(match count {
-        0 => Err(Invalid::Empty),
-        _ if count > limit => {
-            Err(Invalid::parameter("prompt", format!("at most {limit} prompts (--max-client-batch-size)"), count))
+impl CompletionRequest {
+    fn translate(self, app: &App) -> Result<Ask<Completions>, Error> {
+        let Self { prompt, images, logprobs, echo, best_of, suffix, mut common } = self;
+        if suffix.is_some_and(|suffix| !suffix.is_empty()) {
+            return Err(Error::Suffix);
         }
-        _ => Ok(prompts),
-    });
-    let dialect =
-        Completions { text: app.generator.intake.text.clone(), logprobs: body.logprobs, offsets: vec![0; count] };
-    openai::respond(app, body.common, dialect, checked).await
+        let mut prompts: Vec<Prompt> = match prompt {
+            Prompts::Text(text) => vec![Prompt::Text(text)],
+            Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
+            Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
+            Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
+        };
+        app.settings.limits.prompts.check("the number of prompts", prompts.len()).map_err(Error::BatchSize)?;
+        match (prompts.len(), images.filter(|urls| !urls.is_empty())) {
+            (0, _) => return Err(Invalid::Empty.into()),
+            (1, Some(urls)) => prompts = vec![Prompt::Marked(Box::new(prompts.remove(0)), urls)],
+            (_, Some(_)) => return Err(Invalid::together("`images`", "several prompts").into()),
+            (_, None) => {}
+        }
+
+        let (mut parameters, echo) = (common.parameters(app, logprobs)?, echo == Some(true));
+        parameters.score_prompt = echo && logprobs.is_some();
+        // A job makes at least one token, which is then left out.
+        let prompt_only = echo && parameters.max_new_tokens == Some(0);
+        if prompt_only {
+            parameters.max_new_tokens = Some(1);
+        }
+        let dialect = Completions { speller: common.speller(app), logprobs: logprobs.is_some(), echo, prompt_only };
+        Ask::new(app, common, dialect, prompts, parameters, best_of)
+    }
+}
+
+/// OpenAI's completions
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
+    (status = 200, content((Envelope<CompletionChoice> = "application/json"), (String = "text/event-stream"))),
+    Refusals,
+))]
+pub async fn complete(State(app): State<Arc<App>>, Body(body): Body<CompletionRequest>) -> Result<Response, Error> {
+    body.translate(&app).map_err(|error| refuse(Completions::ROUTE, error))?.respond(&app).await
 }

@@ -1,45 +1,85 @@
 //! The routes. Each dialect translates to `Request` and back; nothing here knows the scheduler.
 
 mod adapters;
+mod body;
 mod chat;
+mod clouds;
 mod completions;
+mod format;
+mod listener;
 mod openai;
 mod reply;
 mod status;
+mod talk;
 mod tgi;
+mod tokenize;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use metrics_exporter_prometheus::PrometheusHandle;
 use subtle::ConstantTimeEq;
-use tokio::net::TcpListener;
-use tower_http::cors::{AllowOrigin, CorsLayer};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use crate::Settings;
+pub use listener::Listener;
+
 use crate::budget::Budgets;
 use crate::generation::Generator;
 use crate::proto::Model;
+use crate::shard::Link;
+use crate::{Settings, traces};
+
+const DOCUMENT: &str = "/api-doc/openapi.json";
 
 pub struct App {
     pub generator: Generator,
+    pub link: Link,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,
     pub metrics: PrometheusHandle,
 }
 
-pub async fn serve(app: Arc<App>, listener: TcpListener, shutdown: impl Future<Output = ()> + Send + 'static) {
-    // A token is a few bytes, and must not wait for the next one.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    // axum retries a failed accept, so this gives no error.
-    let _ = axum::serve(listener, routes(app)).with_graceful_shutdown(shutdown).await;
+pub async fn serve(app: Arc<App>, listener: impl Listener, shutdown: impl Future<Output = ()>) {
+    let patience = app.settings.limits.client_timeout;
+    listener::serve(routes(app), listener, patience, shutdown).await;
+}
+
+/// For a port that has nothing else.
+pub async fn serve_metrics(app: Arc<App>, listener: impl Listener) {
+    let patience = app.settings.limits.client_timeout;
+    let routes = Router::new().route("/metrics", get(status::metrics)).with_state(app);
+    listener::serve(routes, listener, patience, std::future::pending()).await;
+}
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Shardline", description = "The routes of Text Generation Inference, and OpenAI's"),
+    paths(
+        tgi::generate, tgi::generate_stream, tgi::either, tokenize::tokenize, tokenize::chat_tokenize,
+        clouds::invocations, clouds::vertex, chat::chat, completions::complete, status::models,
+        adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
+    ),
+    components(schemas(reply::ErrorBody, tgi::StreamEvent)),
+    security((), ("api_key" = [])),
+)]
+struct Document;
+
+fn documentation() -> SwaggerUi {
+    let mut document = Document::openapi();
+    document.info.license = None;
+    let key = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("api_key", key);
+    // Left to itself, the page would send the document's address to a validator on the internet.
+    SwaggerUi::new("/docs").url(DOCUMENT, document).config(Config::default().validator_url("none"))
 }
 
 fn routes(app: Arc<App>) -> Router {
@@ -47,19 +87,24 @@ fn routes(app: Arc<App>) -> Router {
         .route("/", post(tgi::either).get(status::health))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
-        .route("/tokenize", post(tgi::tokenize))
-        .route("/chat_tokenize", post(chat::tokenize))
+        .route("/tokenize", post(tokenize::tokenize))
+        .route("/chat_tokenize", post(tokenize::chat_tokenize))
+        .route("/invocations", post(clouds::invocations))
+        .route("/vertex", post(clouds::vertex))
         .route("/v1/completions", post(completions::complete))
-        .route("/v1/chat/completions", post(chat::complete))
+        .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/load_lora_adapter", post(adapters::load))
         .route("/v1/unload_lora_adapter", post(adapters::unload))
         .route("/v1/models", get(status::models))
         .route("/health", get(status::health))
         .route("/ping", get(status::health))
+        .route("/live", get(status::live))
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
+        .route("/playground", get(status::playground))
+        .merge(documentation())
+        .layer(middleware::from_fn(traces::continue_trace))
         .layer(middleware::from_fn_with_state(app.clone(), authorize))
-        .layer(DefaultBodyLimit::max(app.settings.payload_limit))
         .layer(cors(&app.settings.cors_allow_origins))
         .with_state(app)
 }
@@ -82,5 +127,6 @@ fn cors(origins: &[String]) -> CorsLayer {
         false => AllowOrigin::list(origins.iter().filter_map(|origin| origin.parse().ok())),
     };
     let layer = CorsLayer::new().allow_methods([Method::GET, Method::POST]);
-    layer.allow_headers([header::CONTENT_TYPE, header::AUTHORIZATION]).allow_origin(allowed)
+    // Browser builds of the clients add headers of their own.
+    layer.allow_headers(AllowHeaders::mirror_request()).allow_origin(allowed)
 }

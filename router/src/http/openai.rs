@@ -1,93 +1,159 @@
 //! What OpenAI's chat and completions routes share.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::response::Response;
 use axum::response::sse::Event;
-use futures_util::{StreamExt, future::try_join_all, stream};
+use futures_util::{Stream, StreamExt, future::try_join_all, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::json;
+use utoipa::ToSchema;
 
+use super::format::Format;
 use super::{App, reply};
 use crate::error::{Error, Invalid};
-use crate::generation::{Piece, Summary, refuse};
+use crate::generation::{Answer, Generation, Piece};
+use crate::intake::Opening;
+use crate::outcome::Summary;
 use crate::request::{FinishReason, Parameters, Prompt, Request};
+use crate::text::Text;
+use crate::validation::count;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
 enum Stop {
     One(String),
     Many(Vec<String>),
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 pub struct Common {
+    /// An adapter's name. Any other means the base model.
     model: Option<String>,
+    /// An adapter's name. Any other is refused.
     adapter_id: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
+    /// By default, to the end of the context.
+    #[schema(example = 64)]
     max_tokens: Option<i64>,
     max_completion_tokens: Option<i64>,
+    min_tokens: Option<i64>,
+    n: Option<i64>,
+    /// 0 is greedy.
     temperature: Option<f64>,
     top_k: Option<i64>,
     top_p: Option<f64>,
+    min_p: Option<f64>,
     repetition_penalty: Option<f64>,
     frequency_penalty: Option<f64>,
     presence_penalty: Option<f64>,
+    /// By token id.
+    logit_bias: Option<BTreeMap<String, f64>>,
     /// Any 64 bits, signed or not.
+    #[schema(value_type = Option<i64>)]
     seed: Option<serde_json::Number>,
     stop: Option<Stop>,
+    stop_token_ids: Option<Vec<u32>>,
+    include_stop_str_in_output: Option<bool>,
     ignore_eos: Option<bool>,
-    n: Option<i64>,
-    min_p: Option<f64>,
-    min_tokens: Option<i64>,
-    logit_bias: Option<Map<String, Value>>,
-    response_format: Option<Value>,
+    skip_special_tokens: Option<bool>,
+    response_format: Option<Format>,
+    return_token_ids: Option<bool>,
+    /// Spell the tokens of logprobs as `token_id:N`.
+    return_tokens_as_token_ids: Option<bool>,
 }
 
 impl Common {
-    fn parameters(&self, top_n_tokens: Option<i64>) -> Result<Parameters, Invalid> {
-        Invalid::refuse_any([
-            ("n", self.n.is_some_and(|count| count != 1)),
-            ("min_p", self.min_p.is_some_and(|share| share != 0.0)),
-            ("min_tokens", self.min_tokens.is_some_and(|count| count != 0)),
-            ("logit_bias", self.logit_bias.as_ref().is_some_and(|biases| !biases.is_empty())),
-            ("response_format", self.response_format.as_ref().is_some_and(|format| format["type"] != "text")),
-        ])?;
+    /// Takes the fields that it uses.
+    pub fn parameters(&mut self, app: &App, top_n_tokens: Option<i64>) -> Result<Parameters, Invalid> {
         let seed = self.seed.as_ref().map(|seed| {
             let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
             bits.ok_or_else(|| Invalid::parameter("seed", "a 64-bit integer", seed))
         });
+        let bias = |(token, bias): (String, f64)| match token.parse() {
+            Ok(id) => Ok((id, bias)),
+            Err(_) => Err(Invalid::parameter("logit_bias", "keyed by token ids", format!("{token:.40}"))),
+        };
+        // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
+        let named = self.model.clone().filter(|name| app.generator.intake.adapters.ever_had(name));
         Ok(Parameters {
             sample: self.temperature != Some(0.0),
             temperature: self.temperature.filter(|&temperature| temperature != 0.0),
             top_k: self.top_k.filter(|count| ![-1, 0].contains(count)),
             top_p: self.top_p.filter(|&share| share != 1.0),
+            min_p: self.min_p,
             repetition_penalty: self.repetition_penalty,
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
+            logit_bias: self.logit_bias.take().into_iter().flatten().map(bias).collect::<Result<_, _>>()?,
+            grammar: self.response_format.take().map_or(Ok(None), |format| format.grammar(&app.settings.limits))?,
             seed: seed.transpose()?,
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
+            min_tokens: self.min_tokens,
             top_n_tokens,
+            adapter: self.adapter_id.take().or(named),
             ignore_eos: self.ignore_eos == Some(true),
-            stop: match &self.stop {
-                Some(Stop::One(stop)) => vec![stop.clone()],
-                Some(Stop::Many(stops)) => stops.clone(),
+            stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
+            stop: match self.stop.take() {
+                Some(Stop::One(stop)) => vec![stop],
+                Some(Stop::Many(stops)) => stops,
                 None => Vec::new(),
             },
+            keep_stop: self.include_stop_str_in_output == Some(true),
+            keep_special: self.skip_special_tokens == Some(false),
             ..Parameters::default()
         })
+    }
+
+    pub fn speller(&self, app: &App) -> Speller {
+        let (as_ids, with_ids) = (self.return_tokens_as_token_ids == Some(true), self.return_token_ids == Some(true));
+        Speller { text: app.generator.intake.text.clone(), as_ids, with_ids }
+    }
+}
+
+/// Shows tokens as the request asked.
+pub struct Speller {
+    pub text: Arc<Text>,
+    as_ids: bool,
+    with_ids: bool,
+}
+
+/// With `return_token_ids`. In a stream, only the first chunk has the prompt's.
+#[derive(Serialize, ToSchema)]
+pub struct Ids {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<Vec<u32>>,
+}
+
+impl Speller {
+    pub fn chosen(&self, piece: &Piece) -> String {
+        if self.as_ids { self.other(piece.token.id) } else { piece.token_text.clone() }
+    }
+
+    pub fn other(&self, id: u32) -> String {
+        if self.as_ids { format!("token_id:{id}") } else { self.text.spell(id) }
+    }
+
+    pub fn ids(&self, opening: Option<&Opening>, pieces: &[Piece]) -> Ids {
+        Ids {
+            token_ids: self.with_ids.then(|| pieces.iter().map(|piece| piece.token.id).collect()),
+            prompt_token_ids: opening.filter(|_| self.with_ids).map(|opening| opening.tokens.clone()),
+        }
     }
 }
 
 /// What differs between the two routes.
-pub trait Dialect: Send + 'static {
+pub trait Dialect: Send + Sync + 'static {
     const ROUTE: &str;
     const ID_PREFIX: &str;
     const OBJECT: &str;
@@ -95,10 +161,17 @@ pub trait Dialect: Send + 'static {
     /// Whether, unasked, each choice's last chunk has its usage, as in TGI.
     const USAGE_ON_LAST_CHUNK: bool;
     type Choice: Serialize;
+    /// What is kept of a choice between its chunks.
+    type Progress: Send;
 
-    /// How many of the likeliest tokens to report.
-    fn top_n_tokens(&self) -> Option<i64>;
-    fn choice(&mut self, index: usize, pieces: &[Piece], streamed: bool) -> Self::Choice;
+    fn begin(&self, opening: Arc<Opening>) -> Self::Progress;
+    /// `pieces` are never none.
+    fn choice(&self, index: usize, progress: &mut Self::Progress, pieces: &[Piece], streamed: bool) -> Self::Choice;
+
+    /// Whether the generated tokens are part of the answer.
+    fn counts_tokens(&self) -> bool {
+        true
+    }
 }
 
 /// Of the choice that ends with `pieces`; `None` if it goes on.
@@ -107,93 +180,165 @@ pub fn finish_reason(pieces: &[Piece]) -> Option<&'static str> {
     Some(if summary.reason == FinishReason::Length { "length" } else { "stop" })
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, ToSchema)]
 struct Heading {
     id: String,
     created: u64,
     model: String,
-    system_fingerprint: &'static str,
+    system_fingerprint: String,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, Choice> {
+#[derive(Serialize, ToSchema)]
+pub struct Envelope<Choice> {
     object: &'static str,
     #[serde(flatten)]
-    heading: &'a Heading,
-    choices: Vec<Choice>,
-    usage: Option<Value>,
+    heading: Heading,
+    pub choices: Vec<Choice>,
+    usage: Option<Usage>,
 }
 
-fn usage(summaries: &[Summary]) -> Value {
-    let sum = |count: fn(&Summary) -> usize| summaries.iter().map(count).sum::<usize>();
-    json!({
-        "prompt_tokens": sum(|summary| summary.prompt_tokens),
-        "completion_tokens": sum(|summary| summary.generated_tokens),
-        "total_tokens": sum(|summary| summary.prompt_tokens + summary.generated_tokens),
-        "prompt_tokens_details": {"cached_tokens": sum(|summary| summary.cached_tokens)},
-    })
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
 }
 
-/// Answers with one choice for each of `prompts`, which are never none.
-pub async fn respond<D: Dialect>(
-    app: Arc<App>,
-    common: Common,
-    mut dialect: D,
-    prompts: Result<Vec<Prompt>, Invalid>,
-) -> Result<Response, Error> {
-    let translated = prompts.and_then(|prompts| Ok((prompts, common.parameters(dialect.top_n_tokens())?)));
-    let (prompts, mut parameters) = translated.map_err(|invalid| refuse(D::ROUTE, invalid))?;
-    // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
-    parameters.adapter =
-        common.adapter_id.or(common.model.clone().filter(|name| app.generator.intake.adapters.ever_had(name)));
-    let headers = reply::compute_headers(&app, prompts.iter().map(Prompt::characters).sum());
-    let heading = Heading {
-        id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),
-        created: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
-        model: common.model.filter(|model| model != "tgi").unwrap_or_else(|| app.settings.model_id.clone()),
-        system_fingerprint: concat!(env!("CARGO_PKG_VERSION"), "-native"),
-    };
-    let requests = prompts.into_iter().map(|prompt| Request { prompt, parameters: parameters.clone() });
-    // A request that cannot start gets its status even if it asked for a stream: OpenAI's clients retry on 429.
-    let generations = try_join_all(requests.map(|request| app.generator.start(D::ROUTE, request))).await?;
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
 
-    if common.stream != Some(true) {
-        let answers = try_join_all(generations.into_iter().map(|generation| generation.finish())).await?;
-        let (pieces, summaries): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
-        let choices = pieces.iter().enumerate().map(|(index, pieces)| dialect.choice(index, pieces, false)).collect();
-        let body = Envelope { object: D::OBJECT, heading: &heading, choices, usage: Some(usage(&summaries)) };
-        return Ok(reply::whole(headers, &Summary::of_all(&summaries), body));
+impl Usage {
+    /// A prompt counts once, however many answers it has.
+    fn add(&mut self, summary: &Summary, prompt: bool, generated: bool) {
+        self.prompt_tokens += summary.prompt_tokens * usize::from(prompt);
+        self.prompt_tokens_details.cached_tokens += summary.cached_tokens * usize::from(prompt);
+        self.completion_tokens += summary.generated_tokens * usize::from(generated);
+        self.total_tokens = self.prompt_tokens + self.completion_tokens;
+    }
+}
+
+/// A translated body.
+pub struct Ask<D> {
+    requests: Vec<Request>,
+    stream: bool,
+    wording: Wording<D>,
+}
+
+/// How its generations become the reply.
+struct Wording<D> {
+    dialect: D,
+    heading: Heading,
+    include_usage: bool,
+    /// For each prompt: the answers that are generated, and the best of them that are given.
+    generated: usize,
+    given: usize,
+}
+
+impl<D: Dialect> Ask<D> {
+    /// `prompts` are never none.
+    pub fn new(
+        app: &App,
+        common: Common,
+        dialect: D,
+        prompts: Vec<Prompt>,
+        parameters: Parameters,
+        best_of: Option<i64>,
+    ) -> Result<Self, Error> {
+        let (limits, stream) = (&app.settings.limits, common.stream == Some(true));
+        let given = count("n", common.n, 1, None)?.unwrap_or(1);
+        // Clients send 1, its default, beside any `n`.
+        let generated = count("best_of", best_of.filter(|&count| count != 1), given, None)?.unwrap_or(given);
+        limits.choices.check("`n` or `best_of`", generated)?;
+        app.generator.could_hold(generated * prompts.len())?;
+        if stream && generated > given {
+            return Err(Invalid::together("`best_of`", "streaming").into());
+        }
+        let label = app.settings.docker_label.as_deref().unwrap_or("native");
+        let heading = Heading {
+            id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),
+            created: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
+            model: common.model.filter(|model| model != "tgi").unwrap_or_else(|| app.settings.model_id.clone()),
+            system_fingerprint: format!("{}-{label}", env!("CARGO_PKG_VERSION")),
+        };
+        let include_usage = common.stream_options.is_some_and(|options| options.include_usage == Some(true));
+        let requests = prompts.into_iter().map(|prompt| Request { prompt, parameters: parameters.clone() }).collect();
+        Ok(Self { requests, stream, wording: Wording { dialect, heading, include_usage, generated, given } })
     }
 
-    let include_usage = common.stream_options.is_some_and(|options| options.include_usage == Some(true));
-    let (count, mut summaries) = (generations.len(), Vec::new());
-    let numbered = |(index, generation)| reply::pieces(Ok(generation)).map(move |piece| (index, piece)).boxed();
-    let events =
-        stream::select_all(generations.into_iter().enumerate().map(numbered)).flat_map(move |(index, piece)| {
-            let chunk =
-                |choices, usage| reply::event(&Envelope { object: D::CHUNK_OBJECT, heading: &heading, choices, usage });
-            stream::iter(
-                match piece {
-                    Ok(piece) => {
-                        summaries.extend(piece.summary.clone());
-                        let own_usage = piece.summary.clone().filter(|_| D::USAGE_ON_LAST_CHUNK && !include_usage);
-                        let choice = dialect.choice(index, &[piece], true);
-                        let total =
-                            (include_usage && summaries.len() == count).then(|| chunk(vec![], Some(usage(&summaries))));
-                        [Some(chunk(vec![choice], own_usage.map(|summary| usage(&[summary])))), total]
+    pub async fn respond(self, app: &App) -> Result<Response, Error> {
+        let headers =
+            reply::compute_headers(app, self.requests.iter().map(|request| request.prompt.characters()).sum());
+        if !self.stream {
+            let (body, summary) = self.answer(app).await?;
+            return Ok(reply::whole(headers, &summary, body));
+        }
+        // A request that cannot start gets its status even if it asked for a stream: OpenAI's clients retry on 429.
+        let generations = start::<D>(app, self.requests, self.wording.generated).await?;
+        Ok(reply::streamed(headers, self.wording.events(generations)))
+    }
+
+    /// The whole body; and the slowest answer's times, with the tokens of all.
+    pub async fn answer(self, app: &App) -> Result<(Envelope<D::Choice>, Summary), Error> {
+        let Wording { dialect, heading, generated, given, .. } = self.wording;
+        let generations = start::<D>(app, self.requests, generated).await?;
+        let mut answers = try_join_all(generations.into_iter().map(Generation::finish)).await?;
+        let (mut usage, mut choices, mut slowest) = (Usage::default(), Vec::new(), answers[0].summary.clone());
+        for answers in answers.chunks_mut(generated) {
+            for (index, Answer { summary, .. }) in answers.iter().enumerate() {
+                usage.add(summary, index == 0, dialect.counts_tokens());
+                slowest = std::cmp::max_by_key(slowest, summary.clone(), |summary| summary.total);
+            }
+            if generated > given {
+                Answer::rank(answers);
+            }
+            for Answer { opening, pieces, .. } in &answers[..given] {
+                choices.push(dialect.choice(choices.len(), &mut dialect.begin(opening.clone()), pieces, false));
+            }
+        }
+        (slowest.prompt_tokens, slowest.generated_tokens) = (usage.prompt_tokens, usage.completion_tokens);
+        Ok((Envelope { object: D::OBJECT, heading, choices, usage: Some(usage) }, slowest))
+    }
+}
+
+async fn start<D: Dialect>(app: &App, requests: Vec<Request>, each: usize) -> Result<Vec<Generation>, Error> {
+    let started = requests.into_iter().map(|request| app.generator.start(D::ROUTE, request, each));
+    Ok(try_join_all(started).await?.into_iter().flatten().collect())
+}
+
+impl<D: Dialect> Wording<D> {
+    fn events(self, generations: Vec<Generation>) -> impl Stream<Item = Event> + Send {
+        let mut progress: Vec<_> = generations.iter().map(|each| self.dialect.begin(each.opening.clone())).collect();
+        let (mut total, mut open) = (Usage::default(), generations.len());
+        let numbered = |(index, generation)| reply::pieces(Ok(generation)).map(move |piece| (index, piece)).boxed();
+        let pieces = stream::select_all(generations.into_iter().enumerate().map(numbered));
+        let events = pieces.flat_map(move |(index, piece)| {
+            let chunk = |choices, usage| {
+                Some(reply::event(&Envelope { object: D::CHUNK_OBJECT, heading: self.heading.clone(), choices, usage }))
+            };
+            let events = match piece {
+                Ok(piece) => {
+                    let mut own = None;
+                    if let Some(summary) = &piece.summary {
+                        open -= 1;
+                        total.add(summary, index % self.generated == 0, self.dialect.counts_tokens());
+                        own.insert(Usage::default()).add(summary, true, self.dialect.counts_tokens());
                     }
-                    Err(error) => [Some(error_event(&error)), None],
+                    let choice = self.dialect.choice(index, &mut progress[index], &[piece], true);
+                    let first = chunk(vec![choice], own.filter(|_| D::USAGE_ON_LAST_CHUNK && !self.include_usage));
+                    [first, if self.include_usage && open == 0 { chunk(vec![], Some(total)) } else { None }]
                 }
-                .into_iter()
-                .flatten(),
-            )
+                Err(error) => [Some(error_event(&error)), None],
+            };
+            stream::iter(events.into_iter().flatten())
         });
-    Ok(reply::streamed(headers, events.chain(stream::iter([Event::default().data("[DONE]")]))))
+        events.chain(stream::iter([Event::default().data("[DONE]")]))
+    }
 }
 
 fn error_event(error: &Error) -> Event {
-    let (status, kind) = error.status_and_type();
-    reply::event(
-        &json!({"error": {"message": error.to_string(), "http_status_code": status.as_u16()}, "error_type": kind}),
-    )
+    let (message, status) = (error.to_string(), error.status().as_u16());
+    reply::event(&json!({"error": {"message": message, "http_status_code": status}, "error_type": error.kind()}))
 }

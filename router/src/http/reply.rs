@@ -1,46 +1,88 @@
 //! What the dialects' replies share: errors, timing headers and event streams.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::Json;
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
-use serde_json::{Value, json};
+use utoipa::openapi::{self, Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Type};
+use utoipa::{IntoResponses, ToSchema};
 
 use super::App;
 use crate::error::Error;
-use crate::generation::{Generation, Piece, Summary};
+use crate::generation::{Generation, Piece};
+use crate::outcome::Summary;
+
+#[derive(Serialize, ToSchema)]
+pub struct ErrorBody {
+    pub error: String,
+    pub error_type: &'static str,
+}
 
 impl Error {
-    pub(super) fn status_and_type(&self) -> (StatusCode, &'static str) {
+    pub(super) fn status(&self) -> StatusCode {
         match self {
-            Self::Validation(_) => (StatusCode::UNPROCESSABLE_ENTITY, "validation"),
-            Self::Template(_) => (StatusCode::UNPROCESSABLE_ENTITY, "template_error"),
-            Self::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
-            Self::Generation(_) => (StatusCode::FAILED_DEPENDENCY, "generation"),
+            Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::Generation(_) => StatusCode::FAILED_DEPENDENCY,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
         }
     }
 
-    pub(super) fn body(&self) -> Value {
-        json!({"error": self.to_string(), "error_type": self.status_and_type().1})
+    pub(super) fn body(&self) -> ErrorBody {
+        ErrorBody { error: self.to_string(), error_type: self.kind() }
     }
 }
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (self.status_and_type().0, Json(self.body())).into_response()
+        let again = matches!(self, Self::Overloaded(_)).then_some([(header::RETRY_AFTER, "1")]);
+        (self.status(), again, Json(self.body())).into_response()
+    }
+}
+
+/// For the OpenAPI document: how any POST can fail.
+pub struct Refusals;
+
+impl IntoResponses for Refusals {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        const JSON: &str = "application/json";
+        const TEXT: &str = "text/plain";
+        let content = |kind| match kind {
+            JSON => Content::new(Some(Ref::from_schema_name("ErrorBody"))),
+            _ => Content::new(Some(ObjectBuilder::new().schema_type(Type::String))),
+        };
+        let refusals: [(_, _, &[_]); 8] = [
+            ("400", "The body is not JSON, or is nested too deeply", &[TEXT]),
+            ("401", "The API key is missing or wrong", &[]),
+            ("408", "The body came too slowly", &[TEXT]),
+            ("413", "The body is too large", &[TEXT]),
+            ("415", "The content type is not JSON", &[TEXT]),
+            ("422", "A value is invalid; in plain text, the body has the wrong shape", &[JSON, TEXT]),
+            ("424", "The request failed in the shard", &[JSON]),
+            ("429", "Too many requests are open", &[JSON]),
+        ];
+        let response = |(status, description, kinds): (&str, &str, &[&'static str])| {
+            let described = ResponseBuilder::new().description(description);
+            (
+                status.into(),
+                kinds.iter().fold(described, |response, &kind| response.content(kind, content(kind))).into(),
+            )
+        };
+        refusals.into_iter().map(response).collect()
     }
 }
 
 /// The headers of every generating route, for a prompt of so many `characters`.
 pub fn compute_headers(app: &App, characters: usize) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    let device = if app.model.device == "cpu" { "cpu" } else { "gpu+optimized" };
-    headers.insert("x-compute-type", HeaderValue::from_static(device));
+    let device = HeaderValue::from_static(if app.model.device == "cpu" { "cpu" } else { "gpu+optimized" });
+    let given = app.settings.compute_type.as_ref().and_then(|name| name.parse().ok());
+    headers.insert("x-compute-type", given.unwrap_or(device));
     headers.insert("x-compute-characters", characters.into());
     headers
 }

@@ -5,55 +5,125 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use axum::response::{Html, IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::App;
+use super::reply::ErrorBody;
 
+/// Readiness: whether the shards are up. Also at `/ping` and `/`
+#[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = ErrorBody)))]
 pub async fn health(State(app): State<Arc<App>>) -> Response {
-    if app.generator.engine.is_running() {
+    if app.link.epoch().is_some() {
         return StatusCode::OK.into_response();
     }
-    (StatusCode::SERVICE_UNAVAILABLE, Json(json!({"error": "unhealthy", "error_type": "healthcheck"}))).into_response()
+    let body = ErrorBody { error: "unhealthy".into(), error_type: "healthcheck" };
+    (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
 }
 
-pub async fn info(State(app): State<Arc<App>>) -> Json<Value> {
+/// Liveness: it answers during a shard's restart too
+#[utoipa::path(get, path = "/live", tag = "Status", responses((status = 200)))]
+pub async fn live() {}
+
+#[derive(Serialize, ToSchema)]
+struct Info<'a> {
+    model_id: &'a str,
+    model_sha: Option<&'a str>,
+    model_pipeline_tag: Option<&'a str>,
+    max_concurrent_requests: usize,
+    max_best_of: usize,
+    max_stop_sequences: usize,
+    max_input_tokens: usize,
+    max_total_tokens: usize,
+    validation_workers: usize,
+    max_client_batch_size: usize,
+    /// Clients look for TGI's name here to learn which API they face.
+    router: &'a str,
+    version: &'a str,
+    sha: Option<&'a str>,
+    docker_label: Option<&'a str>,
+    max_top_n_tokens: usize,
+    max_batch_prefill_tokens: usize,
+    max_batch_total_tokens: usize,
+    model_family: &'a str,
+    model_implementation: &'a str,
+    model_device_type: &'a str,
+    model_dtype: &'a str,
+    quantization: Option<&'a str>,
+    backend: &'a str,
+    num_shard: u32,
+    speculate: usize,
+    takes_images: bool,
+}
+
+/// The model, the limits, and how it runs
+#[utoipa::path(get, path = "/info", tag = "Status", responses((status = 200, body = Info)))]
+pub async fn info(State(app): State<Arc<App>>) -> Response {
     let App { settings, model, budgets, .. } = &*app;
-    Json(json!({
-        "model_id": settings.model_id,
-        "model_sha": model.sha,
-        "model_pipeline_tag": model.pipeline_tag,
-        "max_concurrent_requests": settings.budgets.max_concurrent_requests,
-        "max_best_of": 1,
-        "max_stop_sequences": settings.max_stop_sequences,
-        "max_input_tokens": budgets.input.tokens,
-        "max_total_tokens": budgets.total.tokens,
-        "validation_workers": settings.validation_workers,
-        "max_client_batch_size": settings.max_client_batch_size,
-        // Clients look for this name to learn which API they face.
-        "router": "text-generation-router",
-        "version": env!("CARGO_PKG_VERSION"),
-        "sha": null,
-        "docker_label": null,
-        "max_batch_prefill_tokens": budgets.prefill.tokens,
-        "max_batch_total_tokens": budgets.cache.tokens,
-        "model_family": model.family,
-        "model_implementation": model.implementation,
-        "model_device_type": model.device,
-        "model_dtype": model.dtype,
-        "backend": model.backend,
-    }))
+    let info = Info {
+        model_id: &settings.model_id,
+        model_sha: model.sha.as_deref(),
+        model_pipeline_tag: model.pipeline_tag.as_deref(),
+        max_concurrent_requests: settings.budgets.max_concurrent_requests,
+        max_best_of: settings.limits.best_of.most,
+        max_stop_sequences: settings.limits.stops.most,
+        max_input_tokens: budgets.input.tokens,
+        max_total_tokens: budgets.total.tokens,
+        validation_workers: settings.validation_workers,
+        max_client_batch_size: settings.limits.prompts.most,
+        router: "text-generation-router",
+        version: env!("CARGO_PKG_VERSION"),
+        sha: None,
+        docker_label: settings.docker_label.as_deref(),
+        max_top_n_tokens: settings.limits.top_tokens.most,
+        max_batch_prefill_tokens: budgets.prefill.tokens,
+        max_batch_total_tokens: budgets.cache.tokens,
+        model_family: &model.family,
+        model_implementation: &model.implementation,
+        model_device_type: &model.device,
+        model_dtype: &model.dtype,
+        quantization: model.quantization.as_deref(),
+        backend: &model.backend,
+        num_shard: model.shards,
+        speculate: settings.speculate,
+        takes_images: model.vision.as_ref().is_some_and(|vision| vision.fault.is_none()),
+    };
+    Json(info).into_response()
 }
 
-pub async fn models(State(app): State<Arc<App>>) -> Json<Value> {
+#[derive(Serialize, ToSchema)]
+pub struct Models {
+    object: &'static str,
+    data: Vec<ModelEntry>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ModelEntry {
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: String,
+    /// For an adapter, the base model.
+    parent: Option<String>,
+}
+
+/// The model and its adapters
+#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, body = Models)))]
+pub async fn models(State(app): State<Arc<App>>) -> Json<Models> {
     let base = &app.settings.model_id;
-    let entry =
-        |id: &str, parent| json!({"id": id, "object": "model", "created": 0, "owned_by": base, "parent": parent});
-    let adapters = app.generator.intake.adapters.names().into_iter().map(|name| entry(&name, Some(base)));
-    let models: Value = std::iter::once(entry(base, None)).chain(adapters).collect();
-    Json(json!({"object": "list", "data": models}))
+    let entry = |id, parent| ModelEntry { id, object: "model", created: 0, owned_by: base.clone(), parent };
+    let adapters = app.generator.intake.adapters.names().into_iter().map(|name| entry(name, Some(base.clone())));
+    Json(Models { object: "list", data: std::iter::once(entry(base.clone(), None)).chain(adapters).collect() })
 }
 
+/// Prometheus metrics
+#[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
 pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render())
+    let text = crate::metrics::render(&app.metrics, app.link.epoch().is_some(), &app.generator.intake.adapters);
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
+}
+
+pub async fn playground() -> Html<&'static str> {
+    Html(include_str!("../../assets/playground.html"))
 }

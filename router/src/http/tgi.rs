@@ -1,33 +1,40 @@
-//! TGI's own routes: `/generate`, `/generate_stream`, `/` and `/tokenize`.
+//! TGI's own routes: `/generate`, `/generate_stream` and `/`.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::StreamExt;
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use utoipa::ToSchema;
 
-use super::{App, reply};
+use super::App;
+use super::body::Body;
+use super::format::Format;
+use super::reply::{self, Refusals};
 use crate::error::{Error, Invalid};
-use crate::generation::{Generation, Piece, Summary, refuse};
-use crate::intake::Intake;
+use crate::generation::{Answer, Generation, Piece};
+use crate::limits::Limits;
+use crate::outcome::{Summary, refuse};
 use crate::request::{FinishReason, Parameters, Prompt, Request};
 use crate::text::Text;
+use crate::validation::count;
 
-#[derive(Deserialize)]
-pub struct Body {
-    inputs: String,
-    parameters: Option<Wire>,
+#[derive(Deserialize, ToSchema)]
+pub struct GenerateRequest {
+    /// For a vision model, `![](URL)` is an image.
+    #[schema(example = "The capital of France is")]
+    pub inputs: String,
+    /// Without them a request samples; with empty ones it is greedy.
+    pub parameters: Option<GenerateParameters>,
     /// Only `/` reads it.
     stream: Option<bool>,
 }
 
-/// Clients send explicit nulls, so every field is optional.
-#[derive(Default, Deserialize)]
-struct Wire {
+// Clients send explicit nulls, so every field is optional.
+#[derive(Default, Deserialize, ToSchema)]
+pub struct GenerateParameters {
     do_sample: Option<bool>,
     temperature: Option<f64>,
     top_k: Option<i64>,
@@ -36,52 +43,67 @@ struct Wire {
     repetition_penalty: Option<f64>,
     frequency_penalty: Option<f64>,
     seed: Option<u64>,
+    /// By default, to the end of the context.
+    #[schema(example = 20)]
     max_new_tokens: Option<i64>,
-    truncate: Option<i64>,
+    /// Keep only so many of the prompt's last tokens.
+    pub truncate: Option<i64>,
     top_n_tokens: Option<i64>,
     stop: Option<Vec<String>>,
     details: Option<bool>,
     return_full_text: Option<bool>,
+    /// Generate so many answers, and give the one with the highest mean logprob.
     best_of: Option<i64>,
+    /// Give the prompt's tokens and logprobs, in `details.prefill`.
     decoder_input_details: Option<bool>,
     watermark: Option<bool>,
-    grammar: Option<Value>,
+    grammar: Option<Format>,
     adapter_id: Option<String>,
 }
 
-impl Wire {
-    fn parameters(self) -> Result<Parameters, Invalid> {
-        Invalid::refuse_any([
-            ("best_of", self.best_of.is_some_and(|count| count != 1)),
-            ("decoder_input_details", self.decoder_input_details == Some(true)),
-            ("watermark", self.watermark == Some(true)),
-            ("grammar", self.grammar.is_some()),
-        ])?;
-        let shaped = self.temperature.is_some_and(|temperature| temperature != 1.0)
+impl GenerateParameters {
+    /// With the number of answers to generate.
+    fn translate(self, limits: &Limits, streamed: bool) -> Result<(Parameters, usize), Invalid> {
+        let sample = self.do_sample == Some(true)
+            || self.temperature.is_some_and(|temperature| temperature != 1.0)
             || self.top_k.is_some()
             || self.top_p.is_some()
             || self.typical_p.is_some();
-        Ok(Parameters {
-            sample: self.do_sample == Some(true) || shaped,
+        let best_of = count("best_of", self.best_of, 1, None)?.unwrap_or(1);
+        limits.best_of.check("`best_of`", best_of)?;
+        let obstacles = [(!sample, "greedy decoding"), (self.seed.is_some(), "`seed`"), (streamed, "streaming")];
+        if let Some((_, obstacle)) = obstacles.iter().find(|(present, _)| *present && best_of > 1) {
+            return Err(Invalid::together("`best_of` above 1", obstacle));
+        }
+        let score_prompt = self.decoder_input_details == Some(true);
+        if score_prompt && streamed {
+            return Err(Invalid::together("`decoder_input_details`", "streaming"));
+        }
+        let parameters = Parameters {
+            sample,
             temperature: self.temperature,
             top_k: self.top_k,
             top_p: self.top_p,
             typical_p: self.typical_p,
             repetition_penalty: self.repetition_penalty,
             frequency_penalty: self.frequency_penalty,
+            watermark: self.watermark == Some(true),
+            grammar: self.grammar.map_or(Ok(None), |format| format.grammar(limits))?,
             seed: self.seed,
             max_new_tokens: self.max_new_tokens,
             truncate: self.truncate,
             top_n_tokens: self.top_n_tokens,
+            score_prompt,
             stop: self.stop.unwrap_or_default(),
             keep_stop: true,
             adapter: self.adapter_id,
             ..Parameters::default()
-        })
+        };
+        Ok((parameters, best_of))
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Token {
     id: u32,
     text: String,
@@ -105,10 +127,18 @@ impl Token {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
+struct PrefillToken {
+    id: u32,
+    text: String,
+    logprob: Option<f32>,
+}
+
+#[derive(Serialize, ToSchema)]
 struct Ending {
     finish_reason: &'static str,
     generated_tokens: usize,
+    /// Null if greedy.
     seed: Option<u64>,
 }
 
@@ -123,34 +153,64 @@ impl Ending {
     }
 }
 
-#[derive(Serialize)]
-struct Answer {
+#[derive(Serialize, ToSchema)]
+struct Generated {
     generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct Details {
     #[serde(flatten)]
-    ending: Ending,
-    prefill: [Token; 0],
-    tokens: Vec<Token>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    top_tokens: Vec<Vec<Token>>,
+    tokens: Tokens,
+    /// The answers that lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    best_of_sequences: Option<Vec<Rival>>,
 }
 
-#[derive(Serialize)]
-struct StreamEvent {
+#[derive(Serialize, ToSchema)]
+struct Rival {
+    generated_text: String,
+    #[serde(flatten)]
+    tokens: Tokens,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Tokens {
+    #[serde(flatten)]
+    ending: Ending,
+    prefill: Vec<PrefillToken>,
+    tokens: Vec<Token>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_tokens: Option<Vec<Vec<Token>>>,
+}
+
+impl Tokens {
+    fn of(Answer { opening, pieces, summary }: &Answer, prefill: bool, text: &Text) -> Self {
+        let logprobs = std::iter::once(None).chain(pieces[0].scores.iter().map(|token| Some(token.logprob)));
+        let prompt = opening.tokens.iter().zip(logprobs).filter(|_| prefill);
+        let tops = || pieces.iter().map(|piece| Token::top_of(piece, text)).collect();
+        Self {
+            ending: Ending::of(summary),
+            prefill: prompt.map(|(&id, logprob)| PrefillToken { id, text: text.spell(id), logprob }).collect(),
+            tokens: pieces.iter().map(Token::of).collect(),
+            top_tokens: (!pieces[0].token.top.is_empty()).then(tops),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct StreamEvent {
     index: usize,
     token: Token,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    top_tokens: Vec<Token>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_tokens: Option<Vec<Token>>,
     generated_text: Option<String>,
     details: Option<StreamDetails>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 struct StreamDetails {
     #[serde(flatten)]
     ending: Ending,
@@ -162,46 +222,52 @@ struct Call {
     app: Arc<App>,
     characters: usize,
     details: bool,
+    prefill: bool,
     /// Starts as the prompt, if the full text is wanted.
     text: String,
-    started: Result<Generation, Error>,
+    started: Result<Vec<Generation>, Error>,
 }
 
 impl Call {
-    async fn start(app: Arc<App>, route: &'static str, body: Body, full_text: bool) -> Self {
-        // As in TGI: without `parameters` a request samples, and with empty ones it is greedy.
-        let wire = body.parameters.unwrap_or(Wire { do_sample: Some(true), ..Wire::default() });
-        let (characters, details) = (body.inputs.chars().count(), wire.details == Some(true));
+    async fn start(app: Arc<App>, route: &'static str, body: GenerateRequest, full_text: bool, streamed: bool) -> Self {
+        let wire = body.parameters.unwrap_or(GenerateParameters { do_sample: Some(true), ..Default::default() });
+        let (characters, prefill) = (body.inputs.chars().count(), wire.decoder_input_details == Some(true));
+        let details = prefill || wire.details == Some(true);
         let text = if wire.return_full_text.unwrap_or(full_text) { body.inputs.clone() } else { String::new() };
-        let started = match wire.parameters() {
-            Ok(parameters) => {
-                app.generator.start(route, Request { prompt: Prompt::Text(body.inputs), parameters }).await
+        let started = match wire.translate(&app.settings.limits, streamed) {
+            Ok((parameters, count)) => {
+                app.generator.start(route, Request { prompt: Prompt::Text(body.inputs), parameters }, count).await
             }
             Err(invalid) => Err(refuse(route, invalid)),
         };
-        Self { app, characters, details, text, started }
+        Self { app, characters, details, prefill, text, started }
     }
 
-    async fn whole<T: Serialize>(self, wrap: fn(Answer) -> T) -> Result<Response, Error> {
-        let Self { app, characters, details, mut text, started } = self;
-        let (pieces, summary) = started?.finish().await?;
-        text.extend(pieces.iter().map(|piece| piece.text.as_str()));
-        let tops = pieces.iter().map(|piece| Token::top_of(piece, &app.generator.intake.text));
+    async fn answer(self) -> Result<(Generated, Summary), Error> {
+        let Self { app, details, prefill, text, started, .. } = self;
+        let mut rivals = try_join_all(started?.into_iter().map(Generation::finish)).await?;
+        Answer::rank(&mut rivals);
+        let best = rivals.remove(0);
+        let tokens = |answer| Tokens::of(answer, prefill, &app.generator.intake.text);
+        let rival = |answer| Rival { tokens: tokens(answer), generated_text: text.clone() + &answer.text() };
         let details = details.then(|| Details {
-            ending: Ending::of(&summary),
-            prefill: [],
-            tokens: pieces.iter().map(Token::of).collect(),
-            top_tokens: tops.filter(|top| !top.is_empty()).collect(),
+            tokens: tokens(&best),
+            best_of_sequences: (!rivals.is_empty()).then(|| rivals.iter().map(rival).collect()),
         });
-        let answer = wrap(Answer { generated_text: text, details });
-        Ok(reply::whole(reply::compute_headers(&app, characters), &summary, answer))
+        Ok((Generated { generated_text: text + &best.text(), details }, best.summary))
+    }
+
+    async fn whole<T: Serialize>(self, wrap: fn(Generated) -> T) -> Result<Response, Error> {
+        let headers = reply::compute_headers(&self.app, self.characters);
+        let (generated, summary) = self.answer().await?;
+        Ok(reply::whole(headers, &summary, wrap(generated)))
     }
 
     /// Errors are events too: the status is 200 regardless.
     fn streamed(self) -> Response {
-        let Self { app, characters, details, mut text, started } = self;
+        let Self { app, characters, details, mut text, started, .. } = self;
         let headers = reply::compute_headers(&app, characters);
-        let events = reply::pieces(started).enumerate().map(move |(index, piece)| {
+        let events = reply::pieces(started.map(|mut one| one.remove(0))).enumerate().map(move |(index, piece)| {
             let piece = match piece {
                 Ok(piece) => piece,
                 Err(error) => return reply::event(&error.body()),
@@ -211,7 +277,7 @@ impl Call {
             reply::event(&StreamEvent {
                 index: index + 1,
                 token: Token::of(&piece),
-                top_tokens: Token::top_of(&piece, &app.generator.intake.text),
+                top_tokens: Some(Token::top_of(&piece, &app.generator.intake.text)).filter(|top| !top.is_empty()),
                 generated_text: summary.map(|_| std::mem::take(&mut text)),
                 details: summary
                     .filter(|_| details)
@@ -222,48 +288,35 @@ impl Call {
     }
 }
 
-pub async fn generate(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Response, Error> {
-    Call::start(app, "/generate", body, false).await.whole(|answer| answer).await
+/// What `/generate` would give as `generated_text`.
+pub async fn text(app: Arc<App>, route: &'static str, body: GenerateRequest) -> Result<String, Error> {
+    Ok(Call::start(app, route, body, false, false).await.answer().await?.0.generated_text)
 }
 
-pub async fn generate_stream(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Response {
-    Call::start(app, "/generate_stream", body, false).await.streamed()
+/// Generate text
+#[utoipa::path(post, path = "/generate", tag = "TGI", request_body = GenerateRequest,
+    responses((status = 200, body = Generated), Refusals))]
+pub async fn generate(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Result<Response, Error> {
+    Call::start(app, "/generate", body, false, false).await.whole(|answer| answer).await
 }
 
-/// `/` stands in for the hub's text-generation pipeline, which repeats the prompt and answers with a list.
-pub async fn either(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Response, Error> {
+/// Generate text, with an event for each token
+#[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = 200, description = "Each event's data is a StreamEvent or an ErrorBody", body = String, content_type = "text/event-stream"),
+    Refusals,
+))]
+pub async fn generate_stream(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Response {
+    Call::start(app, "/generate_stream", body, false, true).await.streamed()
+}
+
+/// Stands in for the hub's text-generation pipeline, which repeats the prompt and answers with a list
+#[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = 200, content((Vec<Generated> = "application/json"), (String = "text/event-stream"))),
+    Refusals,
+))]
+pub async fn either(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Result<Response, Error> {
     let full_text = app.model.pipeline_tag.as_deref().is_none_or(|tag| tag == "text-generation");
     let stream = body.stream == Some(true);
-    let call = Call::start(app, "/", body, full_text).await;
+    let call = Call::start(app, "/", body, full_text, stream).await;
     if stream { Ok(call.streamed()) } else { call.whole(|answer| [answer]).await }
-}
-
-#[derive(Serialize)]
-pub struct Span {
-    id: u32,
-    text: String,
-    start: usize,
-    stop: usize,
-}
-
-/// The tokens of a prompt, with the bytes that each one covers in the text that comes second.
-pub async fn spans(app: &App, prompt: Prompt, keep_last: Option<usize>) -> Result<(Vec<Span>, String), Error> {
-    // Images make this work for the shard, which only so many requests may ask for at once.
-    let _place = app.model.vision.as_ref().map(|_| app.generator.place()).transpose()?;
-    let special = !matches!(prompt, Prompt::Chat(_));
-    let (inputs, _) = app.generator.intake.spell_out(prompt).await?;
-    let work = move |intake: &Intake| {
-        let span = |(id, bytes): (u32, Range<usize>)| {
-            let text = String::from_utf8_lossy(inputs.as_bytes().get(bytes.clone()).unwrap_or_default()).into();
-            Span { id, text, start: bytes.start, stop: bytes.end }
-        };
-        let tokens = intake.text.tokenize(&inputs, special, keep_last, intake.limits.max_input_tokens)?;
-        Ok((tokens.into_iter().map(span).collect(), inputs))
-    };
-    app.generator.intake.on_worker(work).await
-}
-
-pub async fn tokenize(State(app): State<Arc<App>>, Json(body): Json<Body>) -> Result<Json<Vec<Span>>, Error> {
-    let truncate = crate::validation::count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
-    Ok(Json(spans(&app, Prompt::Text(body.inputs), truncate).await?.0))
 }

@@ -3,6 +3,7 @@
 //! Requests are served in order of arrival, and when pages run out the youngest gives way. The cache holds
 //! any one sequence, so the oldest always advances and none starves.
 
+mod drafter;
 mod pages;
 mod sequence;
 #[cfg(test)]
@@ -20,6 +21,12 @@ use crate::request::{FinishReason, Job};
 /// Rises with arrival.
 pub type RequestId = u64;
 
+/// A sequence that the shard dies under so often, alone and with no token between, is the cause.
+const LONE_CRASHES: usize = 2;
+/// While a step has under this share of a prompt chunk's tokens, reading the weights takes most of its time, and
+/// drafted tokens ride along nearly free.
+const DRAFTING_SHARE: usize = 16;
+
 #[derive(Clone)]
 pub struct Config {
     pub layout: CacheLayout,
@@ -27,6 +34,10 @@ pub struct Config {
     /// Prompt tokens in a step. Decoded tokens come on top.
     pub prefill_tokens: usize,
     pub max_rows: usize,
+    /// Tokens with logits that a step may have beyond one a row: drafts, and prompts' logprobs.
+    pub extra_logits: usize,
+    /// The longest draft.
+    pub speculate: usize,
     pub rope_switch: Option<RopeSwitch>,
 }
 
@@ -37,6 +48,8 @@ pub enum Event {
         cached_tokens: usize,
     },
     Preempted,
+    /// The prompt's logprobs from its second token on, just before the first generated token.
+    Scored(Vec<Token>),
     Token(Token, Option<FinishReason>),
     Failed(String),
 }
@@ -48,6 +61,9 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     running: Vec<Run>,
     next_run: u64,
+    /// Steps with rows.
+    sent: u64,
+    completed: u64,
     /// Runs that the shard has yet to be told to forget.
     finished: Vec<u64>,
     dropped: Vec<u64>,
@@ -63,6 +79,8 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: vec![],
             next_run: 0,
+            sent: 0,
+            completed: 0,
             finished: vec![],
             dropped: vec![],
             events: vec![],
@@ -70,7 +88,7 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, id: RequestId, job: Job) {
-        self.waiting.push_back(Sequence::new(id, job));
+        self.waiting.push_back(Sequence::new(id, job, self.config.speculate > 0));
     }
 
     /// Frees the request's pages at once. Steps in flight run before any that could reuse them.
@@ -81,6 +99,29 @@ impl Scheduler {
         }
     }
 
+    pub fn fail(&mut self, id: RequestId, cause: String) {
+        self.cancel(id);
+        self.events.push((id, Event::Failed(cause)));
+    }
+
+    /// For a new shard, which has nothing in its cache. What the old one died under becomes suspect.
+    pub fn start_over(&mut self) {
+        let completed = std::mem::replace(&mut self.completed, self.sent);
+        let alone = self.running.iter().filter(|run| run.last_step > completed).count() == 1;
+        for Run { mut sequence, last_step, .. } in std::mem::take(&mut self.running) {
+            sequence.suspect |= last_step > completed;
+            sequence.lone_crashes += usize::from(alone && last_step > completed);
+            match sequence.lone_crashes < LONE_CRASHES {
+                true => self.enqueue(sequence),
+                false => {
+                    self.fail(sequence.id, "the shard dies whenever it runs this request; its log says how".into())
+                }
+            }
+        }
+        self.pages = Pages::new(self.config.pages);
+        self.finished.clear();
+    }
+
     /// Has the next step tell the shard to let go of an adapter or an image.
     pub fn drop_resident(&mut self, id: u64) {
         self.dropped.push(id);
@@ -88,54 +129,94 @@ impl Scheduler {
 
     /// The next step, which may be asked for before the last one's result is in.
     pub fn schedule(&mut self) -> Option<Step> {
+        let Config { prefill_tokens: mut budget, extra_logits: mut logits, speculate, rope_switch, .. } = self.config;
+        let mut draft_room = self.draft_room();
+        // A draft starts from the last token, so it is worth waiting for that.
+        let will_draft = |run: &Run| run.in_flight > 0 && !run.sequence.draft(draft_room, rope_switch).is_empty();
+        if self.running.iter().any(will_draft) {
+            return None;
+        }
+        // A suspect runs alone until its next token, so that another crash shows whose it is.
+        if self.suspect().is_none() && self.waiting.front().is_some_and(|sequence| sequence.suspect) {
+            self.admit();
+        }
+        let suspect = self.suspect();
         let mut step = Step::default();
-        let mut budget = self.config.prefill_tokens;
-        let mut index = 0;
-        let mut crowded = false;
-        while index < self.running.len() || (!crowded && budget > 0 && self.admit(index)) {
+        let mut index = suspect.unwrap_or(0);
+        let mut closed = suspect.is_some();
+        let is_cleared = |waiting: &VecDeque<Sequence>| waiting.front().is_some_and(|sequence| !sequence.suspect);
+        while index < self.running.len() || (!closed && budget > 0 && is_cleared(&self.waiting) && self.admit()) {
             let run = &mut self.running[index];
+            let scoring = run.sequence.is_scoring() && run.in_flight == 0;
             let decoding = run.remaining() == 1;
             let room = if decoding { 1 } else { run.remaining().min(budget) };
-            let count = run.sequence.last_break(run.computed + room).saturating_sub(run.computed);
+            let reach = if scoring { room.min(logits + 1) } else { room };
+            let count = run.sequence.last_break(run.computed + reach).saturating_sub(run.computed);
             // Short of an image that must come whole, the rest of the budget goes unused, or younger prompts
             // would be read, and take pages, ahead of this one.
-            budget -= if decoding { 0 } else { room };
-            if count == 0 || run.sequence.outgrows_rope(run.expected_length(), self.config.rope_switch) {
+            let spent = if decoding {
+                0
+            } else if reach < room {
+                budget
+            } else {
+                room
+            };
+            budget -= spent;
+            if count == 0 || run.sequence.outgrows_rope(run.expected_length(), rope_switch) {
                 index += 1;
                 continue;
             }
             run.tables.slide(run.computed, &mut self.pages);
             if !run.tables.grow(run.computed + count, &mut self.pages) {
-                crowded = true;
+                closed = true;
                 // The youngest has no row in this step yet. If that is this very run, its token comes back first.
                 let awaited = run.in_flight > 0;
                 match self.running.len() - 1 {
                     youngest if youngest == index && awaited => index += 1,
                     youngest => {
-                        budget += if decoding { 0 } else { room };
+                        budget += spent;
                         self.preempt(youngest);
                     }
                 }
                 continue;
             }
-            step.rows.push(run.advance(count));
+            let most = if decoding && run.in_flight == 0 { speculate.min(draft_room) } else { 0 };
+            let mut draft = run.sequence.draft(most, rope_switch).to_vec();
+            if !run.tables.grow(run.computed + count + draft.len(), &mut self.pages) {
+                draft.clear();
+            }
+            draft_room -= draft.len();
+            logits -= if scoring { count - 1 } else { 0 };
+            let row = run.advance(count, draft, self.sent + 1);
+            step.awaits_masks |= row.sample && run.sequence.constrained;
+            step.rows.push(row);
             run.publish(self.config.layout.page_tokens as usize, &mut self.pages);
             index += 1;
         }
+        self.sent += u64::from(!step.rows.is_empty());
         step.finished = std::mem::take(&mut self.finished);
         step.dropped = std::mem::take(&mut self.dropped);
         (step != Step::default()).then_some(step)
     }
 
-    /// Takes in a step's result. What it holds for runs that have ended since is dropped.
+    /// Takes in the result of a step with rows. What it holds for runs that have ended since is dropped.
     pub fn complete(&mut self, outputs: Vec<Output>) {
+        self.completed += 1;
         for output in outputs {
             let Some(index) = self.running.iter().position(|run| run.id == output.sequence) else { continue };
             let run = &mut self.running[index];
             let id = run.sequence.id;
-            run.in_flight -= 1;
-            let mut over = output.error.is_some();
-            self.events.extend(output.error.map(|error| (id, Event::Failed(error))));
+            if let Some(error) = output.error {
+                self.fail(id, error);
+                continue;
+            }
+            run.scores.extend(output.scores);
+            let Some(accepted) = output.tokens.len().checked_sub(1) else { continue };
+            if run.sequence.is_scoring() {
+                self.events.push((id, Event::Scored(std::mem::take(&mut run.scores))));
+            }
+            (run.in_flight, run.computed) = (run.in_flight - 1, run.computed + accepted);
+            let mut over = false;
             for token in output.tokens {
                 if !over {
                     let finish = run.sequence.push(token.id);
@@ -150,6 +231,11 @@ impl Scheduler {
                 self.preempt(index);
             }
         }
+    }
+
+    /// Unless the run has ended.
+    pub fn request_of(&self, run: u64) -> Option<RequestId> {
+        self.running.iter().find(|running| running.id == run).map(|run| run.sequence.id)
     }
 
     pub fn events(&mut self) -> impl Iterator<Item = (RequestId, Event)> {
@@ -168,10 +254,33 @@ impl Scheduler {
         self.pages.held()
     }
 
-    /// Starts the oldest waiting sequence as `running[index]`, if all that it has to compute will fit.
-    fn admit(&mut self, index: usize) -> bool {
+    /// The tokens of the running requests: now, and when all have used their budgets.
+    pub fn running_tokens(&self) -> (usize, usize) {
+        let sequences = || self.running.iter().map(|run| &run.sequence);
+        (sequences().map(|s| s.tokens.len()).sum(), sequences().map(|s| s.max_length).sum())
+    }
+
+    pub fn cache_usage(&self) -> f64 {
+        self.pages.held() as f64 / self.config.pages as f64
+    }
+
+    /// It is the youngest that runs, as nothing is admitted after it.
+    fn suspect(&self) -> Option<usize> {
+        self.running.iter().position(|run| run.sequence.suspect)
+    }
+
+    /// For the drafts of all rows of the next step. There is none while anything waits or reads its prompt.
+    fn draft_room(&self) -> usize {
+        let Config { prefill_tokens, extra_logits, speculate, .. } = self.config;
+        let busy = !self.waiting.is_empty() || self.running.iter().any(|run| run.remaining() > 1);
+        let cheap = (prefill_tokens / DRAFTING_SHARE).max(speculate + 1).min(prefill_tokens);
+        if speculate == 0 || busy { 0 } else { cheap.saturating_sub(self.running.len()).min(extra_logits) }
+    }
+
+    /// Starts the oldest waiting sequence, if all that it has to compute will fit.
+    fn admit(&mut self) -> bool {
         let Config { layout, prefill_tokens, max_rows, rope_switch, .. } = &self.config;
-        let Some(sequence) = self.waiting.front_mut().filter(|_| index < *max_rows) else { return false };
+        let Some(sequence) = self.waiting.front_mut().filter(|_| self.running.len() < *max_rows) else { return false };
         sequence.settle_rope(*rope_switch);
         let (length, tables) = (sequence.tokens.len(), sequence.find_prefix(layout, &self.pages));
         let held_by_others = tables.held().filter(|&page| !self.pages.is_idle(page)).count();
@@ -189,6 +298,10 @@ impl Scheduler {
     fn preempt(&mut self, index: usize) {
         let sequence = self.end(index);
         self.events.push((sequence.id, Event::Preempted));
+        self.enqueue(sequence);
+    }
+
+    fn enqueue(&mut self, sequence: Sequence) {
         let place = self.waiting.partition_point(|other| other.id < sequence.id);
         self.waiting.insert(place, sequence);
     }

@@ -1,9 +1,10 @@
 //! A request's tokens, which outlive any pages, and its present run on the shard.
 
 use super::RequestId;
+use super::drafter::Drafter;
 use super::pages::Pages;
 use super::tables::Tables;
-use crate::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start};
+use crate::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start, Token};
 use crate::request::{Digest, FinishReason, Job, JobImage};
 
 pub struct Sequence {
@@ -11,7 +12,7 @@ pub struct Sequence {
     /// The prompt, and the generated tokens that have come back.
     pub tokens: Vec<u32>,
     prompt_length: usize,
-    max_length: usize,
+    pub max_length: usize,
     eos_ids: Vec<u32>,
     sampling: Sampling,
     adapter: Option<u64>,
@@ -21,34 +22,59 @@ pub struct Sequence {
     rope_length: u32,
     /// Of the leading whole pages of `tokens`, each chained to the one before.
     digests: Vec<Digest>,
+    scores_prompt: bool,
+    pub constrained: bool,
+    drafter: Option<Drafter>,
+    /// Since its last token: whether the shard has died under it, and how often with nothing else in its steps.
+    pub suspect: bool,
+    pub lone_crashes: usize,
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, job: Job) -> Self {
-        let Job { prompt, max_new_tokens, eos_ids, sampling, adapter, salt, images, indivisible_images } = job;
-        let (prompt_length, max_length) = (prompt.len(), prompt.len() + max_new_tokens);
+    pub fn new(id: RequestId, job: Job, speculate: bool) -> Self {
+        let mut drafter = speculate.then(Drafter::default);
+        drafter.iter_mut().for_each(|drafter| drafter.follow(&job.prompt));
         Self {
             id,
-            tokens: prompt,
-            prompt_length,
-            max_length,
-            eos_ids,
-            sampling,
-            adapter,
-            salt,
-            images,
-            indivisible_images,
+            prompt_length: job.prompt.len(),
+            max_length: job.prompt.len() + job.max_new_tokens,
+            tokens: job.prompt,
+            eos_ids: job.eos_ids,
+            sampling: job.sampling,
+            adapter: job.adapter,
+            salt: job.salt,
+            images: job.images,
+            indivisible_images: job.indivisible_images,
             rope_length: 0,
             digests: Vec::new(),
+            scores_prompt: job.scores_prompt,
+            constrained: job.constrained,
+            drafter,
+            suspect: false,
+            lone_crashes: 0,
         }
     }
 
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
         self.tokens.push(token);
+        (self.scores_prompt, self.suspect, self.lone_crashes) = (false, false, 0);
+        self.drafter.iter_mut().for_each(|drafter| drafter.follow(&self.tokens));
         if self.tokens.len() == self.max_length {
             return Some(FinishReason::Length);
         }
         self.eos_ids.contains(&token).then_some(FinishReason::EosToken)
+    }
+
+    /// Whether its prompt's logprobs are still to be computed.
+    pub fn is_scoring(&self) -> bool {
+        self.scores_prompt
+    }
+
+    /// Up to `most` guesses at its next tokens, short of its last and of a change of rope.
+    pub fn draft(&self, most: usize, switch: Option<RopeSwitch>) -> &[u32] {
+        let most = most.min(self.max_length - 1 - self.tokens.len());
+        let drafter = self.drafter.as_ref().filter(|_| !self.outgrows_rope(self.tokens.len() + most, switch));
+        drafter.map_or(&[], |drafter| drafter.draft(&self.tokens, most))
     }
 
     /// Whether a sequence of `length` needs other rope frequencies than this one's keys were computed with.
@@ -91,9 +117,10 @@ impl Sequence {
         inside.map_or(position, |span| span.start as usize)
     }
 
-    /// Its longest cached start. The last token is always computed: its logits are needed.
+    /// Its longest cached start. Tokens whose logits are needed, as the last one's are, are always computed.
     pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &Pages) -> Tables {
-        let count = self.digests(self.tokens.len() - 1, layout.page_tokens as usize).len();
+        let reusable = if self.scores_prompt { 0 } else { self.tokens.len() - 1 };
+        let count = self.digests(reusable, layout.page_tokens as usize).len();
         Tables::find_prefix(layout, &self.digests[..count], |length| self.last_break(length) == length, pool)
     }
 
@@ -101,7 +128,7 @@ impl Sequence {
         let Sampling { repetition_penalty, frequency_penalty, presence_penalty, .. } = self.sampling;
         let penalized = [repetition_penalty, frequency_penalty, presence_penalty] != [0.0; 3];
         Start {
-            sampling: Some(self.sampling),
+            sampling: Some(self.sampling.clone()),
             history: if penalized { self.tokens.clone() } else { Vec::new() },
             prompt_length: self.prompt_length as u32,
             rope_length: self.rope_length,
@@ -123,11 +150,28 @@ pub struct Run {
     pub in_flight: usize,
     /// Whether the shard has heard of it. A run may be admitted a step before there is room for its image.
     pub started: bool,
+    /// The number of the last step that it has a row in.
+    pub last_step: u64,
+    /// Whether that row has a draft, so that its length will be known only from the result.
+    pub drafted: bool,
+    /// Of its prompt from the second token on, as they come back.
+    pub scores: Vec<Token>,
 }
 
 impl Run {
     pub fn new(id: u64, sequence: Sequence, tables: Tables) -> Self {
-        Self { id, sequence, computed: tables.capacity(), tables, in_flight: 0, started: false }
+        let computed = tables.capacity();
+        Self {
+            id,
+            sequence,
+            computed,
+            tables,
+            in_flight: 0,
+            started: false,
+            last_step: 0,
+            drafted: false,
+            scores: vec![],
+        }
     }
 
     /// Its length once the samples in flight are back.
@@ -135,17 +179,26 @@ impl Run {
         self.sequence.tokens.len() + self.in_flight
     }
 
-    /// Tokens to compute before the next one can be sampled; none if no more are wanted.
+    /// Tokens to compute before the next one can be sampled; none if no more are wanted, or not yet.
     pub fn remaining(&self) -> usize {
-        if self.expected_length() < self.sequence.max_length { self.expected_length() - self.computed } else { 0 }
+        let waits = self.in_flight > 0 && (self.drafted || self.sequence.suspect);
+        if waits || self.expected_length() >= self.sequence.max_length {
+            0
+        } else {
+            self.expected_length() - self.computed
+        }
     }
 
-    /// The row that computes the next `count` tokens, for which the tables have room.
-    pub fn advance(&mut self, count: usize) -> Row {
+    /// The row that computes the next `count` tokens and then `draft`, for which the tables have room.
+    pub fn advance(&mut self, count: usize, draft: Vec<u32>, step: u64) -> Row {
         let (position, sample) = (self.computed, count == self.remaining());
         self.computed += count;
         self.in_flight += usize::from(sample);
+        (self.last_step, self.drafted) = (step, !draft.is_empty());
+        let following = self.sequence.tokens.iter().skip(position + 1);
         Row {
+            scored: following.take(if self.sequence.scores_prompt { count } else { 0 }).copied().collect(),
+            draft,
             sequence: self.id,
             start: (!std::mem::replace(&mut self.started, true)).then(|| self.sequence.start()),
             position: position as u32,

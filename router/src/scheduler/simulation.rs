@@ -65,6 +65,7 @@ struct Shard {
     cache: Vec<(usize, u64, u64)>,
     sequences: HashMap<u64, ShardSequence>,
     computed_tokens: usize,
+    accepted_drafts: usize,
 }
 
 impl Shard {
@@ -75,6 +76,8 @@ impl Shard {
         let sizes = step.rows.iter().map(|row| row.tokens.len().max(1));
         assert!(step.rows.len() <= self.config.max_rows);
         assert!(sizes.filter(|&size| size > 1).sum::<usize>() <= self.config.prefill_tokens);
+        let logits = step.rows.iter().map(|row| row.scored.len() + row.draft.len() + usize::from(row.sample));
+        assert!(logits.sum::<usize>() <= self.config.max_rows + self.config.extra_logits);
         // As on the real shard, all rows write before any reads.
         let ends: Vec<usize> = step.rows.iter().map(|row| self.write(row)).collect();
         step.rows.iter().zip(ends).filter_map(|(row, end)| self.read(row, end)).collect()
@@ -91,7 +94,7 @@ impl Shard {
             table.extend(&pages.ids);
         }
         let tokens = if row.tokens.is_empty() { &[sequence.last_token][..] } else { &row.tokens };
-        for (position, token) in (row.position as usize..).zip(tokens) {
+        for (position, token) in (row.position as usize..).zip(tokens.iter().chain(&row.draft)) {
             for (group, table) in sequence.tables.iter().enumerate() {
                 let before = match position {
                     0 => sequence.rope_length.into(),
@@ -116,11 +119,20 @@ impl Shard {
                 expected = before;
             }
         }
-        row.sample.then(|| {
-            sequence.last_token = next_token(last_key);
-            let token = Token { id: sequence.last_token, ..Token::default() };
-            Output { sequence: row.sequence, tokens: vec![token], error: None }
-        })
+        // A score stands for the key that it was computed from.
+        let key_at = |position| self.cache[place(&sequence.tables[0], position)].2;
+        let score = |(position, &id)| Token { id, logprob: key_at(position) as u16 as f32, top: vec![] };
+        let scores: Vec<Token> = (row.position as usize..).zip(&row.scored).map(score).collect();
+        let mut tokens: Vec<Token> = Vec::new();
+        for ahead in (0..=row.draft.len()).filter(|_| row.sample) {
+            tokens.push(Token { id: next_token(key_at(end - 1 + ahead)), ..Token::default() });
+            if row.draft.get(ahead) != Some(&tokens[ahead].id) {
+                break;
+            }
+            self.accepted_drafts += 1;
+        }
+        sequence.last_token = tokens.last().map_or(sequence.last_token, |token| token.id);
+        (row.sample || !scores.is_empty()).then_some(Output { sequence: row.sequence, tokens, scores, error: None })
     }
 }
 
@@ -133,7 +145,11 @@ struct World {
     shard: Shard,
     in_flight: VecDeque<Step>,
     generated: HashMap<RequestId, Vec<u32>>,
+    scores: HashMap<RequestId, Vec<Token>>,
     ended: Vec<RequestId>,
+    failed: Vec<RequestId>,
+    /// The shard dies of a step that has this token.
+    poison: Option<u32>,
     preemptions: usize,
     cached_tokens: usize,
 }
@@ -143,10 +159,13 @@ impl World {
         let cache = vec![Default::default(); config.pages * PAGE];
         Self {
             scheduler: Scheduler::new(config.clone()),
-            shard: Shard { config, cache, sequences: HashMap::new(), computed_tokens: 0 },
+            shard: Shard { config, cache, sequences: HashMap::new(), computed_tokens: 0, accepted_drafts: 0 },
             in_flight: VecDeque::new(),
             generated: HashMap::new(),
+            scores: HashMap::new(),
             ended: Vec::new(),
+            failed: Vec::new(),
+            poison: None,
             preemptions: 0,
             cached_tokens: 0,
         }
@@ -159,7 +178,13 @@ impl World {
             self.in_flight.push_back(step);
         }
         let Some(step) = self.in_flight.pop_front() else { return false };
-        self.scheduler.complete(self.shard.run(step));
+        if step.rows.iter().flat_map(|row| &row.tokens).any(|&token| Some(token) == self.poison) {
+            self.crash();
+        } else if step.rows.is_empty() {
+            self.shard.run(step);
+        } else {
+            self.scheduler.complete(self.shard.run(step));
+        }
         for (id, event) in self.scheduler.events() {
             match event {
                 Event::Admitted { cached_tokens } => self.cached_tokens += cached_tokens,
@@ -168,10 +193,18 @@ impl World {
                     self.generated.entry(id).or_default().push(token.id);
                     self.ended.extend(finish.map(|_| id));
                 }
-                Event::Failed(error) => panic!("{error}"),
+                Event::Scored(scores) => assert!(self.scores.insert(id, scores).is_none()),
+                Event::Failed(_) => self.failed.push(id),
             }
         }
         true
+    }
+
+    fn crash(&mut self) {
+        self.in_flight.clear();
+        self.shard.sequences.clear();
+        self.shard.cache.fill(Default::default());
+        self.scheduler.start_over();
     }
 
     fn drain(&mut self) {
@@ -182,7 +215,7 @@ impl World {
 fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> Config {
     let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
     let layout = CacheLayout { page_tokens: PAGE as u32, groups, ..CacheLayout::default() };
-    Config { layout, pages, prefill_tokens, max_rows: 8, rope_switch: None }
+    Config { layout, pages, prefill_tokens, max_rows: 8, extra_logits: 6, speculate: 0, rope_switch: None }
 }
 
 fn job(prompt: Vec<u32>, max_new_tokens: usize) -> Job {
@@ -198,6 +231,7 @@ fn simulate(seed: u64) -> World {
     // From the least that the budgets allow.
     config.pages = config.layout.peak_pages(MAX_LENGTH, config.prefill_tokens) + random.random_range(0..3) * 20;
     config.max_rows = random.random_range(1..10);
+    config.speculate = random.random_range(0..2) * random.random_range(1..8);
     config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, follows_length: random.random() });
 
     let mut world = World::new(config.clone());
@@ -213,11 +247,14 @@ fn simulate(seed: u64) -> World {
         let more = random.random_range(usize::from(prompt.is_empty())..15);
         prompt.extend((0..more).map(|_| random.random_range(1..VOCABULARY)));
         let max_new_tokens = random.random_range(1..=MAX_LENGTH - prompt.len());
-        jobs.push(Job { eos_ids: vec![EOS], ..job(prompt, max_new_tokens) });
+        jobs.push(Job { eos_ids: vec![EOS], scores_prompt: random.random_bool(0.2), ..job(prompt, max_new_tokens) });
         world.scheduler.add(id, jobs[id as usize].clone());
 
         for _ in 0..random.random_range(0..3) * random.random_range(0..10) {
             world.tick(random.random_range(1..=3));
+        }
+        if random.random_bool(0.03) {
+            world.crash();
         }
         if random.random_bool(0.2) {
             cancelled.push(random.random_range(0..=id));
@@ -228,7 +265,13 @@ fn simulate(seed: u64) -> World {
 
     for (id, job) in (0..).zip(&jobs) {
         let (found, expected) = (world.generated.remove(&id).unwrap_or_default(), alone(job, config.rope_switch));
-        match cancelled.contains(&id) {
+        if let Some(scores) = world.scores.get(&id).filter(|_| config.rope_switch.is_none()) {
+            let expected = job.prompt[1..].iter().zip(keys(&job.prompt, 0)).map(|(&id, key)| (id, key as u16 as f32));
+            assert!(scores.iter().map(|score| (score.id, score.logprob)).eq(expected), "seed {seed}, request {id}");
+        }
+        assert_eq!(world.scores.contains_key(&id), job.scores_prompt && !found.is_empty());
+        // Two crashes in a row can fall on an innocent request.
+        match cancelled.contains(&id) || world.failed.contains(&id) {
             true => assert!(expected.starts_with(&found), "seed {seed}, request {id}"),
             false => assert_eq!((found, world.ended.contains(&id)), (expected, true), "seed {seed}, request {id}"),
         }
@@ -242,6 +285,26 @@ fn every_request_ends_as_it_would_alone_and_no_page_leaks() {
     let worlds: Vec<World> = (0..400).map(simulate).collect();
     assert!(worlds.iter().filter(|world| world.preemptions > 0).count() > 100);
     assert!(worlds.iter().filter(|world| world.cached_tokens > 0).count() > 300);
+    assert!(worlds.iter().filter(|world| world.shard.accepted_drafts > 0).count() > 30);
+    assert!(worlds.iter().map(|world| world.failed.len()).sum::<usize>() < 10);
+}
+
+#[test]
+fn a_request_that_kills_the_shard_fails_alone() {
+    let mut world = World::new(config(&[None], 200, 16));
+    world.poison = Some(9);
+    let jobs = [job(vec![1; 5], 30), job([vec![2; 40], vec![9]].concat(), 30), job(vec![3; 9], 30), job(vec![9], 3)];
+    (0..).zip(&jobs).for_each(|(id, job)| world.scheduler.add(id, job.clone()));
+    world.drain();
+    world.failed.sort_unstable();
+    assert_eq!((&world.failed[..], world.scheduler.held_pages()), (&[1, 3][..], 0));
+    for id in [0, 2] {
+        let expected = keys(&jobs[id].prompt, 0).last().map(|&key| next_token(key));
+        assert_eq!(
+            (world.generated[&(id as u64)].len(), world.generated[&(id as u64)].first().copied()),
+            (30, expected)
+        );
+    }
 }
 
 #[test]

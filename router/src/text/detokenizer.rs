@@ -72,7 +72,7 @@ mod tests {
                 {"type": "Strip", "content": " ", "start": 1, "stop": 0},
             ]},
         });
-        Arc::new(Text::new(&proto::Text { tokenizer: tokenizer.to_string(), ..Default::default() }).unwrap())
+        Arc::new(Text::new(&proto::Text { tokenizer: tokenizer.to_string(), ..Default::default() }, 0).unwrap())
     }
 
     fn pieces(text: &Arc<Text>, prompt: &[u32], ids: &[u32]) -> Vec<String> {

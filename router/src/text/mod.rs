@@ -1,8 +1,10 @@
 //! Between text and tokens: the tokenizer, chat templates, streaming detokenization and stop strings.
 
+pub mod calls;
 mod detokenizer;
 mod python_json;
 mod python_methods;
+pub mod reasoning;
 mod stop;
 mod template;
 
@@ -26,12 +28,12 @@ pub struct Text {
     tokenizer: Tokenizer,
     special_ids: HashSet<u32>,
     pub template: ChatTemplate,
-    pub eos_ids: Vec<u32>,
-    pub end_of_turn_id: Option<u32>,
+    eos_ids: Vec<u32>,
+    end_of_turn_id: Option<u32>,
 }
 
 impl Text {
-    pub fn new(text: &proto::Text) -> Result<Self, Problem> {
+    pub fn new(text: &proto::Text, template_steps: u64) -> Result<Self, Problem> {
         let tokenizer = Tokenizer::from_str(&text.tokenizer).map_err(|error| {
             Problem::new(format!("The router cannot read the tokenizer: {error}"), "Pass --tokenizer with another copy")
         })?;
@@ -39,7 +41,7 @@ impl Text {
         Ok(Self {
             special_ids: added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect(),
             tokenizer,
-            template: ChatTemplate::new(text),
+            template: ChatTemplate::new(text, template_steps),
             eos_ids: text.eos_ids.clone(),
             end_of_turn_id: text.end_of_turn_id,
         })
@@ -108,6 +110,24 @@ impl Text {
         finished.map_err(|error| Invalid::Tokenizer(error.to_string()))
     }
 
+    /// The tokens that end an answer, and with `turn` those that end an assistant's turn too.
+    pub fn ends(&self, turn: bool) -> impl Iterator<Item = u32> {
+        self.eos_ids.iter().copied().chain(self.end_of_turn_id.filter(|_| turn))
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(token)
+    }
+
+    /// By id, in llguidance's form. Where it does not know the decoder, tokens are whole characters anyway.
+    pub fn token_bytes(&self) -> Vec<Vec<u8>> {
+        let serialized = serde_json::to_value(&self.tokenizer).unwrap_or_default();
+        llguidance::token_bytes_from_tokenizer_json(&serialized).unwrap_or_else(|_| {
+            let bytes = |id| if self.is_special(id) { Vec::new() } else { self.spell(id).into_bytes() };
+            (0..self.tokenizer.get_vocab_size(true) as u32).map(bytes).collect()
+        })
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
         self.special_ids.contains(&id)
     }
@@ -122,7 +142,7 @@ impl Text {
     }
 
     /// Ids beyond the tokenizer, which a padded vocabulary has, give no text.
-    fn decode(&self, ids: &[u32]) -> String {
+    pub fn decode(&self, ids: &[u32]) -> String {
         self.tokenizer.decode(ids, false).unwrap_or_default()
     }
 }

@@ -1,6 +1,7 @@
 //! Finds stop strings in streamed text, wherever the tokens' boundaries fall.
 
 /// One stop string, matched byte by byte (Knuth, Morris and Pratt), so that no text is searched twice.
+#[derive(Clone)]
 struct Stop {
     text: String,
     /// For each prefix, its longest proper suffix that is a prefix too.
@@ -26,6 +27,7 @@ impl Stop {
     }
 }
 
+#[derive(Clone)]
 pub struct StopMatcher {
     stops: Vec<Stop>,
     keep_stop: bool,

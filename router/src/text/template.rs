@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value, ValueKind};
-use minijinja::{Environment, ErrorKind};
+use minijinja::{Environment, ErrorKind, Template};
 use regex::Regex;
 use serde_json::Value as Json;
 
@@ -12,10 +12,11 @@ use super::python_json::tojson;
 use super::python_methods;
 use crate::error::Error;
 use crate::proto;
+use crate::request::Conversation;
 
-const NAME: &str = "chat template";
-/// Instructions for one rendering: far more than any conversation that fits a context takes.
-const FUEL: u64 = 100_000_000;
+/// The names of transformers' templates: the usual one, and one that some models have for tools.
+const DEFAULT: &str = "default";
+const TOOL_USE: &str = "tool_use";
 /// Added to a final assistant message, to find where it ends in the rendered text.
 const CONTINUE_HERE: &str = "SHARDLINE_CONTINUES_HERE ";
 
@@ -25,9 +26,10 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    pub fn new(text: &proto::Text) -> Self {
-        let environment = match text.chat_templates.get("default") {
-            Some(source) => compile(source, text).map_err(|error| format!("the chat template is invalid: {error}")),
+    /// `steps` bounds the instructions of one rendering.
+    pub fn new(text: &proto::Text, steps: u64) -> Self {
+        let environment = match text.chat_templates.get(DEFAULT) {
+            Some(_) => compile(text, steps).map_err(|error| format!("the chat template is invalid: {error}")),
             None if text.chat_templates.is_empty() => Err("the model has no chat template".into()),
             None => Err("none of the model's chat templates is named \"default\"".into()),
         };
@@ -38,10 +40,21 @@ impl ChatTemplate {
         self.environment.as_ref().err().map(String::as_str)
     }
 
-    /// A final assistant message is continued rather than answered.
-    pub fn render(&self, mut messages: Vec<Json>, given: &serde_json::Map<String, Json>) -> Result<String, Error> {
+    /// Whether the template for conversations with or without tools has `word` in it.
+    pub fn mentions(&self, word: &str, tools: bool) -> bool {
+        self.template(tools).is_ok_and(|template| template.source().contains(word))
+    }
+
+    fn template(&self, tools: bool) -> Result<Template<'_, '_>, Error> {
         let environment = self.environment.as_ref().map_err(|fault| Error::Template(fault.clone()))?;
-        let last = messages.last_mut().filter(|message| message["role"] == "assistant");
+        let template = environment.get_template(if tools { TOOL_USE } else { DEFAULT });
+        template.or_else(|_| environment.get_template(DEFAULT)).map_err(|error| Error::Template(error.to_string()))
+    }
+
+    /// `messages` are the conversation's, with their content as this model takes it.
+    pub fn render(&self, mut messages: Vec<Json>, chat: &Conversation) -> Result<String, Error> {
+        let template = self.template(!chat.tools.is_empty())?;
+        let last = messages.last_mut().filter(|_| chat.continued);
         let text = last.and_then(|message| match message.get_mut("content")? {
             Json::Array(parts) => parts.last_mut()?.get_mut("text"),
             content => Some(content),
@@ -52,11 +65,16 @@ impl ChatTemplate {
         }
 
         let mut variables = BTreeMap::from([("tools", Value::from(())), ("documents", Value::from(()))]);
-        variables.extend(given.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
+        if !chat.tools.is_empty() {
+            variables.insert("tools", Serde(&chat.tools).into());
+        }
+        variables.extend(chat.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
         variables.insert("messages", Serde(&messages).into());
         variables.entry("add_generation_prompt").or_insert((!continued).into());
-        let rendered = environment.get_template(NAME).and_then(|template| template.render(variables));
-        let mut rendered = rendered.map_err(|error| Error::Template(error.to_string()))?;
+        let mut rendered = template.render(variables).map_err(|error| match error.kind() {
+            ErrorKind::OutOfFuel => Error::Template("rendering takes more steps than --max-template-steps".into()),
+            _ => Error::Template(error.to_string()),
+        })?;
 
         if continued {
             let lost =
@@ -70,11 +88,11 @@ impl ChatTemplate {
     }
 }
 
-fn compile(source: &str, text: &proto::Text) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
+fn compile(text: &proto::Text, steps: u64) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(python_methods::call);
-    environment.set_fuel(Some(FUEL));
+    environment.set_fuel(Some(steps));
     minijinja_contrib::add_to_environment(&mut environment);
     environment.add_filter("tojson", tojson);
     environment.add_filter("title", python_methods::jinja_title);
@@ -90,9 +108,12 @@ fn compile(source: &str, text: &proto::Text) -> Result<Environment<'static>, Box
         environment.add_global(name.clone(), token.clone());
     }
     // `generation` marks text for training; to render, it is only a scope.
-    let source = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")?.replace_all(source, "${1}with${2}");
-    // Jinja reads every kind of line end as a newline.
-    environment.add_template_owned(NAME, source.replace("\r\n", "\n").replace('\r', "\n"))?;
+    let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")?;
+    for (name, source) in [DEFAULT, TOOL_USE].into_iter().filter_map(|name| text.chat_templates.get_key_value(name)) {
+        let source = generation.replace_all(source, "${1}with${2}");
+        // Jinja reads every kind of line end as a newline.
+        environment.add_template_owned(name.clone(), source.replace("\r\n", "\n").replace('\r', "\n"))?;
+    }
     Ok(environment)
 }
 

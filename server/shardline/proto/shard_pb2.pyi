@@ -288,31 +288,64 @@ class WarmupResponse(_message.Message):
     backend: str
     def __init__(self, backend: _Optional[str] = ...) -> None: ...
 
+class Work(_message.Message):
+    __slots__ = ("step", "masks")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    masks: Masks
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
+
+class Masks(_message.Message):
+    __slots__ = ("sequences",)
+    class SequencesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Mask
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Mask, _Mapping]] = ...) -> None: ...
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    sequences: _containers.MessageMap[int, Mask]
+    def __init__(self, sequences: _Optional[_Mapping[int, Mask]] = ...) -> None: ...
+
+class Mask(_message.Message):
+    __slots__ = ("allowed",)
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    allowed: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
 class Step(_message.Message):
-    __slots__ = ("rows", "finished", "dropped")
+    __slots__ = ("rows", "finished", "dropped", "awaits_masks")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_MASKS_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     finished: _containers.RepeatedScalarFieldContainer[int]
     dropped: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ...) -> None: ...
+    awaits_masks: bool
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("sequence", "start", "position", "tokens", "pages", "sample")
+    __slots__ = ("sequence", "start", "position", "tokens", "pages", "sample", "draft", "scored")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     start: Start
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     pages: _containers.RepeatedCompositeFieldContainer[Pages]
     sample: bool
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[Pages, _Mapping]]] = ..., sample: _Optional[bool] = ...) -> None: ...
+    draft: _containers.RepeatedScalarFieldContainer[int]
+    scored: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[Pages, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pages(_message.Message):
     __slots__ = ("ids",)
@@ -353,26 +386,51 @@ class Span(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("repetition_penalty", "frequency_penalty", "presence_penalty", "temperature", "top_k", "top_p", "typical_p", "seed", "top_n")
+    __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "end_ids", "temperature", "min_p", "top_k", "top_p", "typical_p", "seed", "top_n")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    WATERMARK_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_IDS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TOP_N_FIELD_NUMBER: _ClassVar[int]
+    watermark: Watermark
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    min_tokens: int
+    end_ids: _containers.RepeatedScalarFieldContainer[int]
     temperature: float
+    min_p: float
     top_k: int
     top_p: float
     typical_p: float
     seed: int
     top_n: int
-    def __init__(self, repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ...) -> None: ...
+    def __init__(self, watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ...) -> None: ...
+
+class Watermark(_message.Message):
+    __slots__ = ("gamma", "delta")
+    GAMMA_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    gamma: float
+    delta: float
+    def __init__(self, gamma: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("outputs", "forward_seconds", "sample_seconds")
@@ -385,14 +443,16 @@ class StepResult(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., forward_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("sequence", "tokens", "error")
+    __slots__ = ("sequence", "tokens", "error", "scores")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     error: str
-    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    scores: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top")

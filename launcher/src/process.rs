@@ -1,27 +1,28 @@
-//! The shard's process: starting it so that it cannot outlive us, relaying its log, and learning why it ended.
+//! A shard's process: starting it so that it cannot outlive us, relaying its log, and learning why it ended.
 
 use std::fs;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
-use std::process::{ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use serde::Deserialize;
-use shardline_router::shard::{Client, connect};
-use shardline_router::{Problem, StartError};
+use shardline_router::Problem;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::{Child, ChildStdout, Command};
+use tokio::process::{Child, ChildStdout};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{debug, error, info, warn};
 
+use crate::crew::{Ending, Post};
 use crate::flags::Flags;
-use crate::socket_folder::SocketFolder;
 
 const SCRIPT: &str = "shardline-shard";
-/// For a shard whose connection has broken to exit, and for its last words to arrive.
-const GRACE: Duration = Duration::from_secs(3);
+/// For the last words of a shard that has exited to arrive.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+/// How a rank exits when it only finds that the others are gone.
+const LEFT_ALONE: i32 = 75;
 
 /// A line of `shardline/report.py`.
 #[derive(Deserialize)]
@@ -31,73 +32,52 @@ enum Report {
     Failure { cause: String, remedy: String, traceback: Option<String> },
 }
 
-pub struct Shard {
+pub struct Process {
     child: Child,
+    /// Only where there are several.
+    rank: Option<u32>,
     /// Ends with the failure that the shard reported, if any.
     reports: JoinHandle<Option<Problem>>,
     oom_kills: Option<u64>,
-    folder: SocketFolder,
 }
 
-impl Shard {
-    pub fn spawn(flags: &Flags) -> Result<Self, Problem> {
-        let folder = SocketFolder::new(flags.shard_uds_path.as_deref())?;
-        let mut command = python_command()?;
-        command.arg("--socket").arg(folder.socket()).args(flags.shard_arguments());
+impl Process {
+    pub fn spawn(flags: &Flags, socket: &Path, rank: Option<u32>) -> Result<Self, Problem> {
+        let mut command = python()?;
+        command.arg("--socket").arg(socket).args(flags.shard_arguments());
         // In a group of its own, a Ctrl-C reaches only the launcher, which lets open requests finish.
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
-        command.env("PYTHONSAFEPATH", "1").env_remove("API_KEY");
-        // An empty entry, which `PYTHONPATH=$PYTHONPATH:x` leaves, would put the working directory on the path.
-        if let Some(paths) = std::env::var_os("PYTHONPATH") {
-            let named = std::env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty());
-            command.env("PYTHONPATH", std::env::join_paths(named).unwrap_or_default());
-        }
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).env_remove("API_KEY");
         for (name, _) in std::env::vars_os().filter(|(name, value)| value.is_empty() && is_hub_variable(name)) {
             command.env_remove(name);
         }
+        let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        command.envs(
+            set("HF_TOKEN").or(set("HUGGING_FACE_HUB_TOKEN")).or(set("HF_API_TOKEN")).map(|token| ("HF_TOKEN", token)),
+        );
         die_with_us(&mut command);
 
-        let oom_kills = count_oom_kills();
-        let mut child = command.spawn().map_err(|error| broken_installation(&error))?;
-        let reports = tokio::spawn(relay(child.stdout.take()));
-        Ok(Self { child, reports, oom_kills, folder })
+        let (oom_kills, mut command) = (count_oom_kills(), tokio::process::Command::from(command));
+        let mut child = command.kill_on_drop(true).spawn().map_err(|error| broken_installation(&error))?;
+        let reports = tokio::spawn(relay(child.stdout.take(), rank.unwrap_or(0) == 0));
+        Ok(Self { child, rank, reports, oom_kills })
     }
 
-    /// Connects and runs `work`, unless the shard ends first.
-    pub async fn guard<T>(&mut self, work: impl AsyncFnOnce(Client) -> Result<T, StartError>) -> Result<T, StartError> {
-        let socket = self.folder.socket();
-        tokio::select! {
-            result = async { work(connect(socket).await).await } => result,
-            _ = self.child.wait() => Err(StartError::ShardLost("it exited".into())),
-        }
-    }
-
-    /// Ends the shard, and gives what to tell the user.
-    pub async fn explain(self, error: StartError) -> Vec<Problem> {
-        match error {
-            StartError::Problems(problems) => {
-                self.stop().await;
-                problems
-            }
-            StartError::ShardLost(symptom) => vec![self.post_mortem(&symptom).await],
-        }
-    }
-
-    /// It holds nothing worth saving.
-    pub async fn stop(mut self) {
-        let _ = self.child.kill().await;
-    }
-
-    /// Why the shard was lost. `symptom` is what the router saw, in case the shard itself gives no cause.
-    async fn post_mortem(mut self, symptom: &str) -> Problem {
-        let Ok(Ok(status)) = timeout(GRACE, self.child.wait()).await else {
-            self.stop().await;
-            return Problem::new(format!("The connection to the shard broke: {symptom}"), "Please report this");
+    /// Reports the shard's end, or brings it about. Whatever it has started goes with it.
+    pub async fn attend(mut self, mut post: Post) {
+        let group = self.child.id();
+        let status = tokio::select! {
+            status = self.child.wait() => status.ok(),
+            _ = post.dismissed() => None,
         };
-        match timeout(GRACE, &mut self.reports).await {
+        // SAFETY: this only sends a signal, and a group's id is not reused while it has a member.
+        group.map(|group| unsafe { libc::killpg(group as i32, libc::SIGKILL) });
+        let Some(status) = status else { return drop(self.child.wait().await) };
+        let mut problem = match timeout(LAST_WORDS, self.reports).await {
             Ok(Ok(Some(problem))) => problem,
             _ => explain_exit(status, count_oom_kills() > self.oom_kills),
-        }
+        };
+        self.rank.inspect(|rank| problem.cause += &format!(" (rank {rank})"));
+        let _ = post.endings.send(Ending { problem, is_cause: status.code() != Some(LEFT_ALONE) });
     }
 }
 
@@ -108,21 +88,28 @@ fn is_hub_variable(name: &std::ffi::OsStr) -> bool {
 
 /// The interpreter that we were installed into is on the first line of the script installed beside us. It is
 /// read here, not by the kernel, which would split a path with spaces.
-fn python_command() -> Result<Command, Problem> {
+pub fn python() -> Result<Command, Problem> {
     let script = std::env::current_exe().map_err(|error| broken_installation(&error))?.with_file_name(SCRIPT);
     let text = fs::read_to_string(&script).map_err(|error| broken_installation(&error))?;
     let interpreter = text.lines().next().and_then(|line| line.strip_prefix("#!")).map(Path::new);
-    Ok(match interpreter.filter(|path| path.is_absolute() && path.is_file()) {
+    let mut command = match interpreter.filter(|path| path.is_absolute() && path.is_file()) {
         Some(interpreter) => {
             let mut command = Command::new(interpreter);
             command.arg(script);
             command
         }
         None => Command::new(script),
-    })
+    };
+    command.env("PYTHONSAFEPATH", "1");
+    // An empty entry, which `PYTHONPATH=$PYTHONPATH:x` leaves, would put the working directory on the path.
+    if let Some(paths) = std::env::var_os("PYTHONPATH") {
+        let named = std::env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty());
+        command.env("PYTHONPATH", std::env::join_paths(named).unwrap_or_default());
+    }
+    Ok(command)
 }
 
-fn broken_installation(error: &io::Error) -> Problem {
+pub fn broken_installation(error: &io::Error) -> Problem {
     Problem::new(
         format!("Cannot run {SCRIPT}, which belongs beside this command: {error}"),
         "Install Shardline with pip",
@@ -145,13 +132,14 @@ fn die_with_us(command: &mut Command) {
     }
 }
 
-async fn relay(pipe: Option<ChildStdout>) -> Option<Problem> {
+/// The ranks have the same things to say, so only the `first` is heard below a warning.
+async fn relay(pipe: Option<ChildStdout>, first: bool) -> Option<Problem> {
     let mut lines = BufReader::new(pipe?).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {
         match serde_json::from_slice(&line) {
             Ok(Report::Log { level, message }) => match level.as_str() {
                 "WARNING" => warn!("{message}"),
-                "INFO" => info!("{message}"),
+                "INFO" if first => info!("{message}"),
                 _ => debug!("{message}"),
             },
             Ok(Report::Failure { cause, remedy, traceback }) => {
@@ -170,6 +158,9 @@ fn count_oom_kills() -> Option<u64> {
 }
 
 fn explain_exit(status: ExitStatus, oom_kill_seen: bool) -> Problem {
+    if status.code() == Some(LEFT_ALONE) {
+        return Problem::new("The shards lost their connection to each other", "Check the network between them");
+    }
     let Some(signal) = status.signal() else {
         return Problem::new(format!("The shard ended by itself ({status})"), "Its own last lines are above");
     };

@@ -1,0 +1,161 @@
+"""Structured output, on a random model, which keeps to no format by itself; and speculation, which changes nothing."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+import tiny
+from harness import Server
+from schemas import SCHEMAS, STRING, record
+
+HELLO = [{"role": "user", "content": "the cat"}]
+PERSON = SCHEMAS[1]
+# Or a random model would seldom end a string.
+CLOSING = {str(tiny.tokenizer().convert_tokens_to_ids(token)): 4 for token in '"}]'}
+
+
+def tool(name, parameters):
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+@pytest.fixture(scope="module")
+def flags(tmp_path_factory):
+    folder, model = (
+        tmp_path_factory.mktemp("files"),
+        tiny.model("mistral", max_position_embeddings=4000, sliding_window=40),
+    )
+    tiny.adapter(model, folder / "lora", target_modules="all-linear")
+    return tiny.save(model, folder / "model"), "--lora-adapters", f"lora={folder / 'lora'}"
+
+
+@pytest.fixture(scope="module")
+def server(flags):
+    with Server(*flags) as running:
+        yield running
+
+
+def chat(server, status=200, **body):
+    return server.post("/v1/chat/completions", status, **{"messages": HELLO, "logit_bias": CLOSING, "seed": 0} | body)
+
+
+def as_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def test_every_sampled_answer_that_ends_by_itself_is_valid(server):
+    ended = 0
+    for schema in SCHEMAS:
+        choices = chat(server, response_format=as_format(schema), n=10, max_tokens=200)["choices"]
+        answers = [choice["message"]["content"] for choice in choices if choice["finish_reason"] == "stop"]
+        assert answers, schema
+        for answer in answers:
+            jsonschema.validate(json.loads(answer), schema, format_checker=jsonschema.FormatChecker())
+        ended += len(answers)
+    assert ended > 160
+
+
+def test_each_spelling_of_a_schema_gives_the_same_answer(server):
+    spellings = [
+        {"type": "json", "value": PERSON},
+        {"type": "json", "value": json.dumps(PERSON)},
+        {"type": "json_object", "value": PERSON},
+        {"type": "json_schema", "value": {"name": "person", "schema": PERSON}},
+        as_format(PERSON),
+    ]
+    (native,) = {server.generate("the", grammar=grammar)["generated_text"] for grammar in spellings}
+    (openai,) = {chat(server, response_format=each)["choices"][0]["message"]["content"] for each in spellings}
+    assert [*json.loads(native)] == [*json.loads(openai)] == ["name", "age"]
+    free = chat(server, response_format={"type": "json_object"}, max_tokens=3)["choices"][0]["message"]["content"]
+    assert free.startswith("{")
+
+
+def test_a_regex_constrains_one_request_of_a_step_and_not_the_other(server):
+    plain = {"prompt": "the", "max_tokens": 3000, "ignore_eos": True, "seed": 1}
+    events = server.events("/v1/completions", stream=True, **plain)
+    first = next(events)
+    answer = server.generate("the", grammar={"type": "regex", "value": r"(中|é|x){30}\d"}, do_sample=True)
+    assert re.fullmatch(r"[中éx]{30}\d", answer["generated_text"])
+    assert answer["details"]["finish_reason"] == "eos_token"
+    beside = "".join(event["choices"][0]["text"] for event in [first, *events][:-1])
+    assert beside == server.post("/v1/completions", **plain)["choices"][0]["text"]
+
+
+@pytest.mark.parametrize(
+    ("grammar", "words"),
+    [
+        ({"type": "json", "value": record(a={"type": "strin"})}, "strin"),
+        ({"type": "json", "value": "{"}, "it is not JSON"),
+        ({"type": "json", "value": 3}, "must be an object"),
+        ({"type": "json", "value": {"type": "integer", "minimum": 5, "maximum": 4}}, "minimum"),
+        ({"type": "json", "value": {"$ref": "other.json"}}, "other.json"),
+        ({"type": "json", "value": "[" * 101}, "--max-json-depth"),
+        ({"type": "regex", "value": "(a"}, "unclosed group"),
+        ({"type": "regex", "value": "a" * 2**20}, "--max-grammar-bytes"),
+    ],
+)
+def test_a_bad_grammar_is_refused_before_it_joins_a_batch(server, grammar, words):
+    steps = server.metric('tgi_batch_inference_count{method="prefill"}')
+    error = server.post("/generate", 422, inputs="the", parameters={"grammar": grammar})
+    assert (error["error_type"], words in error["error"]) == ("validation", True), error
+    assert server.metric('tgi_batch_inference_count{method="prefill"}') == steps
+    assert server.generate("the", max_new_tokens=2)["details"]["generated_tokens"] == 2
+
+
+def test_a_named_tools_arguments_keep_to_its_schema_and_stream_in_pieces(server):
+    body = {"tools": [tool("a", record()), tool("b", PERSON)], "tool_choice": {"function": {"name": "b"}}}
+    (choice,) = chat(server, **body)["choices"]
+    ((call,), content) = choice["message"]["tool_calls"], choice["message"]["content"]
+    assert (call["function"]["name"], content, choice["finish_reason"]) == ("b", None, "tool_calls")
+    jsonschema.validate(json.loads(call["function"]["arguments"]), PERSON)
+
+    *chunks, _ = server.events("/v1/chat/completions", messages=HELLO, logit_bias=CLOSING, seed=0, stream=True, **body)
+    first, *rest = [delta for chunk in chunks for delta in chunk["choices"][0]["delta"]["tool_calls"] or ()]
+    assert "".join(delta["function"]["arguments"] for delta in (first, *rest)) == call["function"]["arguments"]
+    assert (len(first["id"]), {(d["index"], d["id"], d["function"]["name"]) for d in rest}) == (9, {(0, "", None)})
+
+
+def test_required_calls_keep_to_their_own_schemas(server):
+    schemas = {'say "it"': record(text=STRING), "walk": SCHEMAS[14], "rest": None}
+    body = {"tools": [tool(*pair) for pair in schemas.items()], "tool_choice": "required", "n": 30, "max_tokens": 900}
+    body["logit_bias"] = CLOSING | {str(tiny.tokenizer().convert_tokens_to_ids(",")): 4}
+    for parallel in (True, False):
+        choices = chat(server, parallel_tool_calls=parallel, **body)["choices"]
+        turns = [choice["message"]["tool_calls"] for choice in choices if choice["finish_reason"] == "tool_calls"]
+        assert (len(turns) > 20, max(map(len, turns)) > 1) == (True, parallel)
+        functions = [call["function"] for turn in turns for call in turn]
+        assert {function["name"] for function in functions} == set(schemas)
+        for function in functions:
+            jsonschema.validate(json.loads(function["arguments"]), schemas[function["name"]] or record())
+
+
+def test_tools_that_cannot_be_called_are_refused(server):
+    tools = [tool("a", PERSON)]
+    for body in [{"tool_choice": "b"}, {"response_format": as_format(PERSON)}, {"tools": [{"function": {}}]}]:
+        assert chat(server, 422, **{"tools": tools} | body)["error_type"] == "tool_error"
+
+
+def test_speculation_changes_no_byte(server, flags):
+    # With so few tokens to choose from, the text repeats itself, and drafts both hit and miss.
+    few = {"logit_bias": {"40": 14, "41": 12, "42": 11}, "ignore_eos": True}
+    bodies = [
+        few | {"temperature": 0},
+        few | {"seed": 1},
+        few | {"seed": 2, "model": "lora", "frequency_penalty": 0.02, "repetition_penalty": 1.05, "min_p": 0.05},
+        {"logit_bias": {"1": 100, "40": 20}, "min_tokens": 70, "seed": 3},
+        {"seed": 4, "response_format": {"type": "regex", "value": "(one, two, (three|four); ){9}"}},
+    ]
+
+    def answer(server, body):
+        return server.post("/v1/completions", prompt=tiny.text(20), max_tokens=200, logprobs=2, **body)["choices"]
+
+    expected = [answer(server, body) for body in bodies]
+    with Server(*flags, "--speculate", 4) as drafting, ThreadPoolExecutor() as pool:
+        for body, plain in zip(bodies, expected, strict=True):
+            accepted = drafting.metric("tgi_request_skipped_tokens_sum")
+            assert answer(drafting, body) == plain
+            assert drafting.metric("tgi_request_skipped_tokens_sum") > accepted, body
+        assert list(pool.map(lambda body: answer(drafting, body), bodies)) == expected
+        assert drafting.metric("shardline_cache_pages_held") == 0

@@ -1,0 +1,213 @@
+//! Structured output: grammars, compiled by llguidance, and the tokens that each allows next.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use crate::error::Invalid;
+use crate::limits::Limits;
+use crate::lock;
+use crate::request::Digest;
+use crate::text::Text;
+
+const CACHED_GRAMMARS: usize = 64;
+/// Between JSON's tokens. Unbounded, a model that is unsure what to write can fill its whole context with it.
+const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,32}";
+/// What llguidance says when one of its limits ends its work.
+const LIMIT_WORDS: [&str; 6] = ["fuel", "too many", "too big", "too large", "too complex", "max"];
+
+#[derive(Clone)]
+pub enum Grammar {
+    Schema(Value),
+    Regex(String),
+    /// A JSON list of calls, `{"name": …, "arguments": …}`, to functions with these names and schemas.
+    Calls {
+        functions: Vec<(String, Value)>,
+        several: bool,
+    },
+}
+
+impl Grammar {
+    /// llguidance's form of it.
+    fn source(&self) -> Result<TopLevelGrammar, Invalid> {
+        Ok(match self {
+            Self::Schema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
+            Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+            Self::Calls { functions, several } => {
+                let calls: Vec<_> = (0..functions.len()).map(|index| format!("call{index}")).collect();
+                let more = if *several { r#"(", " call)*"# } else { "" };
+                let mut lark = format!("start: \"[\" call {more} \"]\"\ncall: {}\n", calls.join(" | "));
+                // Each schema is a document of its own, so its `$ref`s keep their meaning.
+                for (call, (name, schema)) in calls.iter().zip(functions) {
+                    let opening = json!(format!(r#"{{"name": {}, "arguments": "#, json!(name)));
+                    lark +=
+                        &format!("{call}: {opening} {call}_in \"}}\"\n{call}_in: %json {}\n", with_options(schema)?);
+                }
+                TopLevelGrammar::from_lark(lark)
+            }
+        })
+    }
+}
+
+fn with_options(schema: &Value) -> Result<Value, Invalid> {
+    let mut schema = if *schema == true { json!({}) } else { schema.clone() };
+    let fields = schema.as_object_mut().ok_or_else(|| Invalid::Grammar("a JSON schema must be an object".into()))?;
+    fields.insert("x-guidance".into(), json!({"whitespace_pattern": WHITESPACE}));
+    Ok(schema)
+}
+
+pub struct Grammars {
+    /// Built for the first grammar: it takes a noticeable part of a start.
+    factory: OnceLock<Result<ParserFactory, String>>,
+    vocab_size: u32,
+    /// The least recently used first.
+    cache: Mutex<VecDeque<(Digest, Matcher)>>,
+}
+
+impl Grammars {
+    pub fn new(vocab_size: u32) -> Self {
+        Self { factory: OnceLock::new(), vocab_size, cache: Mutex::default() }
+    }
+
+    /// For a worker thread. The result is at the grammar's start.
+    pub fn compile(&self, grammar: &Grammar, text: &Text, limits: &Limits) -> Result<Matcher, Invalid> {
+        if !limits.grammars {
+            return Err(Invalid::Refused("grammars are turned off by --disable-grammar-support".into()));
+        }
+        let source = grammar.source()?;
+        let spelled = serde_json::to_vec(&source).unwrap_or_default();
+        limits.grammar_bytes.check("a grammar's size", spelled.len())?;
+        let key: Digest = blake3::hash(&spelled).into();
+        let cached = {
+            let mut cache = lock(&self.cache);
+            let found = cache.iter().position(|(cached, _)| *cached == key).and_then(|index| cache.remove(index));
+            found.inspect(|entry| cache.push_back(entry.clone()))
+        };
+        if let Some((_, matcher)) = cached {
+            return Ok(matcher);
+        }
+
+        let factory = self.factory.get_or_init(|| factory(text, self.vocab_size, limits.grammar_cost));
+        let factory = factory.as_ref().map_err(|fault| Invalid::Refused(format!("no grammar can be used: {fault}")))?;
+        let mut matcher = Matcher::new(factory.create_parser(source));
+        // Also finds a grammar that nothing satisfies.
+        matcher.compute_mask_or_eos().map_err(|error| Invalid::Grammar(explain(&error)))?;
+        let mut cache = lock(&self.cache);
+        cache.push_back((key, matcher.clone()));
+        if cache.len() > CACHED_GRAMMARS {
+            cache.pop_front();
+        }
+        Ok(matcher)
+    }
+}
+
+fn factory(text: &Text, vocab_size: u32, cost: u64) -> Result<ParserFactory, String> {
+    let ends: Vec<u32> = text.ends(true).filter(|&id| id < vocab_size).collect();
+    let first_end = *ends.first().ok_or("the model has no token that ends an answer")?;
+    let mut tokens = text.token_bytes();
+    tokens.resize(vocab_size as usize, Vec::new());
+    for &end in &ends {
+        tokens[end as usize] = [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<end {end}>").as_bytes()].concat();
+    }
+    let trie = TokTrie::from(&TokRxInfo::new(vocab_size, first_end), &tokens).with_eos_tokens(&ends);
+    let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+    let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
+    let limits = factory.quiet().limits_mut();
+    // The flag is the first of llguidance's limits. The others keep their proportion to it.
+    let factor = cost as f64 / limits.initial_lexer_fuel as f64;
+    for limit in [&mut limits.max_items_in_row, &mut limits.step_max_items, &mut limits.max_lexer_states]
+        .into_iter()
+        .chain([&mut limits.max_grammar_size])
+    {
+        *limit = (*limit as f64 * factor) as usize;
+    }
+    limits.step_lexer_fuel = (limits.step_lexer_fuel as f64 * factor) as u64;
+    (limits.initial_lexer_fuel, limits.verbose_errors) = (cost, false);
+    Ok(factory)
+}
+
+fn explain(error: &impl ToString) -> String {
+    let message: String =
+        error.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(500).collect();
+    let is_limit = message.to_lowercase().split('"').step_by(2).any(|own| LIMIT_WORDS.iter().any(|w| own.contains(w)));
+    if is_limit { format!("{message} (its cost is limited by --max-grammar-cost)") } else { message }
+}
+
+/// One answer's place in its grammar.
+pub struct Constraint {
+    state: Arc<Mutex<State>>,
+    /// Tokens that `state` has yet to take. That is left to the thread that computes the next mask.
+    unseen: Arc<Mutex<Vec<u32>>>,
+}
+
+#[derive(Clone)]
+struct State {
+    matcher: Matcher,
+    /// Whether `matcher` has a lexer of its own yet. In a shared one, one answer could use up another's limits.
+    own: bool,
+    /// The answer is free until this token, which ends the model's reasoning.
+    begins_after: Option<u32>,
+}
+
+impl Constraint {
+    pub fn new(matcher: Matcher, begins_after: Option<u32>) -> Self {
+        Self { state: Arc::new(Mutex::new(State { matcher, own: false, begins_after })), unseen: Arc::default() }
+    }
+
+    pub fn push(&self, token: u32) {
+        lock(&self.unseen).push(token);
+    }
+
+    /// The work of finding what may come next, and after each token of `draft` that may.
+    pub fn masks(&self, draft: Vec<u32>) -> impl FnOnce() -> Result<Vec<Vec<u8>>, String> + Send + use<> {
+        let (state, unseen) = (self.state.clone(), self.unseen.clone());
+        move || {
+            let mut state = lock(&state);
+            if !std::mem::replace(&mut state.own, true) {
+                state.matcher = state.matcher.deep_clone();
+            }
+            let unseen = std::mem::take(&mut *lock(&unseen));
+            unseen.into_iter().try_for_each(|token| state.take(token))?;
+            let mut masks = vec![state.mask()?];
+            let mut ahead = None;
+            for token in draft {
+                let ahead: &mut State = ahead.get_or_insert_with(|| state.clone());
+                if !masks.last().is_some_and(|mask| mask.is_allowed(token)) || ahead.is_end(token) {
+                    break;
+                }
+                ahead.take(token)?;
+                masks.push(ahead.mask()?);
+            }
+            Ok(masks.iter().map(|mask| mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect()).collect())
+        }
+    }
+}
+
+impl State {
+    fn take(&mut self, token: u32) -> Result<(), String> {
+        match self.begins_after {
+            Some(last) => self.begins_after = (token != last).then_some(last),
+            None => self.matcher.consume_token(token).map_err(failure)?,
+        }
+        Ok(())
+    }
+
+    fn is_end(&self, token: u32) -> bool {
+        self.matcher.tok_env().is_ok_and(|tokens| tokens.tok_trie().eos_tokens().contains(&token))
+    }
+
+    fn mask(&mut self) -> Result<SimpleVob, String> {
+        match self.begins_after {
+            Some(_) => Ok(self.matcher.tok_env().map_err(failure)?.tok_trie().eos_token_set().negated()),
+            None => self.matcher.compute_mask_or_eos().map_err(failure),
+        }
+    }
+}
+
+fn failure(error: impl ToString) -> String {
+    format!("the grammar cannot go on: {}", explain(&error))
+}

@@ -1,0 +1,70 @@
+//! Accepts connections, and sees to it that no client can hold one without making progress.
+
+use std::io;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tracing::warn;
+
+/// After a failure to accept, most likely for want of file descriptors.
+const PAUSE: Duration = Duration::from_millis(500);
+
+pub trait Listener: Send + Sync + 'static {
+    type Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static;
+
+    /// The connection is to break if what is written to it stays unread for `patience`.
+    fn next(&self, patience: Duration) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+}
+
+impl Listener for TcpListener {
+    type Stream = TcpStream;
+
+    async fn next(&self, patience: Duration) -> io::Result<TcpStream> {
+        let (stream, _) = self.accept().await?;
+        // A token is a few bytes, and must not wait for the next one.
+        let _ = stream.set_nodelay(true);
+        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(patience));
+        Ok(stream)
+    }
+}
+
+/// Its one client is the program that started the server.
+impl Listener for UnixListener {
+    type Stream = UnixStream;
+
+    async fn next(&self, _: Duration) -> io::Result<UnixStream> {
+        Ok(self.accept().await?.0)
+    }
+}
+
+/// Until `shutdown`, and then until the open requests are answered.
+pub async fn serve(routes: Router, listener: impl Listener, patience: Duration, shutdown: impl Future<Output = ()>) {
+    let (open, mut shutdown) = (GracefulShutdown::new(), std::pin::pin!(shutdown));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    loop {
+        tokio::select! {
+            () = &mut shutdown => break,
+            accepted = listener.next(patience) => match accepted {
+                Ok(stream) => {
+                    let service = TowerToHyperService::new(routes.clone());
+                    tokio::spawn(open.watch(http.serve_connection(TokioIo::new(stream), service)));
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    warn!("Cannot accept a connection: {error}");
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+        }
+    }
+    drop(listener);
+    open.shutdown().await;
+}
