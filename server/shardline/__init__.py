@@ -1,1 +1,36 @@
-"""Shardline's shard. Every module in this package is private and may change in any release."""
+"""Shardline's Python interface: the names in `__all__`. Every submodule is private and may change in any release."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardline.api import (
+        LLM,
+        CompletionOutput,
+        Logprob,
+        LoRARequest,
+        RequestOutput,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
+else:
+    # On first use: a shard imports this package too, before it can report an import that fails.
+    def __getattr__(name: str) -> type:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from shardline import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "LoRARequest",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]

@@ -60,7 +60,7 @@ async def _measure(target: Target, model: str | None, workload: Workload, output
     """Saves after each level, so that a sweep that fails or is interrupted keeps what it has measured."""
     model = model or await target.first_model()
     levels: list[Level] = []
-    with tqdm(total=sum(workload.concurrency) * workload.rounds, unit="request", leave=False) as bar:
+    with tqdm(total=sum(workload.concurrency) * workload.rounds, unit="request", leave=False, disable=None) as bar:
         async for level in sweep(target, model, workload, bar.update):
             if not levels:
                 bar.write(table.HEADING)

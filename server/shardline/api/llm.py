@@ -1,0 +1,273 @@
+"""The `LLM` class."""
+
+import heapq
+import os
+import random
+import threading
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from http.client import HTTPException
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from loguru import logger
+from tqdm.auto import tqdm
+
+from shardline.api import wire
+from shardline.api.client import Call, Json, exchange
+from shardline.api.launcher import Launcher
+from shardline.api.outputs import RequestOutput
+from shardline.api.params import LoRARequest, SamplingParams
+from shardline.api.prompts import Message, Prompt, chat_fields, conversations, listed, prompt_fields
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+T = TypeVar("T")
+
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_MOST_SEQUENCES = 4096
+# A server's limits guard it against strangers. The only client here is its owner.
+_LIMITS = {
+    "max-concurrent-requests": _MOST_SEQUENCES,
+    "max-choices": _MOST_SEQUENCES,
+    "max-stop-sequences": 1024,
+    "max-top-n-tokens": 20,
+    "max-image-bytes": 2**28,
+    "payload-limit": 2**31 - 1,
+}
+_SENT_FIRST = 16
+
+
+class LLM:
+    """A model, ready to generate. It runs in processes of its own until `close`, or until this object is gone.
+
+    The arguments are vLLM's, but for `flags`, which passes any others of `shardline --help` to the launcher.
+    A start that fails raises `RuntimeError` with the cause.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        dtype: "str | torch.dtype" = "auto",
+        quantization: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 128,
+        tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
+        gpu_memory_utilization: float | None = None,
+        enforce_eager: bool = False,
+        enable_lora: bool = False,
+        max_lora_rank: int | None = None,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        seed: int | None = 0,
+        disable_log_stats: bool = True,
+        flags: Sequence[str] = (),
+    ) -> None:
+        if pipeline_parallel_size != 1:
+            raise ValueError("pipeline_parallel_size must be 1: a model is split by tensor_parallel_size alone")
+        if not 1 <= max_num_seqs <= _MOST_SEQUENCES // 4:
+            raise ValueError(f"max_num_seqs must be from 1 to {_MOST_SEQUENCES // 4}. Given: {max_num_seqs}")
+        if isinstance(flags, str):
+            raise TypeError(f"flags must be a list of words, such as {flags.split()}")
+        if max_lora_rank is not None:
+            logger.info("max_lora_rank is not needed: adapters of any rank are served")
+        options = _LIMITS | {
+            "model-id": model,
+            "tokenizer": tokenizer,
+            "revision": revision,
+            "dtype": _dtype(dtype),
+            "quantize": quantization,
+            "max-total-tokens": max_model_len,
+            "max-batch-size": max_num_seqs,
+            "num-shard": tensor_parallel_size,
+            "cuda-memory-fraction": gpu_memory_utilization,
+            "cuda-graphs": 0 if enforce_eager else None,
+            "max-images": _max_images(limit_mm_per_prompt or {}),
+        }
+        switches = {"--trust-remote-code": trust_remote_code, "--enable-adapter-api": enable_lora}
+        words = [f"--{name}={value}" for name, value in options.items() if value is not None]
+        words += [name for name, on in switches.items() if on]
+
+        self._tokenizer_source = (tokenizer or model, None if tokenizer else revision, trust_remote_code)
+        self._window = 2 * max_num_seqs  # a batch, and as many to take its places at once
+        self._seeds = random.Random(seed)
+        self._enable_lora = enable_lora
+        self._adapter_ids: dict[LoRARequest, str] = {}
+        self._loading = threading.Lock()
+        self._launcher = Launcher([*words, *map(str, flags)], log_requests=not disable_log_stats)
+        self._stop = weakref.finalize(self, self._launcher.stop)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt, and gives the results in the prompts' order.
+
+        A prompt is a string, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps `multi_modal_data`.
+        `sampling_params` and `lora_request` are one for all, or a list with one for each prompt.
+        """
+        given = listed(prompts)
+        results = self._run(_COMPLETIONS, _translated(given, prompt_fields), sampling_params, lora_request, use_tqdm)
+        for prompt, result in zip(given, results, strict=True):
+            text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+            result.prompt = text if isinstance(text, str) else None
+        return results
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them, through the model's chat template."""
+        template = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        bodies = [body | template for body in _translated(conversations(messages), chat_fields)]
+        return self._run(_CHAT, bodies, sampling_params, lora_request, use_tqdm)
+
+    def get_tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Loads transformers' tokenizer for the model into this process. Changing it does not change the model's."""
+        from transformers import AutoTokenizer
+
+        source, revision, trusted = self._tokenizer_source
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            source, revision=revision, trust_remote_code=trusted
+        )
+        return tokenizer
+
+    def close(self) -> None:
+        """Ends the model's processes, and returns when their memory is free."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self,
+        route: str,
+        prompts: list[Json],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
+        use_tqdm: bool,
+    ) -> list[RequestOutput]:
+        settings = _one_each("sampling_params", sampling_params, SamplingParams, len(prompts))
+        adapters = _one_each("lora_request", lora_request, LoRARequest, len(prompts))
+        results = [RequestOutput(None, [], None, [], adapter) for adapter in adapters]
+        calls: dict[Call, RequestOutput] = {}
+        for index in _sending_order(prompts):
+            subject, params = f"Prompt {index}", settings[index] or SamplingParams()
+            prompt = prompts[index] | {"adapter_id": self._adapter_id(adapters[index])}
+            if params.prompt_logprobs is not None:
+                if route == _CHAT:
+                    raise ValueError("prompt_logprobs is for generate, which takes a chat's prompt_token_ids")
+                # First, so that the answer finds the prompt in the prefix cache.
+                calls[Call(subject, route, prompt | wire.scoring_fields(params.prompt_logprobs))] = results[index]
+            body = prompt | wire.sampling_fields(params, chat=route == _CHAT)
+            if params.seed is None:
+                body["seed"] = self._seeds.getrandbits(63)
+            calls[Call(subject, route, body, params.n)] = results[index]
+
+        tokens = 0
+        bar = tqdm(total=len(prompts), desc="Generating", unit="prompt", disable=not use_tqdm)
+        with bar, closing(self._exchange(list(calls))) as answers:
+            for call, answer in answers:
+                result, first = calls[call], answer["choices"][0]
+                if "echo" in call.body:
+                    result.prompt_logprobs = wire.prompt_logprobs(first)
+                    continue
+                result.prompt, result.prompt_token_ids = first.get("prompt_text"), first["prompt_token_ids"]
+                result.outputs = [wire.completion(choice) for choice in answer["choices"]]
+                tokens += answer["usage"]["completion_tokens"]
+                if seconds := bar.format_dict["elapsed"]:
+                    bar.set_postfix_str(f"{tokens / seconds:.0f} new tokens/s", refresh=False)
+                bar.update()
+        return results
+
+    def _adapter_id(self, request: LoRARequest | None) -> str | None:
+        if request is None:
+            return None
+        if not self._enable_lora:
+            raise ValueError("lora_request needs an LLM that was made with enable_lora=True")
+        with self._loading:
+            if request not in self._adapter_ids:
+                # Never used before, not even by a load that was interrupted.
+                name, path = f"{request.lora_name}-{os.urandom(4).hex()}", Path(request.lora_path)
+                # The launcher has the working directory that we had at its start.
+                body = {"lora_name": name, "lora_path": str(path.absolute() if path.exists() else request.lora_path)}
+                list(self._exchange([Call(f"Adapter {request.lora_name!r}", "/v1/load_lora_adapter", body)]))
+                self._adapter_ids[request] = name
+            return self._adapter_ids[request]
+
+    def _exchange(self, calls: list[Call]) -> Generator[tuple[Call, Json]]:
+        if not self._stop.alive:
+            raise RuntimeError("This LLM is closed")
+        try:
+            yield from exchange(self._launcher.socket_path, calls, self._window)
+        except (ConnectionError, FileNotFoundError, HTTPException) as error:
+            raise RuntimeError(self._launcher.last_words() or f"The launcher does not answer: {error}") from error
+
+
+def _dtype(dtype: object) -> str | None:
+    name = str(dtype).removeprefix("torch.")
+    return {"auto": None, "half": "float16", "float": "float32"}.get(name, name)
+
+
+def _max_images(limits: Mapping[str, int]) -> int | None:
+    """Limits on video and audio always hold, since a prompt with either is refused."""
+    for kind, limit in limits.items():
+        if kind not in ("image", "video", "audio") or not isinstance(limit, int):
+            raise ValueError(f"limit_mm_per_prompt takes counts for image, video and audio. Given: {kind}={limit!r}")
+    return limits.get("image")
+
+
+def _translated(prompts: list[Any], translate: Callable[[Any], Json]) -> list[Json]:
+    bodies = []
+    for index, prompt in enumerate(prompts):
+        try:
+            bodies.append(translate(prompt))
+        except ValueError as error:
+            raise ValueError(f"Prompt {index}: {error}") from None
+    return bodies
+
+
+def _one_each(name: str, given: T | Sequence[T | None] | None, kind: type[T], count: int) -> list[T | None]:
+    items: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
+    if wrong := [item for item in items if item is not None and not isinstance(item, kind)]:
+        raise TypeError(f"{name} must be shardline's {kind.__name__} or a list of them. Given: {type(wrong[0])}")
+    if len(items) != count:
+        raise ValueError(f"{name} must have one item for each of the {count} prompts. Given: {len(items)}")
+    return items
+
+
+def _sending_order(prompts: list[Json]) -> list[int]:
+    """The longest go first, so that one that cannot fit ends a call at its start, not after hours."""
+
+    def length(index: int) -> int:
+        return len(prompts[index].get("prompt") or str(prompts[index].get("messages")))
+
+    indices = range(len(prompts))
+    return list(dict.fromkeys([*heapq.nlargest(_SENT_FIRST, indices, key=length), *indices]))

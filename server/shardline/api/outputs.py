@@ -1,0 +1,38 @@
+"""What a caller gets back, with vLLM's names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardline.api.params import LoRARequest
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None
+    """From 1. `None` for a token that is not among the likeliest that were asked for."""
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a prompt's `n` answers."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[dict[int, Logprob]] | None
+    """For each token, by id: itself first, and the likeliest in its place."""
+    cumulative_logprob: float | None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """All that came of one prompt."""
+
+    prompt: str | None
+    """`None` for a prompt of token ids. For a chat, what its template wrote."""
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    lora_request: LoRARequest | None
