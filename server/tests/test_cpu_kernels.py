@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shardline.ops.batch import PAGE_TOKENS, Batch, Gaze, Limits, Row, Sight, View
-from shardline.ops.cpu.abi import available_levels
+from shardline.ops.cpu.abi import CODES, available_levels
 from shardline.ops.cpu.backend import CpuBackend
 from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Norm
 from shardline.ops.reference import ReferenceBackend
@@ -78,6 +78,26 @@ def test_linear_matches_at_every_tile_height(level, dtype, outputs, inputs):
         assert_same(pair, [(0, 0, count)], 1e-4)
 
 
+@pytest.mark.parametrize("inputs", [32, 1632])
+def test_bfloat16_weights_lose_no_bit_to_their_narrower_packing(level, inputs):
+    weight = (randn(160, inputs) / 9).bfloat16()
+    weight[3, 5], weight[31, -1], weight[32, 0], weight[64, 7], weight[70] = 3e4, -1e-30, 1e-20, -0.0, 0
+    weight[96:128] *= 2 ** (20 * randn(32, inputs, seed=1))  # too many different exponents
+    # Only whole strips of 32 outputs are squeezed.
+    squeezed, plain = (Rig(CpuBackend(torch.bfloat16, level, 2), inputs, product, list(weight.split(n))) for n in (32, 45))
+    codes = [CODES[band.weight.code] for band in squeezed.weight.bands]
+    assert codes == (["dense"] if level == "portable" else ["squeezed", "dense", "squeezed"])
+    for count in [*range(1, 15), 130]:
+        assert torch.equal(squeezed.step([(0, 0, count)]), plain.step([(0, 0, count)]))
+    assert torch.equal(looked_up(squeezed.backend, weight[:96]), 2 * weight[:96].float())
+
+
+def looked_up(backend, part):
+    table, ids = backend.pack([part], part.shape, None), range(part.shape[0])
+    forward = backend.compile(lambda ops: ops.embed_tokens(table, 2), CacheShape(1, 1, 1), 1, LIMITS)
+    return forward(Batch([Row(0, len(ids), 0, [array("I", [0])])], ids, ids, [])).clone()
+
+
 def quantized(code, outputs, inputs, group=32, zero=None, scales=torch.float16, shuffled=False, seed=0):
     """Random codes, whose products with normal values are about normal. Without a `zero`, each group has its own."""
     generator, top = torch.Generator().manual_seed(seed), 16 if code.endswith("4") else 256
@@ -98,9 +118,10 @@ FORMS = {
     "int8": [quantized("int8", 70, 150, zero=128)],
     "int4": [quantized("int4", 70, 150, zero=8, scales=torch.bfloat16)],
     "int8, zeros": [quantized("int8", 33, 150, group=160, scales=torch.float32)],
+    "int4, long groups": [quantized("int4", 33, 150, group=128)],
     "int4, zeros, act-order": [quantized("int4", 45, 150, group=64, shuffled=True)] * 2,
     "nf4": [quantized("nf4", 33, 150, group=64, zero=0, scales=torch.float32)],
-    "fp8": [quantized("fp8", 33, 150, group=128, zero=0)],
+    "fp8": [quantized("fp8", 33, 150, group=256, zero=0)],
     "mixed": [
         quantized("int4", 5, 150, shuffled=True),
         quantized("int4", 40, 150, shuffled=True, seed=1),
@@ -143,11 +164,8 @@ def test_the_largest_codes_and_activations_do_not_overflow_and_nan_is_not_lost(l
 
 @pytest.mark.parametrize("form", [name for name in FORMS if name != "mixed"])
 def test_a_quantized_table_gives_its_dequantized_rows(level, form):
-    backend, part = CpuBackend(torch.bfloat16, level, 2), FORMS[form][0]
-    table, ids = backend.pack([part], part.shape, None), range(part.shape[0])
-    forward = backend.compile(lambda ops: ops.embed_tokens(table, 2), CacheShape(1, 1, 1), 1, LIMITS)
-    found = forward(Batch([Row(0, len(ids), 0, [array("I", [0])])], ids, ids, []))
-    assert torch.equal(found, 2 * part.dequantize())
+    part = FORMS[form][0]
+    assert torch.equal(looked_up(CpuBackend(torch.bfloat16, level, 2), part), 2 * part.dequantize())
 
 
 def test_parts_that_do_not_fit_are_refused_before_a_kernel_reads_them(level):

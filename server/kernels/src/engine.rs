@@ -6,11 +6,12 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use crate::arithmetic::{Arithmetic, Widening};
+use crate::format::dense::{Dense, Plain};
 use crate::format::dot::{Dot, Floats, Fp8, Int4, Int8, Nf4};
-use crate::format::{Code, Format, dense::Dense, grouped::Grouped};
+use crate::format::{Code, Format, grouped::Grouped, squeezed::Squeezed};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
-use crate::vector::{Vector, portable::Portable};
+use crate::vector::{Integers, Vector, portable::Portable};
 use crate::{Dtype, Level};
 
 pub struct Engine {
@@ -23,7 +24,7 @@ impl Engine {
         Ok(Self { pool: Pool::new(threads)?, kernels: Kernels::of(level, dtype) })
     }
 
-    pub fn format(&self, code: Code) -> &'static dyn Format {
+    pub fn format(&self, code: Code) -> Option<&'static dyn Format> {
         self.kernels.formats[code as usize]
     }
 
@@ -35,11 +36,11 @@ impl Engine {
 struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
     /// For each `Code`.
-    formats: [&'static dyn Format; 5],
+    formats: [Option<&'static dyn Format>; 6],
 }
 
-fn grouped<D: Dot>() -> &'static dyn Format {
-    &Grouped::<D>(PhantomData)
+fn grouped<D: Dot>() -> Option<&'static dyn Format> {
+    Some(&Grouped::<D>(PhantomData))
 }
 
 impl Kernels {
@@ -51,15 +52,28 @@ impl Kernels {
             use crate::vector::avx512::{Avx512, PairDot, QuadDot};
             type Vnni = (QuadDot<Int4>, QuadDot<Int8>);
             match (level, dtype) {
-                (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::new::<PairDot, Vnni>(),
-                (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::widening::<Avx512, Vnni>(dtype),
-                (Level::Avx512, _) => return Self::widening::<Avx512, (Nibbles<Avx512>, Words<Avx512>)>(dtype),
-                (Level::Avx2, _) => return Self::widening::<Avx2, (Nibbles<Avx2>, Words<Avx2>)>(dtype),
+                (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::squeezing::<PairDot, Vnni>(),
+                (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::x86::<Avx512, Vnni>(dtype),
+                (Level::Avx512, _) => return Self::x86::<Avx512, (Nibbles<Avx512>, Words<Avx512>)>(dtype),
+                (Level::Avx2, _) => return Self::x86::<Avx2, (Nibbles<Avx2>, Words<Avx2>)>(dtype),
                 (Level::Portable, _) => {}
             }
         }
         debug_assert!(level == Level::Portable);
         Self::widening::<Portable, Exact<Portable>>(dtype)
+    }
+
+    fn x86<V: Integers, I: IntegerDots>(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::Bfloat16 => Self::squeezing::<Widening<V, bf16>, I>(),
+            _ => Self::widening::<V, I>(dtype),
+        }
+    }
+
+    fn squeezing<A: Arithmetic<Vector: Integers, Stored = bf16>, I: IntegerDots>() -> Self {
+        let mut kernels = Self::new::<A, I>();
+        kernels.formats[Code::Squeezed as usize] = Some(&Dense::<A, Squeezed<A::Vector>>(PhantomData));
+        kernels
     }
 
     /// Whoever asks for `f32` gets no rounded activations.
@@ -73,7 +87,8 @@ impl Kernels {
 
     fn new<A: Arithmetic, I: IntegerDots>() -> Self {
         let (nf4, fp8) = (grouped::<Floats<A::Vector, Nf4>>(), grouped::<Floats<A::Vector, Fp8>>());
-        let formats = [&Dense::<A>(PhantomData), grouped::<I::Four>(), grouped::<I::Eight>(), nf4, fp8];
+        let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
+        let formats = [Some(dense), None, grouped::<I::Four>(), grouped::<I::Eight>(), nf4, fp8];
         Self { run: ops::run::<A>, formats }
     }
 }

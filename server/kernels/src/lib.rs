@@ -87,11 +87,12 @@ pub extern "C" fn shardline_engine_free(engine: Option<Box<Engine>>) {
     drop(engine);
 }
 
-/// Chooses the format of `weight`, and so the size of its strips.
+/// Chooses the format of `weight`, and so its units. Both stay unset if the engine has no format for its code.
 #[unsafe(no_mangle)]
 pub extern "C" fn shardline_lay_out(engine: &Engine, weight: &mut Weight) {
-    let format = engine.format(weight.code);
-    (weight.format, weight.strip_bytes) = (Some(format), format.strip_bytes(weight));
+    if let Some(format) = engine.format(weight.code) {
+        (weight.format, (weight.units, weight.unit_bytes)) = (Some(format), format.units(weight));
+    }
 }
 
 /// Runs `count` operations, each after the one before it has finished.

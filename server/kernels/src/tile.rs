@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::arithmetic::Arithmetic;
+use crate::arithmetic::{ALIGN, Arithmetic};
 use crate::vector::{Vector, prefetch};
 
 /// Memory to fetch while a tile computes.
@@ -35,17 +35,24 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         Self([[[A::Vector::splat(0.0); 2]; PANELS]; ROWS])
     }
 
-    /// Row `r` is the values from `from + r * stride`, times `scales[r]`.
     #[inline(always)]
-    pub unsafe fn load(from: *const f32, stride: usize, scales: &[f32; ROWS]) -> Self {
+    pub unsafe fn load(from: *const f32, stride: usize) -> Self {
         let mut tile = Self::zero();
         for (row, sums) in tile.0.iter_mut().enumerate() {
             for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
-                let lanes = A::Vector::load(from.add(row * stride + index * A::Vector::LANES));
-                *sum = lanes.mul(A::Vector::splat(scales[row]));
+                *sum = A::Vector::load(from.add(row * stride + index * A::Vector::LANES));
             }
         }
         tile
+    }
+
+    #[inline(always)]
+    pub unsafe fn scale(&mut self, factors: &[f32; ROWS]) {
+        for (sums, &factor) in self.0.iter_mut().zip(factors) {
+            for sum in sums.as_flattened_mut() {
+                *sum = sum.mul(A::Vector::splat(factor));
+            }
+        }
     }
 
     #[inline(always)]
@@ -57,9 +64,15 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         }
     }
 
-    /// Adds one line of staged rows times consecutive `panels` of that depth, in order of depth.
+    /// Adds one line of staged rows times as much of the depth of `panels`, which lie `depth * WIDTH` apart.
     #[inline(always)]
-    pub unsafe fn accumulate(&mut self, staged: *const f32, panels: *const A::Stored, ahead: &mut Prefetch) {
+    pub unsafe fn accumulate(
+        &mut self,
+        staged: *const f32,
+        panels: *const A::Stored,
+        depth: usize,
+        ahead: &mut Prefetch,
+    ) {
         // The cells that take at least a cache line of the panels.
         let run = (A::LINE / Self::FETCHES).max(1);
         for first in 0..A::LINE / run {
@@ -68,7 +81,7 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
             }
             for cell in first * run..(first + 1) * run {
                 for panel in 0..PANELS {
-                    let [low, high] = A::load(panels.add(A::panel_index(A::WIDTH, panel * A::WIDTH, cell * A::DEPTH)));
+                    let [low, high] = A::load(panels.add(A::panel_index(depth, panel * A::WIDTH, cell * A::DEPTH)));
                     for (row, sums) in self.0.iter_mut().enumerate() {
                         let (x, sums) = (A::broadcast(staged.add(row * A::LINE + cell)), &mut sums[panel]);
                         *sums = [A::multiply_add(sums[0], x, low), A::multiply_add(sums[1], x, high)];
@@ -77,6 +90,11 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
             }
         }
     }
+}
+
+/// Whether a tile of `rows` takes two panels at once: with one, each of its few sums would wait for itself.
+pub const fn pairs<A: Arithmetic>(rows: usize) -> bool {
+    2 * A::WIDTH <= ALIGN && 2 * rows <= A::Vector::TILE_ROWS
 }
 
 /// Rows cut into the fewest tiles, of even heights: a short tile would wait on its own sums.

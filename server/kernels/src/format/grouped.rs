@@ -1,4 +1,4 @@
-//! Quantized weights. A strip is `[panels][groups]`; a group is its scales, its zeros if it has any, and its blocks.
+//! Quantized weights. A strip is `[panels][groups]` units, each its scales, its zeros if it has any, and its blocks.
 //!
 //! A *block* is `ALIGN` columns. It is summed by itself, in integers where the [`Dot`] has them, and then scaled and
 //! added to the blocks before it. Activations are rounded block by block, so no row depends on another.
@@ -10,7 +10,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::dot::{Codes, Dot};
-use super::{Format, Product, Source, Weight};
+use super::{Ahead, Format, Product, Source, Weight};
 use crate::Dtype;
 use crate::arithmetic::ALIGN;
 use crate::tile::with_height;
@@ -34,13 +34,17 @@ impl<D: Dot> Grouped<D> {
         Self::WIDTH * (weight.scales.bytes() + if weight.zero < 0 { size_of::<bf16>() } else { 0 })
     }
 
+    #[inline(always)]
+    fn groups(weight: &Weight) -> usize {
+        weight.units / (ALIGN / Self::WIDTH)
+    }
+
     /// The header of the group that holds (`output`, `column`), and its block.
     #[inline(always)]
     unsafe fn locate(weight: &Weight, output: usize, column: usize) -> (*mut u8, *mut u8) {
-        let panel = weight.strip(output).add(output % ALIGN / Self::WIDTH * weight.strip_bytes / (ALIGN / Self::WIDTH));
-        let (group, header) = (column / weight.group, Self::header_bytes(weight));
-        let start = panel.add(group * (header + weight.group / ALIGN * Self::BLOCK_BYTES));
-        (start, start.add(header + column % weight.group / ALIGN * Self::BLOCK_BYTES))
+        let unit = output % ALIGN / Self::WIDTH * Self::groups(weight) + column / weight.group;
+        let header = weight.strip(output / ALIGN).unit(unit);
+        (header, header.add(Self::header_bytes(weight) + column % weight.group / ALIGN * Self::BLOCK_BYTES))
     }
 
     /// The byte of a block that holds (`output`, `column`), and the code's shift in it.
@@ -107,13 +111,12 @@ impl<D: Dot> Grouped<D> {
 
     /// `SHIFTED` unless all zeros are the `OFFSET` that the codes were packed with.
     #[inline(always)]
-    unsafe fn tile<const ROWS: usize, const SHIFTED: bool>(product: &Product, panel: usize, tile: usize) {
-        let (weight, panels) = (product.weight, ALIGN / Self::WIDTH);
-        let (blocks, row) = (weight.columns.div_ceil(ALIGN), product.tiling.rows(tile).start);
+    unsafe fn tile<const ROWS: usize, const SHIFTED: bool>(product: &Product, panel: usize, row: usize, ahead: Ahead) {
+        let weight = product.weight;
+        let (blocks, mut unit) = (weight.columns.div_ceil(ALIGN), panel * Self::groups(weight));
         let (dtype, header, own_zeros) = (weight.scales, Self::header_bytes(weight), weight.zero < 0);
-        let mut ahead = product.ahead(panel, panels, tile, blocks * Self::FETCHES);
         let mut staged = product.staged.add(row * blocks * Self::BLOCK_CELLS);
-        let mut next = product.strip.add(panel * weight.strip_bytes / panels);
+        let (mut next, mut fetching) = (product.strip.unit(unit), ahead.during(unit));
 
         let bias = product.bias.add(panel * Self::WIDTH);
         let mut totals = [[D::Vector::load(bias), D::Vector::load(bias.add(Self::LANES))]; ROWS];
@@ -122,15 +125,16 @@ impl<D: Dot> Grouped<D> {
         let (mut scales, mut left_in_group) = (shifts, 0);
         for _ in 0..blocks {
             if left_in_group == 0 {
+                (next, fetching) = (product.strip.unit(unit), ahead.during(unit));
                 scales = Self::scales(dtype, next);
                 if SHIFTED && own_zeros {
                     let [low, high] = Self::scales(Dtype::Bfloat16, next.add(Self::WIDTH * dtype.bytes()));
                     shifts = [offset.sub(low), offset.sub(high)];
                 }
-                (next, left_in_group) = (next.add(header), weight.group / ALIGN);
+                (next, left_in_group, unit) = (next.add(header), weight.group / ALIGN, unit + 1);
             }
             for _ in 0..Self::FETCHES {
-                ahead.fetch();
+                fetching.fetch();
             }
             for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS>(next, staged)) {
                 let [scale, cells] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
@@ -158,9 +162,9 @@ impl<D: Dot> Format for Grouped<D> {
         D::TILE_ROWS
     }
 
-    fn strip_bytes(&self, weight: &Weight) -> usize {
-        let headers = weight.columns.div_ceil(weight.group) * Self::header_bytes(weight);
-        ALIGN / Self::WIDTH * (headers + weight.columns.div_ceil(ALIGN) * Self::BLOCK_BYTES)
+    fn units(&self, weight: &Weight) -> (usize, usize) {
+        let bytes = Self::header_bytes(weight) + weight.group / ALIGN * Self::BLOCK_BYTES;
+        (ALIGN / Self::WIDTH * weight.columns.div_ceil(weight.group), bytes)
     }
 
     fn row_cells(&self, columns: usize) -> usize {
@@ -168,7 +172,7 @@ impl<D: Dot> Format for Grouped<D> {
     }
 
     unsafe fn pack(&self, weight: &Weight, source: &Source, outputs: Range<usize>) {
-        let (groups, bytes) = (weight.columns.div_ceil(weight.group), weight.scales.bytes());
+        let (groups, bytes) = (Self::groups(weight), weight.scales.bytes());
         for output in outputs {
             let row = output - source.first;
             for (group, first) in (0..weight.columns).step_by(weight.group).enumerate() {
@@ -227,13 +231,17 @@ impl<D: Dot> Format for Grouped<D> {
     }
 
     unsafe fn multiply(&self, product: &Product) {
+        let weight = product.weight;
+        let mut ahead = product.ahead(Self::groups(weight), product.tiles.len(), weight.group / ALIGN * Self::FETCHES);
         for panel in 0..ALIGN / Self::WIDTH {
-            for tile in product.tiles.clone() {
-                with_height!(D, D::TILE_ROWS, ROWS = product.tiling.rows(tile).len(), {
-                    if const { D::OFFSET > 0 } && product.weight.zero == D::OFFSET.into() {
-                        Self::tile::<ROWS, false>(product, panel, tile)
+            for (reader, tile) in product.tiles.clone().enumerate() {
+                let rows = product.tiling.rows(tile);
+                ahead.reader = reader;
+                with_height!(D, D::TILE_ROWS, ROWS = rows.len(), {
+                    if const { D::OFFSET > 0 } && weight.zero == D::OFFSET.into() {
+                        Self::tile::<ROWS, false>(product, panel, rows.start, ahead)
                     } else {
-                        Self::tile::<ROWS, true>(product, panel, tile)
+                        Self::tile::<ROWS, true>(product, panel, rows.start, ahead)
                     }
                 });
             }

@@ -1,21 +1,9 @@
-//! Sums of integer codes times rounded activations, with x86's instructions for them.
+//! Sums of integer codes times rounded activations.
 
 use std::marker::PhantomData;
 
 use super::dot::{Dot, Int4, Int8};
-use crate::vector::{Vector, methods};
-
-/// A register taken as integers.
-pub trait Integers: Vector {
-    /// `2 * LANES` of `i8`, as `i16`.
-    unsafe fn load_i8(from: *const u8) -> Self;
-    /// Products of `i16`, summed in pairs to `i32`.
-    unsafe fn dot_i16(self, other: Self) -> Self;
-    /// Products of `u8` and `i8`, summed in pairs to `i16`. It saturates.
-    unsafe fn dot_u8(self, signed: Self) -> Self;
-    unsafe fn add_i16(self, other: Self) -> Self;
-    unsafe fn add_i32(self, other: Self) -> Self;
-}
+use crate::vector::{Integers, methods};
 
 /// 8-bit codes times 16-bit activations. Bytes would saturate `dot_u8`, and avoiding that costs as much as this.
 pub struct Words<V>(PhantomData<V>);

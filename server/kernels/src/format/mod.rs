@@ -1,27 +1,31 @@
 //! The forms in which a weight matrix is kept. Each knows its layout, and how to multiply by it.
 //!
-//! A matrix lies in *strips* of `ALIGN` outputs, each in the order of its use. The rows that multiply it are
-//! *staged* tile by tile, in the order of their use too.
+//! A matrix is cut into *strips* of `ALIGN` outputs, and a strip into *units* of about a kilobyte. The units are
+//! dealt in the order of their use to a few *streams* that lie far apart, because a core's prefetchers bring in more
+//! bytes a second along several streams than along one.
+//!
+//! The rows that multiply a matrix are *staged* tile by tile, in the order of their use too.
 
 pub mod dense;
 pub mod dot;
 pub mod grouped;
-#[cfg(target_arch = "x86_64")]
 pub mod integer;
+pub mod squeezed;
 
 use std::ops::Range;
 
 use crate::Dtype;
-use crate::arithmetic::ALIGN;
 use crate::tile::{Prefetch, Tiling};
 
-/// How far ahead of itself a single tile reads.
-const STREAM_AHEAD_BYTES: usize = 4096;
+const STREAMS: usize = 4;
+/// How far ahead of itself a single tile reads, in each stream.
+const AHEAD_BYTES: usize = 1024;
 
 pub trait Format: Sync {
     /// The most rows of a tile.
     fn tile_rows(&self) -> usize;
-    fn strip_bytes(&self, weight: &Weight) -> usize;
+    /// How many a strip has, and the bytes of each.
+    fn units(&self, weight: &Weight) -> (usize, usize);
     /// The four-byte cells that a row of `columns` takes when it is staged.
     fn row_cells(&self, columns: usize) -> usize;
 
@@ -38,8 +42,11 @@ pub trait Format: Sync {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum Code {
-    /// Itself, in the engine's dtype. The others are `(value(code) - zero) * scale`, group by group.
+    /// Itself, in the engine's dtype.
     Dense,
+    /// The same in fewer bits.
+    Squeezed,
+    /// From here on, `(value(code) - zero) * scale`, group by group.
     Int4,
     Int8,
     Nf4,
@@ -49,10 +56,13 @@ pub enum Code {
 /// A matrix of `[outputs, columns]`.
 #[repr(C)]
 pub struct Weight {
-    /// Both set by `shardline_lay_out`.
+    /// These three are set by `shardline_lay_out`.
     pub format: Option<&'static dyn Format>,
-    pub strip_bytes: usize,
-    pub data: *mut u8,
+    pub units: usize,
+    pub unit_bytes: usize,
+    pub streams: [*mut u8; STREAMS],
+    /// For each strip, if it is squeezed.
+    pub keys: *const squeezed::Key,
     pub outputs: usize,
     pub columns: usize,
     /// `[columns]`: the input that each multiplies, or -1 for none. Null if they are the inputs in order.
@@ -73,10 +83,25 @@ impl Weight {
         self.format.unwrap_unchecked()
     }
 
-    /// The strip that holds `output`.
     #[inline(always)]
-    pub fn strip(&self, output: usize) -> *mut u8 {
-        self.data.wrapping_add(output / ALIGN * self.strip_bytes)
+    pub fn strip(&self, number: usize) -> Strip<'_> {
+        Strip { weight: self, number, first: number * self.units }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Strip<'a> {
+    weight: &'a Weight,
+    number: usize,
+    /// Among all units.
+    first: usize,
+}
+
+impl Strip<'_> {
+    #[inline(always)]
+    fn unit(&self, unit: usize) -> *mut u8 {
+        let unit = self.first + unit;
+        self.weight.streams[unit % STREAMS].wrapping_add(unit / STREAMS * self.weight.unit_bytes)
     }
 }
 
@@ -95,9 +120,9 @@ pub struct Source {
 /// Some tiles of staged rows times one strip.
 pub struct Product<'a> {
     pub weight: &'a Weight,
-    pub strip: *const u8,
+    pub strip: Strip<'a>,
     /// The strip that will most likely follow.
-    pub upcoming: *const u8,
+    pub upcoming: Strip<'a>,
     /// From the first of all tiles on, as is `out`.
     pub staged: *const f32,
     pub tiling: Tiling,
@@ -107,18 +132,42 @@ pub struct Product<'a> {
     /// `ALIGN` values in each row, and the rows `stride` apart.
     pub out: *mut f32,
     pub stride: usize,
+    /// `dense::STRETCH_BYTES`
+    pub scratch: *mut f32,
 }
 
 impl Product<'_> {
-    /// What `tile` fetches, in `steps` steps, during its `pass` of `passes` through the strip.
+    /// For `readers` that go through the same `length` units in turn, with `fetches` prefetches during each unit.
     ///
-    /// One tile is bound by memory and reads just ahead of itself. Several tiles reuse the strip from the cache,
-    /// and each fetches its part of the next one meanwhile.
+    /// A lone reader is bound by memory and fetches just ahead of itself. Several reuse the units from the cache,
+    /// and each fetches its part of the next ones meanwhile.
     #[inline(always)]
-    fn ahead(&self, pass: usize, passes: usize, tile: usize, steps: usize) -> Prefetch {
-        let tiles = self.tiles.len();
-        let start = if tiles == 1 { self.strip.wrapping_add(STREAM_AHEAD_BYTES) } else { self.upcoming };
-        let part = self.weight.strip_bytes / (passes * tiles);
-        Prefetch::new(start.wrapping_add((pass * tiles + tile - self.tiles.start) * part), part.div_ceil(steps))
+    fn ahead(&self, length: usize, readers: usize, fetches: usize) -> Ahead<'_> {
+        let bytes = self.weight.unit_bytes;
+        let lead = if readers == 1 { length.min(STREAMS * AHEAD_BYTES.div_ceil(bytes)) } else { length };
+        Ahead { product: self, lead, reader: 0, part: bytes / readers, step: bytes.div_ceil(readers * fetches) }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Ahead<'a> {
+    product: &'a Product<'a>,
+    /// In units.
+    lead: usize,
+    reader: usize,
+    /// In bytes: a reader's part of a unit, and a prefetch's.
+    part: usize,
+    step: usize,
+}
+
+impl Ahead<'_> {
+    #[inline(always)]
+    fn during(&self, unit: usize) -> Prefetch {
+        let Product { weight, strip, upcoming, .. } = self.product;
+        let start = match (unit + self.lead).checked_sub(weight.units) {
+            None => strip.unit(unit + self.lead),
+            Some(unit) => upcoming.unit(unit),
+        };
+        Prefetch::new(start.wrapping_add(self.reader * self.part), self.step)
     }
 }

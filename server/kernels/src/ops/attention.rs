@@ -10,7 +10,7 @@ use super::cache::{HeadPages, Paged, Span};
 use super::{Kernel, Matrix, norm::NormWeights};
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::Worker;
-use crate::tile::{Prefetch, Tile, Tiling, with_height};
+use crate::tile::{Prefetch, Tile, Tiling, pairs, with_height};
 use crate::vector::{Vector, largest};
 
 const BLOCK_KEYS: usize = 256;
@@ -37,6 +37,8 @@ struct Queries<'a> {
     /// The keys being folded in, and, if not zero, the position that all queries see them up to.
     pages: HeadPages,
     end: usize,
+    /// The keys that the next task will most likely read.
+    upcoming: Option<(HeadPages, Range<usize>)>,
     group: usize,
     count: usize,
     /// Scaled so that scores are in powers of two.
@@ -71,8 +73,22 @@ impl<'a> Queries<'a> {
         totals.fill(0.0);
         sums.fill(0.0);
         let pages = paged.pages_at(std::ptr::null_mut(), kv_head);
-        let queries =
-            Self { op, span, kv_head, pages, end: 0, group, count, staged, peaks, totals, sums, scores, weights };
+        let queries = Self {
+            op,
+            span,
+            kv_head,
+            pages,
+            end: 0,
+            upcoming: None,
+            group,
+            count,
+            staged,
+            peaks,
+            totals,
+            sums,
+            scores,
+            weights,
+        };
         for query in 0..count {
             let (row, number) = queries.row_and_head(query);
             paged.prepare::<A>(row, number, op.query_norm, head);
@@ -98,15 +114,16 @@ impl<'a> Queries<'a> {
         for block in (first_block..self.visible(self.count - 1).end).step_by(BLOCK_KEYS) {
             for tile in 0..tiling.count {
                 let tile = tiling.rows(tile);
-                let start = block.max(self.visible(tile.start).start / A::WIDTH * A::WIDTH);
-                let end = (block + BLOCK_KEYS).min(self.visible(tile.end - 1).end.next_multiple_of(A::WIDTH));
+                let start = block.max(self.visible(tile.start).start);
+                let end = (block + BLOCK_KEYS).min(self.visible(tile.end - 1).end);
                 if start < end {
-                    with_height!(
-                        A,
-                        A::Vector::TILE_ROWS,
-                        ROWS = tile.len(),
-                        self.fold::<A, ROWS>(tile.start, start..end)
-                    );
+                    with_height!(A, A::Vector::TILE_ROWS, ROWS = tile.len(), {
+                        if const { pairs::<A>(ROWS) } {
+                            self.fold::<A, ROWS, 2>(tile.start, start..end)
+                        } else {
+                            self.fold::<A, ROWS, 1>(tile.start, start..end)
+                        }
+                    });
                 }
             }
         }
@@ -131,76 +148,84 @@ impl<'a> Queries<'a> {
         after.saturating_sub(self.op.window)..if self.end > 0 { self.end } else { after }
     }
 
-    /// Folds `keys`, whole slabs of one block, into the `ROWS` queries from `first` on.
+    /// Folds `keys`, of one block, into the `ROWS` queries from `first` on.
+    ///
+    /// While it reads keys it fetches their values, and while it reads those it fetches the next block's keys.
     #[inline(always)]
-    unsafe fn fold<A: Arithmetic, const ROWS: usize>(&mut self, first: usize, keys: Range<usize>) {
-        let (paged, pages) = (&self.op.paged, self.pages);
-        let depth = padded(paged.head_size);
-        let last_key = self.visible(self.count - 1).end - 1;
+    unsafe fn fold<A: Arithmetic, const ROWS: usize, const PANELS: usize>(&mut self, first: usize, keys: Range<usize>) {
+        let (paged, pages, width) = (&self.op.paged, self.pages, PANELS * A::WIDTH);
+        let (depth, keys) = (padded(paged.head_size), keys.start / width * width..keys.end.next_multiple_of(width));
 
         let queries = self.staged.as_ptr().add(first * A::LINE);
-        for key in keys.clone().step_by(A::WIDTH) {
-            let slab = pages.keys::<A>(key);
-            let mut ahead = Prefetch::new(pages.keys::<A>(last_key.min(key + 2 * A::WIDTH)), 64);
-            let mut tile = Tile::<A, ROWS>::zero();
+        for key in keys.clone().step_by(width) {
+            let (slabs, mut ahead) = (pages.keys::<A>(key), Prefetch::new(pages.values::<A>(key), 64));
+            let mut tile = Tile::<A, ROWS, PANELS>::zero();
             for line in 0..depth / A::WIDTH {
-                tile.accumulate(
-                    queries.add(line * self.count * A::LINE),
-                    slab.add(line * A::WIDTH * A::WIDTH),
-                    &mut ahead,
-                );
+                let (staged, panels) =
+                    (queries.add(line * self.count * A::LINE), slabs.add(line * A::WIDTH * A::WIDTH));
+                tile.accumulate(staged, panels, depth, &mut ahead);
             }
             tile.store(self.scores.as_mut_ptr().add(key - keys.start), BLOCK_KEYS);
         }
 
-        let mut shrinks = [0.0; ROWS];
-        for (row, shrink) in shrinks.iter_mut().enumerate() {
-            *shrink = self.soften::<A>(first + row, row, ROWS * A::LINE, &keys);
-        }
+        let shrinks = self.soften::<A, ROWS>(first, &keys);
 
-        for column in (0..paged.head_size).step_by(A::WIDTH) {
+        let end = self.visible(self.count - 1).end;
+        let (next_pages, next_keys) = match keys.start / BLOCK_KEYS * BLOCK_KEYS + BLOCK_KEYS {
+            next if next < end => (pages, next..end),
+            _ => self.upcoming.clone().unwrap_or((pages, keys.clone())),
+        };
+        for column in (0..paged.head_size).step_by(width) {
             let sums = self.sums.as_mut_ptr().add(first * depth + column);
-            let mut tile = Tile::<A, ROWS>::load(sums, depth, &shrinks);
-            for (line, key) in keys.clone().step_by(A::WIDTH).enumerate() {
-                let panel = pages.values::<A>(key).add(column * A::WIDTH);
-                let ahead = pages.values::<A>(last_key.min(key + 2 * A::WIDTH)).add(column * A::WIDTH);
+            let mut tile = Tile::<A, ROWS, PANELS>::load(sums, depth);
+            tile.scale(&shrinks);
+            for line in 0..keys.len() / A::WIDTH {
+                let panels = pages.values::<A>(keys.start + line * A::WIDTH).add(column * A::WIDTH);
+                let ahead = next_pages.keys::<A>((next_keys.start + line * A::WIDTH).min(next_keys.end - 1));
                 let weights = self.weights.as_ptr().add(line * ROWS * A::LINE);
-                tile.accumulate(weights, panel, &mut Prefetch::new(ahead, 64));
+                tile.accumulate(weights, panels, A::WIDTH, &mut Prefetch::new(ahead.add(column * A::WIDTH), 64));
             }
             tile.store(sums, depth);
         }
     }
 
-    /// Turns the tile's `row` of scores into staged weights. Returns the factor by which earlier blocks shrink.
+    /// Turns a tile's scores into staged weights. Returns the factors by which the earlier blocks shrink.
     #[inline(always)]
-    unsafe fn soften<A: Arithmetic>(&mut self, query: usize, row: usize, stride: usize, keys: &Range<usize>) -> f32 {
+    unsafe fn soften<A: Arithmetic, const ROWS: usize>(&mut self, first: usize, keys: &Range<usize>) -> [f32; ROWS] {
         let lanes = A::Vector::LANES;
-        let visible = self.visible(query);
-        let scores = &mut self.scores[row * BLOCK_KEYS..][..keys.len()];
-        if self.op.soft_cap > 0.0 {
-            for vector in scores.chunks_exact_mut(lanes) {
-                A::Vector::load(vector.as_ptr()).soft_cap(self.op.soft_cap * LOG2_E).store(vector.as_mut_ptr());
+        let masked = self.visible(first + ROWS - 1).start > keys.start || self.visible(first).end < keys.end;
+        // The peaks of all rows first, so that no row waits for its own.
+        let mut shrinks = [0.0; ROWS];
+        for (row, shrink) in shrinks.iter_mut().enumerate() {
+            let visible = if masked { self.visible(first + row) } else { keys.clone() };
+            let scores = &mut self.scores[row * BLOCK_KEYS..][..keys.len()];
+            if self.op.soft_cap > 0.0 {
+                for vector in scores.chunks_exact_mut(lanes) {
+                    A::Vector::load(vector.as_ptr()).soft_cap(self.op.soft_cap * LOG2_E).store(vector.as_mut_ptr());
+                }
             }
+            if masked {
+                scores[..visible.start.clamp(keys.start, keys.end) - keys.start].fill(f32::NEG_INFINITY);
+                scores[visible.end.clamp(keys.start, keys.end) - keys.start..].fill(f32::NEG_INFINITY);
+            }
+            let before = self.peaks[first + row];
+            self.peaks[first + row] = before.max(largest::<A::Vector>(scores));
+            *shrink = A::Vector::splat(before - self.peaks[first + row]).exp2().first();
         }
-        if visible.start > keys.start || visible.end < keys.end {
-            scores[..visible.start.clamp(keys.start, keys.end) - keys.start].fill(f32::NEG_INFINITY);
-            scores[visible.end.clamp(keys.start, keys.end) - keys.start..].fill(f32::NEG_INFINITY);
+        for (row, &shrink) in shrinks.iter().enumerate() {
+            let (peak, totals) =
+                (A::Vector::splat(self.peaks[first + row]), self.totals.as_mut_ptr().add((first + row) * lanes));
+            let mut total = A::Vector::load(totals).mul(A::Vector::splat(shrink));
+            let weights = self.weights.as_mut_ptr().add(row * A::LINE);
+            for (line, scores) in self.scores[row * BLOCK_KEYS..][..keys.len()].chunks_exact(A::WIDTH).enumerate() {
+                let low = A::Vector::load(scores.as_ptr()).sub(peak).exp2_below_128();
+                let high = A::Vector::load(scores.as_ptr().add(lanes)).sub(peak).exp2_below_128();
+                total = total.add(low.add(high));
+                A::stage(weights.add(line * ROWS * A::LINE), low, high);
+            }
+            total.store(totals);
         }
-
-        let before = self.peaks[query];
-        self.peaks[query] = before.max(largest::<A::Vector>(scores));
-        let peak = A::Vector::splat(self.peaks[query]);
-        let shrink = A::Vector::splat(before).sub(peak).exp2();
-        let totals = self.totals.as_mut_ptr().add(query * lanes);
-        let mut total = A::Vector::load(totals).mul(shrink);
-        for (line, scores) in scores.chunks_exact(A::WIDTH).enumerate() {
-            let low = A::Vector::load(scores.as_ptr()).sub(peak).exp2();
-            let high = A::Vector::load(scores.as_ptr().add(lanes)).sub(peak).exp2();
-            total = total.add(low.add(high));
-            A::stage(self.weights.as_mut_ptr().add(line * stride + row * A::LINE), low, high);
-        }
-        total.store(totals);
-        shrink.first()
+        shrinks
     }
 }
 
@@ -212,6 +237,11 @@ impl Kernel for Attend {
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let mut queries = Queries::new::<A>(self, task, worker);
+        if task + 1 < self.tasks() {
+            let (span, kv_head) = self.paged.task(task + 1);
+            let after = span.position as usize + 1;
+            queries.upcoming = Some((self.paged.pages_of(span, kv_head), after.saturating_sub(self.window)..after));
+        }
         queries.attend::<A>(self.paged.pages_of(queries.span, queries.kv_head), queries.span.end as usize);
         queries.finish::<A>();
     }

@@ -4,7 +4,7 @@ use std::slice;
 
 use super::{Kernel, Matrix, RowKernel};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
-use crate::format::{Product, Source, Weight};
+use crate::format::{Product, Source, Strip, Weight, dense::STRETCH_BYTES, squeezed::Key};
 use crate::pool::Worker;
 use crate::tile::Tiling;
 
@@ -17,6 +17,28 @@ impl Weight {
     #[inline(always)]
     unsafe fn order(&self) -> Option<&[i32]> {
         (!self.order.is_null()).then(|| slice::from_raw_parts(self.order, self.columns))
+    }
+}
+
+/// Finds out how well `values`, `[strips * ALIGN, columns]` of `bf16`, can be squeezed.
+#[repr(C)]
+pub struct Survey {
+    values: *const u16,
+    strips: usize,
+    columns: usize,
+    /// `[strips]`
+    keys: *mut Key,
+}
+
+impl Kernel for Survey {
+    unsafe fn tasks(&self) -> usize {
+        self.strips
+    }
+
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, strip: usize, _: &mut Worker) {
+        let count = ALIGN * self.columns;
+        (*self.keys.add(strip)).survey(slice::from_raw_parts(self.values.add(strip * count), count));
     }
 }
 
@@ -137,12 +159,12 @@ impl Linear {
         }
     }
 
-    fn strip(&self, task: usize) -> *const u8 {
-        self.weight.strip(task % self.strips() * ALIGN)
+    fn strip(&self, task: usize) -> Strip<'_> {
+        self.weight.strip(task % self.strips())
     }
 
     /// The strip that this worker will most likely multiply after `task`'s.
-    unsafe fn upcoming(&self, task: usize, worker: &Worker) -> *const u8 {
+    unsafe fn upcoming(&self, task: usize, worker: &Worker) -> Strip<'_> {
         match self.next.as_ref() {
             Some(next) if task + 1 == worker.share(self.tasks()).end => next.strip(worker.share(next.tasks()).start),
             _ => self.strip(task + 1),
@@ -153,22 +175,25 @@ impl Linear {
         let (format, blocks, stride) = (self.weight.format(), self.blocks(), padded(self.out.width));
         let (block, output) = (task / self.strips(), self.first + task % self.strips() * ALIGN);
         let tiling = Tiling::new(self.out.count(), format.tile_rows());
+        // The last strip of a part that starts off the grid would reach into the next row.
+        let overhangs = output + ALIGN > stride;
+        let upcoming = self.upcoming(task, worker);
+        let [scratch, aside] = worker.scratch([STRETCH_BYTES / 4, usize::from(overhangs) * self.out.count() * ALIGN]);
         let product = Product {
             weight: &self.weight,
             strip: self.strip(task),
-            upcoming: self.upcoming(task, worker),
+            upcoming,
             staged: self.staged,
             tiling,
             tiles: tiling.count * block / blocks..tiling.count * (block + 1) / blocks,
             bias: if self.bias.is_null() { const { &[0.0; ALIGN] }.as_ptr() } else { self.bias.add(output) },
             out: self.out.start(0).add(output),
             stride,
+            scratch: scratch.as_mut_ptr(),
         };
-        if output + ALIGN <= stride {
+        if !overhangs {
             return format.multiply(&product);
         }
-        // The last strip of a part that starts off the grid would reach into the next row.
-        let [aside] = worker.scratch([self.out.count() * ALIGN]);
         let rows = tiling.rows(product.tiles.start).start..tiling.rows(product.tiles.end).start;
         format.multiply(&Product { out: aside.as_mut_ptr(), stride: ALIGN, ..product });
         for row in rows {

@@ -61,6 +61,7 @@ macro_rules! operations {
 operations!(
     [
         Chain: Chain<'a>,
+        Survey: linear::Survey,
         Pack: linear::Pack,
         Linear: linear::Linear,
         Adapt: adapter::Adapt,

@@ -7,6 +7,9 @@ use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::Worker;
 use crate::vector::{Vector, largest};
 
+/// Scores that are taken together.
+const CHUNK: usize = 256;
+
 /// Zero switches a filter off.
 #[repr(C)]
 pub struct Draw {
@@ -48,15 +51,14 @@ impl Kernel for Sample {
 #[inline(always)]
 unsafe fn draw<V: Vector>(draw: &Draw, scores: &mut [f32], weights: &mut [f32], ranks: &mut [f32]) -> (usize, f32) {
     if draw.temperature == 0.0 {
-        let (peak, total) = weigh::<V>(scores, weights);
-        let mut vectors = scores.chunks_exact(V::LANES).enumerate();
-        let start = loop {
-            match vectors.next() {
-                Some((index, lanes)) if V::load(lanes.as_ptr()).lane_max() == peak => break index * V::LANES,
-                Some(_) => {}
-                None => return (0, f32::NAN),
+        let (mut peak, mut start) = (f32::NEG_INFINITY, 0);
+        for (index, chunk) in scores.chunks(CHUNK).enumerate() {
+            let own = largest::<V>(chunk);
+            if own > peak {
+                (peak, start) = (own, index * CHUNK);
             }
-        };
+        }
+        let total = weigh_against::<V>(peak, scores, None);
         return (start + scores[start..].iter().position(|&score| score == peak).unwrap_or(0), -total.ln());
     }
 
@@ -95,18 +97,25 @@ unsafe fn draw<V: Vector>(draw: &Draw, scores: &mut [f32], weights: &mut [f32], 
 #[inline(always)]
 unsafe fn weigh<V: Vector>(scores: &[f32], weights: &mut [f32]) -> (f32, f32) {
     let peak = largest::<V>(scores);
+    (peak, weigh_against::<V>(peak, scores, Some(weights)))
+}
+
+#[inline(always)]
+unsafe fn weigh_against<V: Vector>(peak: f32, scores: &[f32], mut weights: Option<&mut [f32]>) -> f32 {
     // In two levels, or one large weight would swallow all the small ones of its lane.
     let mut total = 0.0;
-    for (scores, weights) in scores.chunks(32 * V::LANES).zip(weights.chunks_mut(32 * V::LANES)) {
+    for start in (0..scores.len()).step_by(CHUNK) {
         let mut part = V::splat(0.0);
-        for (score, weight) in scores.chunks_exact(V::LANES).zip(weights.chunks_exact_mut(V::LANES)) {
-            let lanes = V::load(score.as_ptr()).sub(V::splat(peak)).exp();
-            lanes.store(weight.as_mut_ptr());
+        for at in (start..scores.len().min(start + CHUNK)).step_by(V::LANES) {
+            let lanes = V::load(scores.as_ptr().add(at)).sub(V::splat(peak)).exp();
+            if let Some(weights) = &mut weights {
+                lanes.store(weights.as_mut_ptr().add(at));
+            }
             part = part.add(lanes);
         }
         total += f64::from(part.lane_sum());
     }
-    (peak, total as f32)
+    total as f32
 }
 
 /// Keeps the fewest highest-ranked tokens whose weights reach `mass`, and all that tie with the last of them.

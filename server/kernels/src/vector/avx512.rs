@@ -4,10 +4,9 @@ use std::mem::transmute;
 
 use half::{bf16, f16};
 
-use super::{FP8_BITS, Vector, methods};
+use super::{FP8_BITS, Integers, Vector, methods};
 use crate::arithmetic::Arithmetic;
 use crate::format::dot::{Codes, Dot};
-use crate::format::integer::Integers;
 
 #[derive(Clone, Copy)]
 pub struct Avx512(__m512);
@@ -67,6 +66,16 @@ impl Integers for Avx512 {
         fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
+        fn pick(self, indices: Self) -> Self = Self::from_bits(_mm512_shuffle_epi8(self.bits(), indices.bits()));
+        fn interleave(self, high: Self) -> [Self; 2] = [
+            Self::from_bits(_mm512_unpacklo_epi8(self.bits(), high.bits())),
+            Self::from_bits(_mm512_unpackhi_epi8(self.bits(), high.bits())),
+        ];
+        fn deinterleave(self, second: Self) -> [Self; 2] = {
+            let lows = (self.masked(0x00ff_00ff).bits(), second.masked(0x00ff_00ff).bits());
+            let highs = (_mm512_srli_epi16::<8>(self.bits()), _mm512_srli_epi16::<8>(second.bits()));
+            [Self::from_bits(_mm512_packus_epi16(lows.0, lows.1)), Self::from_bits(_mm512_packus_epi16(highs.0, highs.1))]
+        };
         fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi16(self.bits(), other.bits()));
         fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi32(self.bits(), other.bits()));
     }

@@ -59,9 +59,14 @@ pub trait Vector: Copy + 'static {
     /// Within 3e-7 of the result. Exactly 1 at 0, and exactly 0 from -127 down, so masked scores add nothing.
     #[inline(always)]
     unsafe fn exp2(self) -> Self {
+        Self::splat(127.0).min(self).exp2_below_128()
+    }
+
+    #[inline(always)]
+    unsafe fn exp2_below_128(self) -> Self {
         // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
         let rounder = Self::splat(12_582_912.0 + 127.0);
-        let x = Self::splat(127.0).min(Self::splat(-127.0).max(self));
+        let x = Self::splat(-127.0).max(self);
         let shifted = x.add(rounder);
         let fraction = x.sub(shifted.sub(rounder));
         let mut power = Self::splat(1.326_473e-3);
@@ -94,6 +99,24 @@ pub trait Vector: Copy + 'static {
     }
 }
 
+/// A register taken as integers, with x86's instructions for them.
+pub trait Integers: Vector {
+    /// `2 * LANES` of `i8`, as `i16`.
+    unsafe fn load_i8(from: *const u8) -> Self;
+    /// Products of `i16`, summed in pairs to `i32`.
+    unsafe fn dot_i16(self, other: Self) -> Self;
+    /// Products of `u8` and `i8`, summed in pairs to `i16`. It saturates.
+    unsafe fn dot_u8(self, signed: Self) -> Self;
+    unsafe fn add_i16(self, other: Self) -> Self;
+    unsafe fn add_i32(self, other: Self) -> Self;
+    /// For each of `indices`, that one of the sixteen bytes that `self` repeats.
+    unsafe fn pick(self, indices: Self) -> Self;
+    /// Pairs of a byte and one of `high`: from the first eight of every sixteen, and from the last eight.
+    unsafe fn interleave(self, high: Self) -> [Self; 2];
+    /// Undoes that.
+    unsafe fn deinterleave(self, second: Self) -> [Self; 2];
+}
+
 /// The value of a `float8_e4m3fn` over 256: its bits, moved. Its NaN becomes a number.
 #[inline(always)]
 pub fn fp8_as_f16(code: u8) -> f16 {
@@ -101,14 +124,14 @@ pub fn fp8_as_f16(code: u8) -> f16 {
 }
 const FP8_BITS: u16 = 0xbf80;
 
-/// The largest of `values`, which are a whole number of vectors.
+/// The largest of `values`, which are a whole number of pairs of vectors.
 #[inline(always)]
 pub unsafe fn largest<V: Vector>(values: &[f32]) -> f32 {
-    let mut largest = V::splat(f32::NEG_INFINITY);
-    for lanes in values.chunks_exact(V::LANES) {
-        largest = V::load(lanes.as_ptr()).max(largest);
+    let [mut low, mut high] = [V::splat(f32::NEG_INFINITY); 2];
+    for lanes in values.chunks_exact(2 * V::LANES) {
+        [low, high] = [V::load(lanes.as_ptr()).max(low), V::load(lanes.as_ptr().add(V::LANES)).max(high)];
     }
-    largest.lane_max()
+    low.max(high).lane_max()
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

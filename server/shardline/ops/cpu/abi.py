@@ -12,9 +12,10 @@ from shardline.problem import Problem
 
 LEVELS = ("portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-CODES = ("dense", "int4", "int8", "nf4", "fp8")
+CODES = ("dense", "squeezed", "int4", "int8", "nf4", "fp8")
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "soft_cap")
 ALIGN = 32
+STREAMS = 4
 RANK_BLOCK = 4
 
 
@@ -49,8 +50,10 @@ class Matrix(Structure):
 class Weight(Structure):
     _fields_ = (
         ("format", c_void_p * 2),
-        ("strip_bytes", c_size_t),
-        ("data", c_void_p),
+        ("units", c_size_t),
+        ("unit_bytes", c_size_t),
+        ("streams", c_void_p * STREAMS),
+        ("keys", c_void_p),
         ("outputs", c_size_t),
         ("columns", c_size_t),
         ("order", c_void_p),
@@ -60,8 +63,12 @@ class Weight(Structure):
         ("zero", c_int32),
     )
 
-    def size(self, outputs: int) -> int:
-        return padded(outputs) // ALIGN * int(self.strip_bytes)
+    def stream_bytes(self, outputs: int) -> int:
+        return int(-(-padded(outputs) // ALIGN * self.units // STREAMS) * self.unit_bytes)
+
+
+class Key(Structure):
+    _fields_ = (("table", c_uint8 * 16), ("exceptions", c_size_t), ("count", c_size_t))
 
 
 class Source(Structure):
@@ -105,6 +112,10 @@ class Draw(Structure):
 
 class Chain(Structure):
     _fields_ = (("ops", c_void_p), ("count", c_size_t), ("rows", c_void_p), ("rows_per_task", c_size_t))
+
+
+class Survey(Structure):
+    _fields_ = (("values", c_void_p), ("strips", c_size_t), ("columns", c_size_t), ("keys", c_void_p))
 
 
 class Pack(Structure):
@@ -196,7 +207,7 @@ class Sample(Structure):
     _fields_ = (("logits", Matrix), ("draws", c_void_p), ("tokens", c_void_p), ("logprobs", c_void_p))
 
 
-OPERATIONS = (Chain, Pack, Linear, Adapt, CacheWrite, Attend, CrossAttend, Sample)
+OPERATIONS = (Chain, Survey, Pack, Linear, Adapt, CacheWrite, Attend, CrossAttend, Sample)
 ROW_OPERATIONS = (Embed, Stage, Add, Gather, Blend, Norm, Activate, Turns)
 
 
@@ -240,8 +251,10 @@ class Engine:
             raise Problem(f"The system refuses to start {threads} threads", "Lower --cpu-threads")
         weakref.finalize(self, self._library.shardline_engine_free, self._handle)
 
-    def lay_out(self, weight: Weight) -> None:
+    def lay_out(self, weight: Weight) -> bool:
+        """Whether this engine has a format for it."""
         self._library.shardline_lay_out(self._handle, ctypes.addressof(weight))
+        return bool(weight.units)
 
     def run(self, program: Program) -> None:
         self._library.shardline_run(self._handle, program.words, len(program.operations))

@@ -1,9 +1,11 @@
 """Copies a matrix's parts into the kernels' layouts. Quantized ones stay as narrow as they came."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -13,6 +15,12 @@ from shardline.quantized import BLOCK, Quantized
 
 # Rows are converted a slice at a time, so that no second copy of a large tensor exists.
 _SLICE_VALUES = 1 << 22
+# Squeezing pays while fewer than one weight in so many is an exception.
+_WEIGHTS_AN_EXCEPTION = 200
+# An exception's index has 24 bits.
+_MOST_SQUEEZED_COLUMNS = 2**24 // abi.ALIGN
+# A longer group is cut up, and its scale repeated, so that the streams take turns often enough.
+_MOST_GROUP_BLOCKS = 4
 
 
 @dataclass(frozen=True)
@@ -38,33 +46,62 @@ class Packer:
     def __init__(self, engine: abi.Engine, dtype: torch.dtype) -> None:
         self._engine = engine
         self._dtype = dtype
-        self._arena = Arena()
+        self._streams = [Arena() for _ in range(abi.STREAMS)]
+        for index, stream in enumerate(self._streams):
+            stream.take(index * 17 * 64, torch.uint8)  # or all would compete for the same sets of the cache
+        self._kept: list[object] = []
+        self._squeezes = engine.lay_out(abi.Weight(columns=abi.ALIGN, code=abi.CODES.index("squeezed")))
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
         outputs, inputs = shape
         bands: list[Band] = []
+        keys = np.zeros(outputs // abi.ALIGN, np.dtype(abi.Key))  # for each strip that is squeezed
         first = 0
-        for part in parts:
+        for given in parts:
+            part = _in_short_groups(given) if isinstance(given, Quantized) else given
             if part.shape[1] != inputs or first + part.shape[0] > outputs:
                 raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
-            band = _describe(part, first)
+            if isinstance(part, Quantized):
+                band = _describe(part, first)
+            else:
+                own_keys = keys[first // abi.ALIGN :]
+                code = "squeezed" if first % abi.ALIGN == 0 and self._survey(part, own_keys) else "dense"
+                weight = abi.Weight(columns=inputs, code=abi.CODES.index(code), keys=own_keys.ctypes.data)
+                band = Band(weight, first, None)
             if not bands or not _alike(band, bands[-1]):
                 self._close(bands)
                 self._engine.lay_out(band.weight)
-                # As if all later parts were like this one, which they nearly always are.
-                band.weight.data = self._arena.reserve(band.weight.size(outputs - first))
+                # Room for all later parts, which are nearly always like this one.
+                size = band.weight.stream_bytes(outputs - first)
+                band.weight.streams[:] = [stream.reserve(size) for stream in self._streams]
                 bands.append(band)
             self._append(bands[-1].weight, part)
             first += part.shape[0]
         self._close(bands)
+        self._kept.append(keys)
         if first != outputs:
             raise ValueError(f"{first} rows do not fill {shape}")
         padding = (0, abi.padded(outputs) + abi.ALIGN - outputs)
         return Packed(bands, outputs, inputs, None if bias is None else functional.pad(bias, padding))
 
+    def _survey(self, part: Tensor, keys: NDArray[np.void]) -> bool:
+        """Whether to squeeze `part`. If so, its leading `keys` are ready."""
+        rows, columns = part.shape
+        whole = rows % abi.ALIGN == columns % abi.ALIGN == 0 and columns <= _MOST_SQUEEZED_COLUMNS
+        if not (self._squeezes and whole and part.dtype == self._dtype):
+            return False
+        values, keys = part.contiguous(), keys[: rows // abi.ALIGN]
+        self._engine.run(abi.Program([abi.Survey(values.data_ptr(), len(keys), columns, keys.ctypes.data)]))
+        counts = keys["count"]
+        if counts.sum() * _WEIGHTS_AN_EXCEPTION > part.numel():
+            return False
+        self._kept.append(exceptions := np.empty(counts.sum() + 1, np.uint32))
+        keys["exceptions"] = exceptions.ctypes.data + exceptions.itemsize * (counts.cumsum() - counts)
+        return True
+
     def _close(self, bands: list[Band]) -> None:
-        if bands:
-            self._arena.take(bands[-1].weight.size(bands[-1].weight.outputs), torch.uint8)
+        for stream in self._streams if bands else ():
+            stream.take(bands[-1].weight.stream_bytes(bands[-1].weight.outputs), torch.uint8)
 
     def _append(self, weight: abi.Weight, part: Tensor | Quantized) -> None:
         step = abi.padded(_SLICE_VALUES // weight.columns + 1)
@@ -80,23 +117,31 @@ class Packer:
             weight.outputs += source.rows
 
 
-def _describe(part: Tensor | Quantized, first: int) -> Band:
-    """A band of the part's form, with no outputs as yet."""
-    if isinstance(part, Tensor):
-        return Band(abi.Weight(columns=part.shape[1], code=abi.CODES.index("dense")), first, None)
-    # The kernels trust these shapes.
+def _in_short_groups(part: Quantized) -> Quantized:
     outputs, columns = part.codes.shape
     groups = (outputs, -(-columns // part.group))
-    order = None if part.order is None else part.order.to(torch.int32).contiguous()
+    # The kernels trust these shapes.
     if (
         part.group % BLOCK
         or (part.codes.dtype, part.scales.shape) != (torch.uint8, groups)
         or (isinstance(part.zeros, Tensor) and (part.zeros.dtype, part.zeros.shape) != (torch.uint8, groups))
-        or columns != (part.inputs if order is None else len(order))
+        or columns != (part.inputs if part.order is None else len(part.order))
     ):
         raise ValueError(f"the arrays of an {part.code} matrix of {part.shape} do not fit groups of {part.group}")
+    sizes = [blocks * BLOCK for blocks in range(1, _MOST_GROUP_BLOCKS + 1)]
+    group = max(size for size in sizes if min(part.group, abi.padded(columns)) % size == 0)
+    if group == part.group:
+        return part
+    sources = torch.arange(0, columns, group) // part.group
+    zeros = part.zeros[:, sources] if isinstance(part.zeros, Tensor) else part.zeros
+    return replace(part, scales=part.scales[:, sources], zeros=zeros, group=group)
+
+
+def _describe(part: Quantized, first: int) -> Band:
+    """A band of the part's form, with no outputs as yet."""
+    order = None if part.order is None else part.order.to(torch.int32).contiguous()
     weight = abi.Weight(
-        columns=columns,
+        columns=part.codes.shape[1],
         order=None if order is None else order.data_ptr(),
         group=part.group,
         code=abi.CODES.index(part.code),
