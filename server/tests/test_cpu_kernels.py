@@ -82,14 +82,16 @@ def test_linear_matches_at_every_tile_height(level, dtype, outputs, inputs):
 def test_bfloat16_weights_lose_no_bit_to_their_narrower_packing(level, inputs):
     weight = (randn(160, inputs) / 9).bfloat16()
     weight[3, 5], weight[31, -1], weight[32, 0], weight[64, 7], weight[70] = 3e4, -1e-30, 1e-20, -0.0, 0
-    weight[96:128] *= 2 ** (20 * randn(32, inputs, seed=1))  # too many different exponents
-    # Only whole strips of 32 outputs are squeezed.
-    squeezed, plain = (Rig(CpuBackend(torch.bfloat16, level, 2), inputs, product, list(weight.split(n))) for n in (32, 45))
-    codes = [CODES[band.weight.code] for band in squeezed.weight.bands]
-    assert codes == (["dense"] if level == "portable" else ["squeezed", "dense", "squeezed"])
+    wild = (randn(32, inputs) * 2 ** (20 * randn(32, inputs, seed=1)).clamp(max=9)).bfloat16()  # too many exponents
+    squeezed, plain = (
+        Rig(CpuBackend(torch.bfloat16, level, 2), inputs, product, parts)
+        for parts in ([*weight.split(45), wild], [wild, weight])
+    )
+    codes = [[CODES[band.weight.code] for band in rig.weight.bands] for rig in (squeezed, plain)]
+    assert codes == [["dense"] if level == "portable" else ["squeezed", "dense"], ["dense"]]
     for count in [*range(1, 15), 130]:
-        assert torch.equal(squeezed.step([(0, 0, count)]), plain.step([(0, 0, count)]))
-    assert torch.equal(looked_up(squeezed.backend, weight[:96]), 2 * weight[:96].float())
+        assert torch.equal(squeezed.step([(0, 0, count)]), plain.step([(0, 0, count)]).roll(-32, 1))
+    assert torch.equal(looked_up(squeezed.backend, weight[:140]), 2 * weight[:140].float())
 
 
 def looked_up(backend, part):

@@ -66,7 +66,9 @@ impl Kernel for Pack {
 #[repr(C)]
 pub struct Embed {
     table: Weight,
-    /// `[out.rows]`, each below `table.outputs - offset`.
+    /// The id of the table's first row. Rows whose ids it does not hold are left as they are.
+    first: usize,
+    /// `[out.rows]`, before `offset` is added.
     ids: *const u32,
     offset: usize,
     /// Where an adapter may have the address of another table: `[outputs, out.width]`, dense and not packed.
@@ -79,19 +81,20 @@ impl RowKernel for Embed {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
         let (id, out, table) = (*self.ids.add(row) as usize + self.offset, self.out.row_mut(row), &self.table);
+        let Some(output) = id.checked_sub(self.first).filter(|&output| output < table.outputs) else { return };
         if let Some(own) = self.out.change::<*const A::Stored>(row, self.site) {
             for (input, out) in out.iter_mut().enumerate() {
                 *out = (*own.add(id * self.out.width + input)).widen();
             }
         } else if let Some(order) = table.order() {
             let [columns] = worker.scratch([order.len()]);
-            table.format().look_up(table, id, columns);
+            table.format().look_up(table, output, columns);
             out.fill(0.0);
             for (&input, &value) in order.iter().zip(&*columns).filter(|(input, _)| **input >= 0) {
                 out[input as usize] = value;
             }
         } else {
-            table.format().look_up(table, id, out);
+            table.format().look_up(table, output, out);
         }
         for value in out {
             *value *= self.scale;

@@ -125,6 +125,7 @@ class Pack(Structure):
 class Embed(Structure):
     _fields_ = (
         ("table", Weight),
+        ("first", c_size_t),
         ("ids", c_void_p),
         ("offset", c_size_t),
         ("site", c_size_t),

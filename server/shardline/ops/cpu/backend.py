@@ -1,7 +1,7 @@
 """Packs weights for the kernels, and replays recordings on them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import addressof, c_float, c_uint32
+from ctypes import addressof
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from shardline.ops.cpu.adapter import PackedAdapter, Sites
 from shardline.ops.cpu.inputs import Inputs, Spans
 from shardline.ops.cpu.packing import Packed, Packer
 from shardline.ops.cpu.recorder import Buffer, Recorder, paged, slot_bytes
+from shardline.ops.cpu.sampler import Sampler
 from shardline.ops.interface import Adaptation, CacheShape, Draw, Forward, Ops
 from shardline.quantized import Quantized
 
@@ -30,6 +31,7 @@ class CpuBackend:
         self._level = level
         self._packer = Packer(self._engine, dtype)
         self._sites = Sites()
+        self._sampler = Sampler(self._engine)
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
         return self._packer.pack(parts, shape, bias)
@@ -65,14 +67,7 @@ class CpuBackend:
         return values
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
-        count, width = logits.shape
-        if logits.stride(0) != abi.padded(width) or count != len(draws):
-            raise ValueError("the logits are not this back end's, or not one row for each draw")
-        rows, packed = abi.Rows(count), (abi.Draw * count)(*(abi.Draw(*draw) for draw in draws))
-        tokens, logprobs = (c_uint32 * count)(), (c_float * count)()
-        matrix = abi.Matrix(logits.data_ptr(), addressof(rows), width)
-        self._engine.run(abi.Program([abi.Sample(matrix, addressof(packed), addressof(tokens), addressof(logprobs))]))
-        return list(tokens), list(logprobs)
+        return self._sampler(logits, draws)
 
 
 class _Replay:
@@ -84,7 +79,7 @@ class _Replay:
         # The program holds bare addresses, so their owners stay here: the recorder, and the model behind `forward`.
         self._recorder, self._forward = recorder, forward
         self._result = forward(recorder)
-        self._values = self._result.memory[:, : self._result.width]
+        self._views: dict[int, Tensor] = {}  # of the result, for each row count
         self._segments = recorder.segments()
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -94,4 +89,6 @@ class _Replay:
                 self._engine.run(segment)
             else:
                 segment()
-        return self._values[: self._result.rows.abi.count]
+        if (count := self._result.rows.abi.count) not in self._views:
+            self._views[count] = self._result.memory[:count, : self._result.width]
+        return self._views[count]

@@ -1,6 +1,6 @@
 """Copies a matrix's parts into the kernels' layouts. Quantized ones stay as narrow as they came."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from shardline.quantized import BLOCK, Quantized
 
 # Rows are converted a slice at a time, so that no second copy of a large tensor exists.
 _SLICE_VALUES = 1 << 22
+_SQUEEZED = abi.CODES.index("squeezed")
 # Squeezing pays while fewer than one weight in so many is an exception.
 _WEIGHTS_AN_EXCEPTION = 200
 # An exception's index has 24 bits.
@@ -50,24 +51,24 @@ class Packer:
         for index, stream in enumerate(self._streams):
             stream.take(index * 17 * 64, torch.uint8)  # or all would compete for the same sets of the cache
         self._kept: list[object] = []
-        self._squeezes = engine.lay_out(abi.Weight(columns=abi.ALIGN, code=abi.CODES.index("squeezed")))
+        self._squeezes = engine.lay_out(abi.Weight(columns=abi.ALIGN, code=_SQUEEZED))
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
         outputs, inputs = shape
         bands: list[Band] = []
         keys = np.zeros(outputs // abi.ALIGN, np.dtype(abi.Key))  # for each strip that is squeezed
         first = 0
-        for given in parts:
-            part = _in_short_groups(given) if isinstance(given, Quantized) else given
-            if part.shape[1] != inputs or first + part.shape[0] > outputs:
+        for part in _in_whole_strips(parts, inputs, self._dtype):
+            if first + part.shape[0] > outputs:
                 raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
             if isinstance(part, Quantized):
                 band = _describe(part, first)
             else:
                 own_keys = keys[first // abi.ALIGN :]
-                code = "squeezed" if first % abi.ALIGN == 0 and self._survey(part, own_keys) else "dense"
-                weight = abi.Weight(columns=inputs, code=abi.CODES.index(code), keys=own_keys.ctypes.data)
-                band = Band(weight, first, None)
+                # Once a part cannot be squeezed, no later one is: each band costs a barrier.
+                squeezing = all(band.weight.code == _SQUEEZED for band in bands) and self._survey(part, own_keys)
+                code = _SQUEEZED if squeezing else abi.CODES.index("dense")
+                band = Band(abi.Weight(columns=inputs, code=code, keys=own_keys.ctypes.data), first, None)
             if not bands or not _alike(band, bands[-1]):
                 self._close(bands)
                 self._engine.lay_out(band.weight)
@@ -88,10 +89,10 @@ class Packer:
         """Whether to squeeze `part`. If so, its leading `keys` are ready."""
         rows, columns = part.shape
         whole = rows % abi.ALIGN == columns % abi.ALIGN == 0 and columns <= _MOST_SQUEEZED_COLUMNS
-        if not (self._squeezes and whole and part.dtype == self._dtype):
+        if not (self._squeezes and whole):
             return False
-        values, keys = part.contiguous(), keys[: rows // abi.ALIGN]
-        self._engine.run(abi.Program([abi.Survey(values.data_ptr(), len(keys), columns, keys.ctypes.data)]))
+        keys = keys[: rows // abi.ALIGN]
+        self._engine.run(abi.Program([abi.Survey(part.data_ptr(), len(keys), columns, keys.ctypes.data)]))
         counts = keys["count"]
         if counts.sum() * _WEIGHTS_AN_EXCEPTION > part.numel():
             return False
@@ -104,17 +105,32 @@ class Packer:
             stream.take(bands[-1].weight.stream_bytes(bands[-1].weight.outputs), torch.uint8)
 
     def _append(self, weight: abi.Weight, part: Tensor | Quantized) -> None:
-        step = abi.padded(_SLICE_VALUES // weight.columns + 1)
-        for start in range(0, part.shape[0], step):
-            rows = slice(start, start + step)
-            if isinstance(part, Tensor):
-                arrays = [part[rows].to(self._dtype)]
-            else:
-                arrays = [array[rows] for array in (part.codes, part.scales, part.zeros) if isinstance(array, Tensor)]
-            arrays = [array.contiguous() for array in arrays]
-            source = abi.Source(*(array.data_ptr() for array in arrays), first=weight.outputs, rows=len(arrays[0]))
-            self._engine.run(abi.Program([abi.Pack(source, weight)]))
-            weight.outputs += source.rows
+        given = [part] if isinstance(part, Tensor) else [part.codes, part.scales, part.zeros]
+        arrays = [array.contiguous() for array in given if isinstance(array, Tensor)]
+        source = abi.Source(*(array.data_ptr() for array in arrays), first=weight.outputs, rows=part.shape[0])
+        self._engine.run(abi.Program([abi.Pack(source, weight)]))
+        weight.outputs += source.rows
+
+
+def _in_whole_strips(
+    parts: Iterable[Tensor | Quantized], inputs: int, dtype: torch.dtype
+) -> Iterator[Tensor | Quantized]:
+    """Plain rows come contiguous, in `dtype`, and as many as fill strips, but for the last."""
+    left_over: list[Tensor] = []
+    for part in parts:
+        if part.shape[1] != inputs:
+            raise ValueError(f"{tuple(part.shape)} does not fit into a matrix of {inputs} inputs")
+        if isinstance(part, Quantized):
+            yield from (*left_over, _in_short_groups(part))
+            left_over = []
+            continue
+        for piece in part.split(abi.padded(_SLICE_VALUES // inputs + 1)):
+            rows = torch.cat([*left_over, piece.to(dtype)]) if left_over else piece.to(dtype).contiguous()
+            whole = len(rows) // abi.ALIGN * abi.ALIGN
+            left_over = [rows[whole:].clone()] if whole < len(rows) else []
+            if whole:
+                yield rows[:whole]
+    yield from left_over
 
 
 def _in_short_groups(part: Quantized) -> Quantized:

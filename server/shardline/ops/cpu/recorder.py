@@ -152,9 +152,10 @@ class Recorder:
         return out
 
     def _embed(self, table: Packed, ids: int, offset: int, scale: float) -> Buffer:
-        [band] = table.bands
         out, site = self._buffer(self._inputs.token_rows, table.inputs), self._sites.number(table, as_table=True)
-        return self._link(out, abi.Embed(band.weight, ids, offset, site, scale, out.matrix))
+        for band in table.bands:
+            self._link(out, abi.Embed(band.weight, band.first, ids, offset, site, scale, out.matrix))
+        return out
 
     def _blend(self, x: Buffer, y: Buffer, flag: int, keep: float, scale: float) -> Buffer:
         out, flags = self._buffer(x.rows, x.width), self._inputs.flags.ctypes.data
