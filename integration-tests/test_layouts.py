@@ -215,17 +215,20 @@ from shardline.proto.shard_pb2 import DescribeRequest
 def status(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
-options = CheckpointOptions(sys.argv[1]), DeviceOptions(dtype="bfloat16")
-_, plan = make_plan(*options, Path(sys.argv[2]), DescribeRequest())
+options = CheckpointOptions(sys.argv[1], quantize=sys.argv[3] or None), DeviceOptions(dtype="bfloat16")
+description, plan = make_plan(*options, Path(sys.argv[2]), DescribeRequest())
 Path("/proc/self/clear_refs").write_text("5")
 before = status("VmRSS")
 model = plan.load()
-print(status("VmHWM") - before)
+print(status("VmHWM") - before, description.model.weight_bytes)
 """
 
 
-@pytest.mark.parametrize(("model_type", "write"), [("llama", plain), ("llama", zero_merge), ("olmo2", plain)])
-def test_weights_stream_in(model_type, write, tmp_path):
+@pytest.mark.parametrize(
+    ("model_type", "write", "quantize"),
+    [("llama", plain, ""), ("llama", zero_merge, ""), ("olmo2", plain, ""), ("llama", plain, "int8")],
+)
+def test_weights_stream_in(model_type, write, quantize, tmp_path):
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "vocab_size": 8000}
     model = tiny.model(model_type, **sizes, tie_word_embeddings=True)
     folder = tmp_path / "model"
@@ -233,7 +236,10 @@ def test_weights_stream_in(model_type, write, tmp_path):
     tiny.tokenizer().save_pretrained(folder)
     tensors = {name: value for name, value in model.state_dict().items() if name != "lm_head.weight"}
     write(folder, tensors)
-    peak = int(subprocess.check_output([sys.executable, "-c", PEAK_PROBE, folder, tmp_path]))
+    probe = [sys.executable, "-c", PEAK_PROBE, folder, tmp_path, quantize]
+    peak, planned = map(int, subprocess.check_output(probe).split())
     shutil.rmtree(folder)
     loaded, largest = sum(2 * value.numel() for value in tensors.values()), max(v.nbytes for v in tensors.values())
+    loaded *= 8.5 / 16 if quantize else 1
+    assert planned == pytest.approx(loaded, rel=0.01)
     assert 0.9 * loaded < peak < 1.2 * loaded + largest

@@ -27,12 +27,9 @@ class Weights:
     tensors: Mapping[str, StoredTensor]
     tied_twin: bool = False  # the config ties the head, yet both are stored
 
-    @property
-    def parameters(self) -> int:
-        return sum(tensor.count for tensor in self._distinct())
-
     def held_bytes(self, dtype: torch.dtype) -> int:
-        return sum(tensor.held_bytes(dtype) for tensor in self._distinct())
+        held = (tensor for name, tensor in self.tensors.items() if not (self.tied_twin and name == _HEAD))
+        return sum(tensor.held_bytes(dtype) for tensor in held)
 
     def read(self, name: str) -> Tensor:
         """Plain values, even of a quantized matrix."""
@@ -70,9 +67,6 @@ class Weights:
             return Weights({name: tensor for name, tensor in self.tensors.items() if name != _HEAD})
         logger.warning("config.json ties the output head to the embedding, but the stored head differs; using it")
         return Weights(self.tensors)
-
-    def _distinct(self) -> list[StoredTensor]:
-        return [tensor for name, tensor in self.tensors.items() if not (self.tied_twin and name == _HEAD)]
 
 
 def match_weights(
