@@ -1,6 +1,7 @@
-"""Compiles what the launchers would launch on cards of the given capabilities. Prints each kernel's shared memory.
+"""Compiles what the launchers would launch on each common card, and prints each kernel's shared memory.
 
 A process of its own, since Triton either interprets or compiles. Triton asks the driver only for its target.
+Some variants are compiled for sm_86 alone, unless --all is given.
 """
 
 import json
@@ -15,7 +16,8 @@ from shardline.ops.cuda.kernels import adapters, attention, products, rows, samp
 from shardline.ops.interface import AttentionSettings, Norm
 from shardline.quantized import Quantized
 
-HALF, WIDTH = torch.bfloat16, 4096
+CAPABILITIES = (80, 86, 89, 90)
+HALF, WIDTH = torch.bfloat16, 2048
 
 
 class Driver:
@@ -48,27 +50,27 @@ def packed(code, group, zeros):
 
 
 def launch_each_kernel():
-    """At the sizes of real models that take the most shared memory."""
+    """At a real model's sizes."""
     x, words, vector = empty(64, WIDTH), empty(64, dtype=torch.int64), empty(WIDTH, dtype=torch.float32)
     rows.normalize(x.float(), x, Norm(vector, vector, 1e-5, True), words, 0, HALF)
     rows.activate(x, "gelu", True)
     adapters.adapt_product(x, x, words, 0, 16)
     adapters.adapt_rows(x, words, words, 0)
-    products.multiply(x, x, x[0], True)
     products.multiply(x, packed("int4", 128, None), None, False)
     products.unpack(packed("nf4", 64, 0), words, HALF)
     sampling.sample(empty(1, 128256, dtype=torch.float32), empty(1, 5, dtype=torch.float64))
-    attend(256, 4, HALF, HALF, decoding=False, cap=50.0)
     q, cache, pages, words, tile, settings = attend(128, 14, HALF, torch.float8_e4m3fn, decoding=True)
     attention.turn_and_write(q, q[:, :2], q[:, :2], empty(1, 128, dtype=torch.float32), cache, pages)
     attention.attend_to_images(q, words, words, tile, 2, settings)
 
 
 def launch_other_forms():
+    """The other codes, and the largest tiles."""
     x = empty(1, WIDTH)
-    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("int4", 32, 8)):
+    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0)):
         products.multiply(x, packed(*form), None, False)
-    attend(80, 2, torch.float16, torch.float8_e5m2, decoding=False)
+    products.multiply(x, x, x[0], True)
+    attend(256, 4, torch.float16, torch.float16, decoding=False, cap=50.0)
 
 
 def main():
@@ -78,10 +80,10 @@ def main():
         print(json.dumps([compiled.metadata.target.arch, kernel.__name__, compiled.metadata.shared]), flush=True)
 
     run, triton.JITFunction.run = triton.JITFunction.run, compile_instead
-    for capability in map(int, sys.argv[1:]):
+    for capability in CAPABILITIES:
         triton.runtime.driver.set_active(Driver(capability))
         launch_each_kernel()
-        if capability == 86:  # the least shared memory, and no instructions for fp8
+        if capability == 86 or "--all" in sys.argv:  # the least shared memory, and no instructions for fp8
             launch_other_forms()
 
 

@@ -16,7 +16,7 @@ SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}
 def test_each_kernel_compiles_within_each_cards_shared_memory():
     sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
     launched = {name for name in re.findall(r"@triton.jit.*\ndef (\w+)", sources) if f" {name}[" in sources}
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), *map(str, SHARED_MEMORY)]
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py")]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]

@@ -106,11 +106,11 @@ def adapters_for(rig, changes):
 @dtypes
 def test_each_row_gets_its_own_adapter(dtype):
     changes = {
-        0: [(randn(5, 90) / 9, randn(70, 5)), (randn(90, 21).T / 9, randn(60, 21) / 4, randn(60), randn(60), 101)],
-        2: [(randn(130, 90) / 9, None, randn(130) * 0, None, 50)],
-        3: [(randn(0, 90), randn(9, 0), None, randn(9))],
+        0: [(randn(5, 300) / 17, randn(70, 5)), (randn(300, 21).T / 17, randn(60, 21) / 4, randn(60), randn(60), 101)],
+        2: [(randn(130, 300) / 17, None, randn(130) * 0, None, 50)],
+        3: [(randn(0, 300), randn(9, 0), None, randn(9))],
     }
-    pair = Pair(Unchecked(dtype), 90, linear, [randn(200, 90) / 9])
+    pair = Pair(Unchecked(dtype), 300, linear, [randn(200, 300) / 17])
     pair.assert_same([(0, 0, 19), (1, 0, 2), (2, 0, 5), (3, 0, 1)], lambda rig: adapters_for(rig, changes))
 
 

@@ -3,14 +3,32 @@
 from contextlib import nullcontext
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from triton.runtime import interpreter
+
+_WAITING = ("item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__")
 
 
-class _NoWaiting(TorchDispatchMode):
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        waits = operation in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        assert not waits, f"{operation} would wait for the device inside a graph"
-        return operation(*args, **kwargs or {})
+class _NoWaiting(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in _WAITING, f"{function.__name__} would wait for the device inside a graph"
+        return function(*args, **kwargs or {})
+
+
+def _hurry_the_interpreter():
+    """It patches Triton's language anew in every call from a kernel, which takes a third of its time. Once will do."""
+    first_call, patched = interpreter.InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return first_call(function, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call
+
+
+_hurry_the_interpreter()
 
 
 class PretendRuntime:

@@ -14,7 +14,8 @@ RUN_TOKENS = tl.constexpr(16)
 # A piece's words. A low-rank piece has a rank; one that leads straight to the outputs has dense inputs.
 DOWN, UP, KEEP, SHIFT, RANK, FIRST_RANK, DENSE_INPUTS, COLUMN, WIDTH, PIECE_WORDS = map(tl.constexpr, range(10))
 
-_SPLITS = tl.constexpr(8)  # of the inputs, so that one token still keeps many multiprocessors busy
+# The inputs are split, so that one token still keeps many multiprocessors busy.
+_MOST_SPLITS, _SPLIT_INPUTS = 8, 256
 _LANES = tl.constexpr(3)  # pieces side by side: queries, keys and values
 _RANKS = tl.constexpr(16)
 _INPUTS = tl.constexpr(64)
@@ -23,11 +24,12 @@ _OUTPUTS = tl.constexpr(128)
 
 def adapt_product(x: Tensor, product: Tensor, runs: Tensor, site: int, ranks: int) -> None:
     """Changes `product` in place. No adapter's pieces at this site have more than `ranks` together."""
-    low = x.new_empty(len(x), _SPLITS.value, ranks, dtype=torch.float32)
     inputs, outputs = x.shape[1], product.shape[1]
-    _shrink[len(runs), _SPLITS.value, _LANES.value](x, low, runs, site, ranks, inputs)
+    splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(inputs, _SPLIT_INPUTS)))
+    low = x.new_empty(len(x), splits, ranks, dtype=torch.float32)
+    _shrink[len(runs), splits, _LANES.value](x, low, runs, site, ranks, inputs, splits)
     _expand[len(runs), triton.cdiv(outputs, _OUTPUTS.value)](
-        x, low, product, runs, site, ranks, inputs, outputs, num_stages=2
+        x, low, product, runs, site, ranks, inputs, outputs, splits, num_stages=2
     )
 
 
@@ -49,8 +51,10 @@ def site_word(adapters, tokens, count, site, WORD: tl.constexpr):
 def _run(runs, site):
     """This program's tokens, and their adapter's pieces with their count."""
     run = runs + tl.program_id(0) * (1 + RUN_TOKENS)
-    pieces = site_word(run, 0, 1, site, 0).to(tl.pointer_type(tl.int64))
-    return tl.load(run + 1 + tl.arange(0, RUN_TOKENS))[:, None], pieces, site_word(run, 0, 1, site, 1).to(tl.int32)
+    adapter = tl.load(run)
+    words = adapter.to(tl.pointer_type(tl.int64)) + 2 * site
+    pieces, count = tl.load(words, adapter != 0, 0).to(tl.pointer_type(tl.int64)), tl.load(words + 1, adapter != 0, 0)
+    return tl.load(run + 1 + tl.arange(0, RUN_TOKENS))[:, None], pieces, count.to(tl.int32)
 
 
 @triton.jit
@@ -69,15 +73,15 @@ def _times_down(x, tokens, down, rows, wanted, start, end, total, INPUTS: tl.con
 
 
 @triton.jit(do_not_specialize=["site", "ranks"])
-def _shrink(x, low, runs, site, ranks, INPUTS: tl.constexpr):
-    SHARE: tl.constexpr = (INPUTS + _SPLITS * _INPUTS - 1) // (_SPLITS * _INPUTS) * _INPUTS
+def _shrink(x, low, runs, site, ranks, INPUTS: tl.constexpr, SPLITS: tl.constexpr):
+    SHARE: tl.constexpr = (INPUTS + SPLITS * _INPUTS - 1) // (SPLITS * _INPUTS) * _INPUTS
     split = tl.program_id(1)
     start, end = split * SHARE, tl.minimum((split + 1) * SHARE, INPUTS)
     tokens, pieces, count = _run(runs, site)
     for index in range(tl.program_id(2), count, _LANES):
         piece = pieces + index * PIECE_WORDS
         down, rank = _matrix(piece + DOWN, x), tl.load(piece + RANK).to(tl.int32)
-        target = low + (tokens * _SPLITS + split) * ranks + tl.load(piece + FIRST_RANK)
+        target = low + (tokens * SPLITS + split) * ranks + tl.load(piece + FIRST_RANK)
         for first in range(0, rank, _RANKS):
             rows = (first + tl.arange(0, _RANKS))[None, :]
             total = tl.zeros((RUN_TOKENS, _RANKS), tl.float32)
@@ -86,7 +90,7 @@ def _shrink(x, low, runs, site, ranks, INPUTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["site", "ranks"])
-def _expand(x, low, product, runs, site, ranks, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr):
+def _expand(x, low, product, runs, site, ranks, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr):
     start = tl.program_id(1) * _OUTPUTS
     columns = (start + tl.arange(0, _OUTPUTS))[None, :]
     tokens, pieces, count = _run(runs, site)
@@ -106,10 +110,10 @@ def _expand(x, low, product, runs, site, ranks, INPUTS: tl.constexpr, OUTPUTS: t
             if shift != 0:
                 values += tl.load(shift.to(tl.pointer_type(tl.float32)) + rows, own, 0.0)
             up, rank = _matrix(piece + UP, x), tl.load(piece + RANK).to(tl.int32)
-            source = low + tokens * _SPLITS * ranks + tl.load(piece + FIRST_RANK)
+            source = low + tokens * SPLITS * ranks + tl.load(piece + FIRST_RANK)
             for first in range(0, rank, _RANKS):
                 inner = first + tl.arange(0, _RANKS)
-                splits = tl.arange(0, _SPLITS)[:, None, None] * ranks
+                splits = tl.arange(0, SPLITS)[:, None, None] * ranks
                 present = (tokens >= 0) & (inner[None, :] < rank)
                 left = tl.sum(tl.load((source + inner[None, :])[None, :, :] + splits, present[None, :, :], 0.0), 0)
                 right = tl.load(up + rows * rank + inner[:, None], own & (inner[:, None] < rank), 0.0)
