@@ -1,0 +1,88 @@
+"""Real models' shapes, with random weights, on a real GPU. Nothing is downloaded."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import tiny_vision
+from harness import Server
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+PROMPTS = [" ".join(f"w{100 + (7 * i + length) % 800}" for i in range(length)) for length in (1, 40, 700, 5000)]
+FLASHINFER = "cuda (FlashInfer attention, graphs"
+# The logits of these weights spread by about 1, and both sides round to bfloat16 in every layer.
+TOLERANCE = 0.3
+
+
+def generated(shape, folder, kind):
+    subprocess.run([sys.executable, Path(__file__).parents[1] / "benchmarks/gpu_models.py", shape, folder], check=True)
+    return kind.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda", use_kernels=False)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, generated("llama-3.1-8b", folder, transformers.AutoModelForCausalLM)
+
+
+@torch.no_grad()
+def assert_near(answer, model, inputs, tolerance=TOLERANCE):
+    ids = [token["id"] for token in answer["details"]["tokens"]]
+    with torch.device(model.device):
+        expected = tiny_vision.logprobs(model, {name: value.to(model.device) for name, value in inputs.items()}, ids)
+    for top, row in zip(answer["details"]["top_tokens"], expected, strict=True):
+        wanted = row[[token["id"] for token in top]].tolist()
+        assert [token["logprob"] for token in top] == pytest.approx(wanted, abs=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend", "tolerance"),
+    [
+        ((), f"{FLASHINFER})", TOLERANCE),
+        (("--kv-cache-dtype", "fp8_e4m3fn", "--quantize", "int8"), f"{FLASHINFER}, float8_e4m3fn cache)", 1),
+        (("--deterministic",), "cuda (Triton attention, graphs, deterministic)", TOLERANCE),
+    ],
+    ids=["no flags", "8 bits", "deterministic"],
+)
+def test_llama_matches_transformers_without_any_fallback(llama, flags, backend, tolerance):
+    folder, model = llama
+    with Server(folder, "--cuda-memory-fraction", 0.5, *flags) as server, ThreadPoolExecutor(16) as pool:
+        assert server.info["backend"] == backend, server.log
+
+        def ask(prompt):
+            return server.generate(prompt, max_new_tokens=8, top_n_tokens=5)
+
+        alone, together = list(map(ask, PROMPTS)), list(pool.map(ask, PROMPTS * 4))
+        for prompt, answer in zip(PROMPTS * 2, alone + together, strict=False):
+            assert_near(answer, model, {"input_ids": torch.tensor([server.token_ids(prompt)])}, tolerance)
+        if "--deterministic" in flags:
+            assert together == alone * 4
+
+
+def test_qwen_matches_transformers_on_a_picture_with_and_without_an_adapter(tmp_path):
+    folder = tmp_path / "model"
+    base = generated("qwen2.5-vl-3b", folder, transformers.AutoModelForImageTextToText)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "a")
+    images, words = transformers.Qwen2VLImageProcessor(), transformers.AutoTokenizer.from_pretrained(folder)
+    processor = transformers.Qwen2_5_VLProcessor(images, words, transformers.Qwen2VLVideoProcessor())
+    parts = [PROMPTS[1], tiny_vision.picture(640, 480), "w200 w300"]
+    inputs = tiny_vision.inputs_for(processor, "qwen2_5_vl", parts)
+    flags = ("--cuda-memory-fraction", 0.3, "--lora-adapters", f"a={tmp_path}/a")
+    with Server(folder, *flags) as server, ThreadPoolExecutor() as pool:
+        assert server.info["backend"] == f"{FLASHINFER})", server.log
+        adapted, plain = pool.map(
+            lambda id_: server.generate(tiny_vision.markdown(parts), adapter_id=id_, max_new_tokens=8, top_n_tokens=5),
+            ["a", None],
+        )
+    assert_near(adapted, model, inputs)
+    with model.disable_adapter():
+        assert_near(plain, model, inputs)
