@@ -69,8 +69,12 @@ def find_cards(device: str | None, nodes: Path = Path("/dev")) -> Cards:
     if device == "cpu":
         return Cards()
     if torch.cuda.is_available():
-        built = [divmod(int(found[0]), 10) for arch in torch.cuda.get_arch_list() if (found := re.search(r"\d+", arch))]
-        cards = choose_cards([_describe(index) for index in range(torch.cuda.device_count())], min(built))
+        built = [
+            divmod(int(found[1]), 10) for arch in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", arch))
+        ]
+        cards = choose_cards(
+            [_describe(index) for index in range(torch.cuda.device_count())], min(built, default=(0, 0))
+        )
         if not cards.usable:
             raise Problem(
                 f"No GPU is usable: {cards.exclusions}", "Install a torch built for that card, or pass --device cpu"
