@@ -71,7 +71,7 @@ def tokenizer(size: int) -> Any:
 def write(shape: Shape, folder: Path, small: bool = False) -> Any:
     """Gives transformers' model, on the device. A `small` one has two thin layers, for trying the commands out."""
     config = configure(shape, small)
-    kind = transformers.AutoModelForCausalLM if shape == Shape.LLAMA else transformers.AutoModelForImageTextToText
+    kind: Any = transformers.AutoModelForCausalLM if shape == Shape.LLAMA else transformers.AutoModelForImageTextToText
     torch.manual_seed(0)
     with DEVICE:
         model = kind.from_config(config, dtype=torch.bfloat16).eval()
