@@ -38,10 +38,15 @@ _BINARY = ("*.model", "*.tiktoken")
 _SUPERSEDED = ("vocab.json", "vocab.txt", "merges.txt", *_BINARY)
 
 
-def stage(source: Source, folder: Path, with_code: bool) -> Path:
-    """Copies the side files into `folder`. Code is left behind unless it is trusted, so that none can run."""
+def listed(source: Source, with_code: bool) -> list[str]:
+    """Code is left behind unless it is trusted, so that none can run."""
     binary = (*_BINARY, "*.py") if with_code else _BINARY
-    files = [file for file in source.files if _matches(file, (*_TEXT, *binary))]
+    return [file for file in source.files if _matches(file, (*_TEXT, *binary))]
+
+
+def stage(source: Source, folder: Path, with_code: bool) -> Path:
+    """Copies the side files into `folder`."""
+    files = listed(source, with_code)
     folder.mkdir(exist_ok=True)
     if not files:
         return folder
