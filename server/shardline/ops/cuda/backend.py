@@ -104,11 +104,9 @@ class CudaBackend:
         # Ranks on other hosts may have other packages.
         lacking = None if needless else _anywhere(flash.missing())
         if needless or lacking:
-            logger.log(
-                "WARNING" if lacking else "INFO", f"Attention runs in Triton, not FlashInfer: {needless or lacking}"
-            )
+            _tell("WARNING" if lacking else "INFO", f"Attention runs in Triton, not FlashInfer: {needless or lacking}")
         else:
-            logger.info("Checking FlashInfer's kernels, which take minutes to compile on a first start")
+            _tell("INFO", "Checking FlashInfer's kernels, which take minutes to compile on a first start")
             settings = replace(settings, flashinfer=True)
         own = SelfCheck(self._survey, settings, self._runtime).failures()
         failures = {name: reason for name in sorted({*KERNELS, "FlashInfer"}) if (reason := _anywhere(own.get(name)))}
@@ -116,7 +114,7 @@ class CudaBackend:
             if settings.deterministic:
                 raise Problem(f"--deterministic needs the {name} kernel, which fails here: {reason}", "Remove the flag")
             what, instead = (name, "Triton") if name == "FlashInfer" else (f"The {name} kernel", "plain torch")
-            logger.warning(f"{what} fails its self-check, so {instead} takes its place: {reason}")
+            _tell("WARNING", f"{what} fails its self-check, so {instead} takes its place: {reason}")
         flashinfer = settings.flashinfer and "FlashInfer" not in failures
         return replace(settings, flashinfer=flashinfer, kernels=KERNELS - failures.keys())
 
@@ -134,7 +132,7 @@ class CudaBackend:
             failure = failure or _anywhere(self._replay_failure(program, graphs, min(3, sizes[-1], limits.length)))
             if failure is None:
                 return graphs
-        logger.warning(f"CUDA graphs are off, which slows decoding: {failure}")
+        _tell("WARNING", f"CUDA graphs are off, which slows decoding: {failure}")
         self._graphs = ()
         return None
 
@@ -153,6 +151,12 @@ def _anywhere(failure: str | None) -> str | None:
     failures: list[str | None] = [None] * dist.get_world_size()
     dist.all_gather_object(failures, failure)
     return next(filter(None, failures), None)
+
+
+def _tell(level: str, message: str) -> None:
+    """Once for all ranks, which agree."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        logger.log(level, message)
 
 
 def _name(settings: Settings, graphs: bool) -> str:
