@@ -10,6 +10,7 @@ import selectors
 import socket
 from collections import deque
 from collections.abc import Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.client import HTTPConnection
@@ -61,26 +62,25 @@ def exchange(path: str, calls: Iterable[Call], window: int) -> Generator[tuple[C
     """Gives answers as they come. Keeps about `window` sequences open, and encodes a body only when its turn comes."""
     most_sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
     waiting, open_sequences = deque(calls), 0
-    connections: list[_Connection] = []
-    idle: list[_Connection] = []
+    # One for each request: a new one costs next to nothing here, and the router closes those that stay idle.
+    connections: dict[Call, _Connection] = {}
     with selectors.DefaultSelector() as asked:
         try:
-            while waiting or asked.get_map():
-                while waiting and open_sequences < window and len(asked.get_map()) < most_sockets:
-                    if not idle:
-                        connections.append(_Connection(path))
-                        idle.append(connections[-1])
-                    call, connection = waiting.popleft(), idle.pop()
-                    connection.ask(call)
-                    asked.register(connection.sock, selectors.EVENT_READ, (call, connection))
+            while waiting or connections:
+                while waiting and open_sequences < window and len(connections) < most_sockets:
+                    call = waiting.popleft()
+                    connections[call] = _Connection(path)
+                    connections[call].ask(call)
+                    asked.register(connections[call].sock, selectors.EVENT_READ, call)
                     open_sequences += call.sequences
                 # An answer is not streamed: once its first byte is here, the rest follows at once.
                 for key, _ in asked.select():
-                    call, connection = key.data
+                    call = key.data
                     asked.unregister(key.fileobj)
                     open_sequences -= call.sequences
-                    idle.append(connection)
-                    yield call, connection.answer(call)
+                    with closing(connections.pop(call)) as connection:
+                        answer = connection.answer(call)
+                    yield call, answer
         finally:
-            for connection in connections:
+            for connection in connections.values():
                 connection.close()

@@ -26,6 +26,7 @@ class Launcher:
     def __init__(self, flags: Sequence[str], log_requests: bool) -> None:
         self._owner = os.getpid()
         self._log_requests = log_requests
+        self._stopping = False
         self._cause: str | None = None
         self._plain_lines: deque[str] = deque(maxlen=_PLAIN_LINES_KEPT)
         self._ready: SimpleQueue[str | None] = SimpleQueue()
@@ -56,6 +57,7 @@ class Launcher:
     def stop(self) -> None:
         if os.getpid() != self._owner:
             return
+        self._stopping = True
         with self._lifeline, suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_RDWR)
         try:
@@ -93,6 +95,8 @@ class Launcher:
                 logger.error(message)
             case {"message": str(message)} if message.startswith(_READY):
                 self._ready.put(message.removeprefix(_READY))
+            case {"level": "INFO"} if self._stopping:  # advice for whoever sent a signal
+                pass
             case {"route": _, "message": str(message), "level": _, "timestamp": _, **figures}:
                 if self._log_requests:
                     logger.info(" ".join([message, *(f"{name}={value}" for name, value in figures.items())]))

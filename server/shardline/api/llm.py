@@ -34,7 +34,6 @@ _LIMITS = {
     "max-concurrent-requests": _MOST_SEQUENCES,
     "max-choices": _MOST_SEQUENCES,
     "max-stop-sequences": 1024,
-    "max-top-n-tokens": 20,
     "max-image-bytes": 2**28,
     "payload-limit": 2**31 - 1,
 }
