@@ -20,7 +20,9 @@ PATIENCE = 240  # seconds; only a broken test waits this long
 def environment(more=None):
     """Ours, less whatever the launcher would take for a flag."""
     flags = ("HOSTNAME", "PORT", "MODEL_ID", "REVISION", "API_KEY", "DTYPE", "TOKENIZER", "LOG_LEVEL")
-    return {name: value for name, value in os.environ.items() if name not in flags} | (more or {})
+    ours = {name: value for name, value in os.environ.items() if name not in flags}
+    # A tiny model gains nothing from a second thread, and the other core is the other test worker's.
+    return ours | {"SHARDLINE_CPU_THREADS": "1"} | (more or {})
 
 
 def wait_for(condition, what):

@@ -41,7 +41,7 @@ STORY = "Once upon a time, in a village by the sea, " * 9 + "there"
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(SMOLLM) as running:
+    with Server(SMOLLM, "--cpu-threads", 2) as running:
         yield running
 
 

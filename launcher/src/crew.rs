@@ -19,6 +19,8 @@ use crate::socket_folder::SocketFolder;
 
 /// For a shard whose connection has broken to exit, and for its last words to arrive.
 const GRACE: Duration = Duration::from_secs(3);
+/// So many shards get a head start before the first has checked their count. A typo could exhaust the host.
+const UNCHECKED_SHARDS: u32 = 8;
 
 /// Why a shard or a host is gone.
 #[derive(Deserialize, Serialize)]
@@ -89,7 +91,7 @@ impl<'a> Crew<'a> {
     /// Starts the first shard, and with a `count` of all, this host's others. Waits for the other hosts at `gate`.
     pub async fn begin(&mut self, count: Option<u32>, gate: Option<&Gate>) -> Result<(Client, Rank), Fault> {
         let hosts = self.flags.nnodes;
-        self.spawn(0..count.map_or(1, |count| count / hosts))?;
+        self.spawn(0..count.map(|count| count / hosts).filter(|&each| each <= UNCHECKED_SHARDS).unwrap_or(1))?;
         let mut rendezvous = format!("file://{}", self.folder.path().join("rendezvous").display());
         if let Some(gate) = gate {
             let mut others = Others::default();

@@ -50,10 +50,6 @@ impl Process {
         for (name, _) in std::env::vars_os().filter(|(name, value)| value.is_empty() && is_hub_variable(name)) {
             command.env_remove(name);
         }
-        let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        command.envs(
-            set("HF_TOKEN").or(set("HUGGING_FACE_HUB_TOKEN")).or(set("HF_API_TOKEN")).map(|token| ("HF_TOKEN", token)),
-        );
         die_with_us(&mut command);
 
         let (oom_kills, mut command) = (count_oom_kills(), tokio::process::Command::from(command));

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::App;
 use super::body::Body;
 use super::openai::{self, Ask, Common, Dialect, Envelope, Ids, Speller};
-use super::reply::Refusals;
+use super::reply::{Refusals, ServerEvent};
 use super::talk::{Calling, Talk};
 use crate::error::Error;
 use crate::generation::Piece;
@@ -229,7 +229,7 @@ impl ChatRequest {
 
 /// OpenAI's chat completions
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
-    (status = 200, content((Envelope<ChatChoice> = "application/json"), (String = "text/event-stream"))),
+    (status = 200, content((Envelope<ChatChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
     Refusals,
 ))]
 pub async fn chat(State(app): State<Arc<App>>, Body(body): Body<ChatRequest>) -> Result<Response, Error> {

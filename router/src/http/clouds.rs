@@ -14,7 +14,7 @@ use super::App;
 use super::body::Body;
 use super::chat::{self, ChatRequest};
 use super::completions::{self, CompletionRequest};
-use super::reply::Refusals;
+use super::reply::{Refusals, ServerEvent};
 use super::tgi::{self, GenerateRequest};
 use crate::error::{Error, Invalid};
 use crate::outcome::refuse;
@@ -50,7 +50,7 @@ impl TryFrom<Map<String, Value>> for AnyRequest {
 
 /// SageMaker's route: `/`, chat or completions, by the body's shape
 #[utoipa::path(post, path = "/invocations", tag = "TGI", request_body = AnyRequest, responses(
-    (status = 200, description = "That route's answer", content((Value = "application/json"), (String = "text/event-stream"))),
+    (status = 200, description = "That route's answer", content((Value = "application/json"), (ServerEvent = "text/event-stream"))),
     Refusals,
 ))]
 pub async fn invocations(app: State<Arc<App>>, Body(body): Body<AnyRequest>) -> Result<Response, Error> {

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 use super::App;
 use super::body::Body;
 use super::openai::{self, Ask, Common, Dialect, Envelope, Ids, Speller};
-use super::reply::Refusals;
+use super::reply::{Refusals, ServerEvent};
 use crate::error::{Error, Invalid};
 use crate::generation::Piece;
 use crate::intake::Opening;
@@ -190,7 +190,7 @@ impl CompletionRequest {
 
 /// OpenAI's completions
 #[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
-    (status = 200, content((Envelope<CompletionChoice> = "application/json"), (String = "text/event-stream"))),
+    (status = 200, content((Envelope<CompletionChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
     Refusals,
 ))]
 pub async fn complete(State(app): State<Arc<App>>, Body(body): Body<CompletionRequest>) -> Result<Response, Error> {

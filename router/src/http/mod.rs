@@ -105,6 +105,7 @@ fn routes(app: Arc<App>) -> Router {
         .merge(documentation())
         .layer(middleware::from_fn(traces::continue_trace))
         .layer(middleware::from_fn_with_state(app.clone(), authorize))
+        .layer(middleware::from_fn(reply::reword_for_openai))
         .layer(cors(&app.settings.cors_allow_origins))
         .with_state(app)
 }

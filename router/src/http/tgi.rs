@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use super::App;
 use super::body::Body;
 use super::format::Format;
-use super::reply::{self, Refusals};
+use super::reply::{self, Refusals, ServerEvent};
 use crate::error::{Error, Invalid};
 use crate::generation::{Answer, Generation, Piece};
 use crate::limits::Limits;
@@ -302,7 +302,7 @@ pub async fn generate(State(app): State<Arc<App>>, Body(body): Body<GenerateRequ
 
 /// Generate text, with an event for each token
 #[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateRequest, responses(
-    (status = 200, description = "Each event's data is a StreamEvent or an ErrorBody", body = String, content_type = "text/event-stream"),
+    (status = 200, description = "Each event's data is a StreamEvent or an ErrorBody", body = ServerEvent, content_type = "text/event-stream"),
     Refusals,
 ))]
 pub async fn generate_stream(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Response {
@@ -311,7 +311,7 @@ pub async fn generate_stream(State(app): State<Arc<App>>, Body(body): Body<Gener
 
 /// Stands in for the hub's text-generation pipeline, which repeats the prompt and answers with a list
 #[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateRequest, responses(
-    (status = 200, content((Vec<Generated> = "application/json"), (String = "text/event-stream"))),
+    (status = 200, content((Vec<Generated> = "application/json"), (ServerEvent = "text/event-stream"))),
     Refusals,
 ))]
 pub async fn either(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Result<Response, Error> {
