@@ -254,6 +254,6 @@ def test_openai_lists_the_model_and_raises_its_own_errors(gpt, do):
     for stream in (False, True):
         with pytest.raises(openai.UnprocessableEntityError) as raised:
             do(gpt.chat.completions.create(model=SMOLLM, messages=QUESTION, temperature=-1, stream=stream))
-        assert "temperature" in str(raised.value.body)
+        assert "temperature" in str(raised.value)
     with pytest.raises(openai.AuthenticationError):
         do(gpt.with_options(api_key=KEY.upper()).completions.create(model=SMOLLM, prompt=PROMPT))
