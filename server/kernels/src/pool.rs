@@ -19,6 +19,7 @@ const SPINS_BEFORE_YIELDING: usize = 400;
 pub struct Worker {
     index: usize,
     count: usize,
+    ends_share: bool,
     scratch: Vec<f32>,
 }
 
@@ -26,6 +27,11 @@ impl Worker {
     /// The tasks that this worker starts on.
     pub fn share(&self, tasks: usize) -> Range<usize> {
         share(tasks, self.index, self.count)
+    }
+
+    /// Whether the task in hand is the last of a share.
+    pub fn ends_share(&self) -> bool {
+        self.ends_share
     }
 
     /// Buffers of the given lengths, each on a cache line, with arbitrary contents.
@@ -83,6 +89,7 @@ impl Job {
                 while claimed.load(Ordering::Relaxed) < share.len() {
                     let task = share.start + claimed.fetch_add(1, Ordering::Relaxed);
                     if task < share.end {
+                        worker.ends_share = task + 1 == share.end;
                         // SAFETY: see `body`.
                         unsafe { (*self.body)(stage, task, worker) };
                         finished += 1;
@@ -117,7 +124,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
-        let worker = |index| Worker { index, count: threads.max(1), scratch: Vec::new() };
+        let worker = |index| Worker { index, count: threads.max(1), ends_share: false, scratch: Vec::new() };
         let mut pool = Self { board: Arc::default(), caller: worker(0), threads: Vec::new() };
         for index in 1..threads {
             let (board, worker) = (pool.board.clone(), worker(index));

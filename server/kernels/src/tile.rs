@@ -1,9 +1,13 @@
 //! The micro-kernel of dense products: a few staged rows times a panel, summed in registers.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use crate::arithmetic::{ALIGN, Arithmetic};
 use crate::vector::{Vector, prefetch};
+
+/// Up to so many rows leave registers to spare, for unrolling and for decoding weights on the way.
+pub const FEW_ROWS: usize = 4;
 
 /// Memory to fetch while a tile computes.
 pub struct Prefetch {
@@ -29,6 +33,8 @@ pub struct Tile<A: Arithmetic, const ROWS: usize, const PANELS: usize = 1>([[[A:
 impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS> {
     /// Cache lines that `accumulate` reads of its panels, and as many that it fetches.
     pub const FETCHES: usize = PANELS * A::WIDTH * A::WIDTH * size_of::<A::Stored>() / 64;
+    /// Cells of a line that are unrolled together: at least a cache line of the panels.
+    const RUN: usize = if ROWS <= FEW_ROWS { 4 } else { A::LINE.div_ceil(Self::FETCHES) };
 
     #[inline(always)]
     pub unsafe fn zero() -> Self {
@@ -73,15 +79,33 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         depth: usize,
         ahead: &mut Prefetch,
     ) {
-        // The cells that take at least a cache line of the panels.
-        let run = (A::LINE / Self::FETCHES).max(1);
-        for first in 0..A::LINE / run {
-            for _ in 0..Self::FETCHES.div_ceil(A::LINE) {
+        self.accumulate_from(
+            staged,
+            ahead,
+            #[inline(always)]
+            |panel, k| A::load(panels.add(A::panel_index(depth, panel * A::WIDTH, k))),
+        );
+    }
+
+    /// The same, with a function that loads a panel at a depth.
+    #[inline(always)]
+    pub unsafe fn accumulate_from(
+        &mut self,
+        staged: *const f32,
+        ahead: &mut Prefetch,
+        load: impl Fn(usize, usize) -> [A::Operand; 2],
+    ) {
+        // The compiler would keep the rows' operands for the second panel, in registers that the sums need.
+        let staged =
+            [staged, if ROWS * PANELS == A::Vector::TILE_ROWS && PANELS > 1 { black_box(staged) } else { staged }];
+        for run in 0..A::LINE / Self::RUN {
+            for _ in 0..Self::FETCHES * Self::RUN / A::LINE {
                 ahead.fetch();
             }
-            for cell in first * run..(first + 1) * run {
-                for panel in 0..PANELS {
-                    let [low, high] = A::load(panels.add(A::panel_index(depth, panel * A::WIDTH, cell * A::DEPTH)));
+            for offset in 0..Self::RUN {
+                let cell = run * Self::RUN + offset;
+                for (panel, staged) in staged[..PANELS].iter().enumerate() {
+                    let [low, high] = load(panel, cell * A::DEPTH);
                     for (row, sums) in self.0.iter_mut().enumerate() {
                         let (x, sums) = (A::broadcast(staged.add(row * A::LINE + cell)), &mut sums[panel]);
                         *sums = [A::multiply_add(sums[0], x, low), A::multiply_add(sums[1], x, high)];
@@ -109,8 +133,11 @@ pub struct Tiling {
 impl Tiling {
     #[inline(always)]
     pub fn new(rows: usize, most: usize) -> Self {
+        if rows <= most {
+            return Self { count: rows.min(1), height: rows, taller: 0 };
+        }
         let count = rows.div_ceil(most);
-        Self { count, height: rows / count.max(1), taller: rows % count.max(1) }
+        Self { count, height: rows / count, taller: rows % count }
     }
 
     #[inline(always)]

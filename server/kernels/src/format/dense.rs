@@ -3,16 +3,16 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::{Ahead, Format, Product, Source, Weight};
+use super::{Ahead, Format, Product, Source, Units, Weight};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
-use crate::tile::{Tile, pairs, with_height};
+use crate::tile::{FEW_ROWS, Tile, pairs, with_height};
 use crate::vector::Vector;
 
 /// Several tiles take a strip in stretches of at most so many bytes, which stay in the cache for all of them.
 pub const STRETCH_BYTES: usize = 48 << 10;
 
 /// How a strip's units are kept. A value reads them, in order.
-pub trait Codec<A: Arithmetic>: Sized + 'static {
+pub trait Codec<A: Arithmetic>: Copy + 'static {
     /// Whether a unit is kept as it is.
     const PLAIN: bool;
     const UNIT_BYTES: usize;
@@ -22,8 +22,13 @@ pub trait Codec<A: Arithmetic>: Sized + 'static {
     unsafe fn open(weight: &Weight, strip: usize) -> Self;
     /// Unit `number`, which lies at `from`. It may be written to `scratch`.
     unsafe fn read(&mut self, number: usize, from: *const u8, scratch: *mut A::Stored) -> *const A::Stored;
+    /// Whether unit `number`, which is next, can do without `read`.
+    fn is_direct(&self, number: usize) -> bool;
+    /// As `A::load`, at `index` from the start of a panel of such a unit.
+    unsafe fn load(&self, from: *const u8, index: usize) -> [A::Operand; 2];
 }
 
+#[derive(Clone, Copy)]
 pub struct Plain;
 
 impl<A: Arithmetic> Codec<A> for Plain {
@@ -31,9 +36,9 @@ impl<A: Arithmetic> Codec<A> for Plain {
     const UNIT_BYTES: usize = A::WIDTH * ALIGN * size_of::<A::Stored>();
 
     unsafe fn pack(weight: &Weight, source: &Source, outputs: Range<usize>) {
-        let strip = weight.strip(outputs.start / ALIGN);
+        let mut units = weight.units(outputs.start / ALIGN, 0);
         for unit in 0..weight.columns.div_ceil(A::WIDTH) {
-            fill::<A>(strip.unit(unit).cast(), unit, weight, source, outputs.clone());
+            fill::<A>(units.take().cast(), unit, weight, source, outputs.clone());
         }
     }
 
@@ -44,6 +49,16 @@ impl<A: Arithmetic> Codec<A> for Plain {
     #[inline(always)]
     unsafe fn read(&mut self, _: usize, from: *const u8, _: *mut A::Stored) -> *const A::Stored {
         from.cast()
+    }
+
+    #[inline(always)]
+    fn is_direct(&self, _: usize) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn load(&self, from: *const u8, index: usize) -> [A::Operand; 2] {
+        A::load(from.cast::<A::Stored>().add(index))
     }
 }
 
@@ -86,13 +101,13 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
     }
 
     unsafe fn look_up(&self, weight: &Weight, output: usize, columns: &mut [f32]) {
-        let (strip, mut codec) = (weight.strip(output / ALIGN), C::open(weight, output / ALIGN));
+        let (mut units, mut codec) = (weight.units(output / ALIGN, 0), C::open(weight, output / ALIGN));
         let mut scratch = [0.0f32; ALIGN * ALIGN];
         A::enter(
             #[inline(always)]
             || {
                 for (unit, values) in columns.chunks_mut(A::WIDTH).enumerate() {
-                    let panels = codec.read(unit, strip.unit(unit), scratch.as_mut_ptr().cast());
+                    let panels = codec.read(unit, units.take(), scratch.as_mut_ptr().cast());
                     for (column, value) in values.iter_mut().enumerate() {
                         *value = (*panels.add(A::panel_index(A::WIDTH, output % ALIGN, column))).widen();
                     }
@@ -109,25 +124,51 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
     }
 
     unsafe fn multiply(&self, product: &Product) {
-        let paired = pairs::<A>(product.tiling.rows(0).len());
-        let (units, passes) = (product.weight.units, ALIGN / A::WIDTH / (1 + usize::from(paired)));
+        let (weight, height, unit_bytes) =
+            (product.weight, product.tiling.rows(0).len(), <Plain as Codec<A>>::UNIT_BYTES);
+        let panels = 1 + usize::from(pairs::<A>(height));
+        let passes = ALIGN / A::WIDTH / panels;
         let readers = passes * product.tiles.len();
-        let stretches = if readers == 1 { 1 } else { units.div_ceil(STRETCH_BYTES / <Plain as Codec<A>>::UNIT_BYTES) };
-        let (length, mut codec) = (units.div_ceil(stretches), C::open(product.weight, product.strip.number));
-        let mut ahead = product.ahead(length, readers, Tile::<A, 1>::FETCHES * (1 + usize::from(paired)));
-        for start in (0..units).step_by(length) {
-            let units = start..units.min(start + length);
+        let direct = C::PLAIN || (product.tiles.len() == 1 && height <= FEW_ROWS);
+        let streams = direct && readers == 1;
+        let length = match streams {
+            true => weight.units,
+            false => weight.units.div_ceil(weight.units.div_ceil(STRETCH_BYTES / unit_bytes)),
+        };
+        let ahead = if streams {
+            Ahead::streaming(weight)
+        } else {
+            Ahead::shared(weight, length, readers, Tile::<A, 1>::FETCHES * panels)
+        };
+        let mut codec = C::open(weight, product.strip);
+        for start in (0..weight.units).step_by(length) {
+            let (numbers, stored) = (start..weight.units.min(start + length), weight.units(product.strip, start));
+            let mut pass = Pass { product, numbers, stored, source: stored, row: 0, output: 0, ahead };
+            if !direct {
+                A::enter(
+                    #[inline(always)]
+                    || {
+                        for number in pass.numbers.clone() {
+                            codec.read(
+                                number,
+                                pass.source.take(),
+                                product.scratch.byte_add((number - start) * unit_bytes).cast(),
+                            );
+                        }
+                    },
+                );
+                pass.source = Units::in_order(product.scratch.cast(), unit_bytes);
+            }
+            let before = codec;
             for reader in 0..readers {
-                let (rows, pass) = (product.tiling.rows(product.tiles.start + reader / passes), reader % passes);
-                ahead.reader = reader;
-                let work = Pass { product, units: units.clone(), row: rows.start, pass, ahead, keep: readers > 1 };
-                with_height!(A, A::Vector::TILE_ROWS, ROWS = rows.len(), {
-                    if const { pairs::<A>(ROWS) } && paired {
-                        work.run::<A, C, ROWS, 2>(&mut codec)
-                    } else {
-                        work.run::<A, C, ROWS, 1>(&mut codec)
-                    }
-                });
+                codec = before;
+                let rows = product.tiling.rows(product.tiles.start + reader / passes);
+                (pass.row, pass.output, pass.ahead) =
+                    (rows.start, reader % passes * panels * A::WIDTH, ahead.of(reader));
+                match direct && !C::PLAIN {
+                    true => pass.run::<A, C>(rows.len(), panels, &mut codec),
+                    false => pass.run::<A, Plain>(rows.len(), panels, &mut Plain),
+                }
             }
         }
     }
@@ -136,36 +177,64 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
 /// One tile times some panels of a stretch.
 struct Pass<'a> {
     product: &'a Product<'a>,
-    units: Range<usize>,
+    numbers: Range<usize>,
+    /// The stretch's units: where they are kept, and where they are read.
+    stored: Units,
+    source: Units,
     row: usize,
-    pass: usize,
-    ahead: Ahead<'a>,
-    /// Later passes take the units that the first one has decoded.
-    keep: bool,
+    output: usize,
+    ahead: Ahead,
 }
 
 impl Pass<'_> {
     #[inline(always)]
-    unsafe fn run<A: Arithmetic, C: Codec<A>, const ROWS: usize, const PANELS: usize>(&self, codec: &mut C) {
-        let (product, output) = (self.product, self.pass * PANELS * A::WIDTH);
-        let out = product.out.add(self.row * product.stride + output);
-        let (from, stride) =
-            if self.units.start == 0 { (product.bias.add(output), 0) } else { (out.cast_const(), product.stride) };
-        let mut sums = Tile::<A, ROWS, PANELS>::load(from, stride);
-        let mut staged = product.staged.add((self.row * product.weight.units + self.units.start * ROWS) * A::LINE);
-        let mut scratch = product.scratch.cast::<A::Stored>();
-        if C::PLAIN || self.ahead.reader == 0 {
-            for unit in self.units.clone() {
-                let panels = codec.read(unit, product.strip.unit(unit), scratch);
-                sums.accumulate(staged, panels.add(output * A::WIDTH), A::WIDTH, &mut self.ahead.during(unit));
-                (staged, scratch) =
-                    (staged.add(ROWS * A::LINE), scratch.add(usize::from(self.keep) * ALIGN * A::WIDTH));
-            }
+    unsafe fn run<A: Arithmetic, C: Codec<A>>(&self, rows: usize, panels: usize, codec: &mut C) {
+        if panels == 2 {
+            with_height!(
+                A,
+                if pairs::<A>(1) { A::Vector::TILE_ROWS / 2 } else { 0 },
+                ROWS = rows,
+                self.tile::<A, C, ROWS, 2>(codec)
+            );
         } else {
-            for unit in self.units.clone() {
-                sums.accumulate(staged, scratch.add(output * A::WIDTH), A::WIDTH, &mut self.ahead.during(unit));
-                (staged, scratch) = (staged.add(ROWS * A::LINE), scratch.add(ALIGN * A::WIDTH));
+            with_height!(
+                A,
+                if C::PLAIN { A::Vector::TILE_ROWS } else { FEW_ROWS },
+                ROWS = rows,
+                self.tile::<A, C, ROWS, 1>(codec)
+            );
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<A: Arithmetic, C: Codec<A>, const ROWS: usize, const PANELS: usize>(&self, codec: &mut C) {
+        let Self { product, mut stored, mut source, row, output, ahead, .. } = *self;
+        let out = product.out.add(row * product.stride + output);
+        let (from, stride) = match self.numbers.start {
+            0 => (product.bias.add(output), 0),
+            _ => (out.cast_const(), product.stride),
+        };
+        let mut sums = Tile::<A, ROWS, PANELS>::load(from, stride);
+        let mut staged = product.staged.add((row * product.weight.units + self.numbers.start * ROWS) * A::LINE);
+        for number in self.numbers.clone() {
+            let (unit, ahead) = (source.take(), &mut ahead.during(stored.take()));
+            if codec.is_direct(number) {
+                let panels = unit.add(output * C::UNIT_BYTES / ALIGN);
+                sums.accumulate_from(
+                    staged,
+                    ahead,
+                    #[inline(always)]
+                    |panel, k| codec.load(panels, A::panel_index(A::WIDTH, panel * A::WIDTH, k)),
+                );
+            } else {
+                sums.accumulate(
+                    staged,
+                    codec.read(number, unit, product.scratch.cast()).add(output * A::WIDTH),
+                    A::WIDTH,
+                    ahead,
+                );
             }
+            staged = staged.add(ROWS * A::LINE);
         }
         sums.store(out, product.stride);
     }

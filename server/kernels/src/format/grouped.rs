@@ -43,7 +43,7 @@ impl<D: Dot> Grouped<D> {
     #[inline(always)]
     unsafe fn locate(weight: &Weight, output: usize, column: usize) -> (*mut u8, *mut u8) {
         let unit = output % ALIGN / Self::WIDTH * Self::groups(weight) + column / weight.group;
-        let header = weight.strip(output / ALIGN).unit(unit);
+        let header = weight.units(output / ALIGN, unit).take();
         (header, header.add(Self::header_bytes(weight) + column % weight.group / ALIGN * Self::BLOCK_BYTES))
     }
 
@@ -113,41 +113,41 @@ impl<D: Dot> Grouped<D> {
     #[inline(always)]
     unsafe fn tile<const ROWS: usize, const SHIFTED: bool>(product: &Product, panel: usize, row: usize, ahead: Ahead) {
         let weight = product.weight;
-        let (blocks, mut unit) = (weight.columns.div_ceil(ALIGN), panel * Self::groups(weight));
+        let (blocks, group_blocks) = (weight.columns.div_ceil(ALIGN), weight.group / ALIGN);
         let (dtype, header, own_zeros) = (weight.scales, Self::header_bytes(weight), weight.zero < 0);
         let mut staged = product.staged.add(row * blocks * Self::BLOCK_CELLS);
-        let (mut next, mut fetching) = (product.strip.unit(unit), ahead.during(unit));
+        let mut units = weight.units(product.strip, panel * Self::groups(weight));
 
         let bias = product.bias.add(panel * Self::WIDTH);
         let mut totals = [[D::Vector::load(bias), D::Vector::load(bias.add(Self::LANES))]; ROWS];
         let offset = D::Vector::splat(D::OFFSET.into());
         let mut shifts = [offset.sub(D::Vector::splat(weight.zero as f32)); 2];
-        let (mut scales, mut left_in_group) = (shifts, 0);
-        for _ in 0..blocks {
-            if left_in_group == 0 {
-                (next, fetching) = (product.strip.unit(unit), ahead.during(unit));
-                scales = Self::scales(dtype, next);
-                if SHIFTED && own_zeros {
-                    let [low, high] = Self::scales(Dtype::Bfloat16, next.add(Self::WIDTH * dtype.bytes()));
-                    shifts = [offset.sub(low), offset.sub(high)];
+        let mut left = blocks;
+        while left > 0 {
+            let (unit, count) = (units.take(), group_blocks.min(left));
+            let (scales, mut ahead) = (Self::scales(dtype, unit), ahead.during(unit));
+            if SHIFTED && own_zeros {
+                let [low, high] = Self::scales(Dtype::Bfloat16, unit.add(Self::WIDTH * dtype.bytes()));
+                shifts = [offset.sub(low), offset.sub(high)];
+            }
+            for block in 0..count {
+                for _ in 0..Self::FETCHES {
+                    ahead.fetch();
                 }
-                (next, left_in_group, unit) = (next.add(header), weight.group / ALIGN, unit + 1);
-            }
-            for _ in 0..Self::FETCHES {
-                fetching.fetch();
-            }
-            for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS>(next, staged)) {
-                let [scale, cells] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
-                for half in 0..2 {
-                    let mut sum = D::total(sums[half]);
-                    if SHIFTED {
-                        sum = shifts[half].mul_add(D::Vector::splat(cells), sum);
+                let codes = unit.add(header + block * Self::BLOCK_BYTES);
+                for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS>(codes, staged)) {
+                    let [scale, cells] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
+                    for half in 0..2 {
+                        let mut sum = D::total(sums[half]);
+                        if SHIFTED {
+                            sum = shifts[half].mul_add(D::Vector::splat(cells), sum);
+                        }
+                        totals[half] = sum.mul_add(scales[half].mul(D::Vector::splat(scale)), totals[half]);
                     }
-                    totals[half] = sum.mul_add(scales[half].mul(D::Vector::splat(scale)), totals[half]);
+                    staged = staged.add(Self::BLOCK_CELLS);
                 }
-                staged = staged.add(Self::BLOCK_CELLS);
             }
-            (next, left_in_group) = (next.add(Self::BLOCK_BYTES), left_in_group - 1);
+            left -= count;
         }
         for (index, [low, high]) in totals.iter().enumerate() {
             let out = product.out.add((row + index) * product.stride + panel * Self::WIDTH);
@@ -232,11 +232,13 @@ impl<D: Dot> Format for Grouped<D> {
 
     unsafe fn multiply(&self, product: &Product) {
         let weight = product.weight;
-        let mut ahead = product.ahead(Self::groups(weight), product.tiles.len(), weight.group / ALIGN * Self::FETCHES);
+        let ahead = match product.tiles.len() {
+            1 => Ahead::streaming(weight),
+            readers => Ahead::shared(weight, Self::groups(weight), readers, weight.group / ALIGN * Self::FETCHES),
+        };
         for panel in 0..ALIGN / Self::WIDTH {
             for (reader, tile) in product.tiles.clone().enumerate() {
-                let rows = product.tiling.rows(tile);
-                ahead.reader = reader;
+                let (rows, ahead) = (product.tiling.rows(tile), ahead.of(reader));
                 with_height!(D, D::TILE_ROWS, ROWS = rows.len(), {
                     if const { D::OFFSET > 0 } && weight.zero == D::OFFSET.into() {
                         Self::tile::<ROWS, false>(product, panel, rows.start, ahead)

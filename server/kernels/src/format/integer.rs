@@ -16,7 +16,7 @@ impl<V: Integers> Dot for Words<V> {
 
     methods! {
         fn load(step: *const u8) -> [V; 2] = [V::load_i8(step), V::load_i8(step.add(2 * V::LANES))];
-        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i32(codes.dot_i16(cell));
+        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i32(codes.dot_i16(cell)).pinned();
         fn total(sum: V) -> V = sum.to_float();
     }
 }
@@ -31,7 +31,7 @@ impl<V: Integers> Dot for Nibbles<V> {
 
     methods! {
         fn load(step: *const u8) -> [V; 2] = V::load(step.cast()).nibbles();
-        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i16(codes.dot_u8(cell));
+        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i16(codes.dot_u8(cell)).pinned();
         fn total(sum: V) -> V = sum.dot_i16(V::splat(f32::from_bits(0x0001_0001))).to_float();
     }
 }

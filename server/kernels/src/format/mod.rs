@@ -12,10 +12,12 @@ pub mod grouped;
 pub mod integer;
 pub mod squeezed;
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use crate::Dtype;
 use crate::tile::{Prefetch, Tiling};
+use crate::vector::prefetch;
 
 const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
@@ -83,25 +85,40 @@ impl Weight {
         self.format.unwrap_unchecked()
     }
 
+    /// The units of `strip`, from `first` on.
     #[inline(always)]
-    pub fn strip(&self, number: usize) -> Strip<'_> {
-        Strip { weight: self, number, first: number * self.units }
+    fn units(&self, strip: usize, first: usize) -> Units {
+        let at = |unit: usize| self.streams[unit % STREAMS].wrapping_add(unit / STREAMS * self.unit_bytes);
+        Units { next: from_fn(|ahead| at(strip * self.units + first + ahead)), bytes: self.unit_bytes }
+    }
+
+    /// Asks for the start of each stream from `strip` on.
+    pub fn fetch(&self, strip: usize) {
+        for start in self.units(strip, 0).next {
+            (0..AHEAD_BYTES).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+        }
     }
 }
 
+/// Goes through units in order.
 #[derive(Clone, Copy)]
-pub struct Strip<'a> {
-    weight: &'a Weight,
-    number: usize,
-    /// Among all units.
-    first: usize,
+struct Units {
+    next: [*mut u8; STREAMS],
+    bytes: usize,
 }
 
-impl Strip<'_> {
+impl Units {
+    /// Units of `bytes` each that lie one after another.
     #[inline(always)]
-    fn unit(&self, unit: usize) -> *mut u8 {
-        let unit = self.first + unit;
-        self.weight.streams[unit % STREAMS].wrapping_add(unit / STREAMS * self.weight.unit_bytes)
+    fn in_order(start: *mut u8, bytes: usize) -> Self {
+        Self { next: from_fn(|unit| start.wrapping_add(unit * bytes)), bytes: STREAMS * bytes }
+    }
+
+    #[inline(always)]
+    fn take(&mut self) -> *mut u8 {
+        let [first, second, third, fourth] = self.next;
+        self.next = [second, third, fourth, first.wrapping_add(self.bytes)];
+        first
     }
 }
 
@@ -120,9 +137,7 @@ pub struct Source {
 /// Some tiles of staged rows times one strip.
 pub struct Product<'a> {
     pub weight: &'a Weight,
-    pub strip: Strip<'a>,
-    /// The strip that will most likely follow.
-    pub upcoming: Strip<'a>,
+    pub strip: usize,
     /// From the first of all tiles on, as is `out`.
     pub staged: *const f32,
     pub tiling: Tiling,
@@ -136,38 +151,37 @@ pub struct Product<'a> {
     pub scratch: *mut f32,
 }
 
-impl Product<'_> {
-    /// For `readers` that go through the same `length` units in turn, with `fetches` prefetches during each unit.
-    ///
-    /// A lone reader is bound by memory and fetches just ahead of itself. Several reuse the units from the cache,
-    /// and each fetches its part of the next ones meanwhile.
-    #[inline(always)]
-    fn ahead(&self, length: usize, readers: usize, fetches: usize) -> Ahead<'_> {
-        let bytes = self.weight.unit_bytes;
-        let lead = if readers == 1 { length.min(STREAMS * AHEAD_BYTES.div_ceil(bytes)) } else { length };
-        Ahead { product: self, lead, reader: 0, part: bytes / readers, step: bytes.div_ceil(readers * fetches) }
-    }
-}
-
+/// What a tile fetches while it reads a unit.
 #[derive(Clone, Copy)]
-struct Ahead<'a> {
-    product: &'a Product<'a>,
-    /// In units.
+struct Ahead {
+    /// In bytes: from the unit, from one reader's part to the next, and from one prefetch to the next.
     lead: usize,
-    reader: usize,
-    /// In bytes: a reader's part of a unit, and a prefetch's.
     part: usize,
     step: usize,
 }
 
-impl Ahead<'_> {
+impl Ahead {
+    /// A lone reader is bound by memory, and fetches just ahead of itself.
     #[inline(always)]
-    fn during(&self, unit: usize) -> Prefetch {
-        let Product { weight, strip, upcoming, .. } = self.product;
-        let start = match (unit + self.lead).checked_sub(weight.units) {
-            None => strip.unit(unit + self.lead),
-            Some(unit) => upcoming.unit(unit),
-        };
-        Prefetch::new(start.wrapping_add(self.reader * self.part), self.step)
+    fn streaming(weight: &Weight) -> Self {
+        Self { lead: AHEAD_BYTES.max(weight.unit_bytes), part: 0, step: 64 }
+    }
+
+    /// `readers` go through the same `length` units in turn. Each fetches its part of the next ones meanwhile, in
+    /// `fetches` prefetches a unit.
+    #[inline(always)]
+    fn shared(weight: &Weight, length: usize, readers: usize, fetches: usize) -> Self {
+        let bytes = weight.unit_bytes;
+        Self { lead: length.div_ceil(STREAMS) * bytes, part: bytes / readers, step: bytes.div_ceil(readers * fetches) }
+    }
+
+    #[inline(always)]
+    fn of(self, reader: usize) -> Self {
+        Self { lead: self.lead + reader * self.part, ..self }
+    }
+
+    #[inline(always)]
+    fn during(self, unit: *const u8) -> Prefetch {
+        Prefetch::new(unit.wrapping_add(self.lead), self.step)
     }
 }

@@ -42,6 +42,7 @@ impl Key {
 }
 
 /// A unit is runs of three vectors: two of low bytes, and one whose nibbles go with the first's and the second's.
+#[derive(Clone, Copy)]
 pub struct Squeezed<V> {
     table: V,
     exceptions: &'static [u32],
@@ -49,6 +50,18 @@ pub struct Squeezed<V> {
 
 impl<V: Integers> Squeezed<V> {
     const BYTES: usize = 4 * V::LANES;
+
+    /// Two vectors of weights, but for their exceptions.
+    #[inline(always)]
+    unsafe fn decode(&self, unit: *const u8, pair: usize) -> [V; 2] {
+        let run = unit.cast::<f32>().add(pair / 2 * 3 * V::LANES);
+        let [first, second] = V::load(run.add(2 * V::LANES)).nibbles();
+        V::load(run.add(pair % 2 * V::LANES)).interleave(self.table.pick(if pair.is_multiple_of(2) {
+            first
+        } else {
+            second
+        }))
+    }
 
     /// Writes one run. Whether it has exceptions.
     #[inline(always)]
@@ -82,13 +95,14 @@ impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for Squeeze
 
     /// Only whole strips, without padding, that have been surveyed.
     unsafe fn pack(weight: &Weight, source: &Source, outputs: Range<usize>) {
-        let (strip, key) = (weight.strip(outputs.start / ALIGN), &*weight.keys.add(outputs.start / ALIGN));
+        let (mut units, key) = (weight.units(outputs.start / ALIGN, 0), &*weight.keys.add(outputs.start / ALIGN));
         let mut exceptions = slice::from_raw_parts_mut(key.exceptions, key.count).iter_mut();
         let values = &mut [0u16; ALIGN * ALIGN][..A::WIDTH * ALIGN];
         for unit in 0..weight.units {
             fill::<A>(values.as_mut_ptr().cast(), unit, weight, source, outputs.clone());
+            let start = units.take();
             for (run, values) in values.chunks_exact(2 * Self::BYTES).enumerate() {
-                let to = strip.unit(unit).add(run * 3 * Self::BYTES).cast();
+                let to = start.add(run * 3 * Self::BYTES).cast();
                 if A::enter(
                     #[inline(always)]
                     || Self::encode(values, &key.table, to),
@@ -116,13 +130,9 @@ impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for Squeeze
 
     #[inline(always)]
     unsafe fn read(&mut self, number: usize, from: *const u8, scratch: *mut bf16) -> *const bf16 {
-        let (from, to, table) = (from.cast::<f32>(), scratch.cast::<f32>(), self.table);
         for run in 0..A::WIDTH * ALIGN / (2 * Self::BYTES) {
-            for (half, codes) in V::load(from.add((3 * run + 2) * V::LANES)).nibbles().into_iter().enumerate() {
-                let [first, second] = V::load(from.add((3 * run + half) * V::LANES)).interleave(table.pick(codes));
-                first.store(to.add((4 * run + 2 * half) * V::LANES));
-                second.store(to.add((4 * run + 2 * half + 1) * V::LANES));
-            }
+            let (from, to) = (from.add(3 * run * Self::BYTES), scratch.add(2 * run * Self::BYTES));
+            to.cast::<[[V; 2]; 2]>().write_unaligned([self.decode(from, 0), self.decode(from, 1)]);
         }
         while let [exception, later @ ..] = self.exceptions
             && let index = (exception >> 8) as usize - number * A::WIDTH * ALIGN
@@ -132,5 +142,15 @@ impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for Squeeze
             self.exceptions = later;
         }
         scratch
+    }
+
+    #[inline(always)]
+    fn is_direct(&self, number: usize) -> bool {
+        self.exceptions.first().is_none_or(|exception| (exception >> 8) as usize / (A::WIDTH * ALIGN) > number)
+    }
+
+    #[inline(always)]
+    unsafe fn load(&self, from: *const u8, index: usize) -> [A::Operand; 2] {
+        A::load(self.decode(from, index / Self::BYTES).as_ptr().cast::<bf16>().add(index % Self::BYTES))
     }
 }

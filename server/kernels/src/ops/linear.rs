@@ -4,7 +4,7 @@ use std::slice;
 
 use super::{Kernel, Matrix, RowKernel};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
-use crate::format::{Product, Source, Strip, Weight, dense::STRETCH_BYTES, squeezed::Key};
+use crate::format::{Product, Source, Weight, dense::STRETCH_BYTES, squeezed::Key};
 use crate::pool::Worker;
 use crate::tile::Tiling;
 
@@ -143,7 +143,7 @@ pub struct Linear {
     bias: *const f32,
     first: usize,
     out: Matrix,
-    /// The next product to run, whose first weights are fetched during this one's last; or null.
+    /// The next product to run, whose first weights are fetched after this one's last; or null.
     next: *const Linear,
 }
 
@@ -162,33 +162,27 @@ impl Linear {
         }
     }
 
-    fn strip(&self, task: usize) -> Strip<'_> {
-        self.weight.strip(task % self.strips())
-    }
-
-    /// The strip that this worker will most likely multiply after `task`'s.
-    unsafe fn upcoming(&self, task: usize, worker: &Worker) -> Strip<'_> {
-        match self.next.as_ref() {
-            Some(next) if task + 1 == worker.share(self.tasks()).end => next.strip(worker.share(next.tasks()).start),
-            _ => self.strip(task + 1),
-        }
-    }
-
     unsafe fn multiply(&self, task: usize, worker: &mut Worker) {
-        let (format, blocks, stride) = (self.weight.format(), self.blocks(), padded(self.out.width));
-        let (block, output) = (task / self.strips(), self.first + task % self.strips() * ALIGN);
+        let (format, stride) = (self.weight.format(), padded(self.out.width));
         let tiling = Tiling::new(self.out.count(), format.tile_rows());
+        // A strip can take as little as a thousand cycles, beside which divisions are slow.
+        let (strip, tiles) = match self.blocks() {
+            1 => (task, 0..tiling.count),
+            blocks => {
+                let block = task / self.strips();
+                (task % self.strips(), tiling.count * block / blocks..tiling.count * (block + 1) / blocks)
+            }
+        };
+        let output = self.first + strip * ALIGN;
         // The last strip of a part that starts off the grid would reach into the next row.
         let overhangs = output + ALIGN > stride;
-        let upcoming = self.upcoming(task, worker);
         let [scratch, aside] = worker.scratch([STRETCH_BYTES / 4, usize::from(overhangs) * self.out.count() * ALIGN]);
         let product = Product {
             weight: &self.weight,
-            strip: self.strip(task),
-            upcoming,
+            strip,
             staged: self.staged,
             tiling,
-            tiles: tiling.count * block / blocks..tiling.count * (block + 1) / blocks,
+            tiles,
             bias: if self.bias.is_null() { const { &[0.0; ALIGN] }.as_ptr() } else { self.bias.add(output) },
             out: self.out.start(0).add(output),
             stride,
@@ -213,5 +207,10 @@ impl Kernel for Linear {
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         self.multiply(task, worker);
+        if let Some(next) = self.next.as_ref()
+            && worker.ends_share()
+        {
+            next.weight.fetch(worker.share(next.tasks()).start % next.strips());
+        }
     }
 }

@@ -69,6 +69,14 @@ impl Vector for Avx2 {
 }
 
 impl Integers for Avx2 {
+    #[inline]
+    #[target_feature(enable = "avx")]
+    unsafe fn pinned(self) -> Self {
+        let mut bits = self.bits();
+        std::arch::asm!("/* {0} */", inout(ymm_reg) bits, options(pure, nomem, nostack, preserves_flags));
+        Self::from_bits(bits)
+    }
+
     methods! {
         fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm256_madd_epi16(self.bits(), other.bits()));

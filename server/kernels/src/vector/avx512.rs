@@ -62,6 +62,14 @@ impl Vector for Avx512 {
 }
 
 impl Integers for Avx512 {
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    unsafe fn pinned(self) -> Self {
+        let mut bits = self.bits();
+        std::arch::asm!("/* {0} */", inout(zmm_reg) bits, options(pure, nomem, nostack, preserves_flags));
+        Self::from_bits(bits)
+    }
+
     methods! {
         fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
