@@ -21,6 +21,11 @@ def tool(name, parameters):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
+def chain(links):
+    definitions = {f"a{index}": {"$ref": f"#/$defs/a{index + 1}"} for index in range(links)}
+    return {"$ref": "#/$defs/a0", "$defs": definitions | {f"a{links}": {"const": 7}}}
+
+
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
     folder, model = (
@@ -92,6 +97,8 @@ def test_a_regex_constrains_one_request_of_a_step_and_not_the_other(server):
         ({"type": "json", "value": {"type": "integer", "minimum": 5, "maximum": 4}}, "minimum"),
         ({"type": "json", "value": {"$ref": "other.json"}}, "other.json"),
         ({"type": "json", "value": "[" * 101}, "--max-json-depth"),
+        ({"type": "json", "value": record(**dict.fromkeys(map(str, range(300)), STRING)) | {"minProperties": 1}}, "cost"),
+        ({"type": "json", "value": chain(11_000)}, "--max-grammar-cost"),
         ({"type": "regex", "value": "(a"}, "unclosed group"),
         ({"type": "regex", "value": "a" * 2**20}, "--max-grammar-bytes"),
     ],
@@ -102,6 +109,10 @@ def test_a_bad_grammar_is_refused_before_it_joins_a_batch(server, grammar, words
     assert (error["error_type"], words in error["error"]) == ("validation", True), error
     assert server.metric('tgi_batch_inference_count{method="prefill"}') == steps
     assert server.generate("the", max_new_tokens=2)["details"]["generated_tokens"] == 2
+
+
+def test_the_longest_chain_of_references_that_is_allowed_does_not_exhaust_the_stack(server):
+    assert server.generate("the", grammar={"type": "json", "value": chain(9000)})["generated_text"] == "7"
 
 
 def test_a_named_tools_arguments_keep_to_its_schema_and_stream_in_pieces(server):

@@ -196,6 +196,9 @@ pub struct Flags {
     /// Likeliest tokens that a request may ask to see
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "20", value_parser = at_least(0))]
     max_top_n_tokens: usize,
+    /// Tokens in a `logit_bias`
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "8192")]
+    max_logit_bias: usize,
     /// Prompts in one /v1/completions or /vertex request
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "32", value_parser = at_least(1))]
     max_client_batch_size: usize,
@@ -221,7 +224,7 @@ pub struct Flags {
     /// Of a schema or a regex, or of all tools' schemas if a call is required
     #[arg(long, env, help_heading = "Limits", value_name = "BYTES", default_value = "1048576")]
     max_grammar_bytes: usize,
-    /// llguidance's fuel for compiling a grammar; its limits for each token are in proportion
+    /// Of compiling a grammar; the limits on its work for each token are in proportion
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "1000000", value_parser = at_least(1000))]
     max_grammar_cost: usize,
     /// Instructions that the chat template may run for one conversation
@@ -231,11 +234,11 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Limits", value_name = "SECONDS", default_value = "120")]
     #[arg(value_parser = value_parser!(u32).range(1..=1_000_000))]
     client_timeout: u32,
-    /// Requests that are tokenized at once
+    /// Requests that are tokenized at once, and likewise grammars that are compiled
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
     validation_workers: usize,
 
-    /// The IP address to listen on; anything else, such as a container's name, means 0.0.0.0
+    /// The IP address to listen on, or localhost; anything else, such as a container's name, means 0.0.0.0
     #[arg(long, env, help_heading = "Network", default_value = "0.0.0.0")]
     pub hostname: String,
     /// 0 takes any free port, which the log names
@@ -317,9 +320,10 @@ impl Flags {
             stops: limit(self.max_stop_sequences, "--max-stop-sequences"),
             stop_bytes: limit(self.max_stop_bytes, "--max-stop-bytes"),
             top_tokens: limit(self.max_top_n_tokens, "--max-top-n-tokens"),
+            biases: limit(self.max_logit_bias, "--max-logit-bias"),
             grammar_bytes: limit(self.max_grammar_bytes, "--max-grammar-bytes"),
             grammars: !self.disable_grammar_support,
-            grammar_cost: self.max_grammar_cost as u64,
+            grammar_cost: limit(self.max_grammar_cost, "--max-grammar-cost"),
             template_steps: self.max_template_steps,
             client_timeout: Duration::from_secs(self.client_timeout.into()),
         }

@@ -21,7 +21,7 @@ use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
-use shardline_router::Problem;
+use shardline_router::{Problem, STACK_BYTES};
 
 use command::Action;
 
@@ -61,7 +61,8 @@ fn main() -> ExitCode {
 
 /// `work` stays on the main thread, which is the one to spawn shards from.
 fn block_on(work: impl Future<Output = Result<(), Vec<Problem>>>) -> Result<(), Vec<Problem>> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(router_threads()).enable_all().build();
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.worker_threads(router_threads()).thread_stack_size(STACK_BYTES).enable_all().build();
     let runtime =
         runtime.map_err(|error| Problem::new(format!("Cannot start threads: {error}"), "Raise the process limit"))?;
     let outcome = runtime.block_on(work);

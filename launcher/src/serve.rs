@@ -128,6 +128,9 @@ impl Keeper<'_> {
             let (first, rank) = crew.begin(flags.shards(), gate.as_ref()).await?;
             let checked = check(first.clone(), rank.clone(), &settings, false).await?;
             let count = checked.shards().ok_or_else(|| Fault::Problems(checked.description.problems.clone()))?;
+            if flags.sharded == Some(true) && count == 1 {
+                info!("--sharded true has no effect: there are not several usable GPUs that divide the model");
+            }
             let clients = crew.complete(first, count, gate.as_ref()).await?;
             Server::start(checked, clients, &rank, settings).await
         };

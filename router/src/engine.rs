@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
@@ -25,6 +25,8 @@ use crate::shard::{Fault, Link, Ranks};
 const STEPS_IN_FLIGHT: usize = 2;
 /// An idle shard gets an empty step this often, which shows whether it hangs.
 const HEARTBEAT: Duration = Duration::from_secs(5);
+/// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
+const RESTORES: usize = 2;
 
 enum Command {
     Add(RequestId, Box<Job>, Listener),
@@ -36,6 +38,8 @@ struct Listener {
     events: UnboundedSender<Event>,
     /// Let go when the job ends, however late its events are read.
     residents: Vec<Arc<Resident>>,
+    /// Times that the shards have failed while loading those again.
+    failed_restores: usize,
     constraint: Option<Box<Constraint>>,
 }
 
@@ -92,7 +96,7 @@ impl Engine {
         let id = self.new_id();
         let (sender, events) = unbounded_channel();
         let job = Box::new(Job { constrained: constraint.is_some(), ..job });
-        let listener = Listener { events: sender, residents, constraint: constraint.map(Box::new) };
+        let listener = Listener { events: sender, residents, failed_restores: 0, constraint: constraint.map(Box::new) };
         // If the loop has ended, the listener is dropped here and the ticket says so.
         let _ = self.commands.send(Command::Add(id, job, listener));
         Ticket { id, events, commands: self.commands.clone() }
@@ -137,12 +141,13 @@ impl Loop {
                 up = link.up() => match up {
                     Ok(ranks) => {
                         tokio::select! {
-                            Err(fault) = self.drive(&ranks) => link.lower(ranks.epoch, fault),
+                            Err(fault) = self.drive(&ranks, &link) => link.lower(ranks.epoch, fault),
                             _ = link.lost(ranks.epoch) => {}
                         }
                         self.in_flight.drain(..).filter_map(|sent| sent.kind).for_each(metrics::step_failed);
                         self.scheduler.start_over();
                         self.unchecked = self.listeners.keys().copied().collect();
+                        link.set_on_trial(true);
                     }
                     Err(cause) => break cause,
                 }
@@ -155,7 +160,7 @@ impl Loop {
     }
 
     /// Runs steps on `ranks` until they fail.
-    async fn drive(&mut self, ranks: &Ranks) -> Result<Infallible, Fault> {
+    async fn drive(&mut self, ranks: &Ranks, link: &Link) -> Result<Infallible, Fault> {
         let (senders, mut receivers): (_, VecDeque<_>) = ranks.clients.iter().map(|_| unbounded_channel()).unzip();
         let outbox = Outbox(senders);
         // A shard answers the call only with its first result, so an empty step goes first.
@@ -164,13 +169,15 @@ impl Loop {
             let work = stream::iter(receivers.pop_front()).flat_map(UnboundedReceiverStream::new);
             async move { client.run(work).await }
         });
-        let opened = tokio::time::timeout(self.step_timeout, opened).await.map_err(|_| self.hang())??;
+        let opened = timeout(self.step_timeout, opened).await.map_err(|_| hang(self.step_timeout, None))??;
         let mut results = stream::select_all(opened.into_iter().enumerate().map(|(rank, results)| {
             let closed = stream::iter([Err(Status::aborted("the shard closed its stream"))]);
             results.chain(closed).map(move |result| (rank, result))
         }));
         // When the shard could begin the step whose result is due.
         let mut since = Instant::now();
+        // For each rank: its results so far, and when the last one came.
+        let mut heard = vec![(0_u64, since); ranks.clients.len()];
         let mut alarm = std::pin::pin!(sleep(Duration::ZERO));
         loop {
             let was_idle = self.in_flight.is_empty();
@@ -178,6 +185,7 @@ impl Loop {
                 biased;
                 Some((rank, result)) = results.next() => {
                     let result = result?;
+                    heard[rank] = (heard[rank].0 + 1, Instant::now());
                     // All ranks sample the same tokens.
                     if rank > 0 {
                         continue;
@@ -192,28 +200,30 @@ impl Loop {
                 Some(command) = self.inbox.recv() => self.obey(command),
                 () = &mut alarm => {
                     alarm.as_mut().reset(Instant::now() + HEARTBEAT.min(self.step_timeout / 4));
-                    if was_idle {
+                    // An empty step has no collective, in which the first rank would wait for the others.
+                    let is_silent = |&(count, last): &(u64, Instant)| {
+                        count + STEPS_IN_FLIGHT as u64 <= heard[0].0 && heard[0].1 > last + self.step_timeout + HEARTBEAT
+                    };
+                    if let Some(rank) = heard.iter().position(is_silent) {
+                        return Err(hang(self.step_timeout, Some(rank)));
+                    } else if was_idle {
                         self.send_empty_step(&outbox);
                     } else if since.elapsed() >= self.step_timeout {
-                        return Err(self.hang());
+                        return Err(hang(self.step_timeout, None));
                     }
                 }
             }
             while let Ok(command) = self.inbox.try_recv() {
                 self.obey(command);
             }
-            self.restore_residents().await;
+            self.restore_residents(ranks).await?;
             if was_idle {
                 since = Instant::now();
             }
             self.send_work(&outbox).await;
+            link.set_on_trial(self.scheduler.has_suspects());
             self.deliver();
         }
-    }
-
-    fn hang(&self) -> Fault {
-        let cause = format!("The shard hangs: a step took more than {:?}", self.step_timeout);
-        Problem::new(cause, "If steps are just that slow here, raise --step-timeout").into()
     }
 
     fn obey(&mut self, command: Command) {
@@ -232,15 +242,27 @@ impl Loop {
     }
 
     /// Takes no time unless there has been a restart.
-    async fn restore_residents(&mut self) {
+    async fn restore_residents(&mut self, ranks: &Ranks) -> Result<(), Fault> {
         for id in std::mem::take(&mut self.unchecked) {
-            for resident in self.listeners.get(&id).map(|listener| listener.residents.clone()).unwrap_or_default() {
-                if let Err(error) = resident.load().await {
+            let Some(listener) = self.listeners.get_mut(&id) else { continue };
+            if listener.failed_restores == RESTORES {
+                self.scheduler.fail(id, "the shard dies whenever it loads this request's image or adapter".into());
+                continue;
+            }
+            // Counted in advance, as a crash drops this future.
+            listener.failed_restores += 1;
+            for resident in &listener.residents {
+                let loaded = timeout(self.step_timeout, resident.load_on(ranks))
+                    .await
+                    .map_err(|_| hang(self.step_timeout, None))??;
+                if let Err(error) = loaded {
                     self.scheduler.fail(id, error.cause());
                     break;
                 }
             }
+            listener.failed_restores = 0;
         }
+        Ok(())
     }
 
     fn send_empty_step(&mut self, outbox: &Outbox) {
@@ -305,4 +327,10 @@ impl Loop {
             }
         }
     }
+}
+
+fn hang(step_timeout: Duration, rank: Option<usize>) -> Fault {
+    let which = rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
+    let cause = format!("The shard hangs: a step took more than {step_timeout:?}{which}");
+    Problem::new(cause, "If steps are just that slow here, raise --step-timeout").into()
 }

@@ -16,8 +16,8 @@ pub enum Error {
     Suffix,
     #[error("{0}")]
     BatchSize(Invalid),
-    #[error("Model is overloaded: {0} requests are open, the limit of --max-concurrent-requests")]
-    Overloaded(usize),
+    #[error("Model is overloaded: {0}")]
+    Overloaded(String),
     #[error("Request failed during generation: {0}")]
     Generation(String),
 }

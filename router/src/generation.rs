@@ -51,6 +51,11 @@ impl Answer {
         self.pieces.iter().map(|piece| piece.text.as_str()).collect()
     }
 
+    /// The tokens that a reply may have to spell.
+    pub fn size_of(answers: &[Self]) -> usize {
+        answers.iter().map(|answer| answer.opening.tokens.len() + answer.pieces.len()).sum()
+    }
+
     /// Puts the answers with the highest mean logprob first.
     pub fn rank(answers: &mut [Self]) {
         let mean = |answer: &Self| {
@@ -68,7 +73,9 @@ impl Generator {
     /// So many of the places of `--max-concurrent-requests`.
     pub fn places(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
         self.could_hold(count)?;
-        self.open.clone().try_acquire_many_owned(count as u32).map_err(|_| Error::Overloaded(self.max_open))
+        let full =
+            |_| Error::Overloaded(format!("the {} places of --max-concurrent-requests are taken", self.max_open));
+        self.open.clone().try_acquire_many_owned(count as u32).map_err(full)
     }
 
     /// To call it overload would have the client try again forever.

@@ -14,13 +14,14 @@ use crate::lock;
 use crate::request::Digest;
 use crate::text::Text;
 
+/// Room for the deepest recursion that the default cost allows, many times over. It is only address space.
+pub const STACK_BYTES: usize = 256 << 20;
 const CACHED_GRAMMARS: usize = 64;
 /// Between JSON's tokens. Unbounded, a model that is unsure what to write can fill its whole context with it.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,32}";
 /// What llguidance says when one of its limits ends its work.
 const LIMIT_WORDS: [&str; 6] = ["fuel", "too many", "too big", "too large", "too complex", "max"];
 
-#[derive(Clone)]
 pub enum Grammar {
     Schema(Value),
     Regex(String),
@@ -33,7 +34,13 @@ pub enum Grammar {
 
 impl Grammar {
     /// llguidance's form of it.
-    fn source(&self) -> Result<TopLevelGrammar, Invalid> {
+    fn source(&self, limits: &Limits) -> Result<TopLevelGrammar, Invalid> {
+        let schemas = match self {
+            Self::Schema(schema) => vec![schema],
+            Self::Regex(_) => vec![],
+            Self::Calls { functions, .. } => functions.iter().map(|(_, schema)| schema).collect(),
+        };
+        limits.grammar_cost.check("a schema's cost", schemas.into_iter().map(cost).fold(0, usize::saturating_add))?;
         Ok(match self {
             Self::Schema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
             Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
@@ -50,6 +57,25 @@ impl Grammar {
                 TopLevelGrammar::from_lark(lark)
             }
         })
+    }
+}
+
+/// Of the work that llguidance does without looking at its limits. It recurses once for each reference, and its
+/// rules for an object grow with the square of its properties, or faster if their number is bounded.
+fn cost(schema: &Value) -> usize {
+    match schema {
+        Value::Array(items) => items.iter().map(cost).fold(1, usize::saturating_add),
+        Value::Object(fields) => {
+            let properties = schema["properties"].as_object().map_or(0, |all| all.len());
+            let properties = properties.max(schema["required"].as_array().map_or(0, Vec::len));
+            let counted = fields.contains_key("minProperties") || fields.contains_key("maxProperties");
+            let own = properties.saturating_pow(2).saturating_mul(if counted { 1 + properties / 10 } else { 1 });
+            fields
+                .values()
+                .map(cost)
+                .fold(own.saturating_add(100 * usize::from(fields.contains_key("$ref"))), usize::saturating_add)
+        }
+        _ => 1,
     }
 }
 
@@ -73,12 +99,12 @@ impl Grammars {
         Self { factory: OnceLock::new(), vocab_size, cache: Mutex::default() }
     }
 
-    /// For a worker thread. The result is at the grammar's start.
+    /// For a worker thread with a stack of `STACK_BYTES`. The result is at the grammar's start.
     pub fn compile(&self, grammar: &Grammar, text: &Text, limits: &Limits) -> Result<Matcher, Invalid> {
         if !limits.grammars {
             return Err(Invalid::Refused("grammars are turned off by --disable-grammar-support".into()));
         }
-        let source = grammar.source()?;
+        let source = grammar.source(limits)?;
         let spelled = serde_json::to_vec(&source).unwrap_or_default();
         limits.grammar_bytes.check("a grammar's size", spelled.len())?;
         let key: Digest = blake3::hash(&spelled).into();
@@ -91,7 +117,7 @@ impl Grammars {
             return Ok(matcher);
         }
 
-        let factory = self.factory.get_or_init(|| factory(text, self.vocab_size, limits.grammar_cost));
+        let factory = self.factory.get_or_init(|| factory(text, self.vocab_size, limits.grammar_cost.most as u64));
         let factory = factory.as_ref().map_err(|fault| Invalid::Refused(format!("no grammar can be used: {fault}")))?;
         let mut matcher = Matcher::new(factory.create_parser(source));
         // Also finds a grammar that nothing satisfies.

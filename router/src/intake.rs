@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use llguidance::Matcher;
 use tokio::sync::Semaphore;
 
 use crate::adapters::{Adapters, Claim, User};
 use crate::error::Error;
-use crate::grammar::Grammars;
+use crate::grammar::{Grammar, Grammars};
 use crate::images::{self, Image, Images};
 use crate::prompt::{self, Composed};
 use crate::proto::Vision;
@@ -27,6 +28,8 @@ pub struct Intake {
     pub markdown_images: bool,
     pub prefix_caching: bool,
     pub workers: Arc<Semaphore>,
+    /// Apart, so that slow grammars hold up no request without one.
+    pub compilers: Arc<Semaphore>,
 }
 
 /// A prompt as the model reads it.
@@ -67,6 +70,12 @@ impl Intake {
         let valid = self.validator.check(&parameters)?;
         let adapter = parameters.adapter.as_deref().map(|name| self.adapters.claim(name)).transpose()?;
         let (is_chat, special) = (matches!(prompt, Prompt::Chat(_)), prompt.needs_special_tokens());
+        let compile = |grammar: Arc<Grammar>| {
+            self.on(&self.compilers, move |Self { grammars, text, validator, .. }| {
+                Ok(grammars.compile(&grammar, text, &validator.limits)?)
+            })
+        };
+        let grammar = OptionFuture::from(parameters.grammar.clone().map(compile)).await.transpose()?;
         let (given, text, images) = match prompt {
             Prompt::Tokens(tokens) => (tokens, String::new(), Vec::new()),
             prompt => {
@@ -74,7 +83,7 @@ impl Intake {
                 (Vec::new(), text, images)
             }
         };
-        self.on_worker(move |Self { text: tokenizer, validator, vision, grammars, .. }| {
+        self.on_worker(move |Self { text: tokenizer, validator, vision, .. }| {
             let encode = || tokenizer.encode(&text, special, valid.truncate, validator.max_input_tokens);
             let tokens = if text.is_empty() { given } else { encode()? };
             // A grammar's mask lets any of the model's ends come.
@@ -84,8 +93,6 @@ impl Intake {
                 job.images = images::place(&job.prompt, &images, vision)?;
                 job.indivisible_images = vision.indivisible_tokens > 0;
             }
-            let compile = |grammar| grammars.compile(grammar, tokenizer, &validator.limits);
-            let grammar = parameters.grammar.as_ref().map(compile).transpose()?;
             // Reasoning that the template has opened comes before the grammar, if one token marks its end.
             let opened = is_chat && text.trim_end().ends_with(reasoning::OPEN);
             let grammar_begins_after = tokenizer.id_of(reasoning::CLOSE).filter(|_| opened);
@@ -149,7 +156,15 @@ impl Intake {
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (intake, worker) = (self.clone(), self.workers.clone().acquire_owned().await);
+        self.on(&self.workers, work).await
+    }
+
+    async fn on<T: Send + 'static>(
+        self: &Arc<Self>,
+        workers: &Arc<Semaphore>,
+        work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (intake, worker) = (self.clone(), workers.clone().acquire_owned().await);
         let finished = tokio::task::spawn_blocking(move || {
             let _busy = worker;
             work(&intake)

@@ -28,6 +28,7 @@ mod validation;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use grammar::STACK_BYTES;
 pub use http::Listener;
 pub use images::ImageLimits;
 pub use server::{Checked, Server, Settings, check};

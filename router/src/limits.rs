@@ -39,10 +39,11 @@ pub struct Limits {
     pub stops: Limit,
     pub stop_bytes: Limit,
     pub top_tokens: Limit,
+    pub biases: Limit,
     pub grammar_bytes: Limit,
     /// Whether grammars may be used at all.
     pub grammars: bool,
-    pub grammar_cost: u64,
+    pub grammar_cost: Limit,
     pub template_steps: u64,
     /// For a client to send its headers, to send its body, and to take any of an answer that waits for it.
     pub client_timeout: Duration,

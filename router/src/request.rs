@@ -1,5 +1,7 @@
 //! The one request that every HTTP dialect translates to.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
 use crate::grammar::Grammar;
@@ -62,7 +64,7 @@ pub struct Parameters {
     pub typical_p: Option<f64>,
     pub logit_bias: Vec<(u32, f64)>,
     pub watermark: bool,
-    pub grammar: Option<Grammar>,
+    pub grammar: Option<Arc<Grammar>>,
     pub repetition_penalty: Option<f64>,
     pub frequency_penalty: Option<f64>,
     pub presence_penalty: Option<f64>,

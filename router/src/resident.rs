@@ -32,27 +32,32 @@ impl Resident {
     /// Loads it unless the shards that are up have it. Once begun, that runs to its end even if the request leaves.
     pub async fn load(self: &Arc<Self>) -> Result<Digest, Error> {
         let residency = &self.pin.residency;
-        let digest = match residency.link.epoch().and_then(|epoch| self.pin.slot.digest(epoch)) {
-            Some(digest) => digest,
-            None => {
-                let this = self.clone();
-                let load = async move { this.pin.residency.link.call(|ranks| this.load_on(ranks)).await? };
-                limited(&residency.loaders, load).await?
-            }
-        };
+        if let Some(digest) = residency.link.epoch().and_then(|epoch| self.pin.slot.digest(epoch)) {
+            return self.unchanged(digest);
+        }
+        let this = self.clone();
+        limited(&residency.loaders, async move {
+            let this = &this;
+            this.pin.residency.link.call(|ranks| async move { this.load_on(&ranks).await }).await?
+        })
+        .await
+    }
+
+    /// The outer error is the shards'.
+    pub async fn load_on(&self, ranks: &Ranks) -> Result<Result<Digest, Error>, Status> {
+        if let Content::Image(_, Some(adapter)) = &self.content
+            && let Err(error) = adapter.send(ranks).await?
+        {
+            return Ok(Err(error));
+        }
+        Ok(self.send(ranks).await?.and_then(|digest| self.unchanged(digest)))
+    }
+
+    fn unchanged(&self, digest: Digest) -> Result<Digest, Error> {
         match *self.digest.get_or_init(|| digest) == digest {
             true => Ok(digest),
             false => Err(Error::Generation("the adapter's files changed before the shard was restarted".into())),
         }
-    }
-
-    async fn load_on(&self, ranks: Ranks) -> Result<Result<Digest, Error>, Status> {
-        if let Content::Image(_, Some(adapter)) = &self.content
-            && let Err(error) = adapter.send(&ranks).await?
-        {
-            return Ok(Err(error));
-        }
-        self.send(&ranks).await
     }
 
     async fn send(&self, ranks: &Ranks) -> Result<Result<Digest, Error>, Status> {

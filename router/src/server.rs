@@ -34,6 +34,9 @@ const METRICS_UPKEEP: Duration = Duration::from_secs(10);
 /// Tokens with logits in a step beyond one a row. A prompt's logprobs are made in slices of so many.
 const EXTRA_LOGITS: usize = 64;
 
+/// Bodies that are being read or wait to be parsed may take the memory of so many of the largest.
+const BODIES_HELD: usize = 16;
+
 const ADAPTER_LOADERS: usize = 2;
 const PRELOADED_ADAPTERS: usize = 16;
 
@@ -92,6 +95,7 @@ fn describe_request(settings: &Settings, rank: Rank, headers_only: bool) -> Desc
         prefill_tokens: settings.budgets.max_batch_prefill_tokens.map(|tokens| tokens as u32),
         adapters: settings.adapters.iter().map(|(_, source)| source.clone()).collect(),
         rank: Some(rank),
+        revision: None,
     }
 }
 
@@ -117,7 +121,11 @@ async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings, mo
     let described = rest.each(|mut client| {
         let rank = Rank { index: index.next().unwrap_or_default(), count: Some(model.shards), ..rank.clone() };
         // The adapters have been checked. One that has gone since fails only its own requests.
-        let request = DescribeRequest { adapters: Vec::new(), ..describe_request(settings, rank, false) };
+        let request = DescribeRequest {
+            adapters: Vec::new(),
+            revision: model.sha.clone(),
+            ..describe_request(settings, rank, false)
+        };
         async move { client.describe(request).await }
     });
     let identity = |Model { family, dtype, vocab_size, quantization, context, device, backend, .. }: &Model| {
@@ -130,12 +138,10 @@ async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings, mo
         if !problems.is_empty() {
             return Err(Fault::Problems(problems));
         }
-        let found = found.unwrap_or_default();
-        let moved = found.sha.as_ref().zip(model.sha.as_ref()).filter(|(found, served)| found != served);
-        let (found, served) = moved.map_or((identity(&found), identity(model)), |(a, b)| (a.clone(), b.clone()));
+        let (found, served) = (identity(&found.unwrap_or_default()), identity(model));
         if found != served {
             let cause = format!("Shard {index} finds another model than the one being served: {found}, not {served}");
-            return Err(Problem::new(cause, "Give every host the same checkpoint and flags, and pin --revision").into());
+            return Err(Problem::new(cause, "Give every host the same checkpoint and flags").into());
         }
     }
     Ok(())
@@ -251,10 +257,13 @@ impl Server {
             grammars: Grammars::new(model.vocab_size),
             markdown_images: model.vision.is_some() && !settings.embedded,
             prefix_caching: settings.prefix_caching,
+            compilers: Arc::new(Semaphore::new(settings.validation_workers)),
             workers: Arc::new(Semaphore::new(settings.validation_workers)),
         };
         let generator = Generator::new(engine, intake, settings.budgets.max_concurrent_requests);
-        Ok(Self { app: Arc::new(App { generator, link, settings, model, budgets, metrics }), limits, epoch: 0 })
+        let bodies =
+            Semaphore::new(settings.limits.body_bytes.most.saturating_mul(BODIES_HELD).min(Semaphore::MAX_PERMITS));
+        Ok(Self { app: Arc::new(App { generator, link, bodies, settings, model, budgets, metrics }), limits, epoch: 0 })
     }
 
     pub fn shards(&self) -> u32 {

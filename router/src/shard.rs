@@ -89,11 +89,17 @@ pub(crate) struct Link {
     state: watch::Sender<State>,
     /// Calls are repeated one at a time, so that one which kills the shard takes no other with it.
     repeating: Arc<Mutex<()>>,
+    /// No call is made while a suspect runs alone, or each could be blamed for the other.
+    on_trial: watch::Sender<bool>,
 }
 
 impl Link {
     pub fn new(ranks: Ranks) -> Self {
-        Self { state: watch::Sender::new(State::Up(ranks)), repeating: Arc::default() }
+        Self {
+            state: watch::Sender::new(State::Up(ranks)),
+            repeating: Arc::default(),
+            on_trial: watch::Sender::new(false),
+        }
     }
 
     /// Of the shards that are up, if any are.
@@ -111,6 +117,10 @@ impl Link {
                 *state = State::Down(fault);
             }
         });
+    }
+
+    pub fn set_on_trial(&self, on_trial: bool) {
+        self.on_trial.send_if_modified(|value| std::mem::replace(value, on_trial) != on_trial);
     }
 
     pub fn give_up(&self, cause: String) {
@@ -144,7 +154,14 @@ impl Link {
     {
         for attempt in 0..ATTEMPTS {
             let _alone = if attempt > 0 { Some(self.repeating.lock().await) } else { None };
-            let ranks = self.up().await.map_err(Error::Generation)?;
+            let ranks = loop {
+                let ranks = self.up().await.map_err(Error::Generation)?;
+                let mut on_trial = self.on_trial.subscribe();
+                tokio::select! {
+                    _ = on_trial.wait_for(|on_trial| !on_trial) => break ranks,
+                    _ = self.lost(ranks.epoch) => {}
+                }
+            };
             let epoch = ranks.epoch;
             match call(ranks).await {
                 Ok(answer) => return Ok(answer),

@@ -95,6 +95,7 @@ impl Validator {
         let top_k = count("top_k", parameters.top_k, 1, None)?.unwrap_or(0);
         let top_n = count("top_n_tokens", parameters.top_n_tokens, 0, None)?.unwrap_or(0);
         self.limits.top_tokens.check("`top_n_tokens`", top_n)?;
+        self.limits.biases.check("the size of `logit_bias`", parameters.logit_bias.len())?;
         self.check_tokens("logit_bias", parameters.logit_bias.iter().map(|(token, _)| *token))?;
         let min_p = number("min_p", parameters.min_p, ">= 0.0 and <= 1.0", |share| (0.0..=1.0).contains(&share))?;
         Ok(Sampling {

@@ -38,6 +38,7 @@ class Sampler:
         self._draw = Draw(settings.temperature, settings.top_k, settings.top_p, settings.typical_p, 0)
         self._seen = set(start.history)
         self._generated = Counter(start.history[start.prompt_length :])
+        self._bias: tuple[Tensor, Tensor] | None = None
         self._first_end = start.prompt_length + settings.min_tokens
 
     def draw(self, position: int) -> Draw:
@@ -60,10 +61,13 @@ class Sampler:
             logits[ids] = torch.where(seen < 0, seen * penalty, seen / penalty).clamp(-largest, largest)
         if (frequency := settings.frequency_penalty) or settings.presence_penalty:
             counts, presence = self._generated + Counter(drafted), settings.presence_penalty
-            self._add(logits, {token: -count * frequency - presence for token, count in counts.items()})
-        self._add(logits, dict(settings.logit_bias))
+            penalties = {token: -count * frequency - presence for token, count in counts.items()}
+            logits.index_add_(0, *self._as_tensors(penalties, len(logits)))
+        if settings.logit_bias:
+            self._bias = self._bias or self._as_tensors(dict(settings.logit_bias), len(logits))
+            logits.index_add_(0, *self._bias)
         if position < self._first_end:
-            self._add(logits, dict.fromkeys(settings.end_ids, -math.inf))
+            logits.index_add_(0, *self._as_tensors(dict.fromkeys(settings.end_ids, -math.inf), len(logits)))
 
     def drop_unlikely(self, logits: Tensor) -> None:
         """min-p, of the distribution that the temperature will give."""
@@ -75,9 +79,10 @@ class Sampler:
             self._seen.add(token)
             self._generated[token] += 1
 
-    def _add(self, logits: Tensor, amounts: dict[int, float]) -> None:
-        if amounts := {token: amount for token, amount in amounts.items() if token < len(logits)}:
-            logits[self._upload(torch.tensor([*amounts]))] += self._upload(torch.tensor([*amounts.values()]))
+    def _as_tensors(self, amounts: dict[int, float], width: int) -> tuple[Tensor, Tensor]:
+        amounts = {token: amount for token, amount in amounts.items() if token < width}
+        ids, values = torch.tensor([*amounts], dtype=torch.long), torch.tensor([*amounts.values()], dtype=torch.float32)
+        return self._upload(ids), self._upload(values)
 
 
 class Masker:

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ class Shard:
         self._scratch = scratch
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
-        description, plan = make_plan(self._checkpoint, self._device, self._scratch, request)
+        checkpoint = replace(self._checkpoint, revision=request.revision or self._checkpoint.revision)
+        description, plan = make_plan(checkpoint, self._device, self._scratch, request)
         if plan is not None:
             self._plan = plan
         return description

@@ -216,7 +216,7 @@ impl ChatRequest {
         if parameters.grammar.is_some() && !matches!(calling, Calling::None) {
             return Err(Error::Tool("`tools` cannot be used with `response_format`".into()));
         }
-        parameters.grammar = parameters.grammar.or(forced);
+        parameters.grammar = parameters.grammar.or(forced.map(Arc::new));
         let dialect = Chat {
             speller: common.speller(app),
             logprobs: logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0),

@@ -101,9 +101,12 @@ impl Completions {
         let text = &self.speller.text;
         let (mut detokenizer, mut decoded, mut offset) = (Detokenizer::new(text.clone(), &[]), String::new(), 0);
         let scores = std::iter::once(None).chain(scores.iter().map(Some)).chain(std::iter::repeat(None));
-        for (&id, score) in opening.tokens.iter().zip(scores) {
-            // The tokenizer's own additions, such as BOS, are no part of a text that was given.
-            let is_added = text.is_special(id) && !opening.text.is_empty() && !opening.text.contains(&text.spell(id));
+        for (index, (&id, score)) in opening.tokens.iter().zip(scores).enumerate() {
+            // A BOS that the tokenizer has added is no part of a text that was given.
+            let is_added = index == 0
+                && text.is_special(id)
+                && !opening.text.is_empty()
+                && !opening.text.starts_with(&text.spell(id));
             let piece = if is_added { String::new() } else { detokenizer.push(id) };
             if self.logprobs {
                 self.note(logprobs, self.speller.other(id), score, offset);

@@ -24,6 +24,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use metrics_exporter_prometheus::PrometheusHandle;
 use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -42,6 +43,8 @@ const DOCUMENT: &str = "/api-doc/openapi.json";
 pub struct App {
     pub generator: Generator,
     pub link: Link,
+    /// A permit for each byte of the large bodies that are not parsed yet.
+    pub bodies: Semaphore,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,

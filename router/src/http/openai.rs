@@ -94,7 +94,11 @@ impl Common {
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
             logit_bias: self.logit_bias.take().into_iter().flatten().map(bias).collect::<Result<_, _>>()?,
-            grammar: self.response_format.take().map_or(Ok(None), |format| format.grammar(&app.settings.limits))?,
+            grammar: self
+                .response_format
+                .take()
+                .map_or(Ok(None), |format| format.grammar(&app.settings.limits))?
+                .map(Arc::new),
             seed: seed.transpose()?,
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             min_tokens: self.min_tokens,
@@ -256,6 +260,10 @@ impl<D: Dialect> Ask<D> {
         if stream && generated > given {
             return Err(Invalid::together("`best_of`", "streaming").into());
         }
+        // Before they are copied for each prompt.
+        if prompts.len() > 1 {
+            app.generator.intake.validator.check(&parameters)?;
+        }
         let label = app.settings.docker_label.as_deref().unwrap_or("native");
         let heading = Heading {
             id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),
@@ -286,18 +294,22 @@ impl<D: Dialect> Ask<D> {
         let generations = start::<D>(app, self.requests, generated).await?;
         let mut answers = try_join_all(generations.into_iter().map(Generation::finish)).await?;
         let (mut usage, mut choices, mut slowest) = (Usage::default(), Vec::new(), answers[0].summary.clone());
-        for answers in answers.chunks_mut(generated) {
-            for (index, Answer { summary, .. }) in answers.iter().enumerate() {
-                usage.add(summary, index == 0, dialect.counts_tokens());
-                slowest = std::cmp::max_by_key(slowest, summary.clone(), |summary| summary.total);
+        reply::wording(Answer::size_of(&answers), || {
+            for answers in answers.chunks_mut(generated) {
+                for (index, Answer { summary, .. }) in answers.iter().enumerate() {
+                    usage.add(summary, index == 0, dialect.counts_tokens());
+                    if summary.total > slowest.total {
+                        slowest = summary.clone();
+                    }
+                }
+                if generated > given {
+                    Answer::rank(answers);
+                }
+                for Answer { opening, pieces, .. } in &answers[..given] {
+                    choices.push(dialect.choice(choices.len(), &mut dialect.begin(opening.clone()), pieces, false));
+                }
             }
-            if generated > given {
-                Answer::rank(answers);
-            }
-            for Answer { opening, pieces, .. } in &answers[..given] {
-                choices.push(dialect.choice(choices.len(), &mut dialect.begin(opening.clone()), pieces, false));
-            }
-        }
+        });
         (slowest.prompt_tokens, slowest.generated_tokens) = (usage.prompt_tokens, usage.completion_tokens);
         Ok((Envelope { object: D::OBJECT, heading, choices, usage: Some(usage) }, slowest))
     }
@@ -326,7 +338,9 @@ impl<D: Dialect> Wording<D> {
                         total.add(summary, index % self.generated == 0, self.dialect.counts_tokens());
                         own.insert(Usage::default()).add(summary, true, self.dialect.counts_tokens());
                     }
-                    let choice = self.dialect.choice(index, &mut progress[index], &[piece], true);
+                    let choice = reply::wording(piece.scores.len(), || {
+                        self.dialect.choice(index, &mut progress[index], &[piece], true)
+                    });
                     let first = chunk(vec![choice], own.filter(|_| D::USAGE_ON_LAST_CHUNK && !self.include_usage));
                     [first, if self.include_usage && open == 0 { chunk(vec![], Some(total)) } else { None }]
                 }

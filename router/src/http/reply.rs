@@ -21,6 +21,8 @@ use crate::error::Error;
 use crate::generation::{Generation, Piece};
 use crate::outcome::Summary;
 
+const WORDED_IN_PLACE: usize = 512;
+
 #[derive(Serialize, ToSchema)]
 pub struct ErrorBody {
     pub error: String,
@@ -113,6 +115,11 @@ pub fn compute_headers(app: &App, characters: usize) -> HeaderMap {
     headers
 }
 
+/// Words a reply about so many `tokens`. For a long one, this thread first hands its streams to another.
+pub fn wording<T>(tokens: usize, work: impl FnOnce() -> T) -> T {
+    if tokens > WORDED_IN_PLACE { tokio::task::block_in_place(work) } else { work() }
+}
+
 pub fn whole(mut headers: HeaderMap, summary: &Summary, body: impl Serialize) -> Response {
     let milliseconds = |time: Duration| HeaderValue::from(time.as_millis() as u64);
     if let Ok(seconds) = summary.total.as_secs_f64().to_string().parse() {
@@ -125,7 +132,7 @@ pub fn whole(mut headers: HeaderMap, summary: &Summary, body: impl Serialize) ->
     headers.insert("x-time-per-token", milliseconds(summary.per_token()));
     headers.insert("x-prompt-tokens", summary.prompt_tokens.into());
     headers.insert("x-generated-tokens", summary.generated_tokens.into());
-    (headers, Json(body)).into_response()
+    wording(summary.prompt_tokens + summary.generated_tokens, || (headers, Json(body)).into_response())
 }
 
 /// A generation's pieces, or the error that kept it from starting.

@@ -88,7 +88,7 @@ impl GenerateParameters {
             repetition_penalty: self.repetition_penalty,
             frequency_penalty: self.frequency_penalty,
             watermark: self.watermark == Some(true),
-            grammar: self.grammar.map_or(Ok(None), |format| format.grammar(limits))?,
+            grammar: self.grammar.map_or(Ok(None), |format| format.grammar(limits))?.map(Arc::new),
             seed: self.seed,
             max_new_tokens: self.max_new_tokens,
             truncate: self.truncate,
@@ -247,12 +247,14 @@ impl Call {
         let Self { app, details, prefill, text, started, .. } = self;
         let mut rivals = try_join_all(started?.into_iter().map(Generation::finish)).await?;
         Answer::rank(&mut rivals);
-        let best = rivals.remove(0);
+        let (size, best) = (Answer::size_of(&rivals), rivals.remove(0));
         let tokens = |answer| Tokens::of(answer, prefill, &app.generator.intake.text);
         let rival = |answer| Rival { tokens: tokens(answer), generated_text: text.clone() + &answer.text() };
-        let details = details.then(|| Details {
-            tokens: tokens(&best),
-            best_of_sequences: (!rivals.is_empty()).then(|| rivals.iter().map(rival).collect()),
+        let details = details.then(|| {
+            reply::wording(size, || Details {
+                tokens: tokens(&best),
+                best_of_sequences: (!rivals.is_empty()).then(|| rivals.iter().map(rival).collect()),
+            })
         });
         Ok((Generated { generated_text: text + &best.text(), details }, best.summary))
     }

@@ -21,8 +21,9 @@ use crate::request::{FinishReason, Job};
 /// Rises with arrival.
 pub type RequestId = u64;
 
-/// A sequence that the shard dies under so often, alone and with no token between, is the cause.
-const LONE_CRASHES: usize = 2;
+/// After a crash, what it may have come from runs alone for so many tokens: a prompt's last, and decoded ones.
+/// It is also the blame for a crash while alone. Twice that, so two with no token between, fails a request.
+const PROBATION: usize = 3;
 /// While a step has under this share of a prompt chunk's tokens, reading the weights takes most of its time, and
 /// drafted tokens ride along nearly free.
 const DRAFTING_SHARE: usize = 16;
@@ -109,9 +110,10 @@ impl Scheduler {
         let completed = std::mem::replace(&mut self.completed, self.sent);
         let alone = self.running.iter().filter(|run| run.last_step > completed).count() == 1;
         for Run { mut sequence, last_step, .. } in std::mem::take(&mut self.running) {
-            sequence.suspect |= last_step > completed;
-            sequence.lone_crashes += usize::from(alone && last_step > completed);
-            match sequence.lone_crashes < LONE_CRASHES {
+            if last_step > completed {
+                (sequence.probation, sequence.blame) = (PROBATION, sequence.blame + if alone { PROBATION } else { 0 });
+            }
+            match sequence.blame < 2 * PROBATION {
                 true => self.enqueue(sequence),
                 false => {
                     self.fail(sequence.id, "the shard dies whenever it runs this request; its log says how".into())
@@ -136,15 +138,15 @@ impl Scheduler {
         if self.running.iter().any(will_draft) {
             return None;
         }
-        // A suspect runs alone until its next token, so that another crash shows whose it is.
-        if self.suspect().is_none() && self.waiting.front().is_some_and(|sequence| sequence.suspect) {
+        // A suspect runs alone, so that another crash shows whose it is.
+        if self.suspect().is_none() && self.waiting.front().is_some_and(Sequence::is_suspect) {
             self.admit();
         }
         let suspect = self.suspect();
         let mut step = Step::default();
         let mut index = suspect.unwrap_or(0);
         let mut closed = suspect.is_some();
-        let is_cleared = |waiting: &VecDeque<Sequence>| waiting.front().is_some_and(|sequence| !sequence.suspect);
+        let is_cleared = |waiting: &VecDeque<Sequence>| waiting.front().is_some_and(|sequence| !sequence.is_suspect());
         while index < self.running.len() || (!closed && budget > 0 && is_cleared(&self.waiting) && self.admit()) {
             let run = &mut self.running[index];
             let scoring = run.sequence.is_scoring() && run.in_flight == 0;
@@ -260,13 +262,17 @@ impl Scheduler {
         (sequences().map(|s| s.tokens.len()).sum(), sequences().map(|s| s.max_length).sum())
     }
 
+    pub fn has_suspects(&self) -> bool {
+        self.suspect().is_some() || self.waiting.iter().any(Sequence::is_suspect)
+    }
+
     pub fn cache_usage(&self) -> f64 {
         self.pages.held() as f64 / self.config.pages as f64
     }
 
     /// It is the youngest that runs, as nothing is admitted after it.
     fn suspect(&self) -> Option<usize> {
-        self.running.iter().position(|run| run.sequence.suspect)
+        self.running.iter().position(|run| run.sequence.is_suspect())
     }
 
     /// For the drafts of all rows of the next step. There is none while anything waits or reads its prompt.

@@ -25,9 +25,10 @@ pub struct Sequence {
     scores_prompt: bool,
     pub constrained: bool,
     drafter: Option<Drafter>,
-    /// Since its last token: whether the shard has died under it, and how often with nothing else in its steps.
-    pub suspect: bool,
-    pub lone_crashes: usize,
+    /// The tokens that it still has to generate alone, because the shard has died under it.
+    pub probation: usize,
+    /// Rises with each crash that nothing else can have caused, and falls with each token.
+    pub blame: usize,
 }
 
 impl Sequence {
@@ -50,19 +51,24 @@ impl Sequence {
             scores_prompt: job.scores_prompt,
             constrained: job.constrained,
             drafter,
-            suspect: false,
-            lone_crashes: 0,
+            probation: 0,
+            blame: 0,
         }
     }
 
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
         self.tokens.push(token);
-        (self.scores_prompt, self.suspect, self.lone_crashes) = (false, false, 0);
+        self.scores_prompt = false;
+        (self.probation, self.blame) = (self.probation.saturating_sub(1), self.blame.saturating_sub(1));
         self.drafter.iter_mut().for_each(|drafter| drafter.follow(&self.tokens));
         if self.tokens.len() == self.max_length {
             return Some(FinishReason::Length);
         }
         self.eos_ids.contains(&token).then_some(FinishReason::EosToken)
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.probation > 0
     }
 
     /// Whether its prompt's logprobs are still to be computed.
@@ -181,7 +187,7 @@ impl Run {
 
     /// Tokens to compute before the next one can be sampled; none if no more are wanted, or not yet.
     pub fn remaining(&self) -> usize {
-        let waits = self.in_flight > 0 && (self.drafted || self.sequence.suspect);
+        let waits = self.in_flight > 0 && (self.drafted || self.sequence.is_suspect());
         if waits || self.expected_length() >= self.sequence.max_length {
             0
         } else {

@@ -7,18 +7,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters", "rank")
+    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters", "rank", "revision")
     HEADERS_ONLY_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     headers_only: bool
     max_rows: int
     prefill_tokens: int
     adapters: _containers.RepeatedCompositeFieldContainer[AdapterSource]
     rank: Rank
-    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ...) -> None: ...
+    revision: str
+    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("index", "count", "hosts", "rendezvous")
