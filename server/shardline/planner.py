@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shardline.cards import find_cards
-from shardline.checkpoint.config import Config, read_config
-from shardline.checkpoint.context import Context
-from shardline.checkpoint.families import native_spec
+from shardline.checkpoint import outline, side_files
 from shardline.checkpoint.names import Names, is_vision
 from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.quantization.detection import Quantization, detect
 from shardline.checkpoint.source import Source, locate
 from shardline.checkpoint.spec import ModelSpec
 from shardline.checkpoint.storage import Storage, open_storage
-from shardline.checkpoint.text import Text, read_text
 from shardline.checkpoint.weights import match_weights
 from shardline.device import DeviceOptions, choose_backend, free_memory
 from shardline.models import decoder
@@ -25,6 +25,20 @@ from shardline.parallel.share import Share
 from shardline.plan import Plan
 from shardline.problem import Problem, size
 from shardline.proto import shard_pb2 as pb
+
+if TYPE_CHECKING:
+    from shardline.checkpoint.config import Config
+    from shardline.resolver import Resolved
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """What the side files say."""
+
+    native: tuple[ModelSpec, Names] | None
+    tokens: int  # that the tokenizer has; 0 if it has a problem
+    quantization: Quantization | None
+    resolved: "Resolved | None" = None  # absent if an earlier start's outline sufficed
 
 
 def make_plan(
@@ -43,28 +57,25 @@ def make_plan(
 
     with noting_problems():
         source = locate(options.model_id, options.revision, options.hub_cache)
-        config = read_config(source, options, scratch / "model")
-        found.model.MergeFrom(_describe_config(source, config))
-        text = None
-        with noting_problems():
-            text = read_text(config, options, scratch / "tokenizer")
-            found.text.MergeFrom(_describe_text(text))
+        facts = _learn(source, options, scratch, found)
+        model, words = found.model, facts.quantization.words if facts.quantization else None
+        model.MergeFrom(pb.Model(sha=source.sha, pipeline_tag=source.pipeline_tag, quantization=words))
         # A server that cannot start anyway does not download its weights.
-        fetch = partial(open_storage, source, request.headers_only or text is None, config.quantization)
-        native = native_spec(config)
-        rank = choose_rank(request.rank, config.model_type, native[0] if native else None, find_cards(device.device))
-        found.model.shards = rank.count
-        if native is not None:
-            found.model.implementation = "native"
+        fetch = partial(open_storage, source, request.headers_only or not facts.tokens, facts.quantization)
+        spec = facts.native[0] if facts.native else None
+        rank = choose_rank(request.rank, model.family, spec, find_cards(device.device))
+        model.shards = rank.count
+        if facts.native is not None:
+            model.implementation = "native"
             storage = fetch()
-            plan = _plan_native(
-                native, config, storage, text, options, device, rank, scratch / "processor", found.model
-            )
+            plan = _plan_native(facts.native, facts, storage, options, device, rank, scratch / "processor", model)
+        elif facts.resolved is not None:
+            plan, storage = _plan_fallback(facts.resolved.config, fetch, facts.tokens, device, model)
         else:
-            plan, storage = _plan_fallback(config, fetch, text, device, found.model)
-        if options.processor is not None and not found.model.HasField("vision"):
-            raise Problem(f"--processor is given, but {config.model_type} takes no images here", "Remove the flag")
-        _describe_plan(plan, storage, found.model)
+            raise AssertionError("only a native model has an outline")
+        if options.processor is not None and not model.HasField("vision"):
+            raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
+        _describe_plan(plan, storage, model)
         for adapter in request.adapters:
             with noting_problems():
                 found.adapters.append(plan.check_adapter(adapter, options.hub_cache, request.headers_only))
@@ -72,11 +83,28 @@ def make_plan(
     return found, plan
 
 
+def _learn(source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description) -> _Facts:
+    place = outline.place_of(source, options)
+    if place and (known := outline.recall(place)):
+        found.MergeFromString(known.description)
+        folder = source.fetch(side_files.listed(source, with_code=False))
+        quantization = detect(side_files.read_json(folder / "config.json"), folder, source.name, options.quantize)
+        return _Facts((known.spec, known.names), known.tokens, quantization)
+
+    from shardline.resolver import resolve
+
+    resolved = resolve(source, options, scratch, found)
+    if place and (known := resolved.outline(found)):
+        outline.keep(known, place)
+    return _Facts(
+        resolved.native, resolved.text.vocab_size if resolved.text else 0, resolved.config.quantization, resolved
+    )
+
+
 def _plan_native(
     native: tuple[ModelSpec, Names],
-    config: Config,
+    facts: _Facts,
     storage: Storage,
-    text: Text | None,
     options: CheckpointOptions,
     device: DeviceOptions,
     rank: Rank,
@@ -85,19 +113,17 @@ def _plan_native(
 ) -> Plan:
     spec, names = native
     tower, vision = None, None
-    if config.has_vision:
+    if facts.resolved and (config := facts.resolved.config).has_vision:
         # Imported late, as is the fallback: transformers' modelling code takes seconds and hundreds of megabytes.
         from shardline.vision.setup import plan_vision
         from shardline.vision.tower import Tower
 
         tower = Tower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
-        if text is not None:
+        if (text := facts.resolved.text) is not None:
             described, vision = plan_vision(config, text, tower, options, scratch)
             model.vision.CopyFrom(described)
     tower_shapes = tower.shapes if tower else {}
-    spec, weights = match_weights(spec, names, storage, text.vocab_size if text else 0, tower_shapes)
-    if spec.learned_positions:
-        model.context.CopyFrom(_describe_context(Context.within(config.context, spec.learned_positions)))
+    spec, weights = match_weights(spec, names, storage, facts.tokens, tower_shapes)
     backend = choose_backend(device, storage.dtype, native=True, place=rank.place)
     share = Share(spec, rank)
     return Plan(
@@ -115,7 +141,7 @@ def _plan_native(
 
 
 def _plan_fallback(
-    config: Config, fetch: Callable[[], Storage], text: Text | None, device: DeviceOptions, model: pb.Model
+    config: "Config", fetch: Callable[[], Storage], tokens: int, device: DeviceOptions, model: pb.Model
 ) -> tuple[Plan, Storage]:
     from shardline.checkpoint import foreign
     from shardline.models import fallback
@@ -123,7 +149,7 @@ def _plan_fallback(
     model_class = foreign.model_class(config)
     model.implementation = "transformers"
     storage = fetch()
-    checked = foreign.check_weights(model_class, config, storage, text.vocab_size if text else 0)
+    checked = foreign.check_weights(model_class, config, storage, tokens)
     backend = choose_backend(device, storage.dtype, native=False)
     plan = Plan(
         backend=backend,
@@ -164,30 +190,3 @@ def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description
             "Lower --max-batch-prefill-tokens or --max-batch-size",
         )
     found.cache.MergeFrom(plan.cache_layout(plan.cache, limits, needed))
-
-
-def _describe_config(source: Source, config: Config) -> pb.Model:
-    context, switch = config.context, config.rope_switch
-    return pb.Model(
-        family=config.model_type,
-        quantization=config.quantization.words if config.quantization else None,
-        sha=source.sha,
-        pipeline_tag=source.pipeline_tag,
-        context=_describe_context(context) if context else None,
-        rope_switch=pb.RopeSwitch(length=switch.length, follows_length=switch.follows_length) if switch else None,
-    )
-
-
-def _describe_context(context: Context) -> pb.Context:
-    return pb.Context(length=context.length, source=context.source, limit=context.limit)
-
-
-def _describe_text(text: Text) -> pb.Text:
-    return pb.Text(
-        tokenizer=text.tokenizer,
-        chat_templates=text.chat.templates,
-        chat_template_source=text.chat.source,
-        special_tokens=text.special_tokens,
-        eos_ids=text.eos_ids,
-        end_of_turn_id=text.chat.end_of_turn_id,
-    )

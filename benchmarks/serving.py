@@ -1,0 +1,234 @@
+"""What Shardline adds around its kernels, on SmolLM2-135M: overhead, stalls, start time, grammars and speculation.
+
+Each figure is the median of the rounds. Where two settings are compared, their rounds alternate.
+"""
+
+import json
+import random
+import selectors
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import httpx
+import huggingface_hub
+import psutil
+import typer
+
+import load
+from servers import serving, shardline
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH = load.WORKLOADS["batch"]
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}},
+    "required": ["name", "age", "job"],
+    "additionalProperties": False,
+}
+PEOPLE = {"type": "json", "value": {"type": "array", "items": PERSON, "minItems": 20}}
+PASSAGE = (
+    "The harbour opens at six, when the first boats come back from the northern banks. Their catch is weighed on the "
+    "quay, packed in ice and sold before nine. In winter the wind often keeps the smaller boats at home, so prices "
+    "rise and the cannery buys from ports further south. The council has twice proposed a longer breakwater, but the "
+    "cost would fall on fewer than two hundred families, and both times they voted against it. A new study suggests "
+    "that a floating barrier could give most of the shelter for a third of the money. It will be discussed in March."
+)
+EDIT = f'Copy this text, but replace "six" with "seven".\n\nText: {PASSAGE}\n\nCopy: The harbour opens at seven,'
+OPEN_ENDED = ["Once upon a time", "The three main causes of inflation are", "To brew good coffee, you should"]
+
+Figures = dict[str, float]
+
+
+def words(count: int) -> str:
+    return " ".join(random.choices(load.WORDS, k=count))
+
+
+class Bench:
+    def __init__(self, folder: Path, rounds: int) -> None:
+        self._folder, self._rounds = folder, range(rounds)
+        self._model = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+    @contextmanager
+    def _server(self, *flags: object, probe: object = None) -> Iterator[int]:
+        command = shardline(self._model, *flags)
+        if probe is not None:
+            script = Path(__file__).with_name("probed_shard.py").read_text()
+            (self._folder / "shardline-shard").write_text(f"#!{sys.executable}\n{script}")
+            command = ["env", f"PROBE={probe}", shutil.copy(str(command[0]), self._folder), *command[1:]]
+        with serving(command, self._folder / "log") as port:
+            yield port
+
+    def _ratio(self, first: Callable[[], float], second: Callable[[], float]) -> float:
+        firsts, seconds = zip(*((first(), second()) for _ in self._rounds), strict=True)
+        return float(median(firsts) / median(seconds))
+
+    def overhead(self) -> Figures:
+        """The share of `batch` in which no forward pass's native call runs, and the router's share of the cores."""
+        timings, outside, router = self._folder / "timings", [], []
+        with self._server(probe=timings) as port, ThreadPoolExecutor(BATCH.clients) as pool:
+            (launcher,) = psutil.Process().children()
+            load.run(port, BATCH)
+            for _ in self._rounds:
+                prompts = [words(BATCH.own_words) for _ in range(BATCH.requests)]
+                timings.write_text("")
+                used, began = sum(launcher.cpu_times()[:2]), time.perf_counter()
+                list(pool.map(lambda prompt: load.complete(port, "tgi", prompt, BATCH.new_tokens), prompts))
+                wall = time.perf_counter() - began
+                outside.append(1 - sum(map(float, timings.read_text().split())) / wall)
+                router.append((sum(launcher.cpu_times()[:2]) - used) / wall / (psutil.cpu_count() or 1))
+        return {"outside_kernels": median(outside), "router_cpu": median(router)}
+
+    def router(self) -> Figures:
+        with self._server("--max-concurrent-requests", 256, probe="instant") as port:
+            return {"tokens_per_s": median(_stream_to_many(port, clients=256, tokens=600) for _ in self._rounds)}
+
+    def long_prompt(self) -> Figures:
+        """Another stream's longest gap as a share of a 4,000-token prompt's time, and its gain when sent again."""
+        gaps, gains = [], []
+        with self._server() as port, ThreadPoolExecutor(1) as pool:
+            for _ in self._rounds:
+                prompt, other = words(4000), pool.submit(load.complete, port, "tgi", words(8), 150)
+                time.sleep(0.2)
+                first = load.complete(port, "tgi", prompt, 1).first_token_s
+                gaps.append(max(after - before for before, after in pairwise(other.result().times)) / first)
+                gains.append(first / load.complete(port, "tgi", prompt, 1).first_token_s)
+        return {"longest_gap": median(gaps), "resent_gain": median(gains)}
+
+    def start(self) -> Figures:
+        """From the command to the first token, over `import torch` and one read of the weights."""
+
+        def ours() -> float:
+            command = [*map(str, shardline(self._model, "--port", 0))]
+            began = time.perf_counter()
+            with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+                ready = next(line for line in server.stderr or () if "Ready on" in line)
+                load.complete(int(ready.rpartition(":")[2]), "tgi", "Hello", 1)
+                took = time.perf_counter() - began
+                server.terminate()
+            return took
+
+        def floor() -> float:
+            began = time.perf_counter()
+            subprocess.run([sys.executable, "-c", "import torch"], check=True)
+            Path(self._model, "model.safetensors").read_bytes()
+            return time.perf_counter() - began
+
+        ours()
+        return {"over_floor": self._ratio(ours, floor)}
+
+    def grammar(self) -> Figures:
+        """Tokens a second on `batch` with a JSON schema on every request, over those with none."""
+        constrained = {"response_format": PEOPLE, "ignore_eos": False}
+        with self._server() as port:
+            load.run(port, BATCH, extra=constrained)
+            ratio = self._ratio(
+                lambda: load.run(port, BATCH, extra=constrained)["tokens_per_s"],
+                lambda: load.run(port, BATCH)["tokens_per_s"],
+            )
+        return {"with_grammar": ratio}
+
+    def speculation(self) -> Figures:
+        """Tokens a second with `--speculate 7`, over those without."""
+
+        def speed(port: int, prompts: list[str], extra: dict[str, object]) -> float:
+            return 1 / sum(load.complete(port, "tgi", prompt, 100, extra).total_s for prompt in prompts)
+
+        works: dict[str, Callable[[int], float]] = {
+            "editing": lambda port: speed(port, [EDIT], {}),
+            "open_ended": lambda port: speed(port, OPEN_ENDED, {"temperature": 0.8, "seed": 1}),
+            "batch": lambda port: load.run(port, BATCH)["tokens_per_s"],
+        }
+        with ExitStack() as stack:
+            # Or later rounds would skip the prompt, which drafts do not speed up.
+            ports = [stack.enter_context(self._server("--speculate", n, "--prefix-caching=false")) for n in (7, 0)]
+            return {
+                name: self._ratio(*(lambda work=work, port=port: work(port) for port in ports))  # type: ignore[misc]
+                for name, work in works.items()
+            }
+
+    def scaling(self) -> Figures:
+        """Milliseconds to take in a request of a usual size and of ten times that, and the router's peak MiB after."""
+
+        def tool(index: int) -> dict[str, object]:
+            return {"function": {"name": f"{words(1)}{index}", "parameters": PERSON}}
+
+        def schema(size: int) -> dict[str, object]:
+            return {"type": "json", "value": {"properties": {f"{words(2)}{n}": PERSON for n in range(size)}}}
+
+        hello = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        bodies: dict[str, tuple[str, int, Callable[[int], dict[str, object]]]] = {
+            "body_bytes": ("/v1/chat/completions", 3_000_000, lambda size: hello | {"user": "x" * size}),
+            "words": ("/tokenize", 10_000, lambda size: {"inputs": words(size)}),
+            "messages": ("/chat_tokenize", 500, lambda n: {"messages": [{"role": "user", "content": words(20)}] * n}),
+            "tools": ("/chat_tokenize", 50, lambda n: hello | {"tools": [tool(index) for index in range(n)]}),
+            "properties": ("/v1/chat/completions", 50, lambda size: hello | {"response_format": schema(size)}),
+            "stops": ("/v1/chat/completions", 6, lambda n: hello | {"stop": [words(20) for _ in range(n)]}),
+        }
+        figures = {}
+        with self._server(probe="instant") as port, httpx.Client(base_url=f"http://127.0.0.1:{port}") as http:
+            status = Path(f"/proc/{psutil.Process().children()[0].pid}/status")
+
+            def resident(field: str) -> float:
+                return int(status.read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+            http.post("/v1/chat/completions", json=hello | {"response_format": schema(1)})
+            for name, (route, usual, body) in bodies.items():
+                for size in (usual, 10 * usual):
+                    status.with_name("clear_refs").write_text("5")  # resets the peak
+                    before = resident("VmRSS")
+                    replies = [http.post(route, json=body(size)).raise_for_status() for _ in self._rounds]
+                    figures[f"{size} {name}: ms"] = 1000 * median(reply.elapsed.total_seconds() for reply in replies)
+                    figures[f"{size} {name}: MiB"] = resident("VmHWM") - before
+        return figures
+
+
+def _stream_to_many(port: int, clients: int, tokens: int) -> float:
+    """Tokens a second. The clients only count events, so that they leave the cores to the server."""
+    body = json.dumps({"inputs": "Hello", "parameters": {"max_new_tokens": tokens}})
+    head = "POST /generate_stream HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Type: application/json"
+    selector, events, began = selectors.DefaultSelector(), 0, time.perf_counter()
+    for _ in range(clients):
+        client = socket.create_connection(("127.0.0.1", port))
+        client.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        selector.register(client, selectors.EVENT_READ, client)
+    while selector.get_map():
+        for key, _ in selector.select():
+            if data := key.data.recv(1 << 20):
+                events += data.count(b"\n\n")
+            else:
+                selector.unregister(key.data)
+                key.data.close()
+    if events < 0.999 * clients * tokens:  # a read may end between an event's two line ends
+        raise RuntimeError(f"{events} events came of {clients * tokens}")
+    return clients * tokens / (time.perf_counter() - began)
+
+
+PARTS = (Bench.overhead, Bench.router, Bench.long_prompt, Bench.start, Bench.grammar, Bench.speculation, Bench.scaling)
+
+
+def main(
+    parts: Annotated[list[str] | None, typer.Argument(help=", ".join(part.__name__ for part in PARTS))] = None,
+    rounds: Annotated[int, typer.Option(min=1)] = 3,
+) -> None:
+    known = {part.__name__: part for part in PARTS}
+    if unknown := set(parts or ()) - set(known):
+        raise typer.BadParameter(f"there is no part {', '.join(unknown)}")
+    with TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), rounds)
+        for name in parts or known:
+            print(name, json.dumps({key: round(value, 3) for key, value in known[name](bench).items()}), flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
