@@ -97,7 +97,10 @@ def test_a_regex_constrains_one_request_of_a_step_and_not_the_other(server):
         ({"type": "json", "value": {"type": "integer", "minimum": 5, "maximum": 4}}, "minimum"),
         ({"type": "json", "value": {"$ref": "other.json"}}, "other.json"),
         ({"type": "json", "value": "[" * 101}, "--max-json-depth"),
-        ({"type": "json", "value": record(**dict.fromkeys(map(str, range(300)), STRING)) | {"minProperties": 1}}, "cost"),
+        (
+            {"type": "json", "value": record(**dict.fromkeys(map(str, range(300)), STRING)) | {"minProperties": 1}},
+            "cost",
+        ),
         ({"type": "json", "value": chain(11_000)}, "--max-grammar-cost"),
         ({"type": "regex", "value": "(a"}, "unclosed group"),
         ({"type": "regex", "value": "a" * 2**20}, "--max-grammar-bytes"),

@@ -47,6 +47,25 @@ mod tests {
     }
 
     #[test]
+    fn any_list_is_refused_or_gives_whole_entries_with_distinct_names() {
+        use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+        let (mut random, pieces, mut accepted) = (StdRng::seed_from_u64(0), ["a", "é", "b", "=", "@", ",", " "], 0);
+        for _ in 0..3000 {
+            let list: String = (0..8).map(|_| pieces[random.random_range(0..pieces.len())]).collect();
+            let Ok(adapters) = parse(std::slice::from_ref(&list)) else { continue };
+            let entries: Vec<_> = list.split(',').map(str::trim).filter(|entry| !entry.is_empty()).collect();
+            assert_eq!(adapters.iter().map(|(name, _)| name).collect::<HashSet<_>>().len(), entries.len());
+            for (entry, (name, AdapterSource { path, revision })) in entries.into_iter().zip(adapters) {
+                let source = revision.map_or(path.clone(), |revision| format!("{path}@{revision}"));
+                assert!(entry == source || entry == format!("{name}={source}"), "{list}");
+            }
+            accepted += 1;
+        }
+        assert!(accepted > 500);
+    }
+
+    #[test]
     fn an_empty_part_or_a_name_given_twice_is_refused() {
         assert_eq!(parse(&[" a , b=c,".into(), "d".into()]).unwrap().len(), 3);
         for list in ["a=", "=b", "a@", "a=b,a=c"] {

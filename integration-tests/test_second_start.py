@@ -1,0 +1,69 @@
+"""A second start does without transformers, and comes to the same model."""
+
+import pytest
+import torch
+
+import tiny
+from harness import Server
+from shardline.checkpoint import outline
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.source import locate
+from shardline.proto.shard_pb2 import Description
+from shardline.resolver import resolve
+from test_families import FAMILIES, LONGROPE
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def place_of(folder, **options):
+    return outline.place_of(locate(str(folder), None, None), CheckpointOptions(str(folder), **options))
+
+
+def comparable(spec):
+    def rope(layer):
+        tables = [torch.from_numpy(layer.rope.frequencies(length)).tolist() for length in (0, 65)]
+        return spec.ropes.index(layer.rope), tables, layer.rope.scale, layer.rope.axes
+
+    return vars(spec) | {"layers": [vars(layer) | {"rope": layer.rope and rope(layer)} for layer in spec.layers]}
+
+
+LONG = {"partial_rotary_factor": 0.8, "original_max_position_embeddings": 64, "rope_scaling": LONGROPE}
+
+
+@pytest.mark.parametrize(("model_type", "settings"), [*FAMILIES.values(), ("phi3", LONG)])
+def test_what_is_recalled_is_what_was_resolved(model_type, settings, tmp_path):
+    folder, found = tiny.save(tiny.model(model_type, **settings), tmp_path / "model"), Description()
+    resolved = resolve(locate(str(folder), None, None), CheckpointOptions(str(folder)), tmp_path, found)
+    outline.keep(resolved.outline(found), place_of(folder))
+    recalled = outline.recall(place_of(folder))
+    assert (comparable(recalled.spec), recalled.names) == (comparable(resolved.native[0]), resolved.native[1])
+    assert Description.FromString(recalled.description) == found
+
+
+def test_any_change_to_a_side_file_or_a_flag_is_a_miss(folder):
+    places = [place_of(folder), place_of(folder, rope_factor=2.0)]
+    for file in ("config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"):
+        (folder / file).write_text((folder / file).read_text() + " ")
+        places.append(place_of(folder))
+    assert len(set(places)) == len(places)
+    assert place_of(folder, tokenizer="other") is None
+
+
+def test_a_server_starts_again_with_transformers_broken_and_survives_a_damaged_entry(folder, home, tmp_path):
+    def answer(**env):
+        with Server(folder, env=env) as server:
+            return server.info, server.post("/v1/completions", prompt="the", seed=1, max_tokens=9)["choices"]
+
+    first = answer()
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\ndef refuse(event, given):\n    assert event != 'import' or given[0] != 'transformers'\n"
+        "sys.addaudithook(refuse)"
+    )
+    assert answer(PYTHONPATH=str(tmp_path)) == first
+    (entry,) = (home / "shardline").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert outline.recall(entry) is None
