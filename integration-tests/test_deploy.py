@@ -67,9 +67,9 @@ def test_the_dockerfiles_commands_and_the_scripts_pass_shellcheck():
 
 
 def test_the_probes_answer_and_the_health_check_finds_the_port_as_the_launcher_does(llama_folder, tmp_path):
-    def healthy(arguments, port):
+    def healthy(arguments, port, **more):
         (tmp_path / "cmdline").write_text("".join(f"{word}\0" for word in shlex.split(arguments)))
-        environment = harness.environment({"PORT": str(port)})
+        environment = harness.environment({"PORT": str(port)} | more)
         return subprocess.run([DEPLOY / "healthcheck", tmp_path / "cmdline"], env=environment).returncode == 0
 
     with harness.Server(llama_folder, env={"API_KEY": "no probe has it"}) as server:
@@ -78,4 +78,5 @@ def test_the_probes_answer_and_the_health_check_finds_the_port_as_the_launcher_d
         assert healthy("shardline --model-id 'a folder'", server.port)
         for flag in ("--port ", "--port=", "-p ", "-p"):
             assert healthy(f"shardline {flag}{server.port} --json-output", "none")
+        assert healthy("shardline serve", "none", SAGEMAKER_BIND_TO_PORT=str(server.port))
         assert not healthy("shardline --port none", server.port)
