@@ -41,13 +41,14 @@ class Matrix:
 
 def pack(parts: Iterable[Tensor | Quantized], bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Matrix:
     """Neighbours of one form are joined, so that one launch serves them."""
-    joined: list[Part] = []
+    runs: list[list[Part]] = []
     for part in parts:
         placed = part.to(device, dtype).contiguous() if isinstance(part, Tensor) else _pack(part, device)
-        if joined and (both := _join(joined[-1], placed)) is not None:
-            joined[-1] = both
-        else:
-            joined.append(placed)
+        if not runs or not _alike(runs[-1][0], placed):
+            runs.append([])
+        runs[-1].append(placed)
+    # At once: part by part would leave torch a free block of every size, and later weights scattered among them.
+    joined = [run[0] if len(run) == 1 else _join(run) for run in runs]
     sizes, first = [len(part) for part in joined], joined[0]
     biases = [None] * len(joined) if bias is None else [part.to(device, dtype, copy=True) for part in bias.split(sizes)]
     inputs = first.shape[1] if isinstance(first, Tensor) else first.inputs
@@ -74,21 +75,24 @@ def _pack(matrix: Quantized, device: torch.device) -> Packed:
     )
 
 
-def _join(upper: Part, lower: Part) -> Part | None:
-    if isinstance(upper, Tensor) and isinstance(lower, Tensor):
-        return torch.cat([upper, lower])
-    if isinstance(upper, Tensor) or isinstance(lower, Tensor) or _form(upper) != _form(lower):
-        return None
-    if upper.order is not None and lower.order is not None and not torch.equal(upper.order, lower.order):
-        return None
-    codes, scales, zeros = (
-        torch.cat([upper.codes, lower.codes]),
-        torch.cat([upper.scales, lower.scales], 1),
-        upper.zeros,
+def _alike(upper: Part, lower: Part) -> bool:
+    if isinstance(upper, Tensor) or isinstance(lower, Tensor):
+        return isinstance(upper, Tensor) and isinstance(lower, Tensor)
+    return _form(upper) == _form(lower) and (
+        upper.order is None or lower.order is None or torch.equal(upper.order, lower.order)
     )
-    if isinstance(zeros, Tensor) and isinstance(lower.zeros, Tensor):
-        zeros = torch.cat([zeros, lower.zeros], 1)
-    return replace(upper, codes=codes, scales=scales, zeros=zeros)
+
+
+def _join(parts: list[Part]) -> Part:
+    if not (packed := [part for part in parts if isinstance(part, Packed)]):
+        return torch.cat([part for part in parts if isinstance(part, Tensor)])
+    zeros = [part.zeros for part in packed if isinstance(part.zeros, Tensor)]
+    return replace(
+        packed[0],
+        codes=torch.cat([part.codes for part in packed]),
+        scales=torch.cat([part.scales for part in packed], 1),
+        zeros=torch.cat(zeros, 1) if zeros else packed[0].zeros,
+    )
 
 
 def _form(part: Packed) -> tuple[object, ...]:
