@@ -79,11 +79,19 @@ def free_memory(device: torch.device, place: Place = ALONE) -> int:
 def _on_gpu(options: DeviceOptions, stored: torch.dtype, kernels: bool, cards: Cards, place: Place) -> Backend[Any]:
     cards.require(place.ranks)
     card = cards.usable[place.index]
+    # FlashInfer would compile all the same, and then trap, which no fallback survives.
+    if kernels and options.dtype == "bfloat16" and card.capability < BFLOAT16_CAPABILITY:
+        raise Problem(
+            "--dtype bfloat16 needs compute capability 8.0, but {} has {}.{}".format(card, *card.capability),
+            "Remove the flag, or pass --dtype float32 if float16 is too narrow for the model",
+        )
     logger.info(f"Using {card}")
     if cards.excluded and place.index == 0:
         logger.info(cards.exclusions)
     device = torch.device("cuda", card.index)
     torch.cuda.set_device(device)
+    # Or a vision tower's convolution would round float32 to ten bits.
+    torch.backends.cudnn.allow_tf32 = False
     if options.cuda_memory_fraction is not None:
         torch.cuda.set_per_process_memory_fraction(options.cuda_memory_fraction, device)
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, card.capability)

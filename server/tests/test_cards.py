@@ -59,6 +59,13 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for(tmp
     assert not find_cards(None, tmp_path).usable
 
 
+def test_bfloat16_is_refused_on_a_card_without_it(monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr("shardline.device.find_cards", lambda _: choose_cards([Card(0, "GPU-0", "", 1, T4[1])], (7, 5)))
+    with pytest.raises(Problem, match=r"--dtype bfloat16 needs compute capability 8.0, but GPU-0 .* has 7.5"):
+        choose_backend(DeviceOptions(dtype="bfloat16"), torch.bfloat16, True)
+
+
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
