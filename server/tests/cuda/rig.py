@@ -77,9 +77,9 @@ def attention(heads, kv_heads, size, rotary=0, window=None, cap=None, normed=Fal
 class Unchecked(CudaBackend):
     """Without the self-check, whose fallback would hide a wrong kernel, and without graphs."""
 
-    def __init__(self, dtype, cache_dtype=None, deterministic=False, flashinfer=False):
+    def __init__(self, dtype, cache_dtype=None, deterministic=False, **flash):
         super().__init__(runtime(), dtype)
-        self.settings = Settings(dtype, cache_dtype or dtype, deterministic, self._runtime.multiprocessors, flashinfer)
+        self.settings = Settings(dtype, cache_dtype or dtype, deterministic, self._runtime.multiprocessors, **flash)
 
     def compile(self, forward, cache, pages, limits):
         self._survey = Survey(forward, cache)

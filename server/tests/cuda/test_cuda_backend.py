@@ -1,5 +1,7 @@
 """The back end as a whole: FlashInfer's plans, graphs and their padding, and the self-check with its fallbacks."""
 
+import os
+import sysconfig
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,6 +20,7 @@ from shardline.ops.cuda.graphs import graph_sizes
 from shardline.ops.cuda.kernels import adapters, products, rows
 from shardline.ops.cuda.kernels import attention as attention_kernels
 from shardline.ops.cuda.program import Program
+from shardline.ops.cuda.runtime import Runtime
 from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Draw
 from shardline.problem import Problem
 
@@ -47,7 +50,7 @@ def two_groups(cap=None):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("cap", [None, 2.0])
 def test_flashinfer_matches_for_prompts_images_and_decoding_past_the_window(dtype, cap):
-    pair = Pair(Unchecked(dtype, flashinfer=True), **two_groups(cap))
+    pair = Pair(Unchecked(dtype, flashinfer=True, flash_mask=cap is None), **two_groups(cap))
     pair.assert_same([(0, 0, 70), (1, 0, 1), (2, 0, 31)])
     # With a cap, this step is Triton's.
     pair.assert_same(
@@ -136,8 +139,29 @@ def test_flashinfer_is_not_tried_without_its_compiler(monkeypatch, tmp_path):
     assert flash.missing() is None
 
 
+def test_flashinfer_builds_for_its_own_card_with_the_installed_ninja(monkeypatch):
+    card = SimpleNamespace(major=8, minor=6, multi_processor_count=1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(os, "environ", {"PATH": "/usr/bin"})
+    Runtime(torch.device("cuda", 1))
+    assert os.environ["FLASHINFER_CUDA_ARCH_LIST"] == "8.6"
+    assert os.get_exec_path() == ["/usr/bin", sysconfig.get_path("scripts")]
+
+
 def fail(*_):
     raise RuntimeError("no C compiler")
+
+
+@pytest.mark.parametrize("window", [37, None])
+def test_an_image_mask_that_does_not_compile_costs_flashinfer_nothing_else(window, monkeypatch, warnings):
+    monkeypatch.setattr("flashinfer.BatchPrefillWithCausalBidirectionalRangesWrapper", lambda *_, **__: fail())
+    case = attention(1, 1, 64, window=window)
+    attend = case["body"]
+    case["body"] = lambda ops, x, _: attend(ops, ops.embed_images(x), None)
+    pair = Pair(CudaBackend(runtime(), torch.float16, graphs=()), **case)
+    assert pair.ours.backend.name == "cuda (FlashInfer attention, no graphs)"
+    assert [line.split(" fails")[0] for line in warnings] == ["FlashInfer's image mask"] * bool(window)
+    pair.assert_same([(0, 0, 20)], lambda _: {0: {"sight": Sight(both_ways=[range(2, 18)])}})
 
 
 def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings):

@@ -13,7 +13,7 @@ from torch import Tensor
 from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.ops.cuda import flash, weights
 from shardline.ops.cuda.adapter import PackedAdapter
-from shardline.ops.cuda.check import SelfCheck, compare, failure_of
+from shardline.ops.cuda.check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of
 from shardline.ops.cuda.graphs import Graphs, graph_sizes
 from shardline.ops.cuda.kernels.sampling import sample
 from shardline.ops.cuda.program import Program
@@ -107,16 +107,18 @@ class CudaBackend:
             _tell("WARNING" if lacking else "INFO", f"Attention runs in Triton, not FlashInfer: {needless or lacking}")
         else:
             _tell("INFO", "Checking FlashInfer's kernels, which take minutes to compile on a first start")
-            settings = replace(settings, flashinfer=True)
+            settings = replace(settings, flashinfer=True, flash_mask=flash.suits_mask(self._survey))
         own = SelfCheck(self._survey, settings, self._runtime).failures()
-        failures = {name: reason for name in sorted({*KERNELS, "FlashInfer"}) if (reason := _anywhere(own.get(name)))}
+        names = sorted({*KERNELS, FLASHINFER, FLASH_MASK})
+        failures = {name: reason for name in names if (reason := _anywhere(own.get(name)))}
         for name, reason in failures.items():
             if settings.deterministic:
                 raise Problem(f"--deterministic needs the {name} kernel, which fails here: {reason}", "Remove the flag")
-            what, instead = (name, "Triton") if name == "FlashInfer" else (f"The {name} kernel", "plain torch")
+            what, instead = (f"The {name} kernel", "plain torch") if name in KERNELS else (name, "Triton")
             _tell("WARNING", f"{what} fails its self-check, so {instead} takes its place: {reason}")
-        flashinfer = settings.flashinfer and "FlashInfer" not in failures
-        return replace(settings, flashinfer=flashinfer, kernels=KERNELS - failures.keys())
+        flashinfer = settings.flashinfer and FLASHINFER not in failures
+        flash_mask = settings.flash_mask and FLASH_MASK not in failures
+        return replace(settings, flashinfer=flashinfer, flash_mask=flash_mask, kernels=KERNELS - failures.keys())
 
     def _capture(self, program: Program, limits: Limits) -> Graphs | None:
         if not (sizes := graph_sizes(self._graphs, limits)):

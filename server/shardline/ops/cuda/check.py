@@ -23,6 +23,8 @@ from shardline.ops.interface import Activation, Adaptation, AttentionSettings, D
 from shardline.ops.reference import ReferenceBackend
 from shardline.problem import describe
 
+_Steps = Sequence[Sequence[tuple[int, int, int]]]
+
 # Of a token's result, by its length. Rounding to bfloat16 or fp8 stays well below; a wrong key or weight does not.
 _TOLERANCE = 0.1
 _TOKENS = 61  # in the table of noise
@@ -30,6 +32,9 @@ _WINDOW = 20  # stands in for any, so that a short probe passes it
 # Rows of each step, as (sequence, start, end): prompts; a chunk behind a decoded token; decoding alone.
 _STEPS = ([(0, 0, 37), (1, 0, 2)], [(1, 2, 3), (0, 37, 67)], [(0, 67, 68), (1, 3, 4)])
 _SEQUENCE_PAGES = 7
+
+# The mask is checked apart, since it is not among the kernels that FlashInfer ships compiled.
+FLASHINFER, FLASH_MASK = "FlashInfer", "FlashInfer's image mask"
 
 
 class Disagreement(Exception):
@@ -66,18 +71,20 @@ class SelfCheck:
         self._generator = torch.Generator().manual_seed(0)
 
     def failures(self) -> dict[str, str]:
-        """Why, for each of `KERNELS` and "FlashInfer" that must not be used."""
+        """Why, for each of `KERNELS`, `FLASHINFER` and `FLASH_MASK` that must not be used."""
         checks: dict[str, Callable[[], None]] = {
             "norm": self._norms,
             "activation": self._activations,
             "product": self._products,
             "adapter": self._adapters,
-            "attention": partial(self._attentions, False),
+            "attention": partial(self._attentions, False, self._survey.embeds_images, _STEPS),
             "cross-attention": self._cross_attention,
             "sampling": self._sampling,
         }
         if self._settings.flashinfer:
-            checks["FlashInfer"] = partial(self._attentions, True)
+            checks[FLASHINFER] = partial(self._attentions, True, False, _STEPS)
+        if self._settings.flash_mask:
+            checks[FLASH_MASK] = partial(self._attentions, True, True, _STEPS[:1])
         return {name: reason for name, check in checks.items() if (reason := failure_of(check))}
 
     def _norms(self) -> None:
@@ -115,19 +122,19 @@ class SelfCheck:
                 adaptation = Adaptation({matrix: [delta]})
             self._compare("adapter", self._using(role, matrix), _STEPS[2:], adaptation)
 
-    def _attentions(self, flashinfer: bool) -> None:
+    def _attentions(self, flashinfer: bool, image: bool, steps: _Steps) -> None:
         kinds = {(one.window is None, one.soft_cap, turns): (one, turns) for one, turns in self._survey.attentions}
         for real, turns in kinds.values():
-            self._attention(self._probing(real), turns // 2, flashinfer)
+            self._attention(self._probing(real), turns // 2, flashinfer, image, steps)
 
-    def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool) -> None:
+    def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
         shape, frequencies = self._survey.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
         model = self._on_noise(
             (settings.heads + 2 * shape.kv_heads) * shape.head_size,
             lambda ops, x: ops.attention(x, ops.turns(lambda _: frequencies, 1) if pairs else None, settings),
         )
-        sight = Sight(both_ways=[range(3, 33)]) if self._survey.embeds_images else None
-        self._compare("attention", model, _STEPS, first_sight=sight, flashinfer=flashinfer)
+        sight = Sight(both_ways=[range(3, 33)]) if image else None
+        self._compare("attention", model, steps, first_sight=sight, flashinfer=flashinfer)
 
     def _cross_attention(self) -> None:
         if self._survey.cross is None:
@@ -152,7 +159,7 @@ class SelfCheck:
         self,
         kernel: str,
         model: Model,
-        steps: Sequence[Sequence[tuple[int, int, int]]],
+        steps: _Steps,
         adaptation: Adaptation[Matrix] | None = None,
         first_sight: Sight | None = None,
         flashinfer: bool = False,

@@ -45,6 +45,12 @@ def unsupported(head_size: int, dtype: torch.dtype) -> str | None:
     return "it has no kernel for float32" if dtype == torch.float32 else None
 
 
+def suits_mask(survey: Survey) -> bool:
+    """The image mask takes no cap, and is slow to compile. Only Gemma 3 needs it, whose windows tell it apart."""
+    windowed = any(settings.window for settings in survey.groups)
+    return survey.embeds_images and windowed and not any(settings.soft_cap for settings in survey.groups)
+
+
 class _Paging(NamedTuple):
     """Some rows' pages in one group, without those that have left its window."""
 
@@ -55,12 +61,15 @@ class _Paging(NamedTuple):
 
 
 class FlashInfer:
-    def __init__(self, survey: Survey, runtime: Runtime, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
+    def __init__(
+        self, survey: Survey, runtime: Runtime, dtype: torch.dtype, cache_dtype: torch.dtype, masks: bool
+    ) -> None:
         import flashinfer  # optional, and slow to import
 
         self._library = flashinfer
         self._survey = survey
         self._runtime = runtime
+        self._masks = masks
         self._dtypes = {"q_data_type": dtype, "kv_data_type": cache_dtype}
         self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=runtime.device)
         self._wrappers: dict[tuple[str | int, int], Any] = {}  # by kind or graph size, and group
@@ -75,7 +84,7 @@ class FlashInfer:
         """None if the step needs a mask that FlashInfer lacks. The result holds until the next plan."""
         inputs, sizes, groups = layout.inputs, layout.sizes, self._survey.groups
         both_ways = bool((inputs.last_keys != inputs.positions).any())
-        if both_ways and any(settings.soft_cap for settings in groups):
+        if both_ways and not self._masks:
             return None
         # The decode wrapper stages each plan in the same pinned memory. The last one's copy is long done, as a rule.
         self._planned()

@@ -18,7 +18,7 @@ class Program:
         self.runtime = runtime
         self.flash = None
         if settings.flashinfer and survey.groups:
-            self.flash = FlashInfer(survey, runtime, settings.dtype, settings.cache_dtype)
+            self.flash = FlashInfer(survey, runtime, settings.dtype, settings.cache_dtype, settings.flash_mask)
         self._model = model
         self._spare_page = pages  # where padding writes
         shape = survey.cache.slots, 2, pages + 1, PAGE_TOKENS, survey.cache.kv_heads, survey.cache.head_size

@@ -28,6 +28,7 @@ class Settings:
     deterministic: bool
     multiprocessors: int
     flashinfer: bool = False
+    flash_mask: bool = False  # whether FlashInfer also takes the steps in which an image's tokens see each other
     kernels: Set[str] = KERNELS
 
 
