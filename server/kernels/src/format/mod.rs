@@ -21,7 +21,7 @@ use crate::vector::prefetch;
 
 const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
-const AHEAD_BYTES: usize = 1024;
+const AHEAD_BYTES: usize = 2048;
 
 pub trait Format: Sync {
     /// The most rows of a tile.

@@ -56,11 +56,8 @@ impl<V: Integers> Squeezed<V> {
     unsafe fn decode(&self, unit: *const u8, pair: usize) -> [V; 2] {
         let run = unit.cast::<f32>().add(pair / 2 * 3 * V::LANES);
         let [first, second] = V::load(run.add(2 * V::LANES)).nibbles();
-        V::load(run.add(pair % 2 * V::LANES)).interleave(self.table.pick(if pair.is_multiple_of(2) {
-            first
-        } else {
-            second
-        }))
+        let high = self.table.pick(if pair.is_multiple_of(2) { first } else { second });
+        V::load(run.add(pair % 2 * V::LANES)).interleave(high.pinned())
     }
 
     /// Writes one run. Whether it has exceptions.

@@ -109,7 +109,7 @@ pub trait Integers: Vector {
     unsafe fn dot_u8(self, signed: Self) -> Self;
     unsafe fn add_i16(self, other: Self) -> Self;
     unsafe fn add_i32(self, other: Self) -> Self;
-    /// Itself, but hidden from the compiler, which would reorder a chain of sums until the registers run out.
+    /// Itself, but hidden from the compiler, which would reorder sums or repeat shuffles, for the worse.
     unsafe fn pinned(self) -> Self;
     /// For each of `indices`, that one of the sixteen bytes that `self` repeats.
     unsafe fn pick(self, indices: Self) -> Self;
