@@ -81,8 +81,8 @@ def test_a_regex_constrains_one_request_of_a_step_and_not_the_other(server):
     plain = {"prompt": "the", "max_tokens": 3000, "ignore_eos": True, "seed": 1}
     events = server.events("/v1/completions", stream=True, **plain)
     first = next(events)
-    answer = server.generate("the", grammar={"type": "regex", "value": r"(中|é|x){30}\d"}, do_sample=True)
-    assert re.fullmatch(r"[中éx]{30}\d", answer["generated_text"])
+    answer = server.generate("the", grammar={"type": "regex", "value": r"(中|é|x){30}\d"}, do_sample=True, seed=0)
+    assert re.fullmatch(r"[中éx]{30}[0-9]", answer["generated_text"])
     assert answer["details"]["finish_reason"] == "eos_token"
     beside = "".join(event["choices"][0]["text"] for event in [first, *events][:-1])
     assert beside == server.post("/v1/completions", **plain)["choices"][0]["text"]

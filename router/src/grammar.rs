@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Matcher, ParserFactory, regex_to_lark};
 use serde_json::{Value, json};
 
 use crate::error::Invalid;
@@ -43,7 +43,8 @@ impl Grammar {
         limits.grammar_cost.check("a schema's cost", schemas.into_iter().map(cost).fold(0, usize::saturating_add))?;
         Ok(match self {
             Self::Schema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
-            Self::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+            // As in a schema's patterns, `\d` and `\w` are ASCII, or a phone number could have any script's digits.
+            Self::Regex(pattern) => TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(pattern, "dw"))),
             Self::Calls { functions, several } => {
                 let calls: Vec<_> = (0..functions.len()).map(|index| format!("call{index}")).collect();
                 let more = if *several { r#"(", " call)*"# } else { "" };

@@ -94,8 +94,15 @@ class Masker:
         self._addends = upload(bits.float().log())  # for each byte: 0 where a bit is set, else minus infinity
 
     def apply(self, logits: Tensor, allowed: bytes) -> None:
-        mask = torch.from_numpy(np.frombuffer(allowed, np.uint8).astype(np.int32))
-        logits += self._addends.index_select(0, self._upload(mask)).view(-1)[: len(logits)]
+        mask = np.frombuffer(allowed, np.uint8)
+        if logits.is_cpu:
+            # torch would wake its threads for this, beside the kernels' own, and take many times as long.
+            row = logits.numpy()
+            with np.errstate(invalid="ignore"):
+                row += self._addends.numpy().take(mask, 0).ravel()[: len(row)]
+        else:
+            indices = self._upload(torch.from_numpy(mask.astype(np.int32)))
+            logits += self._addends.index_select(0, indices).view(-1)[: len(logits)]
 
 
 def likeliest(scores: Tensor, count: int, token: int, logprob: float) -> list[pb.Candidate]:
