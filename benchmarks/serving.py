@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -153,7 +154,7 @@ class Bench:
             # Or later rounds would skip the prompt, which drafts do not speed up.
             ports = [stack.enter_context(self._server("--speculate", n, "--prefix-caching=false")) for n in (7, 0)]
             return {
-                name: self._ratio(*(lambda work=work, port=port: work(port) for port in ports))  # type: ignore[misc]
+                name: self._ratio(*(partial(work, port) for port in ports))
                 for name, work in works.items()
             }
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from loguru import logger
@@ -64,7 +65,7 @@ def recall(place: Path) -> Outline | None:
     header, _, description = content.partition(b"\n")
     fields = json.loads(header)
     ropes = [_rope(*rope) for rope in fields.pop("ropes")]
-    spec = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.pop("spec").items()}
+    spec: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.pop("spec").items()}
     layers = (
         LayerSpec(**layer | {"rope": None if layer["rope"] is None else ropes[layer["rope"]]})
         for layer in spec["layers"]
