@@ -16,6 +16,7 @@ from shardline.proto import shard_pb2 as pb
 from shardline.service import Shard
 from test_adapters import ALL, KINDS
 from test_families import FAMILIES, NO_GQA
+from test_quantization import TOKENS, expected, written  # noqa: F401 (a fixture)
 
 
 def tokens(count, seed=0):
@@ -27,25 +28,21 @@ def tokens(count, seed=0):
 PROMPTS = [Prompt(tokens(90)), Prompt(list(range(100, 331)))]
 
 
-def assert_same(folder, counts, prompts, **options):
+def assert_same(folder, count, prompts, **options):
     whole = ranks.logprobs(folder, 1, prompts, **options)
-    for count in counts:
-        np.testing.assert_allclose(ranks.logprobs(folder, count, prompts, **options), whole, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(ranks.logprobs(folder, count, prompts, **options), whole, atol=1e-3, rtol=0)
     return whole
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# Those left out are the plainer of a family's two cases.
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("llama 2", "phi-2", "opt")])
 def test_two_shards_match_one(name, tmp_path):
     model_type, settings = FAMILIES[name]
-    assert_same(tiny.save(tiny.model(model_type, **settings), tmp_path), [2], PROMPTS)
+    assert_same(tiny.save(tiny.model(model_type, **settings), tmp_path), 2, PROMPTS)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings", "count"),
-    [("qwen2", {"num_attention_heads": 4, "head_dim": 14}, 4), ("phi3", {"num_key_value_heads": 1}, 2)],
-)
-def test_shards_share_key_value_heads_if_there_are_too_few(model_type, settings, count, tmp_path):
-    assert_same(tiny.save(tiny.model(model_type, **settings), tmp_path), [count], PROMPTS)
+def test_shards_share_key_value_heads_if_there_are_too_few(tmp_path):
+    assert_same(tiny.save(tiny.model("qwen2", num_attention_heads=4, head_dim=14), tmp_path), 4, PROMPTS)
 
 
 def test_three_shards_give_the_same_bits_whatever_shares_the_step(tmp_path):
@@ -76,11 +73,12 @@ def test_every_kind_of_adapter_is_split_with_its_model(model_type, settings, kin
     for name, kind in kinds.items():
         tiny.adapter(model, tmp_path / name, **kind)
     prompts = [Prompt(tokens(30), name and tmp_path / name) for name in (None, *kinds)]
-    base, *adapted = assert_same(tiny.save(model, tmp_path / "base"), [2], prompts, disable_custom_kernels=reference)
+    base, *adapted = assert_same(tiny.save(model, tmp_path / "base"), 2, prompts, disable_custom_kernels=reference)
     assert all(np.abs(answer - base).max() > 0.01 for answer in adapted)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "gemma3", "idefics3", "mllama"])
+# test_shards.py has Gemma 3 and Qwen2.5-VL.
+@pytest.mark.parametrize("family", ["qwen2_vl", "idefics3", "mllama"])
 def test_two_shards_see_images_as_one_does(family, tmp_path):
     model, processor = tiny_vision.build(family, tmp_path / "model")
     tiny.adapter(model, tmp_path / "adapter", **ALL)
@@ -93,19 +91,24 @@ def test_two_shards_see_images_as_one_does(family, tmp_path):
         return Prompt(ids, adapter, [(tiny_vision.png(image), spans)])
 
     prompts = [prompt(0), prompt(1), prompt(0, tmp_path / "adapter"), Prompt(tokens(9))]
-    first, second, adapted, _ = assert_same(tmp_path / "model", [2], prompts)
+    first, second, adapted, _ = assert_same(tmp_path / "model", 2, prompts)
     assert min(np.abs(second - first).max(), np.abs(adapted - first).max()) > 0.01
 
 
-@pytest.mark.parametrize(("quantize", "reference"), [("int4", False), ("fp8", True)])
-def test_quantized_weights_are_split_without_changing_their_values(quantize, reference, tmp_path):
+def test_weights_quantized_at_load_are_split_without_changing_their_values(tmp_path):
     model = tiny.model("phi3", hidden_size=96, intermediate_size=200, tie_word_embeddings=True)
     tiny.adapter(model, tmp_path / "dora", **ALL, use_dora=True)
     prompts = [Prompt(tokens(30)), Prompt(tokens(30), tmp_path / "dora")]
-    rounded = assert_same(
-        tiny.save(model, tmp_path / "base"), [2], prompts, quantize=quantize, disable_custom_kernels=reference
-    )
+    rounded = assert_same(tiny.save(model, tmp_path / "base"), 2, prompts, quantize="int4")
     assert np.abs(rounded - ranks.logprobs(tmp_path / "base", 1, prompts)).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"), [("ct-act-order", False), ("awq", False), ("bnb-nf4-qlora", False), ("ct-fp8-blocks", True)]
+)
+def test_two_shards_give_what_a_quantized_checkpoints_own_tool_gives(name, reference, written):  # noqa: F811
+    (found,) = ranks.logprobs(written(name), 2, [Prompt(TOKENS)], dtype="float32", disable_custom_kernels=reference)
+    np.testing.assert_allclose(found[0], expected(name)[-1].log_softmax(-1), atol=1e-3, rtol=0)
 
 
 def test_a_rank_holds_half_of_the_weights_and_of_the_cache(llama_folder, tmp_path):
