@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from loguru import logger
 from safetensors.torch import load_file, save_file
 from transformers import Conv1D
 
@@ -152,7 +153,7 @@ def test_autogptqs_older_files_and_its_biases_of_zeros(written):
     folder = written("gptq-4-act-order")
     tiny.edit_json(folder / "config.json", quantization_config=...)
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "desc_act": true, "sym": false}')
-    edit_tensors(folder, {f"{DOWN}.bias": torch.zeros(64)})
+    edit_tensors(folder, {f"{DOWN}.bias": torch.zeros(64), "gptq_bits": torch.tensor([4])})
     weights = (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     assert_close(logits(folder), expected("gptq-4-act-order"))
 
@@ -160,6 +161,57 @@ def test_autogptqs_older_files_and_its_biases_of_zeros(written):
     edit_tensors(folder, {f"{DOWN}.bias": torch.ones(64)})
     with pytest.raises(Problem, match=r"down_proj\.bias is not zero"):
         logits(folder)
+
+
+def test_a_layers_tensors_may_lie_in_several_files_under_autogptqs_names(written):
+    folder = written("gptq-4-act-order")
+    tensors = load_file(folder / "model.safetensors")
+    files = {name: f"gptq_model-4bit-32g-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "gptq_model-4bit-32g.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    assert_close(logits(folder), expected("gptq-4-act-order"))
+
+
+@pytest.mark.parametrize(("name", "part", "blank"), [("gptq-8-v2", "g_idx", 0), ("ct-w4a16", "weight_g_idx", -1)])
+def test_a_group_index_that_was_never_filled_in_means_groups_in_order(name, part, blank, written):
+    folder = written(name)
+    (matrix,) = (tensor for tensor in stored_tensors(folder) if tensor.name == f"{DOWN}.weight")
+    assert matrix.unpack(range(8)).scales.shape[1] > 1
+    edit_tensors(folder, {f"{DOWN}.{part}": torch.full((192,), blank, dtype=torch.int32)})
+    assert_close(logits(folder), expected(name))
+
+
+def test_symmetric_gptq_is_read_whichever_zero_points_its_config_names(written):
+    folder = written("gptq-4")
+    edit_settings(folder, checkpoint_format="gptq_v2")
+    assert_close(logits(folder), expected("gptq-4"))
+
+    edit_settings(folder, checkpoint_format="gptq")
+    zeros = {name: value for name, value in load_file(folder / "model.safetensors").items() if "qzeros" in name}
+    edit_tensors(folder, {name: value + 0x11111111 for name, value in zeros.items()})
+    assert_close(logits(folder), expected("gptq-4"))
+
+
+def test_int8_in_a_gpus_tile_order_is_refused_on_loading(written):
+    folder = written("bnb-int8")
+    edit_tensors(folder, {f"{DOWN}.weight_format": torch.tensor(3, dtype=torch.uint8)})
+    with pytest.raises(Problem, match=r"down_proj\.weight is in a GPU's tile order"):
+        logits(folder)
+
+
+def test_nf4_that_cannot_stay_packed_is_warned_of(written):
+    warnings = []
+    sink = logger.add(warnings.append, level="WARNING")
+    try:
+        plain = [t for t in stored_tensors(written("bnb-nf4")) if t.upright and not isinstance(t, StoredQuantized)]
+        stored_tensors(written("awq"))
+    finally:
+        logger.remove(sink)
+    (warning,) = warnings
+    assert "held unquantized" in warning
+    assert plain[0].name.removesuffix(".weight") in warning
 
 
 def test_autoawqs_older_files(written):
@@ -178,9 +230,10 @@ def test_a_pickle_holds_a_quantized_checkpoint_as_well(name, written):
     assert_close(logits(folder), expected(name))
 
 
-def test_fp8_with_one_scale_a_matrix_as_autofp8_names_it(written):
+@pytest.mark.parametrize("method", ["fp8", "fbgemm_fp8"])
+def test_fp8_as_autofp8_and_fbgemm_name_it(method, written):
     folder = written("ct-fp8")
-    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"})
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": method, "activation_scheme": "static"})
     assert_close(logits(folder, "fp8"), expected("ct-fp8"))
 
 
@@ -214,6 +267,7 @@ def test_a_format_that_cannot_be_read_is_refused_by_name(name, changes, cause, w
         ("awq", "qzeros", ..., "down_proj does not fit its format: qzeros is missing"),
         ("awq", "scales", torch.ones(3, 60), "scales is [3, 60] where [any, 64] is expected"),
         ("awq", "qweight", torch.ones(192, 8), "qweight is float32"),
+        ("awq", "act.scales", torch.ones(192), "AWQ has scaled the activation model.layers.0.mlp.down_proj.act"),
         ("gptq-4", "g_idx", torch.zeros(100, dtype=torch.int32), "qweight has 24 rows for 100 inputs"),
         ("ct-w8a8", "weight_scale", torch.ones(64, 5), "5 groups do not divide 192"),
         ("ct-w8a8", "weight_scale", ..., "the config does not describe: model.layers.0.mlp.down_proj.weight"),
@@ -297,7 +351,11 @@ def test_experts_that_transformers_fuses_are_dequantized_for_it(tmp_path):
     assert sum(".experts." in name for name in changes) == 18
     edit_tensors(folder, changes)
     tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
-    assert_close(logits(folder), dequantized(folder)(torch.tensor([TOKENS])).logits[0])
+    wanted = dequantized(folder)(torch.tensor([TOKENS])).logits[0]
+    # As AutoGPTQ saves one for each.
+    weights = {name: value for name, value in changes.items() if name.endswith(".weight")}
+    edit_tensors(folder, {name.replace(".weight", ".bias"): torch.zeros(len(w)) for name, w in weights.items()})
+    assert_close(logits(folder), wanted)
 
 
 @pytest.mark.parametrize(

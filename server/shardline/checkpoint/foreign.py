@@ -172,7 +172,9 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
 
 def _lacks_bias(name: str, owners: Mapping[str, tuple[str, torch.nn.Module]]) -> bool:
     owner = owners.get(name.removesuffix("bias") + "weight")
-    return owner is not None and "bias" not in dict(owner[1].named_parameters())
+    if owner is None:  # transformers fuses experts, and has no place for a bias of each
+        return ".experts." in name and name.endswith(".bias")
+    return "bias" not in dict(owner[1].named_parameters())
 
 
 def _packed(

@@ -29,6 +29,7 @@ _ENTRY_POINTS = (
     "pytorch_model.bin/pytorch_model.bin.index.json",
 )
 _NUMBERED = (r"model[^/]*-\d+-of-\d+\.safetensors", r"pytorch_model-\d+-of-\d+\.bin")
+_ANY_NAME = (r"[^/]+\.safetensors\.index\.json", r"[^/]+\.safetensors", r"gptq_model[^/]*\.bin")
 _MERGE_ZERO = "Merge the checkpoint with the zero_to_fp32.py that DeepSpeed left in it, and serve that output"
 
 
@@ -73,15 +74,16 @@ def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
 
 
 def _weight_files(source: Source, any_name: bool) -> list[str]:
-    """AutoGPTQ called its one file after its settings, or whatever the user chose."""
+    """AutoGPTQ called its files after its settings, or whatever the user chose."""
     entry = next((name for name in _ENTRY_POINTS if name in source.files), None)
     if entry is not None:
         return _indexed_files(source, entry) if entry.endswith(".json") else [entry]
     for pattern in _NUMBERED:
         if numbered := sorted(file for file in source.files if re.fullmatch(pattern, file)):
             return numbered
-    if any_name and len(lone := [file for file in source.files if re.fullmatch(r"[^/]+\.safetensors", file)]) == 1:
-        return lone
+    for pattern in _ANY_NAME if any_name else ():
+        if len(lone := [file for file in source.files if re.fullmatch(pattern, file)]) == 1:
+            return _indexed_files(source, lone[0]) if lone[0].endswith(".json") else lone
     raise _no_weights(source.name, source.files)
 
 

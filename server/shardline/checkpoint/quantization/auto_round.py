@@ -16,7 +16,7 @@ def parse(settings: Mapping[str, Any]) -> Format:
         raise Unsupported(f"auto-round in {kind}")
     if settings.get("rotation_config") or settings.get("hadamard_config"):
         raise Unsupported("auto-round with a rotation")
-    shared = {"bits": settings["bits"], "group_size": settings["group_size"]}
+    shared = {"bits": settings["bits"], "group_size": settings["group_size"], "sym": settings.get("sym")}
     if packing in ("auto_awq", "awq"):
         found = awq.parse(shared)
     elif packing in _GPTQ_VERSIONS:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.quantization.format import FLOATS, Format, Grid, Module, Unsupported, ceil_div
+from shardline.problem import Problem
 
 # The outputs whose codes are the low and the high half of each byte of a word.
 _HALVES = ((0, 2), (4, 6), (1, 3), (5, 7))
@@ -28,6 +29,11 @@ def parse(settings: Mapping[str, Any]) -> Format:
 
 
 def _matrix(group: int, module: Module) -> StoredTensor | None:
+    if list(module.tensors) == ["scales"] and len(module.tensors["scales"].shape) == 1:
+        raise Problem(
+            f"AWQ has scaled the activation {module.name}, which is not supported",
+            "Serve a GPTQ checkpoint of this model, or the 16-bit original with --quantize int4",
+        )
     if "qweight" not in module.tensors:
         return None
     weight = module.take("qweight", [torch.int32], (None, None))

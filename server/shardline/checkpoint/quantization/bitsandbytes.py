@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.quantization.format import FLOATS, Format, Grid, Module, Unsupported, ceil_div, fields
-from shardline.problem import describe
+from shardline.problem import Problem, describe
 from shardline.quantized import BLOCK, NF4
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
@@ -18,7 +18,7 @@ _STATE = "weight.quant_state.bitsandbytes__nf4"
 
 def parse(settings: Mapping[str, Any]) -> Format:
     if settings.get("load_in_8bit"):
-        return Format("bitsandbytes, 8 bits", ("bitsandbytes",), _int8, ("weight_format",))
+        return Format("bitsandbytes, 8 bits", ("bitsandbytes",), _int8)
     if (kind := settings.get("bnb_4bit_quant_type", "fp4")) != "nf4":
         raise Unsupported(f"bitsandbytes in {kind}")
     return Format("bitsandbytes, NF4", ("bitsandbytes", "bitsandbytes-nf4"), _nf4)
@@ -30,10 +30,20 @@ def _int8(module: Module) -> StoredTensor | None:
     weight = module.take("weight", [torch.int8], (None, None))
     outputs, inputs = weight.shape
     largest = module.take("SCB", FLOATS, (outputs,))
+    layout = module.tensors.pop("weight_format", None)
+
+    def codes(rows: range) -> Tensor:
+        if layout is not None and layout.read().any():
+            raise Problem(
+                f"{weight.name} is in a GPU's tile order, as older bitsandbytes saved a model that had already run",
+                "Serve the 16-bit original with --quantize int8, or quantize and save it with a current bitsandbytes",
+            )
+        return weight.rows(rows).view(torch.uint8) ^ 128
+
     return module.quantized(
         "int8",
         weight.shape,
-        lambda rows: weight.rows(rows).view(torch.uint8) ^ 128,
+        codes,
         lambda: Grid(largest.read().float()[:, None] / 127, 128, torch.zeros(inputs, dtype=torch.long)),
         group_bytes=4,
     )

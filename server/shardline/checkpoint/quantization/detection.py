@@ -7,18 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
+
 from shardline.checkpoint import side_files
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.quantization import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq
 from shardline.checkpoint.quantization.format import Format, Module, Unsupported
-from shardline.problem import Problem, describe
-from shardline.quantized import Code
+from shardline.checkpoint.quantization.stored import StoredQuantized
+from shardline.problem import Problem, describe, some
+from shardline.quantized import BLOCK, Code
 
 _PARSERS = {
     "auto-round": auto_round.parse,
     "awq": awq.parse,
     "bitsandbytes": bitsandbytes.parse,
     "compressed-tensors": compressed_tensors.parse,
+    "fbgemm_fp8": fp8.parse,
     "fp8": fp8.parse,
     "gptq": gptq.parse,
 }
@@ -54,16 +58,25 @@ class Quantization:
         """Makes one matrix, called `weight`, of the tensors of each quantized module."""
         if self.format is None:
             return list(tensors)
-        gathered = []
+        gathered, widened = [], []
         modules: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
         for tensor in tensors:
+            if tensor.name.rpartition(".")[2] in self.format.unused:
+                continue
             if (found := _PART.fullmatch(tensor.name)) is None:
                 gathered.append(tensor)
-            elif found[2] not in self.format.unused:
+            else:
                 modules[found[1]][found[2]] = tensor
         for name, parts in modules.items():
             matrix = self.format.matrix(Module(name, parts))
             gathered += [*([] if matrix is None else [matrix]), *parts.values()]
+            if matrix is not None and not isinstance(matrix, StoredQuantized):
+                widened.append(name)
+        if widened:
+            logger.warning(
+                f"Layers whose inputs are no multiple of {BLOCK} are held unquantized, which takes more memory: "
+                + some(widened, 2)
+            )
         return gathered
 
 

@@ -1,6 +1,6 @@
 """What a format's file provides, and what it has to work with."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ class Module:
             raise self.fault(f"{groups} groups do not divide {inputs} inputs")
         return inputs // groups
 
-    def groups(self, inputs: int, count: int, stated: Iterable[int], part: str = "") -> Callable[[], Tensor]:
+    def groups(self, inputs: int, count: int, stated: Sequence[int], part: str = "") -> Callable[[], Tensor]:
         """Reads each input's group: from that part, which act-order shuffles, or else they are in order."""
         if part not in self.tensors:
             size = self.group_size(inputs, count, stated)
@@ -81,6 +81,9 @@ class Module:
 
         def read() -> Tensor:
             groups = stored.read().long()
+            # Tools without act-order may leave it as they allocated it: all 0 for GPTQ, all -1 for compressed-tensors.
+            if groups.unique().tolist() in ([0], [-1]):
+                return torch.arange(inputs) // self.group_size(inputs, count, stated)
             if groups.min() < 0 or groups.max() >= count:
                 raise self.fault(f"{part} names a group outside 0 to {count - 1}")
             return groups

@@ -16,7 +16,7 @@ def parse(settings: Mapping[str, Any]) -> Format:
     if (meaning := settings.get("weight_scale_semantics")) is not None:
         raise Unsupported(f"FP8 with {meaning} scales, as gptqmodel saves it")
     rows, columns = map(int, settings.get("weight_block_size") or (0, 0))
-    return Format("FP8", ("fp8",), partial(_matrix, rows, columns), OTHER_SCALES)
+    return Format("FP8", ("fp8",), partial(_matrix, rows, columns), (*OTHER_SCALES, "input_scale_ub"))
 
 
 def _matrix(rows: int, columns: int, module: Module) -> StoredTensor | None:

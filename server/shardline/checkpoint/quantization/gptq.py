@@ -22,6 +22,8 @@ from shardline.checkpoint.quantization.format import (
 # The first version stores each zero less one. gptqmodel subtracts from whole words, so a zero of 0 borrows from
 # its neighbour, and only adding to whole words undoes that.
 _ONES = {4: 0x11111111, 8: 0x01010101}
+# TGI's own quantizer saved these as tensors.
+_TGI_SETTINGS = ("gptq_bits", "gptq_groupsize")
 
 
 def parse(settings: Mapping[str, Any]) -> Format:
@@ -35,10 +37,11 @@ def parse(settings: Mapping[str, Any]) -> Format:
     if rotation := settings.get("rotation"):
         raise Unsupported(f"GPTQ with a {rotation} rotation")
     words = f"GPTQ, {bits} bits" + ", act-order" * bool(settings.get("desc_act"))
-    return Format(words, ("gptq", "marlin"), partial(_matrix, int(settings.get("group_size", -1)), layout == "gptq"))
+    matrix = partial(_matrix, int(settings.get("group_size", -1)), layout == "gptq", bool(settings.get("sym")))
+    return Format(words, ("gptq", "marlin"), matrix, _TGI_SETTINGS)
 
 
-def _matrix(group: int, lowered_zeros: bool, module: Module) -> StoredTensor | None:
+def _matrix(group: int, lowered_zeros: bool, symmetric: bool, module: Module) -> StoredTensor | None:
     if "qweight" not in module.tensors:
         return None
     weight = module.take("qweight", [torch.int32], (None, None))
@@ -58,6 +61,9 @@ def _matrix(group: int, lowered_zeros: bool, module: Module) -> StoredTensor | N
         return fields(weight.read()[:, rows.start : rows.stop].T, bits)
 
     def grid() -> Grid:
-        return Grid(scales.read().T, fields(zeros.read() + _ONES[bits] * lowered_zeros, bits).T[:outputs], groups())
+        points, middle = fields(zeros.read() + _ONES[bits] * lowered_zeros, bits).T[:outputs], 1 << bits - 1
+        # Marlin never reads a symmetric layer's zeros, so a config that names the wrong version can go unnoticed.
+        mislabelled = symmetric and bool((points == (middle + 1 if lowered_zeros else middle - 1)).all())
+        return Grid(scales.read().T, middle if mislabelled else points, groups())
 
     return module.quantized(INTEGER_CODES[bits], (outputs, inputs), codes, grid, count * (scales.dtype.itemsize + 1))

@@ -23,12 +23,12 @@ class StoredQuantized(StoredTensor):
     def without_bias(self, bias: StoredTensor) -> "StoredQuantized":
         """AutoGPTQ saved a bias of zeros for each layer that has none. That they are zeros shows only on loading."""
 
-        def unpack(rows: range) -> Quantized:
+        def checked() -> StoredQuantized:
             if bias.read().any():
                 raise Problem(
                     f"{bias.name} is not zero, but config.json gives that layer no bias",
                     "Use the config.json that was saved with these weights",
                 )
-            return self.unpack(rows)
+            return self
 
-        return replace(self, unpack=unpack)
+        return replace(self, read=lambda: checked().read(), unpack=lambda rows: checked().unpack(rows))
