@@ -21,7 +21,9 @@ mod residency;
 mod resident;
 mod scheduler;
 mod server;
+mod settings;
 pub mod shard;
+mod start;
 mod text;
 pub mod traces;
 mod validation;
@@ -31,8 +33,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use grammar::STACK_BYTES;
 pub use http::Listener;
 pub use images::ImageLimits;
-pub use server::{Checked, Server, Settings, check};
+pub use server::Server;
+pub use settings::Settings;
 pub use shard::Fault;
+pub use start::{Checked, check};
 
 #[allow(clippy::all)]
 pub mod proto {

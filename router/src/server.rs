@@ -1,11 +1,10 @@
-//! Takes a shard from its first answer to serving.
+//! Puts a server together around shards that are ready, and keeps it through their restarts.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tonic::Status;
 use tracing::{info, warn};
 
 use crate::adapters::Adapters;
@@ -15,149 +14,23 @@ use crate::error::Error;
 use crate::generation::Generator;
 use crate::grammar::Grammars;
 use crate::http::{self, App, Listener};
-use crate::images::{ImageLimits, Images};
+use crate::images::Images;
 use crate::intake::Intake;
-use crate::limits::Limits;
-use crate::proto::{
-    AdapterInfo, AdapterSource, CacheLayout, DescribeRequest, Description, Model, Rank, StepLimits, WarmupRequest,
-    Watermark,
-};
+use crate::proto::{AdapterInfo, Description, Rank, StepLimits};
 use crate::residency::Residency;
 use crate::shard::{Client, Fault, Link, Ranks};
-use crate::text::Text;
+use crate::start::{Checked, EXTRA_LOGITS, describe, load, warm_up};
 use crate::validation::Validator;
-use crate::{Problem, metrics, scheduler, size};
+use crate::{Problem, Settings, metrics, scheduler, size};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
-
-/// Tokens with logits in a step beyond one a row. A prompt's logprobs are made in slices of so many.
-const EXTRA_LOGITS: usize = 64;
 
 /// Bodies that are being read or wait to be parsed may take the memory of so many of the largest.
 const BODIES_HELD: usize = 16;
 
 const ADAPTER_LOADERS: usize = 2;
 const PRELOADED_ADAPTERS: usize = 16;
-
-#[derive(Clone)]
-pub struct Settings {
-    pub model_id: String,
-    pub budgets: budget::Flags,
-    pub limits: Limits,
-    pub validation_workers: usize,
-    pub speculate: usize,
-    pub prefix_caching: bool,
-    pub watermark: Watermark,
-    pub step_timeout: Duration,
-    /// For the Python API, whose prompts are a data set's: markdown in them is text, and `max_tokens` only a ceiling.
-    pub embedded: bool,
-    /// By name.
-    pub adapters: Vec<(String, AdapterSource)>,
-    pub adapter_api: bool,
-    pub max_adapter_bytes: Option<u64>,
-    pub images: ImageLimits,
-    pub max_encoded_image_bytes: Option<u64>,
-    pub api_key: Option<String>,
-    pub cors_allow_origins: Vec<String>,
-    /// What TGI reports of its deployment, in `x-compute-type` and `/info`.
-    pub compute_type: Option<String>,
-    pub docker_label: Option<String>,
-}
-
-/// All that can be known of a start before the weights are read.
-pub struct Checked {
-    pub description: Description,
-    pub budgets: Option<Budgets>,
-    text: Option<Text>,
-}
-
-impl Checked {
-    pub fn failed(problems: Vec<Problem>) -> Self {
-        Self { description: Description { problems, ..Description::default() }, budgets: None, text: None }
-    }
-
-    /// `None` if there is a problem.
-    pub fn shards(&self) -> Option<u32> {
-        Some(self.description.model.as_ref().filter(|_| self.description.problems.is_empty())?.shards)
-    }
-
-    /// Why there can be no chat, if so.
-    pub fn chat_fault(&self) -> Option<&str> {
-        self.text.as_ref()?.template.fault()
-    }
-}
-
-fn describe_request(settings: &Settings, rank: Rank, headers_only: bool) -> DescribeRequest {
-    DescribeRequest {
-        headers_only,
-        max_rows: (settings.budgets.rows() + EXTRA_LOGITS) as u32,
-        prefill_tokens: settings.budgets.max_batch_prefill_tokens.map(|tokens| tokens as u32),
-        adapters: settings.adapters.iter().map(|(_, source)| source.clone()).collect(),
-        rank: Some(rank),
-        revision: None,
-    }
-}
-
-/// The first shard's checks and then the router's, whose problems join the description's.
-pub async fn check(mut first: Client, rank: Rank, settings: &Settings, headers_only: bool) -> Result<Checked, Status> {
-    let flags = &settings.budgets;
-    let mut description = first.describe(describe_request(settings, rank, headers_only)).await?.into_inner();
-    let Description { problems, model, text, cache, .. } = &mut description;
-    let read = |text| Text::new(text, settings.limits.template_steps).map_err(|problem| problems.push(problem)).ok();
-    let text = text.as_ref().and_then(read);
-    let budgets = match (model, cache) {
-        (Some(model), Some(layout)) => {
-            Budgets::new(flags, model, layout).map_err(|problem| problems.push(problem)).ok()
-        }
-        _ => None,
-    };
-    Ok(Checked { description, budgets, text })
-}
-
-/// Has the shards from rank `from` on check their part, and makes sure that all serve the same model.
-async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings, model: &Model) -> Result<(), Fault> {
-    let (rest, mut index) = (Ranks { clients: ranks.clients[from as usize..].into(), ..*ranks }, from..);
-    let described = rest.each(|mut client| {
-        let rank = Rank { index: index.next().unwrap_or_default(), count: Some(model.shards), ..rank.clone() };
-        // The adapters have been checked. One that has gone since fails only its own requests.
-        let request = DescribeRequest {
-            adapters: Vec::new(),
-            revision: model.sha.clone(),
-            ..describe_request(settings, rank, false)
-        };
-        async move { client.describe(request).await }
-    });
-    let identity = |Model { family, dtype, vocab_size, quantization, context, device, backend, .. }: &Model| {
-        // Ranks at unlike vector levels could sample unlike tokens.
-        let level = backend.split(',').next().filter(|_| device == "cpu").unwrap_or("a GPU").replace('(', "at ");
-        let (bits, length) = (quantization.as_ref().unwrap_or(dtype), context.as_ref().map_or(0, |c| c.length));
-        format!("{family} in {bits}, with {vocab_size} tokens and {length} positions, on {level}")
-    };
-    for (index, Description { problems, model: found, .. }) in (from..).zip(described.await?) {
-        if !problems.is_empty() {
-            return Err(Fault::Problems(problems));
-        }
-        let (found, served) = (identity(&found.unwrap_or_default()), identity(model));
-        if found != served {
-            let cause = format!("Shard {index} finds another model than the one being served: {found}, not {served}");
-            return Err(Problem::new(cause, "Give every host the same checkpoint and flags").into());
-        }
-    }
-    Ok(())
-}
-
-/// The cache's layout, with the memory of the rank that has least.
-async fn load(ranks: &Ranks, limits: StepLimits) -> Result<CacheLayout, Status> {
-    let layouts = ranks.each(|mut client| async move { client.load(limits).await }).await?;
-    Ok(layouts.into_iter().min_by_key(|layout| layout.spare_bytes / layout.page_bytes.max(1)).unwrap_or_default())
-}
-
-/// The back end that is in use afterwards.
-async fn warm_up(ranks: &Ranks, pages: usize) -> Result<String, Status> {
-    let request = WarmupRequest { pages: pages as u32 };
-    Ok(ranks.each(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
-}
 
 pub struct Server {
     app: Arc<App>,
