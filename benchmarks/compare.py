@@ -1,81 +1,135 @@
-"""Shardline beside llama.cpp: the same weights and threads, alternating, each workload on a fresh server."""
+"""Shardline beside llama.cpp: the same weights and threads, in alternating rounds.
 
-import statistics
+With no options it builds the peer, makes every comparison, and runs `serving.py`. Options pick a part, whose results
+replace their like in the results file. Either way it prints the tables and draws the chart.
+"""
+
+import re
 import subprocess
 import sys
-from collections import defaultdict
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import chart
 import load
-import to_gguf
+import physical
+import results
+from checkpoints import checkpoint, sizes_of
+from peer import Peer
 from servers import serving, shardline
 from shardline.machine import usable_cores
+from shardline.ops.cpu.abi import available_levels
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OURS = "Shardline"
-
-Command = Callable[[load.Workload], list[object]]
+HERE = Path(__file__).parent
 
 
-def prepare_peer(folder: Path) -> None:
-    subprocess.run([Path(__file__).with_name("build-peer"), folder], check=True, stdout=sys.stderr)
-    if not (folder / "BF16.gguf").exists():
-        to_gguf.main(MODEL, str(folder / "F16.gguf"))
-        convert: list[str | Path] = [
-            folder / "llama/bin/llama-quantize",
-            folder / "F16.gguf",
-            folder / "BF16.gguf",
-            "BF16",
-        ]
-        subprocess.run(convert, check=True, capture_output=True)
+class Model(StrEnum):
+    SMALL = "small"
+    LARGE = "large"
 
 
-def ours(threads: int, _: load.Workload) -> list[object]:
-    return shardline(MODEL, "--cpu-threads", threads)
+class Weights(StrEnum):
+    SIXTEEN = "16"
+    INT8 = "int8"
+    INT4 = "int4"
 
 
-def peer(folder: Path, dtype: str, threads: int, work: load.Workload) -> list[object]:
-    context = 2 * work.clients * (work.shared_words + work.own_words + work.new_tokens)
-    server, weights = folder / "llama/bin/llama-server", folder / f"{dtype}.gguf"
-    return [server, "-m", weights, "--host", "127.0.0.1", "-t", threads, "-np", work.clients, "-c", context]
+class Work(StrEnum):
+    SINGLE = "single"
+    BATCH = "batch"
+    LONG = "long"
+    SHARED = "shared"
 
 
-def print_table(speeds: dict[str, dict[str, list[float]]]) -> None:
-    def row(name: str, cells: list[str]) -> None:
-        print(f"| {name} | {' | '.join(cells)} |")
+class Level(StrEnum):
+    NATIVE = "native"
+    AVX2 = "avx2"
 
-    row("Tokens a second", [f"`{workload}`" for workload in load.WORKLOADS])
-    print("|---" * (1 + len(load.WORKLOADS)) + "|")
-    medians = {name: [statistics.median(runs) for runs in by_work.values()] for name, by_work in speeds.items()}
-    for name, by_work in speeds.items():
-        row(name, [f"{statistics.median(runs):.1f} ({min(runs):.1f} to {max(runs):.1f})" for runs in by_work.values()])
-    columns = zip(medians.pop(OURS), *medians.values(), strict=True)
-    row("Shardline over the faster peer", [f"**{own / max(peers):.2f}x**" for own, *peers in columns])
+
+# What each model is compared on, unless the options say otherwise.
+WEIGHTS_OF = {Model.SMALL: list(Weights), Model.LARGE: [Weights.SIXTEEN, Weights.INT8]}
+WORK_OF = {Model.SMALL: list(Work), Model.LARGE: [Work.SINGLE, Work.BATCH]}
+
+
+@dataclass(frozen=True)
+class Part:
+    """The comparisons that one Shardline server takes part in. It is idle during the peer's turns."""
+
+    peer: Peer
+    model: Model
+    weights: Weights
+    workloads: list[Work]
+
+    @property
+    def level(self) -> str:
+        return "avx2" if self.peer.force_avx2 else available_levels()[-1]
+
+    def run(self, rounds: int) -> Iterator[results.Comparison]:
+        peer, peer_format = self.peer, self.peer.format_for(self.weights)
+        folder, machine = checkpoint(self.model, peer.folder), describe(self.level, peer.threads)
+        flags = ["--cpu-threads", peer.threads, "--cpu-level", self.level, "--max-total-tokens", 4096]
+        flags += [] if self.weights == Weights.SIXTEEN else ["--quantize", self.weights]
+        sizes = sizes_of(folder)
+        with serving(shardline(str(folder), *flags), peer.folder / "shardline.log") as port:
+            for name in self.workloads:
+                work, ours, theirs = load.WORKLOADS[name], [], []
+                rates = physical.measure(peer.folder, peer.threads, peer.force_avx2)
+                for _ in range(rounds):
+                    ours.append(load.run(port, work)["tokens_per_s"])
+                    theirs.append(peer.speed(self.model, peer_format, work))
+                    print(f"{self.model}, {self.weights}, {name}: {ours[-1]} beside {theirs[-1]}", file=sys.stderr)
+                yield results.Comparison(
+                    machine, self.model, self.weights, name, peer_format, ours, theirs, sizes, rates
+                )
+
+
+def describe(level: str, threads: int) -> str:
+    """The machine, with the CPU's numbers, since a virtual machine may give little of a name."""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M))
+    return (
+        f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}), {level}, {threads} threads"
+    )
 
 
 def main(
-    peer_folder: Annotated[Path, typer.Option(help="Where llama.cpp is built")] = Path("~/.cache/shardline-peer"),
-    rounds: Annotated[int, typer.Option(min=1)] = 3,
+    model: Annotated[list[Model] | None, typer.Option(help="SmolLM2-135M, or Qwen2.5-1.5B's shape")] = None,
+    weights: Annotated[list[Weights] | None, typer.Option()] = None,
+    workload: Annotated[list[Work] | None, typer.Option()] = None,
+    level: Annotated[list[Level] | None, typer.Option(help="By default both, if the CPU has more than AVX2")] = None,
+    rounds: Annotated[int, typer.Option(min=0, help="0 only prepares, and redraws")] = 3,
     threads: Annotated[int | None, typer.Option(min=1, help="For both servers; by default, the usable cores")] = None,
+    peer_folder: Annotated[Path, typer.Option(help="For llama.cpp and weights")] = Path("~/.cache/shardline-peer"),
+    results_file: Annotated[Path, typer.Option()] = HERE / "results.jsonl",
+    chart_file: Annotated[Path, typer.Option()] = HERE.parent / "docs/images/performance.svg",
 ) -> None:
     folder, threads = peer_folder.expanduser().absolute(), threads or usable_cores()
-    prepare_peer(folder)
-    servers: dict[str, Command] = {OURS: partial(ours, threads)}
-    servers |= {f"llama.cpp {dtype}": partial(peer, folder, dtype, threads) for dtype in ("BF16", "F16")}
-    speeds: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in servers}
-    for _ in range(rounds):
-        for work_name, workload in load.WORKLOADS.items():
-            for name, command in servers.items():
-                with serving(command(workload), folder / "server.log") as port:
-                    result = load.run(port, workload)
-                print(f"{work_name}, {name}: {result}", file=sys.stderr)
-                speeds[name][work_name].append(result["tokens_per_s"])
-    print_table(speeds)
+    levels = level or ([Level.NATIVE] if available_levels()[-1] == "avx2" else list(Level))
+    parts = [
+        Part(Peer(folder, threads, each_level == Level.AVX2), each_model, each_weights, workload or WORK_OF[each_model])
+        for each_level, each_model in product(levels, model or Model)
+        for each_weights in weights or WEIGHTS_OF[each_model]
+    ]
+    for part in parts:
+        part.peer.build()
+        part.peer.gguf(part.model, part.peer.format_for(part.weights))
+    for part in parts if rounds else ():
+        for comparison in part.run(rounds):
+            results.merge(results_file, comparison)
+
+    known = results.read(results_file)
+    print(results.tables(known))
+    here = describe(available_levels()[-1], threads)
+    if headline := [row for row in known if (row.machine, row.model) == (here, Model.SMALL)]:
+        chart_file.parent.mkdir(parents=True, exist_ok=True)
+        chart_file.write_text(chart.svg(headline))
+    if rounds and not (model or weights or workload or level):
+        subprocess.run([sys.executable, HERE / "serving.py", "--rounds", str(rounds)], check=True)
 
 
 if __name__ == "__main__":

@@ -121,7 +121,8 @@ def _in_whole_strips(
         if part.shape[1] != inputs:
             raise ValueError(f"{tuple(part.shape)} does not fit into a matrix of {inputs} inputs")
         if isinstance(part, Quantized):
-            yield from (*left_over, _in_short_groups(part))
+            yield from left_over
+            yield _in_short_groups(part)
             left_over = []
             continue
         for piece in part.split(abi.padded(_SLICE_VALUES // inputs + 1)):

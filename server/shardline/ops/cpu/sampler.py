@@ -25,15 +25,12 @@ class Sampler:
         if count > len(self._draws):
             self._make_room(count)
         for index, draw in enumerate(draws):
-            self._draws[index] = draw
+            self._draws[index] = abi.Draw(*draw)
         self._rows.count, self._logits.data, self._logits.width = count, logits.data_ptr(), width
         self._engine.run(self._program)
         return self._tokens[:count], self._logprobs[:count]
 
     def _make_room(self, count: int) -> None:
-        arrays = self._draws, self._tokens, self._logprobs = (
-            (abi.Draw * count)(),
-            (c_uint32 * count)(),
-            (c_float * count)(),
-        )
-        self._operation.draws, self._operation.tokens, self._operation.logprobs = map(addressof, arrays)
+        self._draws, self._tokens, self._logprobs = (abi.Draw * count)(), (c_uint32 * count)(), (c_float * count)()
+        self._operation.draws = addressof(self._draws)
+        self._operation.tokens, self._operation.logprobs = addressof(self._tokens), addressof(self._logprobs)

@@ -1,0 +1,77 @@
+"""The comparisons made so far: one file, to which each part of a run adds its own."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from statistics import median
+
+import physical
+from checkpoints import TITLES
+from load import WORKLOADS
+
+WEIGHTS = {"16": "16 bits", "int8": "int8", "int4": "int4"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    machine: str  # CPU, vector level and threads
+    model: str
+    weights: str
+    workload: str
+    peer_format: str
+    ours: list[float]  # tokens a second in each round, as is `peer`
+    peer: list[float]
+    sizes: dict[str, int]  # of the model
+    rates: dict[str, float]  # of the machine, just before the rounds
+    limit: float = 0  # tokens a second, which `merge` works out
+
+    @property
+    def place(self) -> tuple[str, int, int, int]:
+        model, weights = list(TITLES).index(self.model), list(WEIGHTS).index(self.weights)
+        return self.machine, model, weights, list(WORKLOADS).index(self.workload)
+
+    @property
+    def ratio(self) -> float:
+        return median(self.ours) / median(self.peer)
+
+    def share(self, rounds: list[float]) -> float:
+        return median(rounds) / self.limit
+
+
+def read(path: Path) -> list[Comparison]:
+    return [Comparison(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def merge(path: Path, new: Comparison) -> None:
+    """It replaces an earlier comparison of the same things. One machine's limits all follow from its highest rates."""
+    by_place = {comparison.place: comparison for comparison in [*read(path), new]}
+    alike = [row for row in by_place.values() if row.machine == new.machine]
+    rates = {name: max(row.rates[name] for row in alike) for name in new.rates}
+    for row in alike:
+        limit = physical.tokens_per_second(row.sizes, row.weights, WORKLOADS[row.workload], rates)
+        by_place[row.place] = replace(row, limit=round(limit, 2))
+    path.write_text("".join(json.dumps(asdict(by_place[place])) + "\n" for place in sorted(by_place)))
+
+
+def figure(value: float) -> str:
+    """With three digits."""
+    return f"{value:.{(value < 100) + (value < 10)}f}"
+
+
+def tables(comparisons: list[Comparison]) -> str:
+    """Markdown: a table for each machine and model."""
+
+    def speed(rounds: list[float]) -> str:
+        return figure(median(rounds)) + f" ({figure(min(rounds))} to {figure(max(rounds))})" * (len(rounds) > 1)
+
+    lines = []
+    for (machine, model), rows in groupby(comparisons, lambda row: (row.machine, row.model)):
+        lines += [f"\n{TITLES[model]} on {machine}:\n"]
+        lines += ["| Weights | Workload | Shardline | llama.cpp | Ratio | Limit | Shares of it |", "|---" * 7 + "|"]
+        lines += [
+            f"| {WEIGHTS[row.weights]}, {row.peer_format} | `{row.workload}` | {speed(row.ours)} | {speed(row.peer)} "
+            f"| **{row.ratio:.2f}x** | {figure(row.limit)} | {row.share(row.ours):.0%}, {row.share(row.peer):.0%} |"
+            for row in rows
+        ]
+    return "\n".join(lines)
