@@ -15,7 +15,7 @@ import torch
 import typer
 from tokenizers import Tokenizer
 
-import to_gguf
+from peer import Peer
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.device import DeviceOptions
 from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
@@ -52,11 +52,7 @@ def ours(text: str, quantize: str | None, threads: int) -> Result:
 
 
 def peer(folder: Path, text: Path, kind: str, threads: int) -> Result:
-    tools, original, weights = folder / "llama/bin", folder / "F16.gguf", folder / f"{kind}.gguf"
-    if not original.exists():
-        to_gguf.main(MODEL, str(original))
-    if not weights.exists():
-        subprocess.run([tools / "llama-quantize", original, weights, kind], check=True, capture_output=True)
+    tools, weights = folder / "llama/bin", Peer(folder, threads, force_avx2=False).gguf("small", kind)
     command = [tools / "llama-perplexity", "-m", weights, "-f", text, "--no-escape", "-c", CHUNK, "-t", threads]
     output = subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True, errors="replace")
     (perplexity,) = re.findall(r"Final estimate: PPL = ([\d.]+)", output)
