@@ -153,10 +153,7 @@ class Bench:
         with ExitStack() as stack:
             # Or later rounds would skip the prompt, which drafts do not speed up.
             ports = [stack.enter_context(self._server("--speculate", n, "--prefix-caching=false")) for n in (7, 0)]
-            return {
-                name: self._ratio(*(partial(work, port) for port in ports))
-                for name, work in works.items()
-            }
+            return {name: self._ratio(*(partial(work, port) for port in ports)) for name, work in works.items()}
 
     def scaling(self) -> Figures:
         """Milliseconds to take in a request of a usual size and of ten times that, and the router's peak MiB after."""

@@ -9,7 +9,7 @@ import pytest
 import tiny
 from harness import Server, last_line, wait_for
 
-LONG = {"prompt": tiny.text(40), "max_tokens": 1500, "ignore_eos": True, "seed": 1, "frequency_penalty": 0.1}
+LONG = {"prompt": tiny.text(40), "max_tokens": 3000, "ignore_eos": True, "seed": 1, "frequency_penalty": 0.1}
 DEADLY_SEED = 666
 # A bug in a kernel that only one request runs into.
 CRASH = f"""

@@ -65,7 +65,9 @@ def recall(place: Path) -> Outline | None:
     header, _, description = content.partition(b"\n")
     fields = json.loads(header)
     ropes = [_rope(*rope) for rope in fields.pop("ropes")]
-    spec: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.pop("spec").items()}
+    spec: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in fields.pop("spec").items()
+    }
     layers = (
         LayerSpec(**layer | {"rope": None if layer["rope"] is None else ropes[layer["rope"]]})
         for layer in spec["layers"]
