@@ -68,12 +68,12 @@ def recall(place: Path) -> Outline | None:
     spec: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in fields.pop("spec").items()
     }
-    layers = (
+    spec["layers"] = tuple(
         LayerSpec(**layer | {"rope": None if layer["rope"] is None else ropes[layer["rope"]]})
         for layer in spec["layers"]
     )
     names = Names(**fields.pop("names"))
-    return Outline(ModelSpec(**spec | {"layers": tuple(layers)}), names, description=description, **fields)
+    return Outline(ModelSpec(**spec), names, description=description, **fields)
 
 
 def keep(outline: Outline, place: Path) -> None:
