@@ -145,6 +145,15 @@ def test_required_calls_keep_to_their_own_schemas(server):
             jsonschema.validate(json.loads(function["arguments"]), schemas[function["name"]] or record())
 
 
+def test_a_required_call_that_is_cut_short_leaves_no_text(server):
+    (choice,) = chat(server, tools=[tool("a", PERSON)], tool_choice="required", max_tokens=6)["choices"]
+    assert (choice["message"]["content"], choice["message"]["tool_calls"], choice["finish_reason"]) == (
+        "",
+        None,
+        "length",
+    )
+
+
 def test_tools_that_cannot_be_called_are_refused(server):
     tools = [tool("a", PERSON)]
     for body in [{"tool_choice": "b"}, {"response_format": as_format(PERSON)}, {"tools": [{"function": {}}]}]:

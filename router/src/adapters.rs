@@ -11,7 +11,7 @@ use crate::proto::{AdapterInfo, AdapterSource, LoadAdapterRequest};
 use crate::request::Digest;
 use crate::residency::Residency;
 use crate::resident::{Content, Resident};
-use crate::shard::limited;
+use crate::shard::Client;
 
 /// An error names no more than this.
 const MOST_LISTED: usize = 50;
@@ -93,12 +93,8 @@ impl Adapters {
 
     /// Checks, registers and loads one. If any of that fails, nothing is left of it.
     pub async fn add(&self, name: &str, source: AdapterSource) -> Result<(), Error> {
-        let (link, request) = (self.residency.link.clone(), source.clone());
-        let check = async move {
-            let request = &request;
-            link.call(|ranks| async move { ranks.first().check_adapter(request.clone()).await }).await
-        };
-        let info = limited(&self.checks, check).await?.into_inner();
+        let check = |mut client: Client, source| async move { client.check_adapter(source).await };
+        let info = self.residency.link.ask(&self.checks, source.clone(), check).await?;
         Invalid::if_problem(info.problem.clone())?;
         self.register(name, source, info)?;
         let loaded = self.load(self.claim(name)?).await.map(drop);

@@ -13,7 +13,7 @@ use crate::proto::{self, FetchImageRequest, Span, Vision};
 use crate::request::{Digest, JobImage};
 use crate::residency::Residency;
 use crate::resident::{Content, Resident};
-use crate::shard::limited;
+use crate::shard::Client;
 
 /// Calls to the shard at once. A fetch mostly waits; a decoded photo takes hundreds of megabytes.
 const FETCHES: usize = 32;
@@ -75,12 +75,8 @@ impl Images {
             (Vec::new(), Some(url))
         } else {
             let request = FetchImageRequest { url, allow_private, max_bytes: max_bytes as u64 };
-            let link = self.residency.link.clone();
-            let fetch = async move {
-                let request = &request;
-                link.call(|ranks| async move { ranks.first().fetch_image(request.clone()).await }).await
-            };
-            let fetched = limited(&self.fetches, fetch).await?.into_inner();
+            let fetch = |mut client: Client, request| async move { client.fetch_image(request).await };
+            let fetched = self.residency.link.ask(&self.fetches, request, fetch).await?;
             Invalid::if_problem(fetched.problem)?;
             (fetched.data, None)
         };
@@ -94,13 +90,9 @@ impl Images {
             let rule = format!("at most {max_bytes} bytes (--max-image-bytes)");
             return Err(Invalid::parameter("image", rule, data.len()).into());
         }
-        let (source, link) = (proto::Image { data, digest: digest.into(), max_pixels }, self.residency.link.clone());
-        let inspect = async move {
-            let image = &source;
-            let info = link.call(|ranks| async move { ranks.first().inspect_image(image.clone()).await }).await?;
-            Ok((source, info.into_inner()))
-        };
-        let (source, mut info) = limited(&self.decodes, inspect).await?;
+        let source = proto::Image { data, digest: digest.into(), max_pixels };
+        let inspect = |mut client: Client, image| async move { client.inspect_image(image).await };
+        let mut info = self.residency.link.ask(&self.decodes, source.clone(), inspect).await?;
         Invalid::if_problem(info.problem.take())?;
         Ok(Image { source, digest, info })
     }

@@ -63,10 +63,6 @@ pub(crate) struct Ranks {
 }
 
 impl Ranks {
-    pub fn first(&self) -> Client {
-        self.clients[0].clone()
-    }
-
     pub async fn each<T, F>(&self, call: impl FnMut(Client) -> F) -> Result<Vec<T>, Status>
     where
         F: Future<Output = Result<Response<T>, Status>>,
@@ -169,6 +165,18 @@ impl Link {
             }
         }
         Err(Error::Generation(format!("the shard died {ATTEMPTS} times over this request's image or adapter")))
+    }
+
+    /// The same to the first rank alone, under one of `permits`.
+    pub async fn ask<R, T, F>(&self, permits: &Arc<Semaphore>, request: R, call: fn(Client, R) -> F) -> Result<T, Error>
+    where
+        R: Clone + Send + Sync + 'static,
+        T: Send + 'static,
+        F: Future<Output = Result<Response<T>, Status>> + Send + 'static,
+    {
+        let link = self.clone();
+        let answer = async move { link.call(|ranks| call(ranks.clients[0].clone(), request.clone())).await };
+        Ok(limited(permits, answer).await?.into_inner())
     }
 
     async fn wait<T>(&self, found: impl Fn(&State) -> Option<T>) -> T {

@@ -145,6 +145,9 @@ impl Chat {
         if let (Calling::Found { several, .. }, Some(finder)) = (&self.calling, &mut progress.finder) {
             let found;
             (content, found) = finder.push(&content, last);
+            if self.constrained {
+                content.clear(); // a forced call that its token limit cut short
+            }
             let wanted = found.into_iter().take(if *several { usize::MAX } else { 1 - progress.calls });
             functions.extend(wanted.map(|call| FunctionCall { name: Some(call.name), arguments: call.arguments }));
         } else if let (Calling::Named(name), false) = (&self.calling, content.is_empty()) {
