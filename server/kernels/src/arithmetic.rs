@@ -25,7 +25,12 @@ pub trait Stored: Copy + 'static {
     /// Saturates, and never gives NaN: stale values in the cache are multiplied by zero, which must give zero.
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
-    unsafe fn load<V: Vector>(from: *const Self) -> V;
+
+    #[inline(always)]
+    unsafe fn load<V: Vector>(from: *const Self) -> V {
+        let lanes: [f32; ALIGN] = std::array::from_fn(|lane| (*from.add(lane % V::LANES)).widen());
+        V::load(lanes.as_ptr())
+    }
 }
 
 macro_rules! stored {
@@ -51,6 +56,20 @@ stored!(f32, f32::from, load, false);
 stored!(f16, f16::from_f32, load_f16, false);
 stored!(bf16, bf16::from_f32, load_bf16, true);
 
+impl Stored for i16 {
+    const PAIRED: bool = false;
+
+    #[inline(always)]
+    fn narrow(value: f32) -> Self {
+        value.round_ties_even() as Self
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self.into()
+    }
+}
+
 pub trait Arithmetic: 'static {
     type Vector: Vector;
     type Stored: Stored;
@@ -61,6 +80,8 @@ pub trait Arithmetic: 'static {
     const WIDTH: usize = 2 * Self::Vector::LANES;
     /// Cells that hold `WIDTH` staged values.
     const LINE: usize = Self::WIDTH / Self::DEPTH;
+    /// Whether operands are rounded to `i16` and summed in `i32`. The caller then scales them, as `fixed` tells.
+    const FIXED: bool = false;
 
     /// As [`Vector::enter`].
     unsafe fn enter<T>(body: impl FnOnce() -> T) -> T;

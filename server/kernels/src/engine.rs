@@ -28,6 +28,10 @@ impl Engine {
         self.kernels.formats[code as usize]
     }
 
+    pub fn head_bytes(&self, head_size: usize) -> usize {
+        (self.kernels.head_bytes)(head_size)
+    }
+
     pub unsafe fn run(&mut self, ops: &[Op]) {
         (self.kernels.run)(&mut self.pool, ops);
     }
@@ -35,6 +39,7 @@ impl Engine {
 
 struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
+    head_bytes: fn(usize) -> usize,
     /// For each `Code`.
     formats: [Option<&'static dyn Format>; 6],
 }
@@ -48,14 +53,21 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         {
             use crate::format::integer::{Nibbles, Words};
-            use crate::vector::avx2::Avx2;
+            use crate::vector::avx2::{Avx2, WordDot};
             use crate::vector::avx512::{Avx512, PairDot, QuadDot};
             type Vnni = (QuadDot<Int4>, QuadDot<Int8>);
+            type Narrow = (Nibbles<Avx2>, Words<Avx2>);
             match (level, dtype) {
-                (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::squeezing::<PairDot, Vnni>(),
+                (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::new::<PairDot, Vnni>().squeezing::<PairDot>(),
                 (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::x86::<Avx512, Vnni>(dtype),
                 (Level::Avx512, _) => return Self::x86::<Avx512, (Nibbles<Avx512>, Words<Avx512>)>(dtype),
-                (Level::Avx2, _) => return Self::x86::<Avx2, (Nibbles<Avx2>, Words<Avx2>)>(dtype),
+                (Level::Avx2, Dtype::Float32) => return Self::new::<Widening<Avx2, f32>, Exact<Avx2>>(),
+                (Level::Avx2, Dtype::Float16) => {
+                    return Self::attending::<Widening<Avx2, f16>, WordDot, Narrow>();
+                }
+                (Level::Avx2, Dtype::Bfloat16) => {
+                    return Self::attending::<Widening<Avx2, bf16>, WordDot, Narrow>().squeezing::<Widening<Avx2, bf16>>();
+                }
                 (Level::Portable, _) => {}
             }
         }
@@ -65,15 +77,14 @@ impl Kernels {
 
     fn x86<V: Integers, I: IntegerDots>(dtype: Dtype) -> Self {
         match dtype {
-            Dtype::Bfloat16 => Self::squeezing::<Widening<V, bf16>, I>(),
+            Dtype::Bfloat16 => Self::new::<Widening<V, bf16>, I>().squeezing::<Widening<V, bf16>>(),
             _ => Self::widening::<V, I>(dtype),
         }
     }
 
-    fn squeezing<A: Arithmetic<Vector: Integers, Stored = bf16>, I: IntegerDots>() -> Self {
-        let mut kernels = Self::new::<A, I>();
-        kernels.formats[Code::Squeezed as usize] = Some(&Dense::<A, Squeezed<A::Vector>>(PhantomData));
-        kernels
+    fn squeezing<A: Arithmetic<Vector: Integers, Stored = bf16>>(mut self) -> Self {
+        self.formats[Code::Squeezed as usize] = Some(&Dense::<A, Squeezed<A::Vector>>(PhantomData));
+        self
     }
 
     /// Whoever asks for `f32` gets no rounded activations.
@@ -86,10 +97,15 @@ impl Kernels {
     }
 
     fn new<A: Arithmetic, I: IntegerDots>() -> Self {
+        Self::attending::<A, A, I>()
+    }
+
+    /// `A` is for the weights, and `C` for the cache.
+    fn attending<A: Arithmetic, C: Arithmetic, I: IntegerDots>() -> Self {
         let (nf4, fp8) = (grouped::<Floats<A::Vector, Nf4>>(), grouped::<Floats<A::Vector, Fp8>>());
         let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
         let formats = [Some(dense), None, grouped::<I::Four>(), grouped::<I::Eight>(), nf4, fp8];
-        Self { run: ops::run::<A>, formats }
+        Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }
 

@@ -15,6 +15,7 @@
 
 mod arithmetic;
 mod engine;
+mod fixed;
 mod format;
 mod ops;
 mod pool;
@@ -93,6 +94,12 @@ pub extern "C" fn shardline_lay_out(engine: &Engine, weight: &mut Weight) {
     if let Some(format) = engine.format(weight.code) {
         (weight.format, (weight.units, weight.unit_bytes)) = (Some(format), format.units(weight));
     }
+}
+
+/// What one page of the cache takes for one key-value head of one layer.
+#[unsafe(no_mangle)]
+pub extern "C" fn shardline_head_bytes(engine: &Engine, head_size: usize) -> usize {
+    engine.head_bytes(head_size)
 }
 
 /// Runs `count` operations, each after the one before it has finished.

@@ -52,11 +52,12 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         tile
     }
 
+    /// Replaces each vector of sums by `function(row, column, sums)`.
     #[inline(always)]
-    pub unsafe fn scale(&mut self, factors: &[f32; ROWS]) {
-        for (sums, &factor) in self.0.iter_mut().zip(factors) {
-            for sum in sums.as_flattened_mut() {
-                *sum = sum.mul(A::Vector::splat(factor));
+    pub unsafe fn map(&mut self, function: impl Fn(usize, usize, A::Vector) -> A::Vector) {
+        for (row, sums) in self.0.iter_mut().enumerate() {
+            for (index, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
+                *sum = function(row, index * A::Vector::LANES, *sum);
             }
         }
     }

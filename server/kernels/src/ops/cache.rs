@@ -2,13 +2,21 @@
 //!
 //! For each head a page holds keys, then values, in *slabs* of `WIDTH` tokens. A slab of keys is one panel
 //! whose depth is the head's size. A slab of values is a panel, `WIDTH` tokens deep, for every `WIDTH` of the
-//! head's size. So both products of attention are the micro-kernel of `Linear`.
+//! head's size. So both products of attention are the micro-kernel of `Linear`. If the arithmetic is
+//! `FIXED`, the keys' units and the values' follow.
+
+use std::slice;
 
 use super::{Kernel, Matrix, norm::NormWeights, rope::prepare_head};
 use crate::arithmetic::{Arithmetic, Stored, padded};
+use crate::fixed;
 use crate::pool::Worker;
 
 pub const PAGE_TOKENS: usize = 32;
+
+pub fn head_bytes<A: Arithmetic>(head_size: usize) -> usize {
+    2 * PAGE_TOKENS * (padded(head_size) * size_of::<A::Stored>() + usize::from(A::FIXED) * size_of::<f32>())
+}
 
 /// Consecutive tokens of one sequence.
 #[repr(C)]
@@ -23,7 +31,7 @@ pub struct Span {
     pub end: u32,
 }
 
-/// A task is one key-value head of one span.
+/// A task is one key-value head of a *team*: one span, or several whose sequences may start with the same pages.
 #[repr(C)]
 pub struct Paged {
     /// `[tokens, (heads + 2 * kv_heads) * head_size]`
@@ -31,9 +39,11 @@ pub struct Paged {
     /// From `Turns`; zero wide without rope.
     pub turns: Matrix,
     spans: *const Span,
-    span_count: *const usize,
+    /// `[team_count + 1]`: where each starts in `spans`.
+    teams: *const u32,
+    team_count: *const usize,
     tables: *const u32,
-    /// This layer's `[kv_heads, 2, PAGE_TOKENS * padded(head_size)]` in page 0.
+    /// This layer's `[kv_heads, head_bytes]` in page 0.
     cache: *mut u8,
     page_bytes: usize,
     pub heads: usize,
@@ -43,12 +53,19 @@ pub struct Paged {
 
 impl Paged {
     pub unsafe fn tasks(&self) -> usize {
-        *self.span_count * self.kv_heads
+        *self.team_count * self.kv_heads
     }
 
     /// Head by head, so that a worker's consecutive tasks read the same keys.
-    pub unsafe fn task(&self, task: usize) -> (&Span, usize) {
-        (&*self.spans.add(task % *self.span_count), task / *self.span_count)
+    pub unsafe fn task(&self, task: usize) -> (&[Span], usize) {
+        let [start, end] = self.teams.add(task % *self.team_count).cast::<[u32; 2]>().read();
+        (slice::from_raw_parts(self.spans.add(start as usize), (end - start) as usize), task / *self.team_count)
+    }
+
+    /// The pages that lie wholly before `span`.
+    #[inline(always)]
+    pub unsafe fn pages_before(&self, span: &Span) -> &[u32] {
+        slice::from_raw_parts(self.tables.add(span.table as usize), span.position as usize / PAGE_TOKENS)
     }
 
     /// Head number `head` of the queries, keys and values taken together.
@@ -89,13 +106,25 @@ pub struct HeadPages {
 }
 
 impl HeadPages {
+    /// This head's part of the page that holds `position`.
+    #[inline(always)]
+    unsafe fn page<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
+        let index = position / PAGE_TOKENS;
+        let page = if self.table.is_null() { index } else { *self.table.add(index) as usize };
+        self.start.add(page * self.page_bytes + self.kv_head * head_bytes::<A>(self.depth)).cast()
+    }
+
     /// The slab of keys that holds `position`.
     #[inline(always)]
     pub unsafe fn keys<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
-        let index = position / PAGE_TOKENS;
-        let page = if self.table.is_null() { index } else { *self.table.add(index) as usize };
-        let token = 2 * self.kv_head * PAGE_TOKENS + position % PAGE_TOKENS / A::WIDTH * A::WIDTH;
-        self.start.add(page * self.page_bytes).cast::<A::Stored>().add(token * self.depth)
+        self.page::<A>(position).add(position % PAGE_TOKENS / A::WIDTH * A::WIDTH * self.depth)
+    }
+
+    /// The units of the keys from `position` to the end of its page, and those of the values.
+    #[inline(always)]
+    pub unsafe fn units<A: Arithmetic>(&self, position: usize) -> [*mut f32; 2] {
+        let keys = self.page::<A>(position).add(2 * PAGE_TOKENS * self.depth).cast::<f32>().add(position % PAGE_TOKENS);
+        [keys, keys.add(PAGE_TOKENS)]
     }
 
     #[inline(always)]
@@ -120,17 +149,23 @@ impl Kernel for CacheWrite {
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let paged = &self.paged;
-        let (span, kv_head) = paged.task(task);
-        let pages = paged.pages_of(span, kv_head);
-        let [key] = worker.scratch([paged.head_size]);
-        for token in 0..span.tokens as usize {
-            let (row, position) = (span.row as usize + token, span.position as usize + token);
-            paged.prepare::<A>(row, paged.heads + kv_head, self.key_norm, key);
-            let value = paged.head(row, paged.heads + paged.kv_heads + kv_head);
-            let (keys, values, slot) = (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);
-            for (at, (&key, &value)) in key.iter().zip(value).enumerate() {
-                *keys.add(A::panel_index(0, slot, at)) = Stored::narrow(key);
-                *values.add(A::panel_index(A::WIDTH, at, slot)) = Stored::narrow(value);
+        let (team, kv_head) = paged.task(task);
+        let [key, value] = worker.scratch([paged.head_size; 2]);
+        for span in team {
+            let pages = paged.pages_of(span, kv_head);
+            for token in 0..span.tokens as usize {
+                let (row, position) = (span.row as usize + token, span.position as usize + token);
+                paged.prepare::<A>(row, paged.heads + kv_head, self.key_norm, key);
+                value.copy_from_slice(paged.head(row, paged.heads + paged.kv_heads + kv_head));
+                if A::FIXED {
+                    let [key_unit, value_unit] = pages.units::<A>(position);
+                    (*key_unit, *value_unit) = (fixed::fit_length::<A::Vector>(key), fixed::fit_value(value));
+                }
+                let (keys, values, slot) = (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);
+                for (at, (&key, &value)) in key.iter().zip(&*value).enumerate() {
+                    *keys.add(A::panel_index(0, slot, at)) = Stored::narrow(key);
+                    *values.add(A::panel_index(A::WIDTH, at, slot)) = Stored::narrow(value);
+                }
             }
         }
     }

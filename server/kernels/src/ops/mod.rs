@@ -6,6 +6,7 @@ mod attention;
 mod cache;
 mod linear;
 mod norm;
+mod queries;
 mod rope;
 mod rows;
 mod sample;
@@ -14,6 +15,8 @@ use std::slice;
 
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::{Pool, Worker};
+
+pub use cache::head_bytes;
 
 trait Kernel {
     unsafe fn tasks(&self) -> usize;
@@ -28,7 +31,7 @@ trait RowKernel {
 }
 
 macro_rules! operations {
-    ([$($name:ident: $type:ty),*], [$($row_name:ident: $row_type:ty),*]) => {
+    ([$($name:ident: $type:ty => $arithmetic:ident),*], [$($row_name:ident: $row_type:ty),*]) => {
         /// In the order of `abi.OPERATIONS`.
         #[repr(C, usize)]
         pub enum Op<'a> {
@@ -49,10 +52,11 @@ macro_rules! operations {
             }
         }
 
-        pub unsafe fn run<A: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
+        /// `A` is for the weights, and `C` for the cache.
+        pub unsafe fn run<A: Arithmetic, C: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
             let tasks = ops.iter().map(|op| match op { $(Op::$name(op) => op.tasks()),* }).collect();
             pool.run(tasks, &|stage, task, worker| match ops[stage] {
-                $(Op::$name(op) => A::enter(#[inline(always)] || op.run::<A>(task, worker))),*
+                $(Op::$name(op) => $arithmetic::enter(#[inline(always)] || op.run::<$arithmetic>(task, worker))),*
             });
         }
     };
@@ -60,15 +64,15 @@ macro_rules! operations {
 
 operations!(
     [
-        Chain: Chain<'a>,
-        Survey: linear::Survey,
-        Pack: linear::Pack,
-        Linear: linear::Linear,
-        Adapt: adapter::Adapt,
-        CacheWrite: cache::CacheWrite,
-        Attend: attention::Attend,
-        CrossAttend: attention::CrossAttend,
-        Sample: sample::Sample
+        Chain: Chain<'a> => A,
+        Survey: linear::Survey => A,
+        Pack: linear::Pack => A,
+        Linear: linear::Linear => A,
+        Adapt: adapter::Adapt => A,
+        CacheWrite: cache::CacheWrite => C,
+        Attend: attention::Attend => C,
+        CrossAttend: attention::CrossAttend => C,
+        Sample: sample::Sample => A
     ],
     [
         Embed: linear::Embed,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from shardline.ops.interface import CacheShape
 from shardline.problem import Problem
 
 LEVELS = ("portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16")
@@ -17,6 +18,7 @@ FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "soft_cap")
 ALIGN = 32
 STREAMS = 4
 RANK_BLOCK = 4
+BLOCK_KEYS = 256
 
 
 def padded(width: int) -> int:
@@ -90,7 +92,8 @@ class Paged(Structure):
         ("qkv", Matrix),
         ("turns", Matrix),
         ("spans", c_void_p),
-        ("span_count", c_void_p),
+        ("teams", c_void_p),
+        ("team_count", c_void_p),
         ("tables", c_void_p),
         ("cache", c_void_p),
         ("page_bytes", c_size_t),
@@ -232,6 +235,8 @@ def _library() -> ctypes.CDLL:
     library.shardline_engine_new.restype = c_void_p
     library.shardline_engine_free.argtypes = (c_void_p,)
     library.shardline_lay_out.argtypes = (c_void_p, c_void_p)
+    library.shardline_head_bytes.argtypes = (c_void_p, c_size_t)
+    library.shardline_head_bytes.restype = c_size_t
     library.shardline_run.argtypes = (c_void_p, c_void_p, c_size_t)
     return library
 
@@ -246,6 +251,7 @@ class Engine:
     def __init__(self, level: str, dtype: torch.dtype, threads: int) -> None:
         if level not in (levels := available_levels()):
             raise Problem(f"This CPU lacks the vector level {level}", f"Set --cpu-level to one of {', '.join(levels)}")
+        self.threads = threads
         self._library = _library()
         self._handle = self._library.shardline_engine_new(LEVELS.index(level), DTYPES.index(dtype), threads)
         if self._handle is None:
@@ -256,6 +262,10 @@ class Engine:
         """Whether this engine has a format for it."""
         self._library.shardline_lay_out(self._handle, ctypes.addressof(weight))
         return bool(weight.units)
+
+    def slot_bytes(self, cache: CacheShape) -> int:
+        """What one layer takes of a page."""
+        return cache.kv_heads * int(self._library.shardline_head_bytes(self._handle, cache.head_size))
 
     def run(self, program: Program) -> None:
         self._library.shardline_run(self._handle, program.words, len(program.operations))

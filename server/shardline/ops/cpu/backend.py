@@ -10,10 +10,11 @@ from torch.nn import functional
 from shardline.ops.batch import PAGE_TOKENS, Batch, Limits
 from shardline.ops.cpu import abi
 from shardline.ops.cpu.adapter import PackedAdapter, Sites
-from shardline.ops.cpu.inputs import Inputs, Spans
+from shardline.ops.cpu.inputs import Inputs
 from shardline.ops.cpu.packing import Packed, Packer
-from shardline.ops.cpu.recorder import Buffer, Recorder, paged, slot_bytes
+from shardline.ops.cpu.recorder import Buffer, Recorder, paged
 from shardline.ops.cpu.sampler import Sampler
+from shardline.ops.cpu.spans import Span, Spans
 from shardline.ops.interface import Adaptation, CacheShape, Draw, Forward, Ops
 from shardline.quantized import Quantized
 
@@ -37,13 +38,13 @@ class CpuBackend:
         return self._packer.pack(parts, shape, bias)
 
     def page_bytes(self, cache: CacheShape) -> int:
-        return cache.slots * slot_bytes(cache, self.dtype)
+        return cache.slots * self._engine.slot_bytes(cache)
 
     def compile(
         self, forward: Callable[[Ops[Buffer, Packed]], Buffer], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        inputs = Inputs(limits)
-        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._sites, cache, pages, self.dtype))
+        inputs = Inputs(limits, Spans.teams_for(self._engine.threads, cache.kv_heads))
+        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._sites, cache, pages, self._engine))
 
     def adapter(self, adaptation: Adaptation[Packed]) -> PackedAdapter:
         return PackedAdapter(adaptation, self._sites)
@@ -55,11 +56,11 @@ class CpuBackend:
         table = torch.arange(-(-tokens // PAGE_TOKENS), dtype=torch.int32)
         state = torch.zeros(len(table) * self.page_bytes(shape), dtype=torch.uint8)
         engine, rows, spans = abi.Engine(self._level, self.dtype, 1), abi.Rows(tokens), Spans(tokens)
-        spans.fill([(0, tokens, 0, 0, 0)])
+        spans.fill([[Span(0, tokens, 0, 0, 0)]])
         for slot in range(slots):
             both = functional.pad(torch.cat([keys[slot], values[slot]], 1).flatten(1).float(), (0, -width % abi.ALIGN))
-            target = paged(abi.Matrix(both.data_ptr(), addressof(rows), width), spans, shape, 0, self.dtype)
-            target.tables, target.cache = table.data_ptr(), state.data_ptr() + slot * slot_bytes(shape, self.dtype)
+            target = paged(abi.Matrix(both.data_ptr(), addressof(rows), width), spans, shape, 0, engine)
+            target.tables, target.cache = table.data_ptr(), state.data_ptr() + slot * engine.slot_bytes(shape)
             engine.run(abi.Program([abi.CacheWrite(target, None)]))
         return state
 

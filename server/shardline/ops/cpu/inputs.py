@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Iterable
-from ctypes import c_size_t
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,10 @@ from numpy.typing import NDArray
 
 from shardline.ops.batch import PAGE_TOKENS, Batch, Frequencies, Limits, Row
 from shardline.ops.cpu import abi
+from shardline.ops.cpu.spans import Span, Spans, teams
 
-# Queries that one attention task holds: enough to reuse a block of keys, few enough to stay in the L1 cache.
-_QUERIES_PER_TASK = 96
 # Rows that one adapter task holds.
 _RUN_ROWS = 32
-_SPAN_WORDS = 5
 _MAX_IMAGES = 256  # the most that --max-images allows
 
 # A token's flags.
@@ -43,25 +40,10 @@ class Rows:
         self.abi.count, self.abi.run_count = count, len(runs) // 2
 
 
-class Spans:
-    def __init__(self, most: int) -> None:
-        self.words, self.count = np.zeros(_SPAN_WORDS * most, np.uint32), c_size_t()
-        self.queries_per_token = 1
-
-    def fill(self, stretches: Iterable[tuple[int, int, int, int, int]]) -> None:
-        """Each is as a span of the kernels, but of any length."""
-        words: list[int] = []
-        most = max(1, _QUERIES_PER_TASK // self.queries_per_token)
-        for first, size, position, table, end in stretches:
-            for skip in range(0, size, most):
-                words += (first + skip, min(most, size - skip), position + skip, table, end)
-        self.words[: len(words)] = words
-        self.count.value = len(words) // _SPAN_WORDS
-
-
 class Inputs:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, wanted_teams: int) -> None:
         self.limits = limits
+        self._wanted_teams = wanted_teams
         self.token_rows, self.logit_rows = Rows(limits.tokens), Rows(limits.rows)
         self.tokens = np.zeros(limits.tokens, np.uint32)
         self.positions = np.zeros(limits.tokens, np.uint32)
@@ -95,16 +77,12 @@ class Inputs:
         for frequencies, angles in self._angles:
             angles[:count] = batch.angles(frequencies)
 
-        stretches, table = [], 0
-        for row in batch.rows:
-            stretches += _stretches(row, table)
-            table += len(row.tables[0])
-        self.spans.fill(stretches)
+        self.spans.fill(teams(batch.rows, self._wanted_teams))
         for group, buffer in self._tables.items():
             joined = array("I")
             for row in batch.rows:
                 joined += row.tables[group]
-            buffer[:table] = joined
+            buffer[: len(joined)] = joined
         seeing = [row for row in batch.rows if row.sight]
         if seeing or self._had_images:
             self._fill_images(seeing)
@@ -112,7 +90,7 @@ class Inputs:
 
     def _fill_images(self, rows: list[Row]) -> None:
         self.flags[:] = 0
-        stretches = []
+        spans = []
         views: list[int] = []
         for row in rows:
             for token, values in row.sight.embeddings if row.sight else ():
@@ -121,18 +99,7 @@ class Inputs:
             for tokens, gaze in row.gazes():
                 first_view = len(views) // 2
                 views += (word for view in gaze.views for word in (view.state.data_ptr(), view.keys))
-                stretches.append((tokens.start, tokens.stop - tokens.start, 0, first_view, len(views) // 2))
+                spans.append([Span(tokens.start, tokens.stop - tokens.start, 0, first_view, len(views) // 2)])
                 self.flags[tokens] = GAZING | SETTLED * gaze.settled
         self.views[: len(views)] = views
-        self.cross_spans.fill(stretches)
-
-
-def _stretches(row: Row, table: int) -> list[tuple[int, int, int, int, int]]:
-    """A row, cut where its tokens begin or cease to see each other both ways."""
-    stretches, position = [], row.position
-    offset = row.first - row.position
-    for span in row.sight.both_ways if row.sight else ():
-        stretches.append((offset + position, span.start - position, position, table, 0))
-        stretches.append((offset + span.start, len(span), span.start, table, span.stop))
-        position = span.stop
-    return [*stretches, (offset + position, row.position + row.size - position, position, table, 0)]
+        self.cross_spans.fill(spans)

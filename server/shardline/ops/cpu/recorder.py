@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardline.ops.batch import PAGE_TOKENS, Frequencies
+from shardline.ops.batch import Frequencies
 from shardline.ops.cpu import abi
 from shardline.ops.cpu.adapter import Sites, norm_weights
 from shardline.ops.cpu.arena import Arena
-from shardline.ops.cpu.inputs import EMBEDDED, GAZING, SETTLED, Inputs, Rows, Spans
+from shardline.ops.cpu.inputs import EMBEDDED, GAZING, SETTLED, Inputs, Rows
 from shardline.ops.cpu.packing import Packed
+from shardline.ops.cpu.spans import Spans
 from shardline.ops.interface import Activation, AttentionSettings, CacheShape, Norm
 
 _NO_WINDOW = 2**32
@@ -35,18 +36,15 @@ class Buffer:
         return abi.Matrix(self.memory.data_ptr(), addressof(self.rows.abi), self.width)
 
 
-def slot_bytes(cache: CacheShape, dtype: torch.dtype) -> int:
-    return cache.kv_heads * 2 * PAGE_TOKENS * abi.padded(cache.head_size) * dtype.itemsize
-
-
-def paged(qkv: abi.Matrix, spans: Spans, cache: CacheShape, heads: int, dtype: torch.dtype) -> abi.Paged:
+def paged(qkv: abi.Matrix, spans: Spans, cache: CacheShape, heads: int, engine: abi.Engine) -> abi.Paged:
     """Without rope, page tables or a cache as yet."""
     return abi.Paged(
         qkv=qkv,
         turns=abi.Matrix(qkv.data, qkv.rows, 0),
         spans=spans.words.ctypes.data,
-        span_count=addressof(spans.count),
-        page_bytes=cache.slots * slot_bytes(cache, dtype),
+        teams=spans.teams.ctypes.data,
+        team_count=addressof(spans.team_count),
+        page_bytes=cache.slots * engine.slot_bytes(cache),
         heads=heads,
         kv_heads=cache.kv_heads,
         head_size=cache.head_size,
@@ -56,20 +54,20 @@ def paged(qkv: abi.Matrix, spans: Spans, cache: CacheShape, heads: int, dtype: t
 class Recorder:
     """Owns all that its operations point to, except the packed weights."""
 
-    def __init__(self, inputs: Inputs, sites: Sites, cache: CacheShape, pages: int, dtype: torch.dtype) -> None:
+    def __init__(self, inputs: Inputs, sites: Sites, cache: CacheShape, pages: int, engine: abi.Engine) -> None:
         self._segments: list[abi.Program | Callable[[], None]] = []
         self._operations: list[Structure] = []  # since the last segment
         self._chain: list[tuple[Structure, Rows, int]] = []  # row operations after those, with their widths
         self._inputs = inputs
         self._sites = sites
-        self._dtype = dtype
+        self._engine = engine
         self._arena = Arena()
         self._kept: list[object] = []
         self._unused: defaultdict[tuple[Rows, int], list[Tensor]] = defaultdict(list)
         self._staging: dict[tuple[Rows, int], Tensor] = {}
         self._last_linear: abi.Linear | None = None
         self._shape = cache
-        self._slot_bytes = slot_bytes(cache, dtype)
+        self._slot_bytes = engine.slot_bytes(cache)
         self._cache = self._arena.take(pages * cache.slots * self._slot_bytes, torch.uint8)
 
     def segments(self) -> list[abi.Program | Callable[[], None]]:
@@ -133,7 +131,7 @@ class Recorder:
 
     def cross_attention(self, queries: Buffer, cache: CacheShape, settings: AttentionSettings) -> Buffer:
         out, attend = self._attend(queries, self._inputs.cross_spans, cache, settings)
-        offset = settings.slot * slot_bytes(cache, self._dtype)
+        offset = settings.slot * self._engine.slot_bytes(cache)
         return self._record(out, abi.CrossAttend(attend, self._inputs.views.ctypes.data, offset))
 
     def add_where_gazing(self, x: Buffer, y: Buffer, scale: float, settled: bool) -> Buffer:
@@ -167,7 +165,7 @@ class Recorder:
         spans.queries_per_token = settings.heads // cache.kv_heads
         out = self._buffer(x.rows, settings.heads * cache.head_size)
         return out, abi.Attend(
-            paged=paged(x.matrix, spans, cache, settings.heads, self._dtype),
+            paged=paged(x.matrix, spans, cache, settings.heads, self._engine),
             query_norm=self._norm_weights(settings.query_norm),
             window=settings.window or _NO_WINDOW,
             scale=settings.scale,
