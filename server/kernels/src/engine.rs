@@ -52,21 +52,22 @@ impl Kernels {
     fn of(level: Level, dtype: Dtype) -> Self {
         #[cfg(target_arch = "x86_64")]
         {
-            use crate::format::integer::{Nibbles, Words};
+            use crate::format::integer::{Bytes, Nibbles};
             use crate::vector::avx2::{Avx2, WordDot};
             use crate::vector::avx512::{Avx512, PairDot, QuadDot};
             type Vnni = (QuadDot<Int4>, QuadDot<Int8>);
-            type Narrow = (Nibbles<Avx2>, Words<Avx2>);
+            type Narrow = (Nibbles<Avx2>, Bytes<Avx2>);
             match (level, dtype) {
                 (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::new::<PairDot, Vnni>().squeezing::<PairDot>(),
                 (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::x86::<Avx512, Vnni>(dtype),
-                (Level::Avx512, _) => return Self::x86::<Avx512, (Nibbles<Avx512>, Words<Avx512>)>(dtype),
+                (Level::Avx512, _) => return Self::x86::<Avx512, (Nibbles<Avx512>, Bytes<Avx512>)>(dtype),
                 (Level::Avx2, Dtype::Float32) => return Self::new::<Widening<Avx2, f32>, Exact<Avx2>>(),
                 (Level::Avx2, Dtype::Float16) => {
                     return Self::attending::<Widening<Avx2, f16>, WordDot, Narrow>();
                 }
                 (Level::Avx2, Dtype::Bfloat16) => {
-                    return Self::attending::<Widening<Avx2, bf16>, WordDot, Narrow>().squeezing::<Widening<Avx2, bf16>>();
+                    return Self::attending::<Widening<Avx2, bf16>, WordDot, Narrow>()
+                        .squeezing::<Widening<Avx2, bf16>>();
                 }
                 (Level::Portable, _) => {}
             }

@@ -3,7 +3,7 @@
 //! Each query, key and value has its own *unit*, which is what a 1 stands for, and so have one query's weights for one
 //! block of keys. That keeps more of a key or a value than the eight bits of a `bf16`.
 
-use crate::vector::Vector;
+use crate::vector::{Vector, magnitude};
 
 const WORD: f32 = i16::MAX as f32;
 /// The largest of a value's numbers. The rest of the 31 bits is for the sum of the weights.
@@ -23,8 +23,7 @@ pub unsafe fn fit_length<V: Vector>(values: &mut [f32]) -> f32 {
 /// Brings a value within `VALUE`, and returns its unit. That is finite, since a stale one is multiplied by zero.
 #[inline(always)]
 pub fn fit_value(values: &mut [f32]) -> f32 {
-    let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
-    divide(values, largest.min(f32::MAX) / VALUE as f32)
+    divide(values, magnitude(values).min(f32::MAX) / VALUE as f32)
 }
 
 /// The unit for up to `count` weights. Rounding adds less than `count` to their sum.

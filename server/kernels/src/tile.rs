@@ -110,6 +110,10 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
                     for (row, sums) in self.0.iter_mut().enumerate() {
                         let (x, sums) = (A::broadcast(staged.add(row * A::LINE + cell)), &mut sums[panel]);
                         *sums = [A::multiply_add(sums[0], x, low), A::multiply_add(sums[1], x, high)];
+                        if ROWS > FEW_ROWS {
+                            // The compiler would take the rows backwards every other time, and wait at each turn.
+                            *sums = [sums[0].pinned(), sums[1].pinned()];
+                        }
                     }
                 }
             }

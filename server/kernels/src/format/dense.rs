@@ -9,7 +9,7 @@ use crate::tile::{FEW_ROWS, Tile, pairs, with_height};
 use crate::vector::Vector;
 
 /// Several tiles take a strip in stretches of at most so many bytes, which stay in the cache for all of them.
-pub const STRETCH_BYTES: usize = 48 << 10;
+pub const STRETCH_BYTES: usize = 24 << 10;
 
 /// How a strip's units are kept. A value reads them, in order.
 pub trait Codec<A: Arithmetic>: Copy + 'static {
@@ -116,7 +116,7 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
         );
     }
 
-    unsafe fn stage(&self, values: &[f32], tile: *mut f32, height: usize, row: usize) {
+    unsafe fn stage(&self, _: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
         A::enter(
             #[inline(always)]
             || A::stage_row(tile.add(row * A::LINE), height * A::LINE, values),

@@ -2,18 +2,25 @@
 
 use std::marker::PhantomData;
 
-use crate::vector::{Vector, methods};
+use crate::arithmetic::ALIGN;
+use crate::vector::{Vector, magnitude, methods};
 
 /// A *step* is the codes of `DEPTH` columns for a panel's two vectors of outputs: `[2 * LANES][DEPTH]` bytes, or
 /// `[LANES][DEPTH]` with the second vector in the high nibbles. A four-byte cell holds `DEPTH` activations.
 pub trait Dot: 'static {
     type Vector: Vector;
     type Codes: Codes;
-    /// 1 keeps activations as they are. 2 and 4 round each block of them to integers of 16 and 8 bits.
+    /// 1 keeps activations as they are. 4 rounds each block of them to bytes.
     const DEPTH: usize;
     const TILE_ROWS: usize = Self::Vector::TILE_ROWS;
-    /// Subtracted from each code when it is packed.
-    const OFFSET: u8 = 0;
+    /// Whether a sum is an `i32`, which may start from any value.
+    const WIDE_SUMS: bool = false;
+
+    /// What is rounded to 127 in a block of activations.
+    #[inline(always)]
+    fn reach(block: &[f32; ALIGN]) -> f32 {
+        magnitude(block)
+    }
 
     /// As [`Vector::enter`].
     #[inline(always)]
@@ -21,7 +28,7 @@ pub trait Dot: 'static {
         Self::Vector::enter(body)
     }
     unsafe fn load(step: *const u8) -> [Self::Vector; 2];
-    /// A sum starts with no bits set, and takes one block.
+    /// A sum takes one block, and starts with no bits set unless it is wide.
     unsafe fn multiply_add(sum: Self::Vector, cell: Self::Vector, codes: Self::Vector) -> Self::Vector;
     unsafe fn total(sum: Self::Vector) -> Self::Vector;
 }

@@ -2,7 +2,8 @@
 //!
 //! A *block* is `ALIGN` columns. It is summed by itself, in integers where the [`Dot`] has them, and then scaled and
 //! added to the blocks before it. Activations are rounded block by block, so no row depends on another.
-//! They are staged as `[blocks][rows]` of the block's cells, its scale, and its cells' sum.
+//! They are staged as `[blocks][rows]` of the block's cells, its scale, and minus the sum of its activations, by
+//! which the zeros are taken off.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -13,7 +14,8 @@ use super::dot::{Codes, Dot};
 use super::{Ahead, Format, Product, Source, Weight};
 use crate::Dtype;
 use crate::arithmetic::ALIGN;
-use crate::tile::with_height;
+use crate::fixed::inverse;
+use crate::tile::{Prefetch, with_height};
 use crate::vector::Vector;
 
 pub struct Grouped<D>(pub PhantomData<fn() -> D>);
@@ -69,37 +71,52 @@ impl<D: Dot> Grouped<D> {
         }
     }
 
+    /// Whether the one zero of all groups is taken off in advance, as the value from which a block's sums start.
     #[inline(always)]
-    unsafe fn stage_block(values: &[f32; ALIGN], to: *mut f32) {
-        let (mut scale, mut sum) = (1.0, D::Vector::splat(0.0));
+    fn starts_shifted(weight: &Weight) -> bool {
+        D::WIDE_SUMS && weight.zero >= 0
+    }
+
+    #[inline(always)]
+    unsafe fn stage_block(weight: &Weight, values: &[f32; ALIGN], to: *mut f32) {
+        let (mut scale, mut sums) = (1.0, D::Vector::splat(0.0));
         let mut values = *values;
         if D::DEPTH > 1 {
-            // Compared as bits, so that a NaN ends up in the scale.
-            let largest = f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
-            scale = largest / if D::DEPTH == 2 { f32::from(i16::MAX) } else { f32::from(i8::MAX) };
-            let inverse = if scale >= f32::MIN_POSITIVE { scale.recip() } else { 0.0 };
+            scale = D::reach(&values) / f32::from(i8::MAX);
+            let inverse = inverse(scale);
             for (column, value) in values.iter_mut().enumerate() {
                 // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
                 let shifted = *value * inverse + 12_582_912.0;
                 *value = shifted - 12_582_912.0;
-                match D::DEPTH {
-                    2 => *to.cast::<u16>().add(column) = shifted.to_bits() as u16,
-                    _ => *to.cast::<u8>().add(column) = shifted.to_bits() as u8,
-                }
+                *to.cast::<u8>().add(column) = shifted.to_bits() as u8;
             }
         } else {
             *to.cast() = values;
         }
         for lanes in values.chunks_exact(Self::LANES) {
-            sum = sum.add(D::Vector::load(lanes.as_ptr()));
+            sums = sums.add(D::Vector::load(lanes.as_ptr()));
         }
-        *to.add(Self::STEPS).cast() = [scale, sum.lane_sum()];
+        let shift = -sums.lane_sum();
+        let shift =
+            if Self::starts_shifted(weight) { f32::from_bits((weight.zero * shift as i32) as u32) } else { shift };
+        *to.add(Self::STEPS).cast() = [scale, shift];
     }
 
     #[inline(always)]
-    unsafe fn sum_block<const ROWS: usize>(codes: *const u8, staged: *const f32) -> [[D::Vector; 2]; ROWS] {
+    unsafe fn sum_block<const ROWS: usize, const SHIFTED: bool>(
+        codes: *const u8,
+        staged: *const f32,
+        ahead: &mut Prefetch,
+    ) -> [[D::Vector; 2]; ROWS] {
         let mut sums = [[D::Vector::splat(0.0); 2]; ROWS];
+        for (row, sums) in sums.iter_mut().enumerate().filter(|_| SHIFTED) {
+            *sums = [D::Vector::splat(*staged.add(row * Self::BLOCK_CELLS + Self::STEPS + 1)); 2];
+        }
+        ahead.fetch();
         for step in 0..Self::STEPS {
+            for _ in step * Self::STEP_BYTES / 64..(step + 1) * Self::STEP_BYTES / 64 {
+                ahead.fetch();
+            }
             let [low, high] = D::load(codes.add(step * Self::STEP_BYTES));
             for (row, sums) in sums.iter_mut().enumerate() {
                 let cell = D::Vector::splat(*staged.add(row * Self::BLOCK_CELLS + step));
@@ -109,7 +126,7 @@ impl<D: Dot> Grouped<D> {
         sums
     }
 
-    /// `SHIFTED` unless all zeros are the `OFFSET` that the codes were packed with.
+    /// `SHIFTED` is [`Self::starts_shifted`].
     #[inline(always)]
     unsafe fn tile<const ROWS: usize, const SHIFTED: bool>(product: &Product, panel: usize, row: usize, ahead: Ahead) {
         let weight = product.weight;
@@ -120,27 +137,23 @@ impl<D: Dot> Grouped<D> {
 
         let bias = product.bias.add(panel * Self::WIDTH);
         let mut totals = [[D::Vector::load(bias), D::Vector::load(bias.add(Self::LANES))]; ROWS];
-        let offset = D::Vector::splat(D::OFFSET.into());
-        let mut shifts = [offset.sub(D::Vector::splat(weight.zero as f32)); 2];
+        let mut zeros = [D::Vector::splat(weight.zero as f32); 2];
         let mut left = blocks;
         while left > 0 {
             let (unit, count) = (units.take(), group_blocks.min(left));
             let (scales, mut ahead) = (Self::scales(dtype, unit), ahead.during(unit));
-            if SHIFTED && own_zeros {
-                let [low, high] = Self::scales(Dtype::Bfloat16, unit.add(Self::WIDTH * dtype.bytes()));
-                shifts = [offset.sub(low), offset.sub(high)];
+            if !SHIFTED && own_zeros {
+                zeros = Self::scales(Dtype::Bfloat16, unit.add(Self::WIDTH * dtype.bytes()));
             }
             for block in 0..count {
-                for _ in 0..Self::FETCHES {
-                    ahead.fetch();
-                }
                 let codes = unit.add(header + block * Self::BLOCK_BYTES);
-                for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS>(codes, staged)) {
-                    let [scale, cells] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
+                for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS, SHIFTED>(codes, staged, &mut ahead))
+                {
+                    let [scale, shift] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
                     for half in 0..2 {
                         let mut sum = D::total(sums[half]);
-                        if SHIFTED {
-                            sum = shifts[half].mul_add(D::Vector::splat(cells), sum);
+                        if !SHIFTED {
+                            sum = zeros[half].mul_add(D::Vector::splat(shift), sum);
                         }
                         totals[half] = sum.mul_add(scales[half].mul(D::Vector::splat(scale)), totals[half]);
                     }
@@ -190,7 +203,7 @@ impl<D: Dot> Format for Grouped<D> {
                     }
                     for (column, code) in codes.into_iter().enumerate() {
                         let (byte, shift) = Self::place(output, column);
-                        *block.add(byte) |= code.wrapping_sub(D::OFFSET) << shift;
+                        *block.add(byte) |= code << shift;
                     }
                     block = block.add(Self::BLOCK_BYTES);
                 }
@@ -211,12 +224,12 @@ impl<D: Dot> Format for Grouped<D> {
             for (column, value) in values.iter_mut().enumerate() {
                 let (byte, shift) = Self::place(output, column);
                 let code = *block.add(byte) >> shift & u8::MAX >> (8 - D::Codes::BITS);
-                *value = (D::Codes::value(code.wrapping_add(D::OFFSET)) - zero) * scale;
+                *value = (D::Codes::value(code) - zero) * scale;
             }
         }
     }
 
-    unsafe fn stage(&self, values: &[f32], tile: *mut f32, height: usize, row: usize) {
+    unsafe fn stage(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
         let ((whole, rest), mut tail) = (values.as_chunks(), [0.0; ALIGN]);
         tail[..rest.len()].copy_from_slice(rest);
         D::enter(
@@ -224,7 +237,7 @@ impl<D: Dot> Format for Grouped<D> {
             || {
                 for block in 0..values.len().div_ceil(ALIGN) {
                     let to = tile.add((block * height + row) * Self::BLOCK_CELLS);
-                    Self::stage_block(whole.get(block).unwrap_or(&tail), to);
+                    Self::stage_block(weight, whole.get(block).unwrap_or(&tail), to);
                 }
             },
         );
@@ -240,10 +253,10 @@ impl<D: Dot> Format for Grouped<D> {
             for (reader, tile) in product.tiles.clone().enumerate() {
                 let (rows, ahead) = (product.tiling.rows(tile), ahead.of(reader));
                 with_height!(D, D::TILE_ROWS, ROWS = rows.len(), {
-                    if const { D::OFFSET > 0 } && weight.zero == D::OFFSET.into() {
-                        Self::tile::<ROWS, false>(product, panel, rows.start, ahead)
-                    } else {
+                    if Self::starts_shifted(weight) {
                         Self::tile::<ROWS, true>(product, panel, rows.start, ahead)
+                    } else {
+                        Self::tile::<ROWS, false>(product, panel, rows.start, ahead)
                     }
                 });
             }

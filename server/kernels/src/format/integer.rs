@@ -3,20 +3,33 @@
 use std::marker::PhantomData;
 
 use super::dot::{Dot, Int4, Int8};
-use crate::vector::{Integers, methods};
+use crate::arithmetic::ALIGN;
+use crate::vector::{Integers, magnitude, methods};
 
-/// 8-bit codes times 16-bit activations. Bytes would saturate `dot_u8`, and avoiding that costs as much as this.
-pub struct Words<V>(PhantomData<V>);
+/// Two `i16`, by which `dot_i16` adds neighbours up.
+const ONES: f32 = f32::from_bits(0x0001_0001);
 
-impl<V: Integers> Dot for Words<V> {
+/// 8-bit codes times 8-bit activations.
+pub struct Bytes<V>(PhantomData<V>);
+
+impl<V: Integers> Dot for Bytes<V> {
     type Vector = V;
     type Codes = Int8;
-    const DEPTH: usize = 2;
-    const OFFSET: u8 = 128;
+    const DEPTH: usize = 4;
+    // One register holds the ones.
+    const TILE_ROWS: usize = V::TILE_ROWS - 1;
+    const WIDE_SUMS: bool = true;
+
+    /// Neighbours' sums count too. Rounded, they are then at most 128, and `dot_u8` cannot saturate.
+    #[inline(always)]
+    fn reach(block: &[f32; ALIGN]) -> f32 {
+        let sums: [f32; ALIGN / 2] = std::array::from_fn(|pair| block[2 * pair] + block[2 * pair + 1]);
+        magnitude(&[magnitude(block), magnitude(&sums)])
+    }
 
     methods! {
-        fn load(step: *const u8) -> [V; 2] = [V::load_i8(step), V::load_i8(step.add(2 * V::LANES))];
-        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i32(codes.dot_i16(cell)).pinned();
+        fn load(step: *const u8) -> [V; 2] = [V::load(step.cast()), V::load(step.cast::<f32>().add(V::LANES))];
+        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i32(codes.dot_u8(cell).dot_i16(V::splat(ONES))).pinned();
         fn total(sum: V) -> V = sum.to_float();
     }
 }
@@ -32,6 +45,6 @@ impl<V: Integers> Dot for Nibbles<V> {
     methods! {
         fn load(step: *const u8) -> [V; 2] = V::load(step.cast()).nibbles();
         fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i16(codes.dot_u8(cell)).pinned();
-        fn total(sum: V) -> V = sum.dot_i16(V::splat(f32::from_bits(0x0001_0001))).to_float();
+        fn total(sum: V) -> V = sum.dot_i16(V::splat(ONES)).to_float();
     }
 }

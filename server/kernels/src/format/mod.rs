@@ -21,7 +21,7 @@ use crate::vector::prefetch;
 
 const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
-const AHEAD_BYTES: usize = 2048;
+const AHEAD_BYTES: usize = 1024;
 
 pub trait Format: Sync {
     /// The most rows of a tile.
@@ -36,7 +36,7 @@ pub trait Format: Sync {
     /// Writes the columns of one output.
     unsafe fn look_up(&self, weight: &Weight, output: usize, columns: &mut [f32]);
     /// Makes `values` the `row` of a tile of `height` rows.
-    unsafe fn stage(&self, values: &[f32], tile: *mut f32, height: usize, row: usize);
+    unsafe fn stage(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize);
     unsafe fn multiply(&self, product: &Product);
 }
 

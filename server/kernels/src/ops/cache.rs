@@ -161,7 +161,8 @@ impl Kernel for CacheWrite {
                     let [key_unit, value_unit] = pages.units::<A>(position);
                     (*key_unit, *value_unit) = (fixed::fit_length::<A::Vector>(key), fixed::fit_value(value));
                 }
-                let (keys, values, slot) = (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);
+                let (keys, values, slot) =
+                    (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);
                 for (at, (&key, &value)) in key.iter().zip(&*value).enumerate() {
                     *keys.add(A::panel_index(0, slot, at)) = Stored::narrow(key);
                     *values.add(A::panel_index(A::WIDTH, at, slot)) = Stored::narrow(value);

@@ -124,6 +124,7 @@ impl RowKernel for Stage {
         }
         let tile = Tiling::new(self.x.count(), format.tile_rows()).around(row);
         format.stage(
+            &self.weight,
             values,
             self.staged.add(tile.start * format.row_cells(values.len())),
             tile.len(),

@@ -128,7 +128,9 @@ impl<'a> Queries<'a> {
         let size = self.op.paged.head_size;
         for (index, query) in self.queries.iter().enumerate() {
             let scale = A::Vector::load(self.totals.as_ptr().add(index * A::Vector::LANES)).lane_sum().recip();
-            for (out, sum) in std::slice::from_raw_parts_mut(query.out, size).iter_mut().zip(&self.sums[index * padded(size)..]) {
+            for (out, sum) in
+                std::slice::from_raw_parts_mut(query.out, size).iter_mut().zip(&self.sums[index * padded(size)..])
+            {
                 *out = sum * scale;
             }
         }
@@ -205,7 +207,11 @@ impl<'a> Queries<'a> {
 
     /// Finishes a tile's scores, and takes in their largest. Returns the factors by which the earlier blocks shrink.
     #[inline(always)]
-    unsafe fn raise_peaks<A: Arithmetic, const ROWS: usize>(&mut self, first: usize, keys: &Range<usize>) -> [f32; ROWS] {
+    unsafe fn raise_peaks<A: Arithmetic, const ROWS: usize>(
+        &mut self,
+        first: usize,
+        keys: &Range<usize>,
+    ) -> [f32; ROWS] {
         let mut shrinks = [0.0; ROWS];
         for (row, (shrink, query)) in shrinks.iter_mut().zip(&mut self.queries[first..]).enumerate() {
             let scores = &mut self.scores[row * BLOCK_KEYS..][..keys.len()];
@@ -228,15 +234,22 @@ impl<'a> Queries<'a> {
     /// Turns `count` scores a row into staged weights. If they are `FIXED`, they take in the values' units and
     /// return their own.
     #[inline(always)]
-    unsafe fn weigh<A: Arithmetic, const ROWS: usize>(&mut self, first: usize, count: usize, shrinks: &[f32; ROWS]) -> [f32; ROWS] {
+    unsafe fn weigh<A: Arithmetic, const ROWS: usize>(
+        &mut self,
+        first: usize,
+        count: usize,
+        shrinks: &[f32; ROWS],
+    ) -> [f32; ROWS] {
         let (lanes, splat, load) = (A::Vector::LANES, A::Vector::splat, A::Vector::load);
         let (scores, weights) = (self.scores.as_mut_ptr(), self.weights.as_mut_ptr());
         let mut units = [1.0; ROWS];
         for (row, unit) in units.iter_mut().enumerate() {
-            let (peak, totals) = (splat(self.queries[first + row].peak), self.totals.as_mut_ptr().add((first + row) * lanes));
+            let (peak, totals) =
+                (splat(self.queries[first + row].peak), self.totals.as_mut_ptr().add((first + row) * lanes));
             let (mut total, mut most, mut sum) = (load(totals).mul(splat(shrinks[row])), splat(0.0), splat(0.0));
             for line in 0..count / A::WIDTH {
-                let (at, of_values) = (scores.add(row * BLOCK_KEYS + line * A::WIDTH), self.units.as_ptr().add(line * A::WIDTH));
+                let (at, of_values) =
+                    (scores.add(row * BLOCK_KEYS + line * A::WIDTH), self.units.as_ptr().add(line * A::WIDTH));
                 let low = load(at).sub(peak).exp2_below_128();
                 let high = load(at.add(lanes)).sub(peak).exp2_below_128();
                 total = total.add(low.add(high));
@@ -258,7 +271,11 @@ impl<'a> Queries<'a> {
             let inverse = splat(fixed::inverse(units[row]));
             for line in 0..count / A::WIDTH {
                 let at = scores.add(row * BLOCK_KEYS + line * A::WIDTH);
-                A::stage(weights.add((line * ROWS + row) * A::LINE), load(at).mul(inverse), load(at.add(lanes)).mul(inverse));
+                A::stage(
+                    weights.add((line * ROWS + row) * A::LINE),
+                    load(at).mul(inverse),
+                    load(at.add(lanes)).mul(inverse),
+                );
             }
         }
         units

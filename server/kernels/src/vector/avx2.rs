@@ -25,6 +25,14 @@ impl Vector for Avx2 {
         body()
     }
 
+    #[inline]
+    #[target_feature(enable = "avx")]
+    unsafe fn pinned(self) -> Self {
+        let mut bits = self.bits();
+        std::arch::asm!("/* {0} */", inout(ymm_reg) bits, options(nomem, nostack, preserves_flags));
+        Self::from_bits(bits)
+    }
+
     methods! {
         fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
         fn load(from: *const f32) -> Self = Self(_mm256_loadu_ps(from));
@@ -70,16 +78,7 @@ impl Vector for Avx2 {
 }
 
 impl Integers for Avx2 {
-    #[inline]
-    #[target_feature(enable = "avx")]
-    unsafe fn pinned(self) -> Self {
-        let mut bits = self.bits();
-        std::arch::asm!("/* {0} */", inout(ymm_reg) bits, options(pure, nomem, nostack, preserves_flags));
-        Self::from_bits(bits)
-    }
-
     methods! {
-        fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm256_madd_epi16(self.bits(), other.bits()));
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm256_maddubs_epi16(self.bits(), signed.bits()));
         fn pick(self, indices: Self) -> Self = Self::from_bits(_mm256_shuffle_epi8(self.bits(), indices.bits()));

@@ -28,6 +28,14 @@ impl Vector for Avx512 {
         body()
     }
 
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    unsafe fn pinned(self) -> Self {
+        let mut bits = self.bits();
+        std::arch::asm!("/* {0} */", inout(zmm_reg) bits, options(nomem, nostack, preserves_flags));
+        Self::from_bits(bits)
+    }
+
     methods! {
         fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
         fn load(from: *const f32) -> Self = Self(_mm512_loadu_ps(from));
@@ -62,16 +70,7 @@ impl Vector for Avx512 {
 }
 
 impl Integers for Avx512 {
-    #[inline]
-    #[target_feature(enable = "avx512f")]
-    unsafe fn pinned(self) -> Self {
-        let mut bits = self.bits();
-        std::arch::asm!("/* {0} */", inout(zmm_reg) bits, options(pure, nomem, nostack, preserves_flags));
-        Self::from_bits(bits)
-    }
-
     methods! {
-        fn load_i8(from: *const u8) -> Self = Self::from_bits(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())));
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
         fn pick(self, indices: Self) -> Self = Self::from_bits(_mm512_shuffle_epi8(self.bits(), indices.bits()));
@@ -96,6 +95,7 @@ impl<C: Codes> Dot for QuadDot<C> {
     type Vector = Avx512;
     type Codes = C;
     const DEPTH: usize = 4;
+    const WIDE_SUMS: bool = true;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
     unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {

@@ -56,6 +56,12 @@ pub trait Vector: Copy + 'static {
     unsafe fn lane_sum(self) -> f32;
     unsafe fn lane_max(self) -> f32;
 
+    /// Itself, but hidden from the compiler, which would reorder sums or repeat shuffles, for the worse.
+    #[inline(always)]
+    unsafe fn pinned(self) -> Self {
+        self
+    }
+
     /// Within 3e-7 of the result. Exactly 1 at 0, and exactly 0 from -127 down, so masked scores add nothing.
     #[inline(always)]
     unsafe fn exp2(self) -> Self {
@@ -101,16 +107,12 @@ pub trait Vector: Copy + 'static {
 
 /// A register taken as integers, with x86's instructions for them.
 pub trait Integers: Vector {
-    /// `2 * LANES` of `i8`, as `i16`.
-    unsafe fn load_i8(from: *const u8) -> Self;
     /// Products of `i16`, summed in pairs to `i32`.
     unsafe fn dot_i16(self, other: Self) -> Self;
     /// Products of `u8` and `i8`, summed in pairs to `i16`. It saturates.
     unsafe fn dot_u8(self, signed: Self) -> Self;
     unsafe fn add_i16(self, other: Self) -> Self;
     unsafe fn add_i32(self, other: Self) -> Self;
-    /// Itself, but hidden from the compiler, which would reorder sums or repeat shuffles, for the worse.
-    unsafe fn pinned(self) -> Self;
     /// For each of `indices`, that one of the sixteen bytes that `self` repeats.
     unsafe fn pick(self, indices: Self) -> Self;
     /// Pairs of a byte and one of `high`: from the first eight of every sixteen, and from the last eight.
@@ -134,6 +136,12 @@ pub unsafe fn largest<V: Vector>(values: &[f32]) -> f32 {
         [low, high] = [V::load(lanes.as_ptr()).max(low), V::load(lanes.as_ptr().add(V::LANES)).max(high)];
     }
     low.max(high).lane_max()
+}
+
+/// The largest absolute value. They are compared as bits, so that a NaN is not lost.
+#[inline(always)]
+pub fn magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }
 
 /// Asks for the cache line at `address`, which need not be valid.
