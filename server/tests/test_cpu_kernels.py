@@ -3,15 +3,17 @@
 import random
 from array import array
 from dataclasses import replace
+from itertools import accumulate, islice
 
-import numpy as np
 import pytest
 import torch
+from cases import attention, images, norm, randn
 
-from shardline.ops.batch import PAGE_TOKENS, Batch, Gaze, Limits, Row, Sight, View
+from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.ops.cpu.abi import CODES, available_levels
 from shardline.ops.cpu.backend import CpuBackend
-from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Norm
+from shardline.ops.cpu.spans import teams
+from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta
 from shardline.ops.reference import ReferenceBackend
 from shardline.quantized import Quantized
 
@@ -20,14 +22,6 @@ dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.b
 
 VOCABULARY, PAGES, LENGTH = 97, 96, 704
 LIMITS = Limits(tokens=LENGTH, rows=LENGTH, length=LENGTH)
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def norm(width, centered=False):
-    return Norm(1 + randn(width, seed=1) / 3, randn(width, seed=2) if centered else None, 1e-5, centered)
 
 
 class Rig:
@@ -223,17 +217,6 @@ ATTENTIONS = {
 }
 
 
-def attention(heads, kv_heads, size, rotary=0, window=None, cap=None, normed=False):
-    head_norm = norm(size) if normed else None
-    settings = AttentionSettings(heads, 2 / size**0.5, window, cap, head_norm, head_norm, group=0, slot=1)
-    frequencies = (100 ** -np.linspace(0, 1, rotary // 2)).astype(np.float32)
-
-    def body(ops, qkv, _):
-        return ops.attention(qkv, ops.turns(lambda _: frequencies, 1.1) if rotary else None, settings)
-
-    return {"width": (heads + 2 * kv_heads) * size, "body": body, "cache": CacheShape(2, kv_heads, size)}
-
-
 @dtypes
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_matches_for_chunks_and_decoding_in_one_step(level, dtype, name):
@@ -262,6 +245,79 @@ def test_a_row_has_the_same_bits_in_any_chunk_batch_and_thread_count(level, dtyp
 
 
 @dtypes
+@pytest.mark.parametrize("name", ["grouped", "one key head, no rope", "cap and norms"])
+def test_rows_that_share_a_prefix_attend_together_with_the_same_bits_as_alone(level, dtype, name):
+    rig, generator = Rig(CpuBackend(dtype, level, 1), **attention(**ATTENTIONS[name])), random.Random(0)
+    prefix, unused = generator.choices(range(VOCABULARY), k=600), iter(range(20, PAGES))
+
+    def run(*rows):
+        """Each is its pages, its first position and its tokens."""
+        firsts = accumulate((len(tokens) for _, _, tokens in rows), initial=0)
+        placed = [
+            Row(first, len(new), at, [array("I", pages)]) for first, (pages, at, new) in zip(firsts, rows, strict=False)
+        ]
+        tokens = [token for _, _, new in rows for token in new]
+        positions = [at + offset for _, at, new in rows for offset in range(len(new))]
+        return rig.forward(Batch(placed, tokens, positions, range(len(tokens)))).clone()
+
+    run((range(19), 0, prefix))
+    rows = []
+    for shared, length, size in [(18, 590, 1), (18, 577, 3), (9, 560, 1), (16, 512, 1), (3, 300, 1), (17, 600, 40)]:
+        pages = [*range(shared), *islice(unused, 20 - shared)]
+        if own := generator.choices(range(VOCABULARY), k=length - shared * PAGE_TOKENS):
+            run((pages, shared * PAGE_TOKENS, own))
+        rows.append((pages, length, generator.choices(range(VOCABULARY), k=size)))
+    alone = torch.cat([run(row) for row in rows])
+    assert [len(team) for team in teams([Row(0, 1, at, [pages]) for pages, at, _ in rows], 1)] == [5, 1]
+    assert torch.equal(run(*rows), alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+def test_attention_does_not_overflow_where_all_keys_and_values_line_up(level, dtype, scale):
+    backend, row = CpuBackend(dtype, level, 1), torch.full((1, 3 * 128), scale).to(dtype)
+    table, settings = backend.pack([row], row.shape, None), AttentionSettings(1, 1, None, None, None, None, 0, 0)
+    forward = backend.compile(
+        lambda ops: ops.attention(ops.embed_tokens(table, 1), None, settings), CacheShape(1, 1, 128), 10, LIMITS
+    )
+    found = forward(Batch([Row(0, 300, 0, [array("I", range(10))])], [0] * 300, range(300), []))
+    torch.testing.assert_close(found, row[:, :128].float().expand(300, 128), atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("outlier", [1, 50])
+def test_a_cache_of_integers_is_closer_than_one_of_bfloat16(level, outlier):
+    if level != "avx2":
+        pytest.skip("only that level has one")
+    case = attention(**ATTENTIONS["grouped"])
+    attend, weight = case["body"], randn(case["width"], case["width"]) / case["width"] ** 0.5
+    weight[9 * 64 + 5 :: 64] *= outlier  # one channel of each key and value
+    case["body"] = lambda ops, x, weight: attend(ops, ops.linear(x, weight), None)
+    fixed, reference = rigs(level, torch.bfloat16, weight=weight, **case)
+    floating, expected = (
+        Rig(CpuBackend(torch.bfloat16, "portable", 2), weight=weight, **case),
+        reference.step([(0, 0, 600)]),
+    )
+    errors = [(rig.step([(0, 0, 600)]) - expected).norm() for rig in (fixed, floating)]
+    assert errors[0] < errors[1] / 4
+
+
+def test_attention_for_the_logit_tokens_alone_gives_them_the_same_bits(level):
+    def logits(logits_only):
+        backend, settings = (
+            CpuBackend(torch.bfloat16, level, 2),
+            AttentionSettings(6, 0.3, *[None] * 4, 0, 0, logits_only),
+        )
+        table = backend.pack([randn(97, 64)], (97, 64), None)
+        forward = backend.compile(
+            lambda ops: ops.logit_tokens(ops.attention(ops.embed_tokens(table, 1), None, settings)),
+            *(CacheShape(1, 1, 8), 4, LIMITS),
+        )
+        return forward(Batch([Row(0, 97, 0, [array("I", range(4))])], range(97), range(97), [15, 32, 96])).clone()
+
+    assert torch.equal(logits(True), logits(False))
+
+
+@dtypes
 def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(level, dtype):
     backend, shape = CpuBackend(dtype, level, 2), CacheShape(1, 1, 8)
     table = backend.pack([torch.tensor([[1.0], [torch.inf], [torch.nan]]).expand(3, 24)], (3, 24), None)
@@ -269,7 +325,7 @@ def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(level, dt
     forward = backend.compile(lambda ops: ops.attention(ops.embed_tokens(table, 1), None, settings), shape, 1, LIMITS)
     page = [array("I", [0])]
     forward(Batch([Row(0, 3, 0, page)], [0, 1, 2], range(3), []))
-    assert forward(Batch([Row(0, 1, 0, page)], [0], [0], [])).tolist() == [[1.0] * 8]
+    assert forward(Batch([Row(0, 1, 0, page)], [0], [0], []))[0].tolist() == pytest.approx([1.0] * 8, abs=1e-6)
 
 
 @dtypes
@@ -302,22 +358,7 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(level, dtype, 
 
 @dtypes
 def test_attention_to_and_within_images_matches(level, dtype):
-    settings = AttentionSettings(6, 0.3, None, None, norm(22), None, group=0, slot=1)
-    case = attention(heads=2, kv_heads=2, size=22, rotary=22, window=30)
-    attend = case["body"]
-
-    def body(ops, x, _):
-        x = ops.embed_images(x)
-        seen = ops.cross_attention(x, CacheShape(2, 2, 22), settings)
-        return attend(ops, ops.add_where_gazing(ops.add_where_gazing(x, seen, 0.5, False), x, -0.3, True), None)
-
-    def sights(rig):
-        one, two = (rig.backend.image_state(randn(2, n, 2, 22, seed=n), randn(2, n, 2, 22)) for n in (300, 41))
-        gazes = [Gaze(0, [View(one, 300), View(two, 41)], False), Gaze(3, [View(one, 77)], True)]
-        embedded = Sight([(4, randn(50, 132))], both_ways=[range(4, 54)])
-        return {0: {"sight": Sight(gazes=gazes)}, 2: {"sight": embedded}}
-
-    parts = [(0, 0, 40), (1, 0, 3), (2, 0, 60)]
-    found, expected = (rig.step(parts, sights(rig)) for rig in rigs(level, dtype, **case | {"body": body}))
+    case, parts, sights = images(kv_heads=2, keys=300)
+    found, expected = (rig.step(parts, sights(rig)) for rig in rigs(level, dtype, **case))
     tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 6e-2}[dtype]
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)

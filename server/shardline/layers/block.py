@@ -21,10 +21,16 @@ class Attention(Generic[Weight]):
             key_norm=parameters.optional_norm(f"{name}.k_norm"),
             group=place[0],
             slot=place[1],
+            logits_only=index == len(spec.layers) - 1,
         )
 
     def __call__(self, ops: Ops[Value, Weight], x: Value, turns: Value | None) -> Value:
-        return ops.linear(ops.attention(ops.linear(x, self._qkv), turns, self._settings), self._out)
+        attended = ops.attention(ops.linear(x, self._qkv), turns, self._settings)
+        return ops.linear(self.kept(ops, attended), self._out)
+
+    def kept(self, ops: Ops[Value, Weight], x: Value) -> Value:
+        """The tokens that go on. Of most, the last layer needs only the keys and values."""
+        return ops.logit_tokens(x) if self._settings.logits_only else x
 
 
 class Mlp(Generic[Weight]):
@@ -49,16 +55,17 @@ class Block(Generic[Weight]):
         def norm(name: str, value: Value) -> Value:
             return ops.norm(value, self._norms[name])
 
+        seen = x if self._order == "post" else norm("attn_norm", x)
+        attended, x = self._attention(ops, seen, turns), self._attention.kept(ops, x)
         match self._order:
             case "pre":
-                x = ops.add(x, self._attention(ops, norm("attn_norm", x), turns))
+                x = ops.add(x, attended)
                 return ops.add(x, self._mlp(ops, norm("mlp_norm", x)))
             case "post":
-                x = norm("attn_norm", ops.add(x, self._attention(ops, x, turns)))
+                x = norm("attn_norm", ops.add(x, attended))
                 return norm("mlp_norm", ops.add(x, self._mlp(ops, x)))
             case "sandwich":
-                x = ops.add(x, norm("attn_out_norm", self._attention(ops, norm("attn_norm", x), turns)))
+                x = ops.add(x, norm("attn_out_norm", attended))
                 return ops.add(x, norm("mlp_out_norm", self._mlp(ops, norm("mlp_norm", x))))
             case "parallel":
-                normed = norm("attn_norm", x)
-                return ops.add(x, ops.add(self._attention(ops, normed, turns), self._mlp(ops, normed)))
+                return ops.add(x, ops.add(attended, self._mlp(ops, self._attention.kept(ops, seen))))

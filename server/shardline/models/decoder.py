@@ -67,7 +67,8 @@ class Decoder(Generic[Weight]):
             x = ops.add(x, ops.embed_positions(self._positions, spec.position_offset))
         for block, layer in zip(self._blocks, spec.layers, strict=True):
             x = block(ops, x, turns[layer.rope] if layer.rope else None)
-        x = ops.logit_tokens(x)
+        if spec.layers[-1].cross:  # any other last layer has dropped the other tokens itself
+            x = ops.logit_tokens(x)
         if self._norm is not None:
             x = ops.norm(x, self._norm)
         if self._project_out is not None:

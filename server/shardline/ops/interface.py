@@ -46,6 +46,7 @@ class AttentionSettings:
     key_norm: Norm | None
     group: int  # which of a row's page tables
     slot: int  # which part of each page
+    logits_only: bool = False  # the result may be anything for a token whose logits are not wanted
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Ops(Protocol[Value, Weight_contra]):
         """`x + scale * y` for the tokens that have a gaze, or a `settled` one; `x` for the others."""
 
     def logit_tokens(self, x: Value) -> Value:
-        """Keeps the tokens whose logits are wanted."""
+        """Keeps the tokens whose logits are wanted. Later operations take only values of those."""
 
     def exchange(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
         """A value of `width`, which `function(x, result)` fills in every step: how ranks share their parts.

@@ -3,9 +3,10 @@
 import random
 import sys
 from array import array
+from functools import partial
 from pathlib import Path
 
-import numpy as np
+import cases
 import pytest
 import torch
 
@@ -15,7 +16,7 @@ from shardline.ops.cuda.program import Program
 from shardline.ops.cuda.runtime import Runtime
 from shardline.ops.cuda.step import Settings
 from shardline.ops.cuda.survey import Survey
-from shardline.ops.interface import AttentionSettings, CacheShape, Norm
+from shardline.ops.interface import CacheShape
 from shardline.ops.reference import ReferenceBackend
 from shardline.quantized import Quantized
 
@@ -30,18 +31,11 @@ MARKS = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning:tri
 HALVES = [torch.float16, *[torch.bfloat16] * GPU]
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 8e-3, torch.bfloat16: 6e-2}
 VOCABULARY, PAGES, LIMITS = 97, 64, Limits(tokens=300, rows=300, length=256)
+randn, norm, attention = (partial(case, device=DEVICE) for case in (cases.randn, cases.norm, cases.attention))
 
 
 def runtime():
     return Runtime(DEVICE) if GPU else PretendRuntime()
-
-
-def randn(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE)
-
-
-def norm(width, centered=False, seed=1):
-    return Norm(1 + randn(width, seed=seed) / 3, randn(width, seed=seed + 1) if centered else None, 1e-5, centered)
 
 
 def quantized(code, outputs, inputs, group, zeros=0, shuffled=False):
@@ -60,18 +54,6 @@ def quantized(code, outputs, inputs, group, zeros=0, shuffled=False):
     )
     order = (torch.randperm(columns, generator=generator) - 9).clamp(min=-1).int() if shuffled else None
     return Quantized(code, values, scales.half(), codes(groups) if zeros is None else zeros, group, inputs, order)
-
-
-def attention(heads, kv_heads, size, rotary=0, window=None, cap=None, normed=False):
-    """Arguments for a `Rig`."""
-    head_norm = norm(size) if normed else None
-    settings = AttentionSettings(heads, 2 / size**0.5, window, cap, head_norm, head_norm, group=0, slot=1)
-    frequencies = (100 ** -np.linspace(0, 1, rotary // 2)).astype(np.float32)
-
-    def body(ops, qkv, _):
-        return ops.attention(qkv, ops.turns(lambda _: frequencies, 1.1) if rotary else None, settings)
-
-    return {"width": (heads + 2 * kv_heads) * size, "body": body, "cache": CacheShape(2, kv_heads, size)}
 
 
 class Unchecked(CudaBackend):

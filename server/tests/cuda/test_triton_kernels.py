@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from cases import images
 from rig import DEVICE, HALVES, MARKS, VOCABULARY, Pair, Rig, Unchecked, attention, norm, quantized, randn
 
-from shardline.ops.batch import Gaze, Sight, View
 from shardline.ops.cuda.weights import UNPACKING_ROWS
-from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Draw
+from shardline.ops.interface import Adaptation, CacheShape, Delta, Draw
 from shardline.ops.reference import ReferenceBackend
 
 pytestmark = MARKS
@@ -146,21 +146,8 @@ def test_an_adapter_may_replace_tables_and_norms_also_among_the_logit_tokens():
 
 @dtypes
 def test_attention_to_and_within_images_matches(dtype):
-    settings = AttentionSettings(4, 0.3, None, None, norm(22), None, group=0, slot=1)
-    case = attention(heads=2, kv_heads=1, size=22, rotary=22, window=30)
-    attend = case["body"]
-
-    def body(ops, x, _):
-        x = ops.embed_images(x)
-        seen = ops.cross_attention(x, CacheShape(2, 2, 22), settings)
-        return attend(ops, ops.add_where_gazing(ops.add_where_gazing(x, seen, 0.5, False), x, -0.3, True), None)
-
-    def sights(rig):
-        one, two = (rig.backend.image_state(randn(2, n, 2, 22, seed=n), randn(2, n, 2, 22)) for n in (100, 41))
-        gazes = [Gaze(0, [View(one, 100), View(two, 41)], False), Gaze(3, [View(one, 77)], True)]
-        return {0: {"sight": Sight(gazes=gazes)}, 2: {"sight": Sight([(4, randn(50, 88))], both_ways=[range(4, 54)])}}
-
-    Pair(Unchecked(dtype), **case | {"body": body}).assert_same([(0, 0, 40), (1, 0, 3), (2, 0, 60)], sights)
+    case, parts, sights = images(kv_heads=1, keys=100, device=DEVICE)
+    Pair(Unchecked(dtype), **case).assert_same(parts, sights)
 
 
 @halves

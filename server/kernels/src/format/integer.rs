@@ -20,11 +20,11 @@ impl<V: Integers> Dot for Bytes<V> {
     const TILE_ROWS: usize = V::TILE_ROWS - 1;
     const WIDE_SUMS: bool = true;
 
-    /// Neighbours' sums count too. Rounded, they are then at most 128, and `dot_u8` cannot saturate.
+    /// `dot_u8` saturates above 255 * 128, so no two neighbours may add up to more than 128.
     #[inline(always)]
     fn reach(block: &[f32; ALIGN]) -> f32 {
         let sums: [f32; ALIGN / 2] = std::array::from_fn(|pair| block[2 * pair] + block[2 * pair + 1]);
-        magnitude(&[magnitude(block), magnitude(&sums)])
+        magnitude(&[magnitude(block), magnitude(&sums) * (127.0 / 128.0)])
     }
 
     methods! {

@@ -1,8 +1,10 @@
 //! Attention over the paged cache and over images, the same for prefill and decode.
 
+use std::slice;
+
 use super::cache::{PAGE_TOKENS, Paged, Span};
 use super::queries::{BLOCK_KEYS, Keys, Queries};
-use super::{Kernel, Matrix, norm::NormWeights};
+use super::{Kernel, Matrix, Rows, norm::NormWeights};
 use crate::arithmetic::Arithmetic;
 use crate::pool::Worker;
 
@@ -18,9 +20,21 @@ pub struct Attend {
     pub soft_cap: f32,
     /// `[tokens, heads * head_size]`
     pub out: Matrix,
+    /// `[wanted_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
+    wanted: *const u32,
+    wanted_rows: *const Rows,
 }
 
 impl Attend {
+    #[inline(always)]
+    unsafe fn wants(&self, span: &Span) -> bool {
+        self.wanted_rows.as_ref().is_none_or(|rows| {
+            let wanted = slice::from_raw_parts(self.wanted, rows.count);
+            let next = wanted.get(wanted.partition_point(|&row| row < span.row));
+            next.is_some_and(|&row| row < span.row + span.tokens)
+        })
+    }
+
     #[inline(always)]
     fn first_key(&self, span: &Span) -> usize {
         (span.position as usize + 1).saturating_sub(self.window)
@@ -55,6 +69,9 @@ impl Kernel for Attend {
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let (team, kv_head) = self.paged.task(task);
+        if !team.iter().any(|span| self.wants(span)) {
+            return;
+        }
         let (mut queries, shared) = (Queries::new::<A>(self, team, kv_head, worker), self.shared(team));
         let mut parts = Vec::with_capacity(team.len() + 1);
         if shared > 0 {

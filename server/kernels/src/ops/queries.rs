@@ -105,7 +105,7 @@ impl<'a> Queries<'a> {
         let start = self.seen_by(members.clone()).start.max(keys.positions.start);
         for block in (start / BLOCK_KEYS * BLOCK_KEYS..end).step_by(BLOCK_KEYS) {
             let following = Keys { pages: keys.pages, positions: block + BLOCK_KEYS..end };
-            let next = if following.positions.is_empty() { upcoming } else { &following };
+            let mut next = Some(if following.positions.is_empty() { upcoming } else { &following });
             for tile in 0..tiling.count {
                 let (first, rows) = (members.start + tiling.rows(tile).start, tiling.rows(tile).len());
                 let seen = self.seen_by(first..first + rows);
@@ -113,9 +113,9 @@ impl<'a> Queries<'a> {
                 if !positions.is_empty() {
                     with_height!(A, A::Vector::TILE_ROWS, ROWS = rows, {
                         if const { pairs::<A>(ROWS) } {
-                            self.fold::<A, ROWS, 2>(first, keys.pages, positions, next)
+                            self.fold::<A, ROWS, 2>(first, keys.pages, positions, next.take())
                         } else {
-                            self.fold::<A, ROWS, 1>(first, keys.pages, positions, next)
+                            self.fold::<A, ROWS, 1>(first, keys.pages, positions, next.take())
                         }
                     });
                 }
@@ -148,22 +148,25 @@ impl<'a> Queries<'a> {
 
     /// Folds `keys`, of one block, into the `ROWS` queries from `first` on.
     ///
-    /// While it reads keys it fetches their values, and while it reads those it fetches the `next` keys.
+    /// A block's first tile waits for memory: while it reads keys it fetches their values, and while it reads those it
+    /// fetches the `next` keys. The other tiles fetch just ahead of themselves.
     #[inline(always)]
     unsafe fn fold<A: Arithmetic, const ROWS: usize, const PANELS: usize>(
         &mut self,
         first: usize,
         pages: HeadPages,
         keys: Range<usize>,
-        next: &Keys,
+        next: Option<&Keys>,
     ) {
         let (size, width, splat) = (self.op.paged.head_size, PANELS * A::WIDTH, A::Vector::splat);
         let (depth, keys) = (padded(size), keys.start / width * width..keys.end.next_multiple_of(width));
 
+        let last = keys.end - 1;
         let (staged, stride) = (self.staged.as_ptr().add(first * A::LINE), self.count() * A::LINE);
         let of_queries: [f32; ROWS] = std::array::from_fn(|row| self.queries[first + row].unit);
         for key in keys.clone().step_by(width) {
-            let (slabs, mut ahead) = (pages.keys::<A>(key), Prefetch::new(pages.values::<A>(key), 64));
+            let ahead = if next.is_some() { pages.values::<A>(key) } else { pages.keys::<A>(last.min(key + width)) };
+            let (slabs, mut ahead) = (pages.keys::<A>(key), Prefetch::new(ahead, 64));
             let mut tile = Tile::<A, ROWS, PANELS>::zero();
             for line in 0..depth / A::WIDTH {
                 tile.accumulate(staged.add(line * stride), slabs.add(line * A::WIDTH * A::WIDTH), depth, &mut ahead);
@@ -187,11 +190,17 @@ impl<'a> Queries<'a> {
             let mut tile = Tile::<A, ROWS, PANELS>::zero();
             for line in 0..keys.len() / A::WIDTH {
                 let panels = pages.values::<A>(keys.start + line * A::WIDTH).add(column * A::WIDTH);
-                let later = (next.positions.start + line * A::WIDTH).min(next.positions.end.saturating_sub(1));
-                let mut ahead = Prefetch::new(next.pages.keys::<A>(later).add(column * A::WIDTH), 64);
-                if A::FIXED && column == 0 {
-                    next.pages.units::<A>(later).into_iter().for_each(|units| prefetch(units.cast()));
-                }
+                let ahead = match next {
+                    Some(Keys { pages, positions }) => {
+                        let later = (positions.start + line * A::WIDTH).min(positions.end.saturating_sub(1));
+                        if A::FIXED && column == 0 {
+                            pages.units::<A>(later).into_iter().for_each(|units| prefetch(units.cast()));
+                        }
+                        pages.keys::<A>(later)
+                    }
+                    None => pages.values::<A>(last.min(keys.start + (line + 2) * A::WIDTH)),
+                };
+                let mut ahead = Prefetch::new(ahead.add(column * A::WIDTH), 64);
                 tile.accumulate(self.weights.as_ptr().add(line * ROWS * A::LINE), panels, A::WIDTH, &mut ahead);
             }
             tile.map(

@@ -184,6 +184,8 @@ class Attend(Structure):
         ("scale", c_float),
         ("soft_cap", c_float),
         ("out", Matrix),
+        ("wanted", c_void_p),
+        ("wanted_rows", c_void_p),
     )
 
 

@@ -13,15 +13,17 @@ _CACHE_LINE = 64
 class Arena:
     """Packs allocations together, so that small matrices share huge pages. It frees nothing before it is dropped."""
 
-    def __init__(self, chunk_bytes: int = 256 << 20) -> None:
+    def __init__(self, chunk_bytes: int = 256 << 20, skew_lines: int = 0) -> None:
+        """Each chunk starts `skew_lines` cache lines after a huge page does."""
         self._chunk_bytes = chunk_bytes
+        self._skew = skew_lines * _CACHE_LINE
         self._chunks: list[Tensor] = []
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def reserve(self, size: int) -> int:
         """The address of what is taken next, if that is at most `size` bytes."""
         if size > len(self._free):
-            self._free = _map(max(size, self._chunk_bytes))
+            self._free = _map(max(size, self._chunk_bytes) + self._skew)[self._skew :]
             self._chunks.append(self._free)
         return self._free.data_ptr()
 

@@ -47,9 +47,8 @@ class Packer:
     def __init__(self, engine: abi.Engine, dtype: torch.dtype) -> None:
         self._engine = engine
         self._dtype = dtype
-        self._streams = [Arena() for _ in range(abi.STREAMS)]
-        for index, stream in enumerate(self._streams):
-            stream.take(index * 17 * 64, torch.uint8)  # or all would compete for the same sets of the cache
+        # Without a skew, all would compete for the same sets of the cache.
+        self._streams = [Arena(skew_lines=17 * index) for index in range(abi.STREAMS)]
         self._kept: list[object] = []
         self._squeezes = engine.lay_out(abi.Weight(columns=abi.ALIGN, code=_SQUEEZED))
 

@@ -119,6 +119,9 @@ class Recorder:
         out, attend = self._attend(qkv, self._inputs.spans, self._shape, settings)
         if turns is not None:
             attend.paged.turns = turns.matrix
+        if settings.logits_only:
+            attend.wanted = self._inputs.logit_tokens.ctypes.data
+            attend.wanted_rows = addressof(self._inputs.logit_rows.abi)
         attend.paged.tables = self._inputs.tables(settings.group).ctypes.data
         attend.paged.cache = self._cache.data_ptr() + settings.slot * self._slot_bytes
         return self._record(out, abi.CacheWrite(attend.paged, self._norm_weights(settings.key_norm)), attend)
