@@ -114,6 +114,11 @@ def test_a_bad_grammar_is_refused_before_it_joins_a_batch(server, grammar, words
     assert server.generate("the", max_new_tokens=2)["details"]["generated_tokens"] == 2
 
 
+def test_a_prompt_that_is_too_long_is_refused_before_its_grammar_is_compiled(server):
+    error = server.post("/generate", 422, inputs="🦀 " * 5000, parameters={"grammar": {"type": "regex", "value": "(a"}})
+    assert "`inputs` must have at most 3999 tokens" in error["error"]
+
+
 def test_the_longest_chain_of_references_that_is_allowed_does_not_exhaust_the_stack(server):
     assert server.generate("the", grammar={"type": "json", "value": chain(9000)})["generated_text"] == "7"
 

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
 use llguidance::Matcher;
 use tokio::sync::Semaphore;
 
 use crate::adapters::{Adapters, Claim, User};
 use crate::error::Error;
-use crate::grammar::{Grammar, Grammars};
+use crate::grammar::Grammars;
 use crate::images::{self, Image, Images};
 use crate::prompt::{self, Composed};
 use crate::proto::Vision;
@@ -70,12 +69,6 @@ impl Intake {
         let valid = self.validator.check(&parameters)?;
         let adapter = parameters.adapter.as_deref().map(|name| self.adapters.claim(name)).transpose()?;
         let (is_chat, special) = (matches!(prompt, Prompt::Chat(_)), prompt.needs_special_tokens());
-        let compile = |grammar: Arc<Grammar>| {
-            self.on(&self.compilers, move |Self { grammars, text, validator, .. }| {
-                Ok(grammars.compile(&grammar, text, &validator.limits)?)
-            })
-        };
-        let grammar = OptionFuture::from(parameters.grammar.clone().map(compile)).await.transpose()?;
         let (given, text, images) = match prompt {
             Prompt::Tokens(tokens) => (tokens, String::new(), Vec::new()),
             prompt => {
@@ -83,11 +76,12 @@ impl Intake {
                 (Vec::new(), text, images)
             }
         };
-        self.on_worker(move |Self { text: tokenizer, validator, vision, .. }| {
+        let (grammar, constrained) = (parameters.grammar.clone(), parameters.grammar.is_some());
+        let tokenized = self.on_worker(move |Self { text: tokenizer, validator, vision, .. }| {
             let encode = || tokenizer.encode(&text, special, valid.truncate, validator.max_input_tokens);
             let tokens = if text.is_empty() { given } else { encode()? };
             // A grammar's mask lets any of the model's ends come.
-            let ends = tokenizer.ends(is_chat || parameters.grammar.is_some()).filter(|_| !parameters.ignore_eos);
+            let ends = tokenizer.ends(is_chat || constrained).filter(|_| !parameters.ignore_eos);
             let mut job = validator.job(valid, tokens, ends)?;
             if let Some(vision) = vision.as_ref().filter(|_| !images.is_empty()) {
                 job.images = images::place(&job.prompt, &images, vision)?;
@@ -96,16 +90,24 @@ impl Intake {
             // Reasoning that the template has opened comes before the grammar, if one token marks its end.
             let opened = is_chat && text.trim_end().ends_with(reasoning::OPEN);
             let grammar_begins_after = tokenizer.id_of(reasoning::CLOSE).filter(|_| opened);
-            let reasoning = opened && (grammar.is_none() || grammar_begins_after.is_some());
+            let reasoning = opened && (!constrained || grammar_begins_after.is_some());
             let rules = Rules {
                 opening: Arc::new(Opening { tokens: job.prompt.clone(), text, reasoning }),
                 stops: StopMatcher::new(parameters.stop, parameters.keep_stop),
-                grammar,
+                grammar: None,
                 grammar_begins_after,
             };
             Ok(Accepted { job, rules, adapter, images })
-        })
-        .await
+        });
+        let mut accepted = tokenized.await?;
+        // Last, as it can cost the most.
+        if let Some(grammar) = grammar {
+            let compile = move |Self { grammars, text, validator, .. }: &Self| {
+                Ok(grammars.compile(&grammar, text, &validator.limits)?)
+            };
+            accepted.rules.grammar = Some(self.on(&self.compilers, compile).await?);
+        }
+        Ok(accepted)
     }
 
     /// The text that is tokenized: templated, and with each image as its tokens.
