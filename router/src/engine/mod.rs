@@ -1,21 +1,23 @@
 //! The loop between the scheduler and the shards, and the handle that requests reach it by.
 
+mod streams;
+mod watch;
+
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::time::{Instant, sleep, timeout};
-use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::Status;
+use tokio::time::timeout;
 
-use crate::Problem;
+use streams::Streams;
+use watch::hang;
+
 use crate::grammar::Constraint;
 use crate::metrics::{self, StepKind};
-use crate::proto::{Mask, Masks, Step, Work, work};
+use crate::proto::{Mask, Masks, StepResult};
 use crate::request::Job;
 use crate::resident::Resident;
 use crate::scheduler::{Config, Event, RequestId, Scheduler};
@@ -23,8 +25,6 @@ use crate::shard::{Fault, Link, Ranks};
 
 /// One running and one waiting at the shard, so that it never waits for the router.
 const STEPS_IN_FLIGHT: usize = 2;
-/// An idle shard gets an empty step this often, which shows whether it hangs.
-const HEARTBEAT: Duration = Duration::from_secs(5);
 /// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
 const RESTORES: usize = 2;
 
@@ -104,23 +104,11 @@ impl Engine {
 }
 
 /// A step whose result has not come back.
-#[derive(Default)]
 struct Sent {
     /// `None` if it computes nothing.
     kind: Option<StepKind>,
     /// Until its masks are sent: each sampling row's run, and its draft.
     unmasked: Option<Vec<(u64, Vec<u32>)>>,
-}
-
-/// Every rank's stream of work. A broken one shows among the results.
-struct Outbox(Vec<UnboundedSender<Work>>);
-
-impl Outbox {
-    fn send(&self, kind: work::Kind) {
-        for (rank, kind) in self.0.iter().zip(std::iter::repeat_n(kind, self.0.len())) {
-            let _ = rank.send(Work { kind: Some(kind) });
-        }
-    }
 }
 
 struct Loop {
@@ -152,7 +140,7 @@ impl Loop {
                     Err(cause) => break cause,
                 }
             }
-            self.deliver();
+            self.end_turn();
         };
         for listener in self.listeners.values() {
             let _ = listener.events.send(Event::Failed(cause.clone()));
@@ -161,68 +149,34 @@ impl Loop {
 
     /// Runs steps on `ranks` until they fail.
     async fn drive(&mut self, ranks: &Ranks, link: &Link) -> Result<Infallible, Fault> {
-        let (senders, mut receivers): (_, VecDeque<_>) = ranks.clients.iter().map(|_| unbounded_channel()).unzip();
-        let outbox = Outbox(senders);
-        // A shard answers the call only with its first result, so an empty step goes first.
-        self.send_empty_step(&outbox);
-        let opened = ranks.each(|mut client| {
-            let work = stream::iter(receivers.pop_front()).flat_map(UnboundedReceiverStream::new);
-            async move { client.run(work).await }
-        });
-        let opened = timeout(self.step_timeout, opened).await.map_err(|_| hang(self.step_timeout, None))??;
-        let mut results = stream::select_all(opened.into_iter().enumerate().map(|(rank, results)| {
-            let closed = stream::iter([Err(Status::aborted("the shard closed its stream"))]);
-            results.chain(closed).map(move |result| (rank, result))
-        }));
-        // When the shard could begin the step whose result is due.
-        let mut since = Instant::now();
-        // For each rank: its results so far, and when the last one came.
-        let mut heard = vec![(0_u64, since); ranks.clients.len()];
-        let mut alarm = std::pin::pin!(sleep(Duration::ZERO));
+        let mut streams = Streams::open(ranks, self.step_timeout).await?;
+        let mut on_trial = true;
         loop {
-            let was_idle = self.in_flight.is_empty();
-            tokio::select! {
-                biased;
-                Some((rank, result)) = results.next() => {
-                    let result = result?;
-                    heard[rank] = (heard[rank].0 + 1, Instant::now());
-                    // All ranks sample the same tokens.
-                    if rank > 0 {
-                        continue;
-                    }
-                    since = Instant::now();
-                    if let Some(kind) = self.in_flight.pop_front().and_then(|sent| sent.kind) {
-                        metrics::step_done(kind, &result);
-                        self.scheduler.complete(result.outputs);
-                        metrics::results_taken_in(kind, since.elapsed());
-                    }
-                }
-                Some(command) = self.inbox.recv() => self.obey(command),
-                () = &mut alarm => {
-                    alarm.as_mut().reset(Instant::now() + HEARTBEAT.min(self.step_timeout / 4));
-                    // An empty step has no collective, in which the first rank would wait for the others.
-                    let is_silent = |&(count, last): &(u64, Instant)| {
-                        count + STEPS_IN_FLIGHT as u64 <= heard[0].0 && heard[0].1 > last + self.step_timeout + HEARTBEAT
-                    };
-                    if let Some(rank) = heard.iter().position(is_silent) {
-                        return Err(hang(self.step_timeout, Some(rank)));
-                    } else if was_idle {
-                        self.send_empty_step(&outbox);
-                    } else if since.elapsed() >= self.step_timeout {
-                        return Err(hang(self.step_timeout, None));
-                    }
-                }
-            }
             while let Ok(command) = self.inbox.try_recv() {
                 self.obey(command);
             }
             self.restore_residents(ranks).await?;
-            if was_idle {
-                since = Instant::now();
+            self.send_work(&mut streams).await;
+            // Only a restart makes suspects, so once there are none the queue need not be searched again.
+            if on_trial && !self.scheduler.has_suspects() {
+                on_trial = false;
+                link.set_on_trial(false);
             }
-            self.send_work(&outbox).await;
-            link.set_on_trial(self.scheduler.has_suspects());
-            self.deliver();
+            self.end_turn();
+            tokio::select! {
+                biased;
+                result = streams.result() => self.take_in(result?),
+                Some(command) = self.inbox.recv() => self.obey(command),
+            }
+        }
+    }
+
+    fn take_in(&mut self, result: StepResult) {
+        let began = Instant::now();
+        if let Some(kind) = self.in_flight.pop_front().and_then(|sent| sent.kind) {
+            metrics::step_done(kind, &result);
+            self.scheduler.complete(result.outputs);
+            metrics::results_taken_in(kind, began.elapsed());
         }
     }
 
@@ -265,17 +219,13 @@ impl Loop {
         Ok(())
     }
 
-    fn send_empty_step(&mut self, outbox: &Outbox) {
-        self.in_flight.push_back(Sent::default());
-        outbox.send(work::Kind::Step(Step::default()));
-    }
-
     /// A step's masks need the tokens of all steps before it, and have to precede the next step: with two steps
     /// in flight, both hold once it is the older.
-    async fn send_work(&mut self, outbox: &Outbox) {
+    async fn send_work(&mut self, streams: &mut Streams) {
         loop {
             if let Some(rows) = self.in_flight.front_mut().and_then(|sent| sent.unmasked.take()) {
-                outbox.send(work::Kind::Masks(self.masks(rows).await));
+                let masks = self.masks(rows).await;
+                streams.send_masks(masks);
             }
             let began = Instant::now();
             let Some(step) = (self.in_flight.len() < STEPS_IN_FLIGHT).then(|| self.scheduler.schedule()).flatten()
@@ -287,17 +237,21 @@ impl Loop {
                 kind: StepKind::of(&step).inspect(|&kind| metrics::step_sent(kind, &step, began.elapsed())),
                 unmasked: step.awaits_masks.then(|| sampling.collect()),
             });
-            outbox.send(work::Kind::Step(step));
+            streams.send_step(step);
         }
     }
 
     async fn masks(&mut self, rows: Vec<(u64, Vec<u32>)>) -> Masks {
-        self.deliver();
         let work = rows.into_iter().filter_map(|(run, draft)| {
             let id = self.scheduler.request_of(run)?;
             Some((id, run, self.listeners.get(&id)?.constraint.as_ref()?.masks(draft)))
         });
         let work: Vec<_> = work.collect();
+        if work.is_empty() {
+            return Masks::default();
+        }
+        // The grammars need the last step's tokens, and the clients need not wait for the masks.
+        self.deliver();
         let computed = tokio::task::spawn_blocking(|| {
             work.into_iter().map(|(id, run, compute)| (id, run, compute())).collect::<Vec<_>>()
         });
@@ -312,8 +266,13 @@ impl Loop {
         masks
     }
 
-    fn deliver(&mut self) {
+    /// The gauges come first, so that a client which has its answer does not find its request still in them.
+    fn end_turn(&mut self) {
         metrics::scheduler_state(&self.scheduler);
+        self.deliver();
+    }
+
+    fn deliver(&mut self) {
         for (id, event) in self.scheduler.events() {
             let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
             if let Some(listener) = self.listeners.get(&id) {
@@ -327,10 +286,4 @@ impl Loop {
             }
         }
     }
-}
-
-fn hang(step_timeout: Duration, rank: Option<usize>) -> Fault {
-    let which = rank.map(|rank| format!(" (rank {rank})")).unwrap_or_default();
-    let cause = format!("The shard hangs: a step took more than {step_timeout:?}{which}");
-    Problem::new(cause, "If steps are just that slow here, raise --step-timeout").into()
 }

@@ -1,0 +1,91 @@
+//! Every rank's stream of steps, as one: work goes to all of them, and the first one's results come back.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream, SelectAll};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::Status;
+
+use super::watch::{Watch, hang};
+use crate::proto::{Masks, Step, StepResult, Work, work};
+use crate::shard::{Fault, Ranks};
+
+pub struct Streams {
+    senders: Vec<UnboundedSender<Work>>,
+    /// Each with its rank.
+    results: SelectAll<BoxStream<'static, (usize, Result<StepResult, Status>)>>,
+    watch: Watch,
+    checks: Interval,
+    /// Whether the next result is a heartbeat's. One is sent only when no step is in flight.
+    heartbeat_due: bool,
+}
+
+impl Streams {
+    pub async fn open(ranks: &Ranks, step_timeout: Duration) -> Result<Self, Fault> {
+        let (senders, mut receivers): (_, VecDeque<_>) = ranks.clients.iter().map(|_| unbounded_channel()).unzip();
+        let watch = Watch::new(ranks.clients.len(), step_timeout, Instant::now());
+        let mut checks = interval(watch.period());
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut streams = Self { senders, results: SelectAll::new(), watch, checks, heartbeat_due: false };
+        // A shard answers the call only with its first result.
+        streams.send_heartbeat();
+        let opened = ranks.each(|mut client| {
+            let work = stream::iter(receivers.pop_front()).flat_map(UnboundedReceiverStream::new);
+            async move { client.run(work).await }
+        });
+        let opened = timeout(step_timeout, opened).await.map_err(|_| hang(step_timeout, None))??;
+        streams.results.extend(opened.into_iter().enumerate().map(|(rank, results)| {
+            let closed = stream::iter([Err(Status::aborted("the shard closed its stream"))]);
+            results.chain(closed).map(move |result| (rank, result)).boxed()
+        }));
+        Ok(streams)
+    }
+
+    pub fn send_step(&mut self, step: Step) {
+        self.watch.step_sent(Instant::now());
+        self.send(work::Kind::Step(step));
+    }
+
+    pub fn send_masks(&self, masks: Masks) {
+        self.send(work::Kind::Masks(masks));
+    }
+
+    /// The result of the oldest step in flight. Fails if a rank breaks off or hangs. Safe to cancel.
+    pub async fn result(&mut self) -> Result<StepResult, Fault> {
+        loop {
+            tokio::select! {
+                biased;
+                Some((rank, result)) = self.results.next() => {
+                    let result = result?;
+                    self.watch.result_came(rank, Instant::now());
+                    // All ranks sample the same tokens.
+                    if rank == 0 && !std::mem::take(&mut self.heartbeat_due) {
+                        return Ok(result);
+                    }
+                }
+                _ = self.checks.tick() => {
+                    self.watch.check(Instant::now())?;
+                    if self.watch.is_idle() {
+                        self.send_heartbeat();
+                    }
+                }
+            }
+        }
+    }
+
+    fn send_heartbeat(&mut self) {
+        self.heartbeat_due = true;
+        self.send_step(Step::default());
+    }
+
+    /// A broken stream shows among the results.
+    fn send(&self, kind: work::Kind) {
+        for (rank, kind) in self.senders.iter().zip(std::iter::repeat_n(kind, self.senders.len())) {
+            let _ = rank.send(Work { kind: Some(kind) });
+        }
+    }
+}
