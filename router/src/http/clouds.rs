@@ -12,8 +12,8 @@ use utoipa::ToSchema;
 
 use super::App;
 use super::body::Body;
-use super::chat::{self, ChatRequest};
-use super::completions::{self, CompletionRequest};
+use super::openai::chat::{self, ChatRequest};
+use super::openai::completions::{self, CompletionRequest};
 use super::reply::{Refusals, ServerEvent};
 use super::tgi::{self, GenerateRequest};
 use crate::error::{Error, Invalid};

@@ -2,15 +2,12 @@
 
 mod adapters;
 mod body;
-mod chat;
 mod clouds;
-mod completions;
 mod format;
 mod listener;
 mod openai;
 mod reply;
 mod status;
-mod talk;
 mod tgi;
 mod tokenize;
 
@@ -31,6 +28,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
 pub use listener::Listener;
+use openai::{chat, completions};
 
 use crate::budget::Budgets;
 use crate::generation::Generator;

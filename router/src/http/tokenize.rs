@@ -10,8 +10,8 @@ use utoipa::ToSchema;
 
 use super::App;
 use super::body::Body;
+use super::openai::talk::Talk;
 use super::reply::Refusals;
-use super::talk::Talk;
 use super::tgi::GenerateRequest;
 use crate::error::Error;
 use crate::intake::Intake;

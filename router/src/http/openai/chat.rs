@@ -8,13 +8,14 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::App;
-use super::body::Body;
-use super::openai::{self, Ask, Common, Dialect, Envelope, Ids, Speller};
-use super::reply::{Refusals, ServerEvent};
+use super::fields::{Common, Ids, Speller};
 use super::talk::{Calling, Talk};
+use super::{Ask, Dialect, Envelope, finish_reason};
 use crate::error::Error;
 use crate::generation::Piece;
+use crate::http::App;
+use crate::http::body::Body;
+use crate::http::reply::{Refusals, ServerEvent};
 use crate::intake::Opening;
 use crate::outcome::refuse;
 use crate::request::Prompt;
@@ -197,7 +198,7 @@ impl Dialect for Chat {
         let message = Some(self.message(progress, pieces, streamed));
         let (message, delta) = if streamed { (None, message) } else { (message, None) };
         let content = || pieces.iter().map(|piece| self.logprobs(piece)).collect();
-        let reason = openai::finish_reason(pieces);
+        let reason = finish_reason(pieces);
         ChatChoice {
             index,
             message,

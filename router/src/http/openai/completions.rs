@@ -8,12 +8,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::App;
-use super::body::Body;
-use super::openai::{self, Ask, Common, Dialect, Envelope, Ids, Speller};
-use super::reply::{Refusals, ServerEvent};
+use super::fields::{Common, Ids, Speller};
+use super::{Ask, Dialect, Envelope, finish_reason};
 use crate::error::{Error, Invalid};
 use crate::generation::Piece;
+use crate::http::App;
+use crate::http::body::Body;
+use crate::http::reply::{Refusals, ServerEvent};
 use crate::intake::Opening;
 use crate::outcome::refuse;
 use crate::proto::Token;
@@ -153,7 +154,7 @@ impl Dialect for Completions {
             index,
             text,
             logprobs: self.logprobs.then_some(logprobs),
-            finish_reason: openai::finish_reason(pieces),
+            finish_reason: finish_reason(pieces),
             ids: self.speller.ids(opening.as_deref(), said),
         }
     }

@@ -1,0 +1,150 @@
+//! The fields that chat and completions bodies share, and what they ask for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::error::Invalid;
+use crate::generation::Piece;
+use crate::http::App;
+use crate::http::format::Format;
+use crate::intake::Opening;
+use crate::request::Parameters;
+use crate::text::Text;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct StreamOptions {
+    pub include_usage: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Common {
+    /// An adapter's name. Any other means the base model.
+    pub model: Option<String>,
+    /// An adapter's name. Any other is refused.
+    adapter_id: Option<String>,
+    pub stream: Option<bool>,
+    pub stream_options: Option<StreamOptions>,
+    /// By default, to the end of the context.
+    #[schema(example = 64)]
+    max_tokens: Option<i64>,
+    max_completion_tokens: Option<i64>,
+    min_tokens: Option<i64>,
+    pub n: Option<i64>,
+    /// 0 is greedy.
+    temperature: Option<f64>,
+    top_k: Option<i64>,
+    top_p: Option<f64>,
+    min_p: Option<f64>,
+    repetition_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    presence_penalty: Option<f64>,
+    /// By token id.
+    logit_bias: Option<BTreeMap<String, f64>>,
+    /// Any 64 bits, signed or not.
+    #[schema(value_type = Option<i64>)]
+    seed: Option<serde_json::Number>,
+    stop: Option<Stop>,
+    stop_token_ids: Option<Vec<u32>>,
+    include_stop_str_in_output: Option<bool>,
+    ignore_eos: Option<bool>,
+    skip_special_tokens: Option<bool>,
+    response_format: Option<Format>,
+    return_token_ids: Option<bool>,
+    /// Spell the tokens of logprobs as `token_id:N`.
+    return_tokens_as_token_ids: Option<bool>,
+}
+
+impl Common {
+    /// Takes the fields that it uses.
+    pub fn parameters(&mut self, app: &App, top_n_tokens: Option<i64>) -> Result<Parameters, Invalid> {
+        let seed = self.seed.as_ref().map(|seed| {
+            let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+            bits.ok_or_else(|| Invalid::parameter("seed", "a 64-bit integer", seed))
+        });
+        let bias = |(token, bias): (String, f64)| match token.parse() {
+            Ok(id) => Ok((id, bias)),
+            Err(_) => Err(Invalid::parameter("logit_bias", "keyed by token ids", format!("{token:.40}"))),
+        };
+        // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
+        let named = self.model.clone().filter(|name| app.generator.intake.adapters.ever_had(name));
+        Ok(Parameters {
+            sample: self.temperature != Some(0.0),
+            temperature: self.temperature.filter(|&temperature| temperature != 0.0),
+            top_k: self.top_k.filter(|count| ![-1, 0].contains(count)),
+            top_p: self.top_p.filter(|&share| share != 1.0),
+            min_p: self.min_p,
+            repetition_penalty: self.repetition_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
+            logit_bias: self.logit_bias.take().into_iter().flatten().map(bias).collect::<Result<_, _>>()?,
+            grammar: self
+                .response_format
+                .take()
+                .map_or(Ok(None), |format| format.grammar(&app.settings.limits))?
+                .map(Arc::new),
+            seed: seed.transpose()?,
+            max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
+            min_tokens: self.min_tokens,
+            top_n_tokens,
+            adapter: self.adapter_id.take().or(named),
+            ignore_eos: self.ignore_eos == Some(true),
+            stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
+            stop: match self.stop.take() {
+                Some(Stop::One(stop)) => vec![stop],
+                Some(Stop::Many(stops)) => stops,
+                None => Vec::new(),
+            },
+            keep_stop: self.include_stop_str_in_output == Some(true),
+            keep_special: self.skip_special_tokens == Some(false),
+            ..Parameters::default()
+        })
+    }
+
+    pub fn speller(&self, app: &App) -> Speller {
+        let (as_ids, with_ids) = (self.return_tokens_as_token_ids == Some(true), self.return_token_ids == Some(true));
+        Speller { text: app.generator.intake.text.clone(), as_ids, with_ids }
+    }
+}
+
+/// Shows tokens as the request asked.
+pub struct Speller {
+    pub text: Arc<Text>,
+    as_ids: bool,
+    with_ids: bool,
+}
+
+/// With `return_token_ids`. In a stream, only the first chunk has the prompt's.
+#[derive(Serialize, ToSchema)]
+pub struct Ids {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_token_ids: Option<Vec<u32>>,
+}
+
+impl Speller {
+    pub fn chosen(&self, piece: &Piece) -> String {
+        if self.as_ids { self.other(piece.token.id) } else { piece.token_text.clone() }
+    }
+
+    pub fn other(&self, id: u32) -> String {
+        if self.as_ids { format!("token_id:{id}") } else { self.text.spell(id) }
+    }
+
+    pub fn ids(&self, opening: Option<&Opening>, pieces: &[Piece]) -> Ids {
+        Ids {
+            token_ids: self.with_ids.then(|| pieces.iter().map(|piece| piece.token.id).collect()),
+            prompt_token_ids: opening.filter(|_| self.with_ids).map(|opening| opening.tokens.clone()),
+        }
+    }
+}
