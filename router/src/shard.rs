@@ -203,3 +203,47 @@ pub(crate) async fn limited<T: Send + 'static>(
     });
     task.await?
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::task::yield_now;
+
+    use super::*;
+
+    fn shards(epoch: u64) -> Ranks {
+        Ranks { clients: Arc::new([]), epoch }
+    }
+
+    /// Gives the epoch that answered, unless those shards die first. A `deadly` call has them restarted.
+    async fn load(link: &Link, deadly: bool) -> Result<u64, Error> {
+        link.call(|Ranks { epoch, .. }| async move {
+            yield_now().await;
+            if deadly {
+                link.raise(shards(epoch + 1));
+            }
+            yield_now().await;
+            link.epoch().filter(|&up| up == epoch).ok_or_else(|| Status::unavailable("the shard has died"))
+        })
+        .await
+    }
+
+    #[tokio::test]
+    async fn an_image_or_adapter_that_kills_the_shard_fails_alone() {
+        let link = Link::new(shards(0));
+        let (deadly, innocent) = tokio::join!(load(&link, true), load(&link, false));
+        assert_eq!(deadly.unwrap_err().cause(), "the shard died 3 times over this request's image or adapter");
+        assert!(innocent.unwrap() > 0, "it was in the first crash too");
+        assert_eq!(link.epoch(), Some(3));
+    }
+
+    #[tokio::test]
+    async fn no_call_is_made_while_a_suspect_runs_alone() {
+        let link = Link::new(shards(0));
+        link.set_on_trial(true);
+        let mut call = std::pin::pin!(link.call(|ranks| async move { Ok(ranks.epoch) }));
+        assert!(call.as_mut().now_or_never().is_none());
+        link.set_on_trial(false);
+        assert_eq!(call.await.unwrap(), 0);
+    }
+}
