@@ -102,14 +102,10 @@ impl Images {
 fn decode_data_url(url: &str) -> Result<Vec<u8>, Invalid> {
     let invalid = |given: String| Invalid::parameter("image", "a URL like data:image/png;base64,DATA", given);
     let (_, text) = url.split_once(";base64,").ok_or_else(|| invalid("one without `;base64,`".into()))?;
-    let standard = |byte| {
-        if byte == b'-' {
-            b'+'
-        } else if byte == b'_' {
-            b'/'
-        } else {
-            byte
-        }
+    let standard = |byte| match byte {
+        b'-' => b'+',
+        b'_' => b'/',
+        byte => byte,
     };
     let text: Vec<u8> = text.bytes().filter(|byte| !byte.is_ascii_whitespace()).map(standard).collect();
     let config = GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent);

@@ -16,10 +16,11 @@ use crate::grammar::Grammars;
 use crate::http::{self, App, Listener};
 use crate::images::Images;
 use crate::intake::Intake;
-use crate::proto::{AdapterInfo, Description, Rank, StepLimits};
+use crate::proto::{AdapterInfo, Description, Model, Rank, StepLimits};
 use crate::residency::Residency;
 use crate::shard::{Client, Fault, Link, Ranks};
 use crate::start::{Checked, EXTRA_LOGITS, describe, load, warm_up};
+use crate::text::Text;
 use crate::validation::Validator;
 use crate::{Problem, Settings, metrics, scheduler, size};
 
@@ -48,22 +49,7 @@ impl Server {
         };
         let ranks = Ranks { clients: clients.into(), epoch: 0 };
         describe(&ranks, 1, rank, &settings, &model).await?;
-        info!("Model: {}, {} implementation; {}", model.family, model.implementation, model.layout);
-        info!("Device {}, back end {}, dtype {}", model.device, model.backend, model.dtype);
-        model.quantization.iter().for_each(|how| info!("Quantization: {how}"));
-        if model.shards > 1 {
-            info!("Split over {} shards", model.shards);
-        }
-        match (text.template.fault(), source.and_then(|text| text.chat_template_source)) {
-            (Some(fault), _) => warn!("Chat is off: {fault}"),
-            (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
-        }
-
-        match model.vision.as_ref().map(|vision| (&vision.fault, &vision.processor_source)) {
-            Some((Some(fault), _)) => warn!("Serving text only: {fault}"),
-            Some((None, source)) => info!("Image processor: from {source}"),
-            None => {}
-        }
+        announce(&model, &text, source.and_then(|text| text.chat_template_source));
 
         let loading = Instant::now();
         // A slice of a prompt cannot end inside an image whose tokens all see each other.
@@ -197,6 +183,24 @@ impl Server {
                 _ = upkeep => {}
             }
         }
+    }
+}
+
+fn announce(model: &Model, text: &Text, template_source: Option<String>) {
+    info!("Model: {}, {} implementation; {}", model.family, model.implementation, model.layout);
+    info!("Device {}, back end {}, dtype {}", model.device, model.backend, model.dtype);
+    model.quantization.iter().for_each(|how| info!("Quantization: {how}"));
+    if model.shards > 1 {
+        info!("Split over {} shards", model.shards);
+    }
+    match (text.template.fault(), template_source) {
+        (Some(fault), _) => warn!("Chat is off: {fault}"),
+        (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
+    }
+    match model.vision.as_ref().map(|vision| (&vision.fault, &vision.processor_source)) {
+        Some((Some(fault), _)) => warn!("Serving text only: {fault}"),
+        Some((None, source)) => info!("Image processor: from {source}"),
+        None => {}
     }
 }
 
