@@ -5,7 +5,7 @@ import torch
 
 import tiny
 from harness import Server
-from shardline.checkpoint import outline
+from shardline.checkpoint import outline, side_files
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import locate
 from shardline.proto.shard_pb2 import Description
@@ -20,7 +20,8 @@ def home(tmp_path, monkeypatch):
 
 
 def place_of(folder, **options):
-    return outline.place_of(locate(str(folder), None, None), CheckpointOptions(str(folder), **options))
+    files = side_files.fetch(locate(str(folder), None, None), with_code=False)
+    return outline.place_of(files, CheckpointOptions(str(folder), **options))
 
 
 def comparable(spec):
@@ -37,7 +38,9 @@ LONG = {"partial_rotary_factor": 0.8, "original_max_position_embeddings": 64, "r
 @pytest.mark.parametrize(("model_type", "settings"), [*FAMILIES.values(), ("phi3", LONG)])
 def test_what_is_recalled_is_what_was_resolved(model_type, settings, tmp_path):
     folder, found = tiny.save(tiny.model(model_type, **settings), tmp_path / "model"), Description()
-    resolved = resolve(locate(str(folder), None, None), CheckpointOptions(str(folder)), tmp_path, found)
+    source = locate(str(folder), None, None)
+    files = side_files.fetch(source, with_code=False)
+    resolved = resolve(source, files, CheckpointOptions(str(folder)), tmp_path, found)
     outline.keep(resolved.outline(found), place_of(folder))
     recalled = outline.recall(place_of(folder))
     assert (comparable(recalled.spec), recalled.names) == (comparable(resolved.native[0]), resolved.native[1])

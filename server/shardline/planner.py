@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from shardline.cards import find_cards
 from shardline.checkpoint import outline, side_files
 from shardline.checkpoint.names import Names, is_vision
 from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.outline import Outline
 from shardline.checkpoint.quantization.detection import Quantization, detect
 from shardline.checkpoint.source import Source, locate
 from shardline.checkpoint.spec import ModelSpec
@@ -31,16 +31,6 @@ if TYPE_CHECKING:
     from shardline.resolver import Resolved
 
 
-@dataclass(frozen=True)
-class _Facts:
-    """What the side files say."""
-
-    native: tuple[ModelSpec, Names] | None
-    tokens: int  # that the tokenizer has; 0 if it has a problem
-    quantization: Quantization | None
-    resolved: "Resolved | None" = None  # absent if an earlier start's outline sufficed
-
-
 def make_plan(
     options: CheckpointOptions, device: DeviceOptions, scratch: Path, request: pb.DescribeRequest
 ) -> tuple[pb.Description, Plan | None]:
@@ -57,22 +47,20 @@ def make_plan(
 
     with noting_problems():
         source = locate(options.model_id, options.revision, options.hub_cache)
-        facts = _learn(source, options, scratch, found)
-        model, words = found.model, facts.quantization.words if facts.quantization else None
+        known, quantization = _learn(source, options, scratch, found)
+        model, words = found.model, quantization.words if quantization else None
         model.MergeFrom(pb.Model(sha=source.sha, pipeline_tag=source.pipeline_tag, quantization=words))
         # A server that cannot start anyway does not download its weights.
-        fetch = partial(open_storage, source, request.headers_only or not facts.tokens, facts.quantization)
-        spec = facts.native[0] if facts.native else None
+        fetch = partial(open_storage, source, request.headers_only or not known.tokens, quantization)
+        spec = known.native[0] if known.native else None
         rank = choose_rank(request.rank, model.family, spec, find_cards(device.device))
         model.shards = rank.count
-        if facts.native is not None:
+        if known.native is None:
+            plan, storage = _plan_fallback(known.config, fetch, known.tokens, device, model)
+        else:
             model.implementation = "native"
             storage = fetch()
-            plan = _plan_native(facts.native, facts, storage, options, device, rank, scratch / "processor", model)
-        elif facts.resolved is not None:
-            plan, storage = _plan_fallback(facts.resolved.config, fetch, facts.tokens, device, model)
-        else:
-            raise AssertionError("only a native model has an outline")
+            plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
         if options.processor is not None and not model.HasField("vision"):
             raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
         _describe_plan(plan, storage, model)
@@ -83,27 +71,28 @@ def make_plan(
     return found, plan
 
 
-def _learn(source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description) -> _Facts:
-    place = outline.place_of(source, options)
+def _learn(
+    source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description
+) -> "tuple[Outline | Resolved, Quantization | None]":
+    """What the side files say: an earlier start's outline of that, if there is one."""
+    files = side_files.fetch(source, options.trust_remote_code)
+    place = outline.place_of(files, options)
     if place and (known := outline.recall(place)):
         found.MergeFromString(known.description)
-        folder = source.fetch(side_files.listed(source, with_code=False))
-        quantization = detect(side_files.read_json(folder / "config.json"), folder, source.name, options.quantize)
-        return _Facts((known.spec, known.names), known.tokens, quantization)
+        config = files["config.json"]
+        return known, detect(side_files.parse_json(config), config.parent, source.name, options.quantize)
 
     from shardline.resolver import resolve
 
-    resolved = resolve(source, options, scratch, found)
+    resolved = resolve(source, files, options, scratch, found)
     if place and (known := resolved.outline(found)):
         outline.keep(known, place)
-    return _Facts(
-        resolved.native, resolved.text.vocab_size if resolved.text else 0, resolved.config.quantization, resolved
-    )
+    return resolved, resolved.config.quantization
 
 
 def _plan_native(
     native: tuple[ModelSpec, Names],
-    facts: _Facts,
+    known: "Outline | Resolved",
     storage: Storage,
     options: CheckpointOptions,
     device: DeviceOptions,
@@ -113,17 +102,17 @@ def _plan_native(
 ) -> Plan:
     spec, names = native
     tower, vision = None, None
-    if facts.resolved and (config := facts.resolved.config).has_vision:
+    if not isinstance(known, Outline) and (config := known.config).has_vision:
         # Imported late, as is the fallback: transformers' modelling code takes seconds and hundreds of megabytes.
         from shardline.vision.setup import plan_vision
         from shardline.vision.tower import Tower
 
         tower = Tower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
-        if (text := facts.resolved.text) is not None:
-            described, vision = plan_vision(config, text, tower, options, scratch)
+        if known.text is not None:
+            described, vision = plan_vision(config, known.text, tower, options, scratch)
             model.vision.CopyFrom(described)
     tower_shapes = tower.shapes if tower else {}
-    spec, weights = match_weights(spec, names, storage, facts.tokens, tower_shapes)
+    spec, weights = match_weights(spec, names, storage, known.tokens, tower_shapes)
     backend = choose_backend(device, storage.dtype, native=True, place=rank.place)
     share = Share(spec, rank)
     return Plan(

@@ -1,8 +1,10 @@
 """Has transformers read a checkpoint's side files. Importing it is slow, and a second start may do without."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardline.checkpoint import side_files
 from shardline.checkpoint.config import Config, read_config
 from shardline.checkpoint.context import Context
 from shardline.checkpoint.families import native_spec
@@ -22,17 +24,24 @@ class Resolved:
     text: Text | None  # absent if the tokenizer has a problem
     native: tuple[ModelSpec, Names] | None
 
+    @property
+    def tokens(self) -> int:
+        """That the tokenizer has; 0 if it has a problem."""
+        return self.text.vocab_size if self.text else 0
+
     def outline(self, found: pb.Description) -> Outline | None:
         """`None` if the model needs transformers for more than reading these files."""
         switch = self.config.rope_switch
         if not (self.native and self.text) or self.config.has_vision or (switch and switch.follows_length):
             return None
-        return Outline(*self.native, self.text.vocab_size, switch.length if switch else None, found.SerializeToString())
+        return Outline(*self.native, self.tokens, switch.length if switch else None, found.SerializeToString())
 
 
-def resolve(source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description) -> Resolved:
-    """Adds to `found` what the side files say, and no more."""
-    config, text = read_config(source, options, scratch / "model"), None
+def resolve(
+    source: Source, files: Mapping[str, Path], options: CheckpointOptions, scratch: Path, found: pb.Description
+) -> Resolved:
+    """Adds to `found` what the source's side `files` say, and no more."""
+    config, text = read_config(source, options, side_files.stage(files, scratch / "model")), None
     found.model.family = config.model_type
     if switch := config.rope_switch:
         found.model.rope_switch.CopyFrom(pb.RopeSwitch(length=switch.length, follows_length=switch.follows_length))

@@ -37,7 +37,7 @@ class Config:
 
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:
-    side_files.stage(source, folder, options.trust_remote_code)
+    """`folder` holds the staged side files."""
     _check_is_model(source, folder)
     raw = side_files.read_json(folder / "config.json")
     remote_code = _check_model_type(raw, source.name, options.trust_remote_code)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
@@ -12,10 +13,8 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
-from shardline.checkpoint import side_files
 from shardline.checkpoint.names import Names
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.checkpoint.source import Source
 from shardline.checkpoint.spec import LayerSpec, ModelSpec, Rope
 
 _KEPT = 16
@@ -29,11 +28,15 @@ class Outline:
     switch: int | None  # the length past which ropes have their one other set of frequencies
     description: bytes  # the planner's own
 
+    @property
+    def native(self) -> tuple[ModelSpec, Names]:
+        return self.spec, self.names
 
-def place_of(source: Source, options: CheckpointOptions) -> Path | None:
-    """Named for all that an outline depends on. `None` if that is more than the checkpoint's own files."""
+
+def place_of(files: Mapping[str, Path], options: CheckpointOptions) -> Path | None:
+    """Named for all that an outline depends on. `None` if that is more than the checkpoint's side `files`."""
     elsewhere = (options.tokenizer, options.tokenizer_config, options.chat_template, options.processor)
-    if any(elsewhere) or options.trust_remote_code or not (files := side_files.listed(source, with_code=False)):
+    if any(elsewhere) or options.trust_remote_code or "config.json" not in files:
         return None
     packages = [spec.origin for name in ("transformers", "tokenizers") if (spec := find_spec(name)) and spec.origin]
     code = [
@@ -44,9 +47,8 @@ def place_of(source: Source, options: CheckpointOptions) -> Path | None:
     key = hashlib.blake2b(repr((options.rope_scaling, options.rope_factor)).encode(), digest_size=20)
     try:
         key.update(repr([(str(path), path.stat().st_mtime_ns, path.stat().st_size) for path in code]).encode())
-        folder = source.fetch(files)
-        for file in sorted(files):
-            key.update(os.fsencode(file) + hashlib.blake2b((folder / file).read_bytes()).digest())
+        for file, path in sorted(files.items()):
+            key.update(os.fsencode(file) + hashlib.blake2b(path.read_bytes()).digest())
         home = os.environ.get("HF_HOME") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     except (OSError, RuntimeError):  # the full start says what is wrong with a file, and needs no home
         return None

@@ -4,6 +4,7 @@ transformers reads only plain UTF-8, and its errors seldom name the file. So it 
 """
 
 import json
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -38,27 +39,27 @@ _BINARY = ("*.model", "*.tiktoken")
 _SUPERSEDED = ("vocab.json", "vocab.txt", "merges.txt", *_BINARY)
 
 
-def listed(source: Source, with_code: bool) -> list[str]:
-    """Code is left behind unless it is trusted, so that none can run."""
+def fetch(source: Source, with_code: bool) -> dict[str, Path]:
+    """Where each is, by its name. Code is left behind unless it is trusted, so that none can run."""
     binary = (*_BINARY, "*.py") if with_code else _BINARY
-    return [file for file in source.files if _matches(file, (*_TEXT, *binary))]
-
-
-def stage(source: Source, folder: Path, with_code: bool) -> Path:
-    """Copies the side files into `folder`."""
-    files = listed(source, with_code)
-    folder.mkdir(exist_ok=True)
+    files = [file for file in source.files if _matches(file, (*_TEXT, *binary))]
     if not files:
-        return folder
-    origin = source.fetch(files)
-    for file in files:
+        return {}
+    folder = source.fetch(files)
+    return {file: folder / file for file in files}
+
+
+def stage(files: Mapping[str, Path], folder: Path) -> Path:
+    """Copies them into `folder`."""
+    folder.mkdir(exist_ok=True)
+    for file, path in files.items():
         copy = folder / file
         copy.parent.mkdir(exist_ok=True)
         try:
             if _matches(file, _TEXT):
-                copy_text(origin / file, copy)
+                copy_text(path, copy)
             else:
-                copy.write_bytes(_read_bytes(origin / file))
+                copy.write_bytes(_read_bytes(path))
         except Problem as problem:
             if "tokenizer.json" not in files or not _matches(file, _SUPERSEDED):
                 raise
@@ -67,22 +68,14 @@ def stage(source: Source, folder: Path, with_code: bool) -> Path:
 
 
 def copy_text(path: Path, copy: Path) -> None:
+    text = read_file(path)
     if copy.suffix == ".json":
-        parse_json(path)
-    copy.write_text(read_file(path), encoding="utf-8")
+        _parse(text, path)
+    copy.write_text(text, encoding="utf-8")
 
 
 def parse_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(read_file(path))
-    except json.JSONDecodeError as error:
-        raise Problem(
-            f"{path} is invalid JSON: {error.msg} (line {error.lineno}, column {error.colno})",
-            "Correct it there, or copy the file again",
-        ) from error
-    if not isinstance(value, dict):
-        raise Problem(f"{path} does not hold a JSON object", "Copy the file again")
-    return value
+    return _parse(read_file(path), path)
 
 
 def read_file(path: Path) -> str:
@@ -106,6 +99,19 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
 
 def unreadable(name: object, error: OSError) -> Problem:
     return Problem(f"Cannot read {name}: {error.strerror}", "Check its permissions and, if it is a link, its target")
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Problem(
+            f"{path} is invalid JSON: {error.msg} (line {error.lineno}, column {error.colno})",
+            "Correct it there, or copy the file again",
+        ) from error
+    if not isinstance(value, dict):
+        raise Problem(f"{path} does not hold a JSON object", "Copy the file again")
+    return value
 
 
 def _read_bytes(path: Path) -> bytes:

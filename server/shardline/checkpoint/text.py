@@ -29,7 +29,8 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
     name, folder = config.name, config.folder
     if options.tokenizer is not None:
         name = options.tokenizer
-        folder = side_files.stage(locate(name, None, options.hub_cache), scratch, options.trust_remote_code)
+        files = side_files.fetch(locate(name, None, options.hub_cache), options.trust_remote_code)
+        folder = side_files.stage(files, scratch)
     if options.tokenizer_config is not None:
         side_files.copy_text(options.tokenizer_config.expanduser(), folder / "tokenizer_config.json")
     tokenizer = _load(name, folder, config, options.trust_remote_code)

@@ -20,7 +20,8 @@ def find_processor(config: Config, family: Family, options: CheckpointOptions, s
     """With where it is from."""
 
     def elsewhere(name: str) -> dict[str, Any]:
-        return _settings(side_files.stage(locate(name, None, options.hub_cache), scratch, with_code=False))
+        files = side_files.fetch(locate(name, None, options.hub_cache), with_code=False)
+        return _settings(side_files.stage(files, scratch))
 
     settings: dict[str, Any] | None
     if options.processor is not None:
