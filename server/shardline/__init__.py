@@ -3,23 +3,17 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardline.api import (
-        LLM,
-        CompletionOutput,
-        Logprob,
-        LoRARequest,
-        RequestOutput,
-        SamplingParams,
-        StructuredOutputsParams,
-    )
+    from shardline.api.llm import LLM
+    from shardline.api.outputs import CompletionOutput, Logprob, RequestOutput
+    from shardline.api.params import LoRARequest, SamplingParams, StructuredOutputsParams
 else:
     # On first use: a shard imports this package too, before it can report an import that fails.
     def __getattr__(name: str) -> type:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from shardline import api
+        from shardline.api import llm, outputs, params
 
-        return getattr(api, name)
+        return (vars(llm) | vars(outputs) | vars(params))[name]
 
     def __dir__() -> list[str]:
         return __all__
