@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.checkpoint.formats import StoredTensor
+from shardline.checkpoint.quantization import fp8
 from shardline.checkpoint.quantization.format import (
     INTEGER_CODES,
     OTHER_SCALES,
@@ -67,13 +68,7 @@ def _matrix(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
     groups = module.groups(weight.shape[1], scales.groups, widths, "weight_g_idx")
     if weight.dtype == torch.float8_e4m3fn:
         module.tensors.pop("weight_zero_point", None)  # floats are always symmetric
-        return module.quantized(
-            "fp8",
-            weight.shape,
-            lambda rows: weight.rows(rows).view(torch.uint8),
-            lambda: Grid(scales.read(), 0, groups()),
-            scales.row_bytes,
-        )
+        return fp8.scaled(module, weight, scales, groups)
     zeros = _zeros(module, scales, weight.shape[0], 8)
     return module.quantized(
         "int8",

@@ -1,10 +1,11 @@
 """FP8: a float8_e4m3fn weight, with a scale for all of it, for each row or for each block."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardline.checkpoint.formats import StoredTensor
 from shardline.checkpoint.quantization.format import OTHER_SCALES, Format, Grid, Module, Tiles, Unsupported
@@ -27,7 +28,10 @@ def _matrix(rows: int, columns: int, module: Module) -> StoredTensor | None:
     weight = module.take("weight", [torch.float8_e4m3fn], (None, None))
     outputs, inputs = weight.shape
     scales = Tiles(module, part, outputs, [rows])
-    groups = module.groups(inputs, scales.groups, [columns])
+    return scaled(module, weight, scales, module.groups(inputs, scales.groups, [columns]))
+
+
+def scaled(module: Module, weight: StoredTensor, scales: Tiles, groups: Callable[[], Tensor]) -> StoredTensor:
     return module.quantized(
         "fp8",
         weight.shape,
