@@ -33,6 +33,13 @@ def wait_for(condition, what):
     return result
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def run(*words, env=None, cwd=None):
     """For a command that ends by itself."""
     command = [SHARDLINE, *map(str, words)]

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import tiny
-from harness import SHARDLINE, Server, environment, last_line, refusal, run, wait_for
+from harness import SHARDLINE, Server, environment, is_gone, last_line, refusal, run, wait_for
 
 LONG = {"prompt": "the", "ignore_eos": True}
 
@@ -24,13 +24,6 @@ def endless(tmp_path_factory):
     """A request with no token limit runs here for far longer than any test."""
     model = tiny.model("mistral", max_position_embeddings=10**7, sliding_window=40)
     return tiny.save(model, tmp_path_factory.mktemp("model"))
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def socket_folder(server):

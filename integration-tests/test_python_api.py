@@ -17,7 +17,7 @@ from loguru import logger
 
 import tiny
 import tiny_vision
-from harness import PATIENCE, wait_for
+from harness import PATIENCE, is_gone, wait_for
 from shardline import LLM, LoRARequest, SamplingParams, StructuredOutputsParams
 from shardline.api import client
 from tiny_vision import picture
@@ -37,12 +37,13 @@ def llm(llama_folder):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"API_KEY": "a", "QUANTIZE": "int4", "MAX_INPUT_TOKENS": "2", "LOG_LEVEL": "error"}.items():
             patch.setenv(name, value)  # meant for some other program
+        patch.setenv("HOME", str(llama_folder.parent))
         # LLaMA-Factory's arguments. The thread that starts it ends before it is used.
         arguments = {"trust_remote_code": True, "dtype": torch.float32, "max_model_len": CONTEXT, "enable_lora": True}
         arguments |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "disable_log_stats": True}
         arguments |= {"gpu_memory_utilization": 0.9, "max_lora_rank": 8, "enforce_eager": True, "max_num_seqs": 32}
         with ThreadPoolExecutor(1) as pool:
-            started = pool.submit(LLM, model=str(llama_folder), **arguments).result()
+            started = pool.submit(LLM, model=f"~/{llama_folder.name}", **arguments).result()
     with started:
         yield started
 
@@ -50,13 +51,6 @@ def llm(llama_folder):
 def family_of(llm):
     launcher = psutil.Process(llm._launcher._process.pid)
     return [launcher, *launcher.children(recursive=True)]
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def assert_greedy(result, model, inputs=None):
@@ -267,7 +261,7 @@ def test_images_give_transformers_answer_and_a_lost_launcher_is_named(tmp_path):
 
         launcher, shard = family_of(llm)
         launcher.kill()
-        wait_for(lambda: gone(shard), "the shard to end")
+        wait_for(lambda: is_gone(shard), "the shard to end")
         with pytest.raises(RuntimeError, match="killed by signal 9"):
             llm.generate("the")
     with pytest.raises(RuntimeError, match="closed"):
@@ -323,11 +317,11 @@ def test_a_script_needs_no_guard_repeats_itself_and_leaves_nothing_however_it_en
                     script.kill()
                 else:
                     script.communicate("\n", PATIENCE)
-                    assert (script.returncode, gone(launcher), gone(shard)) == (0, True, True)
+                    assert (script.returncode, is_gone(launcher), is_gone(shard)) == (0, True, True)
             finally:
                 os.close(release)
                 os.close(held)
-        wait_for(lambda: gone(launcher) and gone(shard), "the processes to end")  # noqa: B023
+        wait_for(lambda: is_gone(launcher) and is_gone(shard), "the processes to end")  # noqa: B023
         assert sockets
         assert not any(map(os.path.exists, sockets))
     assert printed[0] == printed[1]

@@ -94,7 +94,11 @@ class LLM:
         words = [f"--{name}={value}" for name, value in options.items() if value is not None]
         words += [name for name, on in switches.items() if on]
 
-        self._tokenizer_source = (tokenizer or model, None if tokenizer else revision, trust_remote_code)
+        self._tokenizer_source = (
+            _for_transformers(tokenizer or model),
+            None if tokenizer else revision,
+            trust_remote_code,
+        )
         self._window = 2 * max_num_seqs  # a batch, and as many to take its places at once
         self._seeds = random.Random(seed)
         self._enable_lora = enable_lora
@@ -228,6 +232,12 @@ class LLM:
             yield from exchange(self._launcher.socket_path, calls, self._window)
         except (ConnectionError, FileNotFoundError, HTTPException) as error:
             raise RuntimeError(self._launcher.last_words() or f"The launcher does not answer: {error}") from error
+
+
+def _for_transformers(source: str | os.PathLike[str]) -> str:
+    """A folder or hub id as the launcher takes it now. transformers knows no `~`, and runs after any `chdir`."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return str(path.absolute()) if os.path.isdir(path) else str(source).rstrip("/")  # noqa: PTH112
 
 
 def _dtype(dtype: object) -> str | None:
