@@ -15,6 +15,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /tools \
     && /tools/bin/pip install --no-cache-dir 'uv>=0.13,<1'
+COPY deploy/install-in-image /tools/bin/
 
 FROM tools AS wheel
 WORKDIR /source
@@ -33,16 +34,10 @@ RUN apt-get update \
 ARG TORCH_BACKEND=cpu
 # The dependencies are a layer of their own, which a change to the source leaves alone.
 COPY pyproject.toml /opt/
-RUN --mount=type=cache,target=/root/.cache/uv \
-    --mount=from=tools,source=/tools/bin,target=/tools \
-    /tools/uv venv --python /usr/bin/python3 /opt/shardline \
-    && /tools/uv pip install --python /opt/shardline --link-mode copy --compile-bytecode \
-        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} --requirements /opt/pyproject.toml
-RUN --mount=from=tools,source=/tools/bin,target=/tools \
-    --mount=from=wheel,source=/wheel,target=/wheel \
-    /tools/uv pip install --python /opt/shardline --no-cache --no-deps --compile-bytecode /wheel/*.whl \
-    && ln -sf shardline /opt/shardline/bin/text-generation-launcher \
-    && install -d -m 1777 /data /home/shardline
+RUN --mount=type=cache,target=/root/.cache/uv --mount=from=tools,source=/tools/bin,target=/tools \
+    /tools/install-in-image dependencies "$TORCH_BACKEND"
+RUN --mount=from=wheel,source=/wheel,target=/wheel --mount=from=tools,source=/tools/bin,target=/tools \
+    /tools/install-in-image wheel
 COPY deploy/healthcheck /usr/local/bin/
 # HOME and USER let it run as any user id, also one that /etc/passwd lacks.
 ENV PATH=/opt/shardline/bin:$PATH PORT=80 HF_HOME=/data HOME=/home/shardline USER=shardline
@@ -60,16 +55,10 @@ RUN apt-get update \
 # It has to match CUDA_IMAGE. The default index's torch is built for CUDA 13, which needs a 580 driver.
 ARG TORCH_BACKEND=cu129
 COPY pyproject.toml /opt/
-RUN --mount=type=cache,target=/root/.cache/uv \
-    --mount=from=tools,source=/tools/bin,target=/tools \
-    /tools/uv venv --python /usr/bin/python3 /opt/shardline \
-    && /tools/uv pip install --python /opt/shardline --link-mode copy --compile-bytecode \
-        ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"} --requirements /opt/pyproject.toml --extra cuda
-RUN --mount=from=tools,source=/tools/bin,target=/tools \
-    --mount=from=wheel,source=/wheel,target=/wheel \
-    /tools/uv pip install --python /opt/shardline --no-cache --no-deps --compile-bytecode /wheel/*.whl \
-    && ln -sf shardline /opt/shardline/bin/text-generation-launcher \
-    && install -d -m 1777 /data /home/shardline
+RUN --mount=type=cache,target=/root/.cache/uv --mount=from=tools,source=/tools/bin,target=/tools \
+    /tools/install-in-image dependencies "$TORCH_BACKEND" --extra cuda
+RUN --mount=from=wheel,source=/wheel,target=/wheel --mount=from=tools,source=/tools/bin,target=/tools \
+    /tools/install-in-image wheel
 COPY deploy/healthcheck /usr/local/bin/
 ENV PATH=/opt/shardline/bin:$PATH PORT=80 HF_HOME=/data HOME=/home/shardline USER=shardline
 # Any CUDA 12 driver runs compiled 12.x code, though the base image asks for 12.9. GKE mounts its driver at

@@ -63,7 +63,8 @@ def test_the_dockerfiles_commands_and_the_scripts_pass_shellcheck():
     commands = re.findall(r"^RUN (?:--mount=\S+\s+)*(.+)", instructions, re.MULTILINE)
     assert commands
     succeeds("shellcheck", "--shell=sh", "-", text="\n".join(commands))
-    succeeds("shellcheck", DEPLOY / "healthcheck", ROOT / "scripts/check-image", ROOT / "scripts/install-tools")
+    succeeds("shellcheck", DEPLOY / "healthcheck", DEPLOY / "install-in-image")
+    succeeds("shellcheck", ROOT / "scripts/check-image", ROOT / "scripts/install-tools")
 
 
 def test_the_probes_answer_and_the_health_check_finds_the_port_as_the_launcher_does(llama_folder, tmp_path):
