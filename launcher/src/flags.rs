@@ -109,7 +109,7 @@ pub struct Flags {
     /// The share of each GPU's memory to use [default: 1]
     #[arg(long, env, help_heading = "Device", value_name = "SHARE", value_parser = share)]
     cuda_memory_fraction: Option<f64>,
-    /// The batch sizes to capture CUDA graphs for, as a comma list; 0 for none [default: up to --max-batch-size]
+    /// The batch sizes to capture CUDA graphs for, as a comma list; 0 for none [default: up to 256]
     #[arg(long, env, help_heading = "Device", value_name = "SIZES", value_delimiter = ',')]
     cuda_graphs: Vec<u16>,
     /// On a GPU, give up some speed so that an answer depends on its request alone, as it always does on the CPU

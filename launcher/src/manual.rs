@@ -33,7 +33,9 @@ fn row(arg: &Arg) -> String {
     let (mut usage, mut default) =
         (format!("--{}", arg.get_long().unwrap_or_default()), told.trim_end_matches(']').into());
     if arg.get_action().takes_values() {
-        let choices: Vec<_> = arg.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
+        let values = arg.get_possible_values();
+        let choices: Vec<_> =
+            values.iter().filter(|value| !value.is_hide_set()).map(|value| value.get_name()).collect();
         let name = arg.get_value_names().into_iter().flatten().map(ToString::to_string).collect();
         usage += &format!(" {}", if choices.is_empty() { name } else { choices.join("\\|") });
         default = arg.get_default_values().first().map_or(default, |value| value.to_string_lossy());

@@ -33,8 +33,9 @@ pub struct Tile<A: Arithmetic, const ROWS: usize, const PANELS: usize = 1>([[[A:
 impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS> {
     /// Cache lines that `accumulate` reads of its panels, and as many that it fetches.
     pub const FETCHES: usize = PANELS * A::WIDTH * A::WIDTH * size_of::<A::Stored>() / 64;
-    /// Cells of a line that are unrolled together.
-    const RUN: usize = if ROWS <= FEW_ROWS { 4 } else { 8 };
+    /// Cells of a line that are unrolled together: at least a cache line of the panels. The compiler would leave a
+    /// long run of many rows as a loop, behind a burst of prefetches.
+    const RUN: usize = if ROWS <= FEW_ROWS { 4 } else { A::LINE.div_ceil(Self::FETCHES) };
 
     #[inline(always)]
     pub unsafe fn zero() -> Self {
