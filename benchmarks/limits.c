@@ -52,8 +52,8 @@ LOOP(bfloat16, "vdpbf16ps %2, %2, %0")
 #ifdef __AVX512VNNI__
 LOOP(bytes, "vpdpbusd %2, %2, %0")
 #else
-LOOP(words, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
 LOOP(bytes, "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0")
+LOOP(widened, "vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0")
 #endif
 
 static int ascending(const void *one, const void *other) {
@@ -93,7 +93,7 @@ int main(int count, char **arguments) {
 #ifdef __AVX512VNNI__
     double int8 = int4;
 #else
-    double int8 = rate(words, operations / 2);  // `vpmaddubsw` would saturate
+    double int8 = rate(widened, operations);  // sums of 8-bit codes outgrow 16 bits at once
 #endif
     printf("{\"bandwidth\": %.4g, \"float\": %.4g, \"int8\": %.4g, \"int4\": %.4g}\n", bandwidth, floats, int8, int4);
 }

@@ -276,8 +276,8 @@ impl<'a> Queries<'a> {
                 *unit = fixed::weights_unit(most.lane_max(), sum.lane_sum(), BLOCK_KEYS);
             }
         }
-        for row in 0..if A::FIXED { ROWS } else { 0 } {
-            let inverse = splat(fixed::inverse(units[row]));
+        for (row, &unit) in units.iter().enumerate().filter(|_| A::FIXED) {
+            let inverse = splat(fixed::inverse(unit));
             for line in 0..count / A::WIDTH {
                 let at = scores.add(row * BLOCK_KEYS + line * A::WIDTH);
                 A::stage(
