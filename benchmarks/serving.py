@@ -1,6 +1,6 @@
 """What Shardline adds around its kernels, on SmolLM2-135M: overhead, stalls, start time, grammars and speculation.
 
-Each figure is the median of the rounds. Where two settings are compared, their rounds alternate.
+Each figure is the median of the rounds. Two settings take turns, and the figure is the median of their ratios.
 """
 
 import json
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, pairwise
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -70,9 +70,8 @@ class Bench:
         with serving(command, self._folder / "log") as port:
             yield port
 
-    def _ratio(self, first: Callable[[], float], second: Callable[[], float]) -> float:
-        firsts, seconds = zip(*((first(), second()) for _ in self._rounds), strict=True)
-        return float(median(firsts) / median(seconds))
+    def _ratio(self, first: Callable[[], float], second: Callable[[], float], turns_a_round: int = 1) -> float:
+        return median(first() / second() for _ in range(len(self._rounds) * turns_a_round))
 
     def overhead(self) -> Figures:
         """The share of `batch` in which no forward pass's native call runs, and the router's share of the cores."""
@@ -142,18 +141,25 @@ class Bench:
     def speculation(self) -> Figures:
         """Tokens a second with `--speculate 7`, over those without."""
 
-        def speed(port: int, prompts: list[str], extra: dict[str, object]) -> float:
-            return 1 / sum(load.complete(port, "tgi", prompt, 100, extra).total_s for prompt in prompts)
+        def speed(port: int, prompts: Iterator[str], extra: dict[str, object]) -> float:
+            return 1 / load.complete(port, "tgi", next(prompts), 100, extra).total_s
 
-        works: dict[str, Callable[[int], float]] = {
-            "editing": lambda port: speed(port, [EDIT], {}),
-            "open_ended": lambda port: speed(port, OPEN_ENDED, {"temperature": 0.8, "seed": 1}),
-            "batch": lambda port: load.run(port, BATCH)["tokens_per_s"],
-        }
+        def batch(port: int) -> float:
+            return load.run(port, BATCH)["tokens_per_s"]
+
+        def one_stream(prompts: list[str], extra: dict[str, object]) -> float:
+            """In many short turns, because the machine's speed moves by more than is to be shown."""
+            drafting, plain = (partial(speed, port, cycle(prompts), extra) for port in ports)
+            return self._ratio(drafting, plain, turns_a_round=12)
+
         with ExitStack() as stack:
             # Or later rounds would skip the prompt, which drafts do not speed up.
             ports = [stack.enter_context(self._server("--speculate", n, "--prefix-caching=false")) for n in (7, 0)]
-            return {name: self._ratio(*(partial(work, port) for port in ports)) for name, work in works.items()}
+            return {
+                "editing": one_stream([EDIT], {}),
+                "open_ended": one_stream(OPEN_ENDED, {"temperature": 0.8, "seed": 1}),
+                "batch": self._ratio(*(partial(batch, port) for port in ports)),
+            }
 
     def scaling(self) -> Figures:
         """Milliseconds to take in a request of a usual size and of ten times that, and the router's peak MiB after."""
