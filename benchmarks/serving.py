@@ -158,7 +158,7 @@ class Bench:
             return {
                 "editing": one_stream([EDIT], {}),
                 "open_ended": one_stream(OPEN_ENDED, {"temperature": 0.8, "seed": 1}),
-                "batch": self._ratio(*(partial(batch, port) for port in ports)),
+                "batch": self._ratio(partial(batch, ports[0]), partial(batch, ports[1])),
             }
 
     def scaling(self) -> Figures:
