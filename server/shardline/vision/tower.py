@@ -19,6 +19,7 @@ from shardline.checkpoint.quantization import linear
 from shardline.checkpoint.quantization.stored import StoredQuantized
 from shardline.checkpoint.weights import Weights
 from shardline.problem import Problem, describe
+from shardline.vision import widening
 from shardline.vision.families import Family, Pixels
 
 
@@ -63,5 +64,5 @@ class Tower:
         placed = {
             name: x.to(self._device, self._dtype if x.is_floating_point() else x.dtype) for name, x in tensors.items()
         }
-        with self._lock, patch.applied() if patch else nullcontext():
+        with self._lock, patch.applied() if patch else nullcontext(), widening.where_faster(self._dtype, self._device):
             return family.encode(self._model, placed)
