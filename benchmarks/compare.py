@@ -23,8 +23,8 @@ import results
 from checkpoints import checkpoint, sizes_of
 from peer import Peer
 from servers import serving, shardline
-from shardline.machine import usable_cores
-from shardline.ops.cpu.abi import available_levels
+from shardline.backends.cpu.abi import available_levels
+from shardline.hardware.host import usable_cores
 
 HERE = Path(__file__).parent
 

@@ -16,11 +16,11 @@ import typer
 from tokenizers import Tokenizer
 
 from peer import Peer
+from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.device import DeviceOptions
-from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
-from shardline.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
+from shardline.startup.planner import make_plan
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # As llama-perplexity does it: the text is cut into chunks, and the second half of each is scored.

@@ -10,9 +10,9 @@ from typing import Any
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-from shardline import _main, runner
-from shardline.ops.cpu import abi
+from shardline.backends.cpu import abi
 from shardline.proto import shard_pb2 as pb
+from shardline.worker import main, model_runner
 
 
 def answer_at_once(_: object, step: pb.Step, *__: object) -> pb.StepResult:
@@ -21,7 +21,7 @@ def answer_at_once(_: object, step: pb.Step, *__: object) -> pb.StepResult:
 
 
 def time_forward_passes(path: str) -> None:
-    run, prepare = abi.Engine.run, runner.Runner._prepare
+    run, prepare = abi.Engine.run, model_runner.Runner._prepare
     log, sampling = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), False
 
     def timed(engine: abi.Engine, *arguments: Any) -> None:
@@ -38,11 +38,11 @@ def time_forward_passes(path: str) -> None:
         return prepare(*arguments)
 
     setattr(abi.Engine, "run", timed)  # noqa: B010
-    setattr(runner.Runner, "_prepare", before_sampling)  # noqa: B010
+    setattr(model_runner.Runner, "_prepare", before_sampling)  # noqa: B010
 
 
 if os.environ["PROBE"] == "instant":
-    setattr(runner.Runner, "run", answer_at_once)  # noqa: B010
+    setattr(model_runner.Runner, "run", answer_at_once)  # noqa: B010
 else:
     time_forward_passes(os.environ["PROBE"])
-_main.main()
+main.main()

@@ -19,7 +19,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from servers import serving, shardline
-from shardline.machine import usable_cores
+from shardline.hardware.host import usable_cores
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = ("What is in this picture?", "Which colours does it have?")

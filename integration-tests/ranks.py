@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.device import DeviceOptions
-from shardline.parallel.group import Group
+from shardline.distributed.group import Group
 from shardline.proto import shard_pb2 as pb
-from shardline.service import Shard
+from shardline.worker.service import Shard
 
 CHUNK, NEW_TOKENS, PAGES = 80, 3, 8
 
@@ -30,7 +30,7 @@ class Prompt:
 
 def forks():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["shardline.service", "shardline.vision.setup", "torch._dynamo"])
+    context.set_forkserver_preload(["shardline.worker.service", "shardline.multimodal.setup", "torch._dynamo"])
     return context
 
 

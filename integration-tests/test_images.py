@@ -9,8 +9,8 @@ import pytest
 
 import tiny_vision
 from harness import Server
-from shardline.problem import Problem
-from shardline.vision import fetch
+from shardline.errors import Problem
+from shardline.multimodal import fetch
 from tiny_vision import assert_matches, data_url, markdown, picture, png
 
 FAMILY = "qwen2_5_vl"

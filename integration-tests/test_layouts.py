@@ -16,11 +16,11 @@ from transformers import Gemma3Config, Gemma3Model
 import tiny
 import tiny_vision
 from harness import Server
+from shardline.backends.batch import Batch, Limits, Row
+from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.device import DeviceOptions
-from shardline.ops.batch import Batch, Limits, Row
-from shardline.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
+from shardline.startup.planner import make_plan
 
 TOKENS = list(range(5, 35))
 
@@ -208,8 +208,8 @@ PEAK_PROBE = """
 import re, sys, tempfile
 from pathlib import Path
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.device import DeviceOptions
-from shardline.planner import make_plan
+from shardline.backends.selection import DeviceOptions
+from shardline.startup.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
 
 def status(name):

@@ -15,19 +15,18 @@ from transformers import Conv1D
 import tiny
 import tiny_vision
 from harness import Server, run
-from shardline.checkpoint.cut import Cut
-from shardline.checkpoint.formats import StoredTensor
+from shardline.backends.batch import Batch, Limits, Row
+from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.checkpoint.quantization.detection import detect
-from shardline.checkpoint.quantization.rounding import rounded
-from shardline.checkpoint.quantization.stored import StoredQuantized
+from shardline.checkpoint.quantization_config import detect
+from shardline.checkpoint.slicing import Cut
 from shardline.checkpoint.source import locate
 from shardline.checkpoint.storage import open_storage
-from shardline.device import DeviceOptions
-from shardline.ops.batch import Batch, Limits, Row
-from shardline.planner import make_plan
-from shardline.problem import Problem
+from shardline.errors import Problem
 from shardline.proto.shard_pb2 import AdapterSource, DescribeRequest
+from shardline.quantization.rounding import rounded
+from shardline.quantization.stored import StoredQuantized, StoredTensor
+from shardline.startup.planner import make_plan
 from test_hub import hub  # noqa: F401 (a fixture)
 
 WRITTEN = Path(__file__).with_name("quantized")

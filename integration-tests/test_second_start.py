@@ -5,11 +5,12 @@ import torch
 
 import tiny
 from harness import Server
-from shardline.checkpoint import outline, side_files
+from shardline.checkpoint import config_files
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import locate
 from shardline.proto.shard_pb2 import Description
-from shardline.resolver import resolve
+from shardline.startup import cache
+from shardline.startup.resolver import resolve
 from test_families import FAMILIES, LONGROPE
 
 
@@ -20,8 +21,8 @@ def home(tmp_path, monkeypatch):
 
 
 def place_of(folder, **options):
-    files = side_files.fetch(locate(str(folder), None, None), with_code=False)
-    return outline.place_of(files, CheckpointOptions(str(folder), **options))
+    files = config_files.fetch(locate(str(folder), None, None), with_code=False)
+    return cache.place_of(files, CheckpointOptions(str(folder), **options))
 
 
 def comparable(spec):
@@ -39,10 +40,10 @@ LONG = {"partial_rotary_factor": 0.8, "original_max_position_embeddings": 64, "r
 def test_what_is_recalled_is_what_was_resolved(model_type, settings, tmp_path):
     folder, found = tiny.save(tiny.model(model_type, **settings), tmp_path / "model"), Description()
     source = locate(str(folder), None, None)
-    files = side_files.fetch(source, with_code=False)
+    files = config_files.fetch(source, with_code=False)
     resolved = resolve(source, files, CheckpointOptions(str(folder)), tmp_path, found)
-    outline.keep(resolved.outline(found), place_of(folder))
-    recalled = outline.recall(place_of(folder))
+    cache.keep(resolved.outline(found), place_of(folder))
+    recalled = cache.recall(place_of(folder))
     assert (comparable(recalled.spec), recalled.names) == (comparable(resolved.native[0]), resolved.native[1])
     assert Description.FromString(recalled.description) == found
 
@@ -69,4 +70,4 @@ def test_a_server_starts_again_with_transformers_broken_and_survives_a_damaged_e
     assert answer(PYTHONPATH=str(tmp_path)) == first
     (entry,) = (home / "shardline").iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
-    assert outline.recall(entry) is None
+    assert cache.recall(entry) is None

@@ -9,11 +9,11 @@ import ranks
 import tiny
 import tiny_vision
 from ranks import Prompt
+from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.device import DeviceOptions
-from shardline.parallel.rank import Rank
+from shardline.distributed.rank import Rank
 from shardline.proto import shard_pb2 as pb
-from shardline.service import Shard
+from shardline.worker.service import Shard
 from test_adapters import ALL, KINDS
 from test_families import FAMILIES, NO_GQA
 from test_quantization import TOKENS, expected, written  # noqa: F401 (a fixture)

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 import tiny
 from harness import Server, refusal
+from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.device import DeviceOptions
-from shardline.planner import make_plan
 from shardline.proto.shard_pb2 import DescribeRequest
+from shardline.startup.planner import make_plan
 
 TEXTS = [
     "the cat",

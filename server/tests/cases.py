@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from shardline.ops.batch import Gaze, Sight, View
-from shardline.ops.interface import AttentionSettings, CacheShape, Norm
+from shardline.backends.batch import Gaze, Sight, View
+from shardline.backends.interface import AttentionSettings, CacheShape, Norm
 
 
 def randn(*shape, seed=0, device="cpu"):

@@ -9,13 +9,13 @@ import pytest
 import torch
 from cases import attention, images, norm, randn
 
-from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
-from shardline.ops.cpu.abi import CODES, available_levels
-from shardline.ops.cpu.backend import CpuBackend
-from shardline.ops.cpu.spans import teams
-from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta
-from shardline.ops.reference import ReferenceBackend
-from shardline.quantized import Quantized
+from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.cpu.abi import CODES, available_levels
+from shardline.backends.cpu.backend import CpuBackend
+from shardline.backends.cpu.spans import teams
+from shardline.backends.interface import Adaptation, AttentionSettings, CacheShape, Delta
+from shardline.backends.reference import ReferenceBackend
+from shardline.quantization.matrix import Quantized
 
 pytestmark = pytest.mark.parametrize("level", available_levels())
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardline.checkpoint.families import gemma, gpt2, llama, opt, phi, phi3
+from shardline.models.families import gemma, gpt2, llama, opt, phi, phi3
 
 PREFIXES = ["module.", "base_model.model.", "_orig_mod."]
 NESTINGS = ["model.", "language_model.", "transformer.", "decoder.", "_orig_mod."]

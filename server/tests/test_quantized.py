@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from shardline.checkpoint.cut import Cut
-from shardline.checkpoint.formats import StoredTensor
-from shardline.checkpoint.quantization.rounding import rounded
+from shardline.backends.reference import ReferenceBackend
+from shardline.checkpoint.slicing import Cut
 from shardline.checkpoint.weights import Weights
-from shardline.ops.reference import ReferenceBackend
-from shardline.quantized import BITS, BLOCK, Quantized
+from shardline.quantization.matrix import BITS, BLOCK, Quantized
+from shardline.quantization.rounding import rounded
+from shardline.quantization.stored import StoredTensor
 
 CPU = torch.device("cpu")
 

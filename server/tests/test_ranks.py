@@ -2,11 +2,11 @@
 
 import pytest
 
-from shardline.cards import Card, Cards
-from shardline.checkpoint.spec import LayerSpec, ModelSpec
-from shardline.parallel.rank import Rank, choose_rank
-from shardline.parallel.share import Share
-from shardline.problem import Problem
+from shardline.distributed.rank import Rank, choose_rank
+from shardline.distributed.shard_plan import Share
+from shardline.errors import Problem
+from shardline.hardware.gpus import Card, Cards
+from shardline.models.spec import LayerSpec, ModelSpec
 from shardline.proto import shard_pb2 as pb
 
 QWEN_7B = ModelSpec(

@@ -7,12 +7,12 @@ import torch
 import transformers
 from torch.nn import functional
 
-from shardline.ops.cpu.abi import available_levels, padded
-from shardline.ops.cpu.backend import CpuBackend
-from shardline.ops.interface import Draw
-from shardline.ops.reference import ReferenceBackend
+from shardline.backends.cpu.abi import available_levels, padded
+from shardline.backends.cpu.backend import CpuBackend
+from shardline.backends.interface import Draw
+from shardline.backends.reference import ReferenceBackend
 from shardline.proto import shard_pb2 as pb
-from shardline.sampling import Sampler, uniform
+from shardline.worker.sampling import Sampler, uniform
 
 LOGITS = 3 * torch.randn(4, 1003, generator=torch.Generator().manual_seed(0))
 

@@ -1,7 +1,7 @@
 import torch
 from cases import randn
 
-from shardline.vision.widening import Widening
+from shardline.multimodal.widening import Widening
 
 
 def test_a_widened_product_is_the_float32_one_rounded_once_and_other_functions_are_untouched():

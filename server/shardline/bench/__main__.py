@@ -14,7 +14,7 @@ from shardline.bench import plot, table
 from shardline.bench.figures import Level
 from shardline.bench.sweep import Workload, sweep
 from shardline.bench.target import Target
-from shardline.problem import Problem
+from shardline.errors import Problem
 
 # Above this share of a core, the client's own delays show in the figures.
 _BUSY_CLIENT = 0.8

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardline.bench.figures import Level, Timing
 from shardline.bench.target import Target
-from shardline.problem import Problem
+from shardline.errors import Problem
 
 # Common enough to be one token each in most vocabularies.
 _WORDS = (

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from shardline.bench.figures import Timing
-from shardline.problem import Problem, describe
+from shardline.errors import Problem, describe
 
 _REMEDIES = {
     401: "Give its key with --api-key",

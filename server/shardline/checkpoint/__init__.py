@@ -1,1 +1,1 @@
-"""Turns whatever is on disk into one typed spec and one set of tensor names."""
+"""Reads whatever is on disk: configs, tokenizers, templates and named tensors."""

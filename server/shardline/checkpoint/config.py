@@ -9,12 +9,12 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
-from shardline.checkpoint import rope, side_files
-from shardline.checkpoint.context import Context, find_context
+from shardline.checkpoint import config_files, rope
+from shardline.checkpoint.context_length import Context, find_context
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.checkpoint.quantization.detection import CONFIG_KEYS, Quantization, detect
+from shardline.checkpoint.quantization_config import CONFIG_KEYS, Quantization, detect
 from shardline.checkpoint.source import Source
-from shardline.problem import Problem, describe, some
+from shardline.errors import Problem, describe, some
 
 _VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smolvlm")
 
@@ -39,7 +39,7 @@ class Config:
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:
     """`folder` holds the staged side files."""
     _check_is_model(source, folder)
-    raw = side_files.read_json(folder / "config.json")
+    raw = config_files.read_json(folder / "config.json")
     remote_code = _check_model_type(raw, source.name, options.trust_remote_code)
     quantization = detect(raw, folder, source.name, options.quantize)
     _hide_quantization(raw, folder)
@@ -72,7 +72,7 @@ def _hide_quantization(raw: dict[str, Any], folder: Path) -> None:
 def _check_is_model(source: Source, folder: Path) -> None:
     has_weights = any(file.startswith(("model", "pytorch_model")) for file in source.files)
     if "adapter_config.json" in source.files and not ("config.json" in source.files and has_weights):
-        base = side_files.read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "BASE_MODEL"
+        base = config_files.read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "BASE_MODEL"
         raise Problem(
             f"{source.name} is a LoRA adapter for {base}, not a whole model",
             f"Run `shardline --model-id {shlex.quote(str(base))} --lora-adapters {shlex.quote(source.name)}`",

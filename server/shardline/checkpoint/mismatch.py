@@ -2,10 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from shardline.checkpoint.formats import StoredTensor
-from shardline.checkpoint.quantization.stored import StoredQuantized
-from shardline.checkpoint.spec import Shape
-from shardline.problem import Problem, some
+from shardline.errors import Problem, some
+from shardline.quantization.stored import Shape, StoredQuantized, StoredTensor
 
 _UNDESCRIBED = "Use the config.json that was saved with these weights, with its quantization_config"
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from shardline.checkpoint.spec import Rope
-from shardline.problem import Problem, describe
+from shardline.errors import Problem, describe
+from shardline.layers.rotary import Rope
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from huggingface_hub import constants, errors
 from loguru import logger
 from tqdm import tqdm
 
-from shardline.problem import Problem, describe, some
+from shardline.errors import Problem, describe, some
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10

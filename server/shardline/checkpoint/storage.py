@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 from loguru import logger
 
-from shardline.checkpoint import side_files
-from shardline.checkpoint.formats import StoredTensor, list_tensors
-from shardline.checkpoint.quantization.detection import Quantization
+from shardline.checkpoint import config_files
+from shardline.checkpoint.quantization_config import Quantization
 from shardline.checkpoint.source import Source
-from shardline.problem import Problem, some
-from shardline.quantized import Code
+from shardline.checkpoint.weight_files import list_tensors
+from shardline.errors import Problem, some
+from shardline.quantization.matrix import Code
+from shardline.quantization.stored import StoredTensor
 
 # In transformers' order of preference.
 _ENTRY_POINTS = (
@@ -70,7 +71,7 @@ def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
         with source.open(name) as file:
             return list_tensors(file, folder / name)
     except OSError as error:
-        raise side_files.unreadable(folder / name, error) from error
+        raise config_files.unreadable(folder / name, error) from error
 
 
 def _weight_files(source: Source, any_name: bool) -> list[str]:
@@ -89,7 +90,7 @@ def _weight_files(source: Source, any_name: bool) -> list[str]:
 
 def _indexed_files(source: Source, index: str) -> list[str]:
     path = source.fetch([index]) / index
-    weight_map = side_files.parse_json(path).get("weight_map")
+    weight_map = config_files.parse_json(path).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise Problem(f"{path} has no weight_map of tensors to files", "Copy the file again")
     files = sorted({str(Path(index).parent / str(file)) for file in weight_map.values()})

@@ -2,9 +2,9 @@
 
 from typing import Generic
 
-from shardline.checkpoint.spec import ModelSpec
+from shardline.backends.interface import AttentionSettings, Ops, Value, Weight
 from shardline.layers.parameters import Parameters
-from shardline.ops.interface import AttentionSettings, Ops, Value, Weight
+from shardline.models.spec import ModelSpec
 
 
 class Attention(Generic[Weight]):

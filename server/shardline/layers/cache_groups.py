@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from shardline.checkpoint.spec import ModelSpec
-from shardline.ops.interface import CacheShape
+from shardline.backends.interface import CacheShape
+from shardline.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 import math
 from typing import Generic
 
-from shardline.checkpoint.spec import ModelSpec
+from shardline.backends.interface import AttentionSettings, CacheShape, Ops, Value, Weight
 from shardline.layers.block import Mlp
 from shardline.layers.parameters import Parameters
-from shardline.ops.interface import AttentionSettings, CacheShape, Ops, Value, Weight
+from shardline.models.spec import ModelSpec
 
 
 class CrossBlock(Generic[Weight]):

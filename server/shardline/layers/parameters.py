@@ -7,10 +7,10 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from shardline.adapters.change import Change
-from shardline.checkpoint.spec import ModelSpec
+from shardline.backends.interface import Adaptation, Backend, Norm, Weight
 from shardline.checkpoint.weights import Weights
-from shardline.ops.interface import Adaptation, Backend, Norm, Weight
+from shardline.lora.change import Change
+from shardline.models.spec import ModelSpec
 
 
 class Parameters(Generic[Weight]):

@@ -1,1 +1,1 @@
-"""The native decoder, and the bridge to every other decoder in transformers."""
+"""The native decoder and its families, and the transformers back end for every other decoder."""

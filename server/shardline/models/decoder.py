@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Generic
 
-from shardline.adapters.change import Change
-from shardline.adapters.saved import Targets
+from shardline.backends.batch import Limits
+from shardline.backends.interface import Backend, Forward, Ops, Value, Weight
 from shardline.checkpoint.names import Names
-from shardline.checkpoint.spec import ModelSpec, Shape
 from shardline.checkpoint.weights import Weights
 from shardline.layers.block import Block
 from shardline.layers.cache_groups import CacheGroups
 from shardline.layers.cross_block import CrossBlock
 from shardline.layers.parameters import Parameters
+from shardline.lora.change import Change
+from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds
-from shardline.ops.batch import Limits
-from shardline.ops.interface import Backend, Forward, Ops, Value, Weight
+from shardline.models.spec import ModelSpec
+from shardline.quantization.stored import Shape
 
 
 def targets(spec: ModelSpec, names: Names, tower: Mapping[str, Shape]) -> Targets:

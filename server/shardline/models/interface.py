@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from shardline.adapters.change import Change
-from shardline.ops.batch import Limits
-from shardline.ops.interface import Forward
+from shardline.backends.batch import Limits
+from shardline.backends.interface import Forward
+from shardline.lora.change import Change
 
 
 @dataclass(frozen=True)

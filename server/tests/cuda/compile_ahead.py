@@ -11,10 +11,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shardline.ops.cuda import weights
-from shardline.ops.cuda.kernels import adapters, attention, products, rows, sampling
-from shardline.ops.interface import AttentionSettings, Norm
-from shardline.quantized import Quantized
+from shardline.backends.cuda import weights
+from shardline.backends.cuda.kernels import adapters, attention, products, rows, sampling
+from shardline.backends.interface import AttentionSettings, Norm
+from shardline.quantization.matrix import Quantized
 
 CAPABILITIES = (80, 86, 89, 90)
 HALF, WIDTH = torch.bfloat16, 2048

@@ -10,15 +10,15 @@ import cases
 import pytest
 import torch
 
-from shardline.ops.batch import PAGE_TOKENS, Batch, Limits, Row
-from shardline.ops.cuda.backend import CudaBackend
-from shardline.ops.cuda.program import Program
-from shardline.ops.cuda.runtime import Runtime
-from shardline.ops.cuda.step import Settings
-from shardline.ops.cuda.survey import Survey
-from shardline.ops.interface import CacheShape
-from shardline.ops.reference import ReferenceBackend
-from shardline.quantized import Quantized
+from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.cuda.backend import CudaBackend
+from shardline.backends.cuda.program import Program
+from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.step import Settings
+from shardline.backends.cuda.survey import Survey
+from shardline.backends.interface import CacheShape
+from shardline.backends.reference import ReferenceBackend
+from shardline.quantization.matrix import Quantized
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")

@@ -11,18 +11,18 @@ import torch
 from loguru import logger
 from rig import GPU, HALVES, LIMITS, MARKS, Pair, Unchecked, attention, norm, quantized, randn, runtime
 
-from shardline import peak
+from shardline.backends.batch import Gaze, Limits, Sight, View
+from shardline.backends.cuda import flash
+from shardline.backends.cuda.backend import CudaBackend
+from shardline.backends.cuda.graphs import graph_sizes
+from shardline.backends.cuda.kernels import adapters, products, rows
+from shardline.backends.cuda.kernels import attention as attention_kernels
+from shardline.backends.cuda.program import Program
+from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.interface import Adaptation, AttentionSettings, CacheShape, Delta, Draw
+from shardline.errors import Problem
 from shardline.models.interface import CacheNeeds
-from shardline.ops.batch import Gaze, Limits, Sight, View
-from shardline.ops.cuda import flash
-from shardline.ops.cuda.backend import CudaBackend
-from shardline.ops.cuda.graphs import graph_sizes
-from shardline.ops.cuda.kernels import adapters, products, rows
-from shardline.ops.cuda.kernels import attention as attention_kernels
-from shardline.ops.cuda.program import Program
-from shardline.ops.cuda.runtime import Runtime
-from shardline.ops.interface import Adaptation, AttentionSettings, CacheShape, Delta, Draw
-from shardline.problem import Problem
+from shardline.startup import memory_profiling
 
 pytestmark = MARKS
 
@@ -174,7 +174,7 @@ def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings
         (attention_kernels, "attend"),
     ):
         monkeypatch.setattr(module, name, fail)
-    monkeypatch.setattr("shardline.ops.cuda.check.sample", fail)
+    monkeypatch.setattr("shardline.backends.cuda.check.sample", fail)
     case, first = attention(2, 1, 16, rotary=16, normed=True), norm(64)
     attend = case["body"]
     case["body"] = lambda ops, x, weight: ops.activate(
@@ -212,10 +212,10 @@ def test_graphs_that_fail_are_switched_off(capture, reason, warnings):
 
 def test_spare_memory_is_read_after_the_largest_step(monkeypatch):
     batches = []
-    monkeypatch.setattr(peak, "free_memory", lambda _: 1000 - len(batches))
+    monkeypatch.setattr(memory_profiling, "free_memory", lambda _: 1000 - len(batches))
     backend = SimpleNamespace(device=None, sample=lambda logits, draws: batches.append(draws))
     model = SimpleNamespace(cache=CacheNeeds(1, (None, 9)), compile=lambda pages, _: batches.append)
-    assert peak.spare_at_peak(model, backend, Limits(tokens=100, rows=7, length=40)) == 998
+    assert memory_profiling.spare_at_peak(model, backend, Limits(tokens=100, rows=7, length=40)) == 998
     batch, draws = batches
     assert ([row.size for row in batch.rows], len(batch.logit_tokens), len(draws)) == ([40, 40, 20], 7, 7)
     assert [list(table) for table in batch.rows[0].tables] == [[0, 0], [1, 1]]

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shardline.ops.cuda import kernels
+from shardline.backends.cuda import kernels
 
 # The most that a block may have, in KiB.
 SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227}

@@ -5,9 +5,9 @@ import torch
 from cases import images
 from rig import DEVICE, HALVES, MARKS, VOCABULARY, Pair, Rig, Unchecked, attention, norm, quantized, randn
 
-from shardline.ops.cuda.weights import UNPACKING_ROWS
-from shardline.ops.interface import Adaptation, CacheShape, Delta, Draw
-from shardline.ops.reference import ReferenceBackend
+from shardline.backends.cuda.weights import UNPACKING_ROWS
+from shardline.backends.interface import Adaptation, CacheShape, Delta, Draw
+from shardline.backends.reference import ReferenceBackend
 
 pytestmark = MARKS
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)

@@ -4,14 +4,14 @@ import warnings
 
 from pretend import PretendRuntime
 
-from shardline import device
-from shardline.ops.cuda.backend import CudaBackend
+from shardline.backends import selection
+from shardline.backends.cuda.backend import CudaBackend
 
 
 def choose_backend(options, stored, native, place=None):
-    dtype, cache_dtype = device.DTYPES[options.dtype], device.CACHE_DTYPES.get(options.kv_cache_dtype)
+    dtype, cache_dtype = selection.DTYPES[options.dtype], selection.CACHE_DTYPES.get(options.kv_cache_dtype)
     return CudaBackend(PretendRuntime(), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
 
 
-device.choose_backend = choose_backend
+selection.choose_backend = choose_backend
 warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")

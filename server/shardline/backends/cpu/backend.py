@@ -1,0 +1,95 @@
+"""Packs weights for the kernels, and replays recordings on them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import addressof
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline.backends.batch import PAGE_TOKENS, Batch, Limits
+from shardline.backends.cpu import abi
+from shardline.backends.cpu.adapter import PackedAdapter, Sites
+from shardline.backends.cpu.inputs import Inputs
+from shardline.backends.cpu.packing import Packed, Packer
+from shardline.backends.cpu.recorder import Buffer, Recorder, paged
+from shardline.backends.cpu.sampler import Sampler
+from shardline.backends.cpu.spans import Span, Spans
+from shardline.backends.interface import Adaptation, CacheShape, Draw, Forward, Ops
+from shardline.quantization.matrix import Quantized
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+    # Products are at full speed well before this, and a longer chunk would only stall the other streams.
+    prefill_tokens = 256
+
+    def __init__(self, dtype: torch.dtype, level: str | None, threads: int) -> None:
+        level = level or abi.available_levels()[-1]
+        self.name = f"cpu ({level}, {threads} thread{'s' * (threads > 1)})"
+        self.dtype = dtype
+        self._engine = abi.Engine(level, dtype, threads)
+        self._level = level
+        self._packer = Packer(self._engine, dtype)
+        self._sites = Sites()
+        self._sampler = Sampler(self._engine)
+
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
+        return self._packer.pack(parts, shape, bias)
+
+    def page_bytes(self, cache: CacheShape) -> int:
+        return cache.slots * self._engine.slot_bytes(cache)
+
+    def compile(
+        self, forward: Callable[[Ops[Buffer, Packed]], Buffer], cache: CacheShape, pages: int, limits: Limits
+    ) -> Forward:
+        inputs = Inputs(limits, Spans.teams_for(self._engine.threads, cache.kv_heads))
+        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._sites, cache, pages, self._engine))
+
+    def adapter(self, adaptation: Adaptation[Packed]) -> PackedAdapter:
+        return PackedAdapter(adaptation, self._sites)
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+        """Pages like the cache's, in order. The steps have our engine, so this brings its own."""
+        slots, tokens, kv_heads, head_size = keys.shape
+        shape, width = CacheShape(slots, kv_heads, head_size), 2 * kv_heads * head_size
+        table = torch.arange(-(-tokens // PAGE_TOKENS), dtype=torch.int32)
+        state = torch.zeros(len(table) * self.page_bytes(shape), dtype=torch.uint8)
+        engine, rows, spans = abi.Engine(self._level, self.dtype, 1), abi.Rows(tokens), Spans(tokens)
+        spans.fill([[Span(0, tokens, 0, 0, 0)]])
+        for slot in range(slots):
+            both = functional.pad(torch.cat([keys[slot], values[slot]], 1).flatten(1).float(), (0, -width % abi.ALIGN))
+            target = paged(abi.Matrix(both.data_ptr(), addressof(rows), width), spans, shape, 0, engine)
+            target.tables, target.cache = table.data_ptr(), state.data_ptr() + slot * engine.slot_bytes(shape)
+            engine.run(abi.Program([abi.CacheWrite(target, None)]))
+        return state
+
+    def upload(self, values: Tensor) -> Tensor:
+        return values
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+        return self._sampler(logits, draws)
+
+
+class _Replay:
+    def __init__(
+        self, engine: abi.Engine, forward: Callable[[Ops[Buffer, Packed]], Buffer], inputs: Inputs, recorder: Recorder
+    ) -> None:
+        self._engine = engine
+        self._inputs = inputs
+        # The program holds bare addresses, so their owners stay here: the recorder, and the model behind `forward`.
+        self._recorder, self._forward = recorder, forward
+        self._result = forward(recorder)
+        self._views: dict[int, Tensor] = {}  # of the result, for each row count
+        self._segments = recorder.segments()
+
+    def __call__(self, batch: Batch) -> Tensor:
+        self._inputs.fill(batch)
+        for segment in self._segments:
+            if isinstance(segment, abi.Program):
+                self._engine.run(segment)
+            else:
+                segment()
+        if (count := self._result.rows.abi.count) not in self._views:
+            self._views[count] = self._result.memory[:count, : self._result.width]
+        return self._views[count]

@@ -1,0 +1,87 @@
+"""Cuts a step's rows into the attention kernels' tasks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from ctypes import c_size_t
+from typing import NamedTuple
+
+import numpy as np
+
+from shardline.backends.batch import PAGE_TOKENS, Row
+from shardline.backends.cpu.abi import BLOCK_KEYS
+
+# Queries that one task holds: enough to reuse a block of keys, few enough to stay in the L1 cache.
+_QUERIES_PER_TASK = 96
+# With fewer, threads would wait for the last one.
+_TASKS_PER_THREAD = 3
+
+
+class Span(NamedTuple):
+    """As the kernels' `Span`."""
+
+    row: int
+    tokens: int
+    position: int
+    table: int
+    end: int
+
+
+class Spans:
+    def __init__(self, most: int) -> None:
+        self.words, self.teams = np.zeros(len(Span._fields) * most, np.uint32), np.zeros(most + 1, np.uint32)
+        self.team_count = c_size_t()
+        self.queries_per_token = 1
+
+    @staticmethod
+    def teams_for(threads: int, kv_heads: int) -> int:
+        """How many keep all threads busy."""
+        return -(-threads * _TASKS_PER_THREAD // kv_heads)
+
+    @property
+    def _tokens_per_task(self) -> int:
+        return max(1, _QUERIES_PER_TASK // self.queries_per_token)
+
+    def fill(self, teams: Iterable[Sequence[Span]]) -> None:
+        """Each team is cut into tasks as its size requires."""
+        words: list[int] = []
+        starts, most = [], self._tokens_per_task
+        for team in teams:
+            room = 0
+            for row, tokens, position, table, end in team:
+                for skip in range(0, tokens, most):
+                    if (count := min(most, tokens - skip)) > room:
+                        starts.append(len(words) // len(Span._fields))
+                        room = most
+                    words += (row + skip, count, position + skip, table, end)
+                    room -= count
+        self.words[: len(words)], self.teams[: len(starts) + 1] = words, [*starts, len(words) // len(Span._fields)]
+        self.team_count.value = len(starts)
+
+
+def teams(rows: Sequence[Row], wanted: int) -> Iterator[Sequence[Span]]:
+    """Rows whose first block of keys is in the same pages go together, as far as that leaves `wanted` teams.
+
+    The kernels find out how much a team really shares, which may differ from one cache group to the next.
+    """
+    sharing: defaultdict[int, list[Span]] = defaultdict(list)
+    table = 0
+    for row in rows:
+        if row.position < BLOCK_KEYS:
+            yield from ([span] for span in _spans(row, table))
+        else:
+            sharing[row.tables[0][BLOCK_KEYS // PAGE_TOKENS - 1]] += _spans(row, table)
+        table += len(row.tables[0])
+    size = -(-len(rows) // wanted)
+    for spans in sharing.values():
+        yield from (spans[start : start + size] for start in range(0, len(spans), size))
+
+
+def _spans(row: Row, table: int) -> list[Span]:
+    """A row, cut where its tokens begin or cease to see each other both ways."""
+    spans, position = [], row.position
+    offset = row.first - row.position
+    for both_ways in row.sight.both_ways if row.sight else ():
+        spans.append(Span(offset + position, both_ways.start - position, position, table, 0))
+        spans.append(Span(offset + both_ways.start, len(both_ways), both_ways.start, table, both_ways.stop))
+        position = both_ways.stop
+    return [*spans, Span(offset + position, row.position + row.size - position, position, table, 0)]

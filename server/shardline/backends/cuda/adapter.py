@@ -1,0 +1,66 @@
+"""An adapter as the kernels find it: see `kernels/adapters.py`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardline.backends.cuda.survey import Site
+from shardline.backends.cuda.weights import Matrix
+from shardline.backends.interface import Adaptation, Delta
+
+
+class PackedAdapter:
+    """Owns all that its words point to. Memory is freed in the stream's order, so queued steps may still use it."""
+
+    def __init__(self, adaptation: Adaptation[Matrix], sites: Mapping[Site, int], device: torch.device) -> None:
+        self.products = {weight: [_placed(delta) for delta in deltas] for weight, deltas in adaptation.products.items()}
+        self.tables = {table: _aligned(values) for table, values in adaptation.tables.items()}
+        self.norms = adaptation.norms
+        self.ranks = max((sum(map(_rank, deltas)) for deltas in self.products.values()), default=0)
+
+        pieces = {weight: _pieces(deltas) for weight, deltas in self.products.items()}
+        self._words = torch.empty(2 * len(sites) + sum(map(len, pieces.values())), dtype=torch.int64, device=device)
+        self.address = self._words.data_ptr()
+        words = [0] * (2 * len(sites))
+
+        def put(site: Site, first: int, second: int) -> None:
+            words[2 * sites[site]], words[2 * sites[site] + 1] = first, second
+
+        for weight, own in pieces.items():
+            put(("product", weight), self.address + 8 * len(words), len(self.products[weight]))
+            words += own
+        for table, values in self.tables.items():
+            put(("table", table), values.data_ptr(), 0)
+        for base, norm in self.norms.items():
+            put(("norm", base), norm.weight.data_ptr(), _address(norm.bias))
+        self._words.copy_(torch.tensor(words, dtype=torch.int64))
+
+
+def _pieces(deltas: list[Delta]) -> list[int]:
+    words: list[int] = []
+    first_rank = 0
+    for delta in deltas:
+        words += map(_address, (delta.down, delta.up, delta.keep, delta.shift))
+        words += [_rank(delta), first_rank, delta.down.shape[1] if delta.up is None else 0, delta.column, delta.width]
+        first_rank += _rank(delta)
+    return words
+
+
+def _rank(delta: Delta) -> int:
+    return 0 if delta.up is None else len(delta.down)
+
+
+def _placed(delta: Delta) -> Delta:
+    up, keep, shift = (None if values is None else _aligned(values) for values in (delta.up, delta.keep, delta.shift))
+    return replace(delta, down=_aligned(delta.down), up=up, keep=keep, shift=shift)
+
+
+def _aligned(values: Tensor) -> Tensor:
+    fit = values.is_contiguous() and values.data_ptr() % 16 == 0
+    return values if fit else values.clone(memory_format=torch.contiguous_format)
+
+
+def _address(values: Tensor | None) -> int:
+    return 0 if values is None else values.data_ptr()

@@ -1,0 +1,172 @@
+"""Chooses what runs a model on a GPU, checks that it works there, and says what is left."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import product
+
+import torch
+import torch.distributed as dist
+from loguru import logger
+from torch import Tensor
+
+from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.cuda import flash, weights
+from shardline.backends.cuda.adapter import PackedAdapter
+from shardline.backends.cuda.check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of
+from shardline.backends.cuda.graphs import Graphs, graph_sizes
+from shardline.backends.cuda.kernels.sampling import sample
+from shardline.backends.cuda.program import Program
+from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.step import KERNELS, Settings
+from shardline.backends.cuda.survey import Model, Survey
+from shardline.backends.cuda.weights import Matrix
+from shardline.backends.interface import Adaptation, CacheShape, Draw, Forward
+from shardline.backends.reference import ReferenceBackend
+from shardline.errors import Problem
+from shardline.quantization.matrix import Quantized
+
+# A graph's products have other shapes than the same step's without one, and rounding grows through the layers.
+_GRAPH_TOLERANCE = 0.3
+
+
+class CudaBackend:
+    """Serves one model, which may be compiled again with another cache."""
+
+    prefill_tokens = 4096
+    _survey: Survey
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        dtype: torch.dtype,
+        cache_dtype: torch.dtype | None = None,
+        graphs: Sequence[int] | None = None,
+        deterministic: bool = False,
+    ) -> None:
+        self.name = "cuda"
+        self.device = runtime.device
+        self.dtype = dtype
+        self._runtime = runtime
+        self._graphs = graphs
+        self._plain = ReferenceBackend(dtype, runtime.device)
+        self._settings = Settings(dtype, cache_dtype or dtype, deterministic, runtime.multiprocessors)
+        self._checked = False
+
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
+        matrix = weights.pack(parts, bias, self.dtype, self.device)
+        if matrix.shape != shape:
+            raise ValueError(f"parts of {matrix.shape} in all do not make {shape}")
+        return matrix
+
+    def page_bytes(self, cache: CacheShape) -> int:
+        return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self._settings.cache_dtype.itemsize
+
+    def compile(self, forward: Model, cache: CacheShape, pages: int, limits: Limits) -> Forward:
+        self._survey = Survey(forward, cache)
+        with self._runtime.current():
+            if not self._checked:
+                self._settings, self._checked = self._check(), True
+            program = Program(forward, self._survey, pages, self._settings, self._runtime)
+            graphs = self._capture(program, limits)
+        self.name = _name(self._settings, graphs is not None)
+        run = graphs or program
+
+        def step(batch: Batch) -> Tensor:
+            with self._runtime.current():
+                return run(batch)
+
+        return step
+
+    def adapter(self, adaptation: Adaptation[Matrix]) -> PackedAdapter:
+        return PackedAdapter(adaptation, self._survey.sites, self.device)
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+        return self._plain.image_state(keys, values).contiguous()
+
+    def upload(self, values: Tensor) -> Tensor:
+        with self._runtime.current():
+            return self._runtime.upload(values)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+        if "sampling" not in self._settings.kernels:
+            return self._plain.sample(logits, draws)
+        if logits.stride(1) != 1 or len(logits) != len(draws):
+            raise ValueError("the logits are not this back end's, or not one row for each draw")
+        with self._runtime.current():
+            drawn = sample(logits, self._runtime.upload(torch.tensor(draws, dtype=torch.float64))).tolist()
+        return [int(token) for token, _ in drawn], [logprob for _, logprob in drawn]
+
+    def _check(self) -> Settings:
+        settings = self._settings
+        needless = "--deterministic is given" if settings.deterministic else None
+        needless = needless or flash.unsupported(self._survey.cache.head_size, self.dtype)
+        # Ranks on other hosts may have other packages.
+        lacking = None if needless else _anywhere(flash.missing())
+        if needless or lacking:
+            _tell("WARNING" if lacking else "INFO", f"Attention runs in Triton, not FlashInfer: {needless or lacking}")
+        else:
+            _tell("INFO", "Checking FlashInfer's kernels, which take minutes to compile on a first start")
+            settings = replace(settings, flashinfer=True, flash_mask=flash.suits_mask(self._survey))
+        own = SelfCheck(self._survey, settings, self._runtime).failures()
+        names = sorted({*KERNELS, FLASHINFER, FLASH_MASK})
+        failures = {name: reason for name in names if (reason := _anywhere(own.get(name)))}
+        for name, reason in failures.items():
+            if settings.deterministic:
+                raise Problem(f"--deterministic needs the {name} kernel, which fails here: {reason}", "Remove the flag")
+            what, instead = (f"The {name} kernel", "plain torch") if name in KERNELS else (name, "Triton")
+            _tell("WARNING", f"{what} fails its self-check, so {instead} takes its place: {reason}")
+        flashinfer = settings.flashinfer and FLASHINFER not in failures
+        flash_mask = settings.flash_mask and FLASH_MASK not in failures
+        return replace(settings, flashinfer=flashinfer, flash_mask=flash_mask, kernels=KERNELS - failures.keys())
+
+    def _capture(self, program: Program, limits: Limits) -> Graphs | None:
+        if not (sizes := graph_sizes(self._graphs, limits)):
+            return None
+        # Plain torch reads the batch on the host, which a replay would not.
+        needed = KERNELS - {"sampling", *["attention"] * self._settings.flashinfer}
+        failure = None if needed <= self._settings.kernels else "plain torch stands in for a kernel"
+        if failure is None:
+            graphs = Graphs(program, sizes, limits)
+            # The largest first, whose memory the others then share.
+            for size, adapted in product(reversed(sizes), (True, False)):
+                failure = failure or _anywhere(failure_of(graphs.rehearse(size, adapted)))
+            failure = failure or _anywhere(self._replay_failure(program, graphs, min(3, sizes[-1], limits.length)))
+            if failure is None:
+                return graphs
+        _tell("WARNING", f"CUDA graphs are off, which slows decoding: {failure}")
+        self._graphs = ()
+        return None
+
+    def _replay_failure(self, program: Program, graphs: Graphs, count: int) -> str | None:
+        """On pages that hold nothing yet."""
+        tables = [array("I", [group]) for group in range(max(1, len(self._survey.groups)))]
+        batch = Batch([Row(0, count, 0, tables)], range(1, count + 1), range(count), range(count))
+        found, expected = graphs(batch), program(batch)
+        return failure_of(lambda: compare(found, expected, _GRAPH_TOLERANCE))
+
+
+def _anywhere(failure: str | None) -> str | None:
+    """The first of all ranks' failures. They must give up the same things, or their collectives would not match."""
+    if not dist.is_initialized():
+        return failure
+    failures: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(failures, failure)
+    return next(filter(None, failures), None)
+
+
+def _tell(level: str, message: str) -> None:
+    """Once for all ranks, which agree."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        logger.log(level, message)
+
+
+def _name(settings: Settings, graphs: bool) -> str:
+    attention = "FlashInfer" if settings.flashinfer else "Triton" if "attention" in settings.kernels else "torch"
+    parts = [f"{attention} attention", "graphs" if graphs else "no graphs"]
+    if settings.cache_dtype != settings.dtype:
+        parts.append(f"{str(settings.cache_dtype).removeprefix('torch.')} cache")
+    if settings.deterministic:
+        parts.append("deterministic")
+    parts += (f"torch {kernel}" for kernel in sorted(KERNELS - settings.kernels - {"attention"}))
+    return f"cuda ({', '.join(parts)})"

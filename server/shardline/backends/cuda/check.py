@@ -1,0 +1,224 @@
+"""The warm-up's self-check: each kernel, and FlashInfer, against plain torch on the model's own shapes."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.backends.batch import Batch, Gaze, Row, Sight, View
+from shardline.backends.cuda import weights
+from shardline.backends.cuda.adapter import PackedAdapter
+from shardline.backends.cuda.kernels.sampling import sample
+from shardline.backends.cuda.program import Program
+from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.step import Settings
+from shardline.backends.cuda.survey import Model, Survey
+from shardline.backends.cuda.weights import Matrix
+from shardline.backends.interface import Activation, Adaptation, AttentionSettings, Delta, Draw, Norm, Ops
+from shardline.backends.reference import ReferenceBackend
+from shardline.errors import describe
+
+_Steps = Sequence[Sequence[tuple[int, int, int]]]
+
+# Of a token's result, by its length. Rounding to bfloat16 or fp8 stays well below; a wrong key or weight does not.
+_TOLERANCE = 0.1
+_TOKENS = 61  # in the table of noise
+_WINDOW = 20  # stands in for any, so that a short probe passes it
+# Rows of each step, as (sequence, start, end): prompts; a chunk behind a decoded token; decoding alone.
+_STEPS = ([(0, 0, 37), (1, 0, 2)], [(1, 2, 3), (0, 37, 67)], [(0, 67, 68), (1, 3, 4)])
+_SEQUENCE_PAGES = 7
+
+# The mask is checked apart, since it is not among the kernels that FlashInfer ships compiled.
+FLASHINFER, FLASH_MASK = "FlashInfer", "FlashInfer's image mask"
+
+
+class Disagreement(Exception):
+    pass
+
+
+def compare(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> None:
+    """Row by row, wherever `expected` is finite."""
+    finite = expected.isfinite().all(1)
+    errors = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6))[finite]
+    if not bool((errors <= tolerance).all()):
+        raise Disagreement(f"it differs from the reference by {float(errors.max()):.0%}")
+
+
+def failure_of(attempt: Callable[[], object]) -> str | None:
+    try:
+        attempt()
+    except Disagreement as error:
+        return str(error)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # compilers and libraries have no common class
+        return describe(error)
+    return None
+
+
+class SelfCheck:
+    """Runs no collective, and none of the model's layers in a row: rounding has no depth to grow in."""
+
+    def __init__(self, survey: Survey, settings: Settings, runtime: Runtime) -> None:
+        self._survey = survey
+        self._settings = settings
+        self._runtime = runtime
+        self._generator = torch.Generator().manual_seed(0)
+
+    def failures(self) -> dict[str, str]:
+        """Why, for each of `KERNELS`, `FLASHINFER` and `FLASH_MASK` that must not be used."""
+        checks: dict[str, Callable[[], None]] = {
+            "norm": self._norms,
+            "activation": self._activations,
+            "product": self._products,
+            "adapter": self._adapters,
+            "attention": partial(self._attentions, False, self._survey.embeds_images, _STEPS),
+            "cross-attention": self._cross_attention,
+            "sampling": self._sampling,
+        }
+        if self._settings.flashinfer:
+            checks[FLASHINFER] = partial(self._attentions, True, False, _STEPS)
+        if self._settings.flash_mask:
+            checks[FLASH_MASK] = partial(self._attentions, True, True, _STEPS[:1])
+        return {name: reason for name, check in checks.items() if (reason := failure_of(check))}
+
+    def _norms(self) -> None:
+        norms = [site for _, site in self._survey.sites if isinstance(site, Norm)]
+        for real in {(len(norm.weight), norm.bias is None): norm for norm in norms}.values():
+            self._norm(self._like(real))
+
+    def _norm(self, norm: Norm) -> None:
+        model = self._on_noise(len(norm.weight), lambda ops, x: ops.norm(ops.add(x, ops.norm(x, norm)), norm))
+        for adaptation in (None, Adaptation[Matrix](norms={norm: self._like(norm)})):
+            self._compare("norm", model, _STEPS[2:], adaptation)
+
+    def _activations(self) -> None:
+        for width, function, gated in self._survey.activations:
+            self._activation(width, function, gated)
+
+    def _activation(self, width: int, function: Activation, gated: bool) -> None:
+        self._compare("activation", self._on_noise(width, lambda ops, x: ops.activate(x, function, gated)), _STEPS[2:])
+
+    def _products(self) -> None:
+        steps = [*_STEPS[1:], [(0, 0, weights.UNPACKING_ROWS)]]
+        for role, matrix in self._matrices():
+            packed = any(not isinstance(part, Tensor) for part in matrix.parts)
+            if packed or (role == "product" and self._settings.deterministic):
+                self._compare("product", self._using(role, matrix), steps)
+
+    def _adapters(self) -> None:
+        dtype = self._settings.dtype
+        for role, matrix in self._matrices():
+            (outputs, inputs), column = matrix.shape, matrix.shape[0] // 3
+            adaptation = Adaptation(tables={matrix: self._noise(min(outputs, _TOKENS), inputs).to(dtype)})
+            if role == "product":
+                down, up = self._noise(8, inputs) / inputs**0.5, self._noise(outputs - column, 8)
+                delta = Delta(down.to(dtype), up.to(dtype), self._noise(len(up)), self._noise(len(up)), column)
+                adaptation = Adaptation({matrix: [delta]})
+            self._compare("adapter", self._using(role, matrix), _STEPS[2:], adaptation)
+
+    def _attentions(self, flashinfer: bool, image: bool, steps: _Steps) -> None:
+        kinds = {(one.window is None, one.soft_cap, turns): (one, turns) for one, turns in self._survey.attentions}
+        for real, turns in kinds.values():
+            self._attention(self._probing(real), turns // 2, flashinfer, image, steps)
+
+    def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
+        shape, frequencies = self._survey.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
+        model = self._on_noise(
+            (settings.heads + 2 * shape.kv_heads) * shape.head_size,
+            lambda ops, x: ops.attention(x, ops.turns(lambda _: frequencies, 1) if pairs else None, settings),
+        )
+        sight = Sight(both_ways=[range(3, 33)]) if image else None
+        self._compare("attention", model, steps, first_sight=sight, flashinfer=flashinfer)
+
+    def _cross_attention(self) -> None:
+        if self._survey.cross is None:
+            return
+        shape, settings = self._survey.cross[0], self._probing(self._survey.cross[1])
+        state = self._noise(1, 2, 70, shape.kv_heads, shape.head_size).to(self._settings.dtype)
+        sight = Sight(gazes=[Gaze(0, [View(state, 70), View(state, 9)], False), Gaze(5, [View(state, 33)], True)])
+        model = self._on_noise(settings.heads * shape.head_size, lambda ops, x: ops.cross_attention(x, shape, settings))
+        for steps in (_STEPS[:1], _STEPS[2:]):
+            self._compare("cross-attention", model, steps, first_sight=sight)
+
+    def _sampling(self) -> None:
+        draws = [Draw(0, 0, 0, 0, 0), Draw(0.7, 20, 0.9, 0.9, 0.6)]
+        found = 3 * self._noise(len(draws), self._survey.width)
+        expected = found.clone()
+        ours = sample(found, self._runtime.upload(torch.tensor(draws, dtype=torch.float64)))
+        tokens, logprobs = ReferenceBackend(torch.float32, self._runtime.device).sample(expected, draws)
+        compare(found.softmax(1), expected.softmax(1))
+        compare(ours.cpu().view(-1, 1), torch.tensor([tokens, logprobs], dtype=torch.float64).T.reshape(-1, 1), 1e-3)
+
+    def _compare(
+        self,
+        kernel: str,
+        model: Model,
+        steps: _Steps,
+        adaptation: Adaptation[Matrix] | None = None,
+        first_sight: Sight | None = None,
+        flashinfer: bool = False,
+    ) -> None:
+        survey = Survey(model, replace(self._survey.cache, slots=1))
+        adapter = None if adaptation is None else PackedAdapter(adaptation, survey.sites, self._runtime.device)
+        fast = replace(self._settings, kernels={kernel}, flashinfer=flashinfer)
+        ours, plain = (
+            Program(model, survey, 2 * _SEQUENCE_PAGES, settings, self._runtime)
+            for settings in (fast, replace(fast, kernels=set(), flashinfer=False))
+        )
+        tokens = min(site.shape[0] for role, site in survey.sites if role == "table" and isinstance(site, Matrix))
+        for index, parts in enumerate(steps):
+            batch = _probe(parts, min(tokens, _TOKENS), adapter, first_sight if index == 0 else None)
+            compare(ours(batch), plain(batch))
+
+    def _matrices(self) -> Iterator[tuple[str, Matrix]]:
+        """One of each role, shape and form."""
+        seen = set()
+        for role, site in self._survey.sites:
+            if isinstance(site, Matrix):
+                forms = tuple(None if isinstance(part, Tensor) else (part.code, part.group) for part in site.parts)
+                if (kind := (role, site.shape, forms)) not in seen:
+                    seen.add(kind)
+                    yield role, site
+
+    def _using(self, role: str, matrix: Matrix) -> Model:
+        if role == "product":
+            return self._on_noise(matrix.shape[1], lambda ops, x: ops.linear(x, matrix))
+        return lambda ops: ops.embed_tokens(matrix, 1)
+
+    def _probing(self, real: AttentionSettings) -> AttentionSettings:
+        """Trained norms can make scores so large that rounding alone would fail the check."""
+        query_norm, key_norm = (norm and self._like(norm) for norm in (real.query_norm, real.key_norm))
+        return replace(real, window=real.window and _WINDOW, query_norm=query_norm, key_norm=key_norm, group=0, slot=0)
+
+    def _like(self, norm: Norm) -> Norm:
+        width = len(norm.weight)
+        return replace(
+            norm, weight=1 + self._noise(width) / 4, bias=None if norm.bias is None else self._noise(width) / 4
+        )
+
+    def _on_noise(self, width: int, body: Callable[[Ops[Any, Matrix], Any], Any]) -> Model:
+        table = weights.pack([self._noise(_TOKENS, width)], None, self._settings.dtype, self._runtime.device)
+        return lambda ops: body(ops, ops.embed_tokens(table, 1))
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._runtime.device)
+
+
+def _probe(parts: Sequence[tuple[int, int, int]], vocabulary: int, adapter: Any, sight: Sight | None) -> Batch:
+    """The adapter and the sight are those of sequence 0. The sequences' pages alternate, and run backwards."""
+    rows: list[Row] = []
+    positions: list[int] = []
+    tokens: list[int] = []
+    for sequence, start, end in parts:
+        table = array("I", reversed(range(sequence, 2 * _SEQUENCE_PAGES, 2)))
+        row = Row(len(tokens), end - start, start, [table])
+        rows.append(row if sequence else row._replace(adapter=adapter, sight=sight))
+        positions += range(start, end)
+        tokens += ((7 * position + 11 * sequence) % vocabulary for position in range(start, end))
+    return Batch(rows, tokens, positions, [])

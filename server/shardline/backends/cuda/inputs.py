@@ -1,0 +1,165 @@
+"""A step as index arrays, built without a device and sent to it in one copy."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardline.backends.batch import Batch
+from shardline.backends.cuda.kernels.adapters import RUN_TOKENS
+from shardline.backends.cuda.kernels.attention import Tile
+from shardline.backends.cuda.survey import Survey
+
+Array = TypeVar("Array")
+Indices = NDArray[np.int64]
+
+GAZING, SETTLED = 1, 2
+_ALIGNMENT = 16
+
+
+class Inputs(NamedTuple, Generic[Array]):
+    """All are int64 but for the angles. In a padded step, each shape but the last follows from the count of tokens."""
+
+    tokens: Array
+    positions: Array
+    last_keys: Array  # the last position that each token sees
+    first_entries: Array  # where its sequence's page table starts
+    flags: Array
+    adapters: Array  # addresses
+    runs: Array
+    logit_tokens: Array
+    logit_adapters: Array
+    logit_runs: Array
+    spans: Array
+    cross_spans: Array
+    angles: Array  # float32, [tokens, the pairs of all ropes]
+    words: Array  # the page tables, as [entries, groups], and then the gazes' views
+
+
+@dataclass(frozen=True)
+class Layout:
+    inputs: Inputs[NDArray[Any]]
+    sizes: Indices  # of the rows as attention takes them: in a padded step, each token is one
+    tile: Tile | None
+    cross_tile: Tile | None
+
+    def packed(self) -> Tensor:
+        padding = np.zeros(_ALIGNMENT, np.uint8)
+        parts = ((values.reshape(-1).view(np.uint8), padding[: -values.nbytes % _ALIGNMENT]) for values in self.inputs)
+        return torch.from_numpy(np.concatenate([part for pair in parts for part in pair]))
+
+    def views(self, packed: Tensor) -> Inputs[Tensor]:
+        """Into a copy of `packed()`. The words take all the rest, so that a graph's may grow."""
+        views, start = [], 0
+        for values in self.inputs[:-1]:
+            dtype = torch.float32 if values.dtype == np.float32 else torch.int64
+            views.append(packed[start : start + values.nbytes].view(dtype).view(values.shape))
+            start += values.nbytes + -values.nbytes % _ALIGNMENT
+        return Inputs._make([*views, packed[start:].view(torch.int64)])
+
+
+def lay_out(
+    batch: Batch, survey: Survey, dtype: torch.dtype, invariant: bool, spare_page: int, padded: int | None = None
+) -> Layout:
+    """If `padded` to that many tokens, the others are the first token of a sequence on the `spare_page`."""
+    real = len(batch.tokens)
+    count, logits = padded or real, padded or len(batch.logit_tokens)
+    row_sizes = np.array([row.size for row in batch.rows], np.int64)
+    sizes = np.ones(count, np.int64) if padded else row_sizes
+    decoding = len(sizes) == count and not invariant
+
+    tile = cross_tile = None
+    spans = np.zeros((0, 2), np.int64)
+    if survey.groups:
+        tile = Tile.of(survey.groups[0].heads // survey.cache.kv_heads, survey.cache.head_size, dtype, decoding)
+        spans = _cut(sizes, tile.tokens)
+    # Entry 0 is the padding's.
+    lengths = np.array([1, *(len(row.tables[0]) for row in batch.rows)], np.int64)
+    entries = np.full((lengths.sum(), len(survey.groups)), spare_page, np.int64)
+    for group in range(len(survey.groups)):
+        entries[1:, group] = np.frombuffer(b"".join(row.tables[group] for row in batch.rows), np.uint32)
+
+    positions = _filled(batch.positions, count)
+    last_keys = positions.copy()
+    for row in batch.rows:
+        for span in row.sight.both_ways if row.sight else ():
+            last_keys[row.first + span.start - row.position :][: len(span)] = span[-1]
+
+    flags = np.zeros(count, np.int64)
+    views: list[int] = []
+    gazes: list[tuple[int, int, int, int]] = []
+    if survey.cross is not None:
+        shape, settings = survey.cross
+        cross_tile = Tile.of(settings.heads // shape.kv_heads, shape.head_size, dtype, decoding)
+        for tokens, gaze in (pair for row in batch.rows for pair in row.gazes()):
+            flags[tokens] = GAZING | SETTLED * gaze.settled
+            start = entries.size + len(views)
+            views += (word for view in gaze.views for word in (view.state.data_ptr(), view.state.shape[2], view.keys))
+            for first in range(tokens.start, tokens.stop, cross_tile.tokens):
+                gazes.append((first, min(cross_tile.tokens, tokens.stop - first), start, entries.size + len(views)))
+    cross_spans = np.zeros((padded or len(gazes), 4), np.int64)
+    cross_spans[: len(gazes)] = np.reshape(gazes, (-1, 4))
+
+    angles = np.zeros((count, 0), np.float32)
+    if survey.ropes:
+        known = np.concatenate([batch.angles(rope) for rope in survey.ropes], 1)
+        angles = np.zeros((count, known.shape[1]), np.float32)
+        angles[:real] = known
+
+    inputs = Inputs[NDArray[Any]](
+        _filled(batch.tokens, count),
+        positions,
+        last_keys,
+        _filled(lengths.cumsum()[:-1].repeat(row_sizes), count),
+        flags,
+        *_adapted(batch.adapted(logits=False), count, padded),
+        _filled(batch.logit_tokens, logits),
+        *_adapted(batch.adapted(logits=True), logits, padded),
+        spans,
+        cross_spans,
+        angles,
+        np.concatenate([entries.reshape(-1), np.array(views, np.int64)]),
+    )
+    return Layout(inputs, sizes, tile, cross_tile)
+
+
+def counted_off(counts: Indices) -> Indices:
+    """0 to `count - 1` for each of `counts`, joined."""
+    result: Indices = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    return result
+
+
+def _filled(values: Sequence[int] | Indices, count: int) -> Indices:
+    result = np.zeros(count, np.int64)
+    result[: len(values)] = values
+    return result
+
+
+def _cut(sizes: Indices, most: int) -> Indices:
+    """First token and count of each piece of the rows."""
+    pieces = -(-sizes // most)
+    skipped = counted_off(pieces) * most
+    firsts = (sizes.cumsum() - sizes).repeat(pieces) + skipped
+    return np.stack([firsts, np.minimum(most, sizes.repeat(pieces) - skipped)], 1)
+
+
+def _adapted(stretches: Iterable[tuple[int, int, Any]], count: int, padded: int | None) -> tuple[Indices, Indices]:
+    """Each token's adapter, and the runs, which gather an adapter's tokens wherever they lie."""
+    adapters, size = np.zeros(count, np.int64), RUN_TOKENS.value
+    tokens: defaultdict[int, list[int]] = defaultdict(list)
+    for start, end, adapter in stretches:
+        adapters[start:end] = adapter.address
+        tokens[adapter.address] += range(start, end)
+    found = [
+        [address, *own[first : first + size]] for address, own in tokens.items() for first in range(0, len(own), size)
+    ]
+    runs = np.full((padded or len(found), 1 + size), -1, np.int64)
+    runs[:, 0] = 0
+    for index, run in enumerate(found):
+        runs[index, : len(run)] = run
+    return adapters, runs

@@ -1,0 +1,243 @@
+"""Rope fused with the cache's write, and paged attention for any head size, window, cap and image mask."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline.backends.batch import PAGE_TOKENS
+from shardline.backends.cuda.kernels.numbers import from_fp8, tanh, to_fp8
+from shardline.backends.interface import AttentionSettings
+
+_PAGE = tl.constexpr(PAGE_TOKENS)
+_FP8_EXPONENTS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+_NO_WINDOW = 2**30
+_WRITTEN_TOKENS = 16
+_MOST_SPLITS = 16
+# The peak before any key. It is finite, so that a block in which a query sees nothing changes none of its bits.
+_FLOOR = tl.constexpr(-1e30)
+
+
+class Pages(NamedTuple):
+    """Where a step's tokens lie in one cache group."""
+
+    positions: Tensor
+    first_entries: Tensor  # of each token's sequence
+    entries: Tensor  # one page for each of `groups`
+    groups: int
+    group: int
+
+
+class Tile(NamedTuple):
+    """What one program holds: the query heads of one key head for a span of tokens, and a block of keys."""
+
+    queries: int
+    keys: int
+    size: int
+    tokens: int
+    decoding: bool
+
+    @staticmethod
+    def of(sharing: int, head_size: int, dtype: torch.dtype, decoding: bool) -> "Tile":
+        """`sharing` query heads have one key head. The tile fits the 99 KiB of shared memory of sm_86 and sm_89."""
+        size = max(16, triton.next_power_of_2(head_size))
+        keys = min(64, max(16, 16384 // (size * dtype.itemsize)))
+        queries = max(16 if decoding else min(64, 2 * keys), triton.next_power_of_2(sharing))
+        return Tile(queries, keys, size, 1 if decoding else queries // sharing, decoding)
+
+
+def turn_and_write(q: Tensor, k: Tensor, v: Tensor, turns: Tensor | None, cache: Tensor, pages: Pages) -> Tensor:
+    """Gives the turned queries. Heads are [tokens, heads, size], and `cache` is [2, pages, tokens, kv heads, size]."""
+    count, heads, size = q.shape
+    out, (keys, values, exponent) = q.new_empty(q.shape), _bytes(cache)
+    _turn_and_write[triton.cdiv(count, _WRITTEN_TOKENS), heads + k.shape[1]](
+        *(q, k, v, turns, out, keys, values, *pages, count, q.stride(0), k.stride(0), v.stride(0), heads, k.shape[1]),
+        *(size, 0 if turns is None else turns.shape[1] // 2, exponent, _WRITTEN_TOKENS, triton.next_power_of_2(size)),
+    )
+    return out
+
+
+def attend(
+    q: Tensor,
+    cache: Tensor,
+    pages: Pages,
+    last_keys: Tensor,
+    spans: Tensor,
+    tile: Tile,
+    settings: AttentionSettings,
+    multiprocessors: int,
+) -> Tensor:
+    """`spans` holds first tokens and counts. A decoding tile's keys are split until the card is full."""
+    (count, heads, size), kv_heads = q.shape, cache.shape[3]
+    splits = min(_MOST_SPLITS, max(1, 2 * multiprocessors // (count * kv_heads))) if tile.decoding else 1
+    out, (keys, values, exponent) = torch.empty_like(q), _bytes(cache)
+    parts = q.new_empty(count, heads, splits, size, dtype=torch.float32) if splits > 1 else out
+    weights = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 else None
+    _attend[len(spans), kv_heads, splits](
+        *(q, keys, values, parts, weights, spans, last_keys, *pages, settings.window or _NO_WINDOW, settings.scale),
+        *(settings.soft_cap or 0.0, heads, kv_heads, size, exponent, *tile[:3]),
+        num_stages=2,
+    )
+    if splits > 1:
+        _merge[(count * heads,)](parts, weights, out, splits, size, _MOST_SPLITS, tile.size)
+    return out
+
+
+def attend_to_images(
+    q: Tensor, words: Tensor, spans: Tensor, tile: Tile, kv_heads: int, settings: AttentionSettings
+) -> Tensor:
+    """A span is a first token, a count, and the start and end of its views among `words`.
+
+    A view is three words: the address of [slots, 2, tokens, kv heads, size], those tokens, and how many are seen.
+    """
+    out = torch.zeros_like(q)
+    _attend_to_images[len(spans), kv_heads](
+        q, out, spans, words, settings.slot, settings.scale, q.shape[1], kv_heads, q.shape[2], *tile[:3], num_stages=2
+    )
+    return out
+
+
+def _bytes(cache: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Triton has no float8_e4m3fn before sm_89, so the kernels take 8-bit caches as bytes."""
+    exponent = _FP8_EXPONENTS.get(cache.dtype, 0)
+    keys, values = cache.view(torch.uint8) if exponent else cache
+    return keys, values, exponent
+
+
+@triton.jit
+def _places(entries, first_entries, groups, group, positions, wanted):
+    return (
+        tl.load(entries + (first_entries + positions // _PAGE) * groups + group, wanted, 0) * _PAGE + positions % _PAGE
+    )
+
+
+@triton.jit
+def _turned(head, turns, tokens, columns, inside, PAIRS: tl.constexpr):
+    values = tl.load(head + columns, inside, 0.0).to(tl.float32)
+    if turns is not None:
+        turning, pair = inside & (columns < 2 * PAIRS), turns + tokens * 2 * PAIRS + columns % PAIRS
+        partners = tl.load(head + (columns + PAIRS) % (2 * PAIRS), turning, 0.0).to(tl.float32)
+        partners = tl.where(columns < PAIRS, -partners, partners)
+        values = values * tl.load(pair, turning, 1.0) + partners * tl.load(pair + PAIRS, turning, 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["groups", "group", "count"])
+def _turn_and_write(
+    q, k, v, turns, out, keys, values, positions, first_entries, entries, groups, group, count,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, EXPONENT: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    head, columns = tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
+    live = tokens < count
+    inside = live & (columns < SIZE)
+    if head < HEADS:
+        query = _turned(q + tokens * Q_STRIDE + head * SIZE, turns, tokens, columns, inside, PAIRS)
+        tl.store(out + (tokens * HEADS + head) * SIZE + columns, query, inside)
+    else:
+        offset = (head - HEADS) * SIZE
+        key = _turned(k + tokens * K_STRIDE + offset, turns, tokens, columns, inside, PAIRS)
+        value = tl.load(v + tokens * V_STRIDE + offset + columns, inside, 0.0)
+        if EXPONENT:
+            key, value = to_fp8(key, EXPONENT), to_fp8(value.to(tl.float32), EXPONENT)
+        own, position = tl.load(first_entries + tokens, live, 0), tl.load(positions + tokens, live, 0)
+        target = _places(entries, own, groups, group, position, live) * KV_HEADS * SIZE + offset + columns
+        tl.store(keys + target, key, inside)
+        tl.store(values + target, value, inside)
+
+
+@triton.jit
+def _queries(span, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr):
+    """For each of a tile's queries: its token, which repeats the span's last where it is not live, and its head."""
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    index, count = tl.arange(0, QUERIES), tl.load(span + 1)
+    tokens = tl.load(span) + tl.maximum(tl.minimum(index // SHARING, count - 1), 0)
+    return tokens, tokens * HEADS + tl.program_id(1) * SHARING + index % SHARING, index // SHARING < count
+
+
+@triton.jit
+def _fold(query, key, value, visible, scale, peak, total, result, CAP: tl.constexpr):
+    """One more block of keys in a running softmax."""
+    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+    if CAP > 0:
+        scores = tanh(scores / CAP) * CAP
+    scores = tl.where(visible, scores, -float("inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+    result = tl.dot(shares.to(value.dtype), value, result * decay[:, None], input_precision="ieee")
+    return higher, total * decay + tl.sum(shares, 1), result
+
+
+@triton.jit(do_not_specialize=["groups", "group", "window"])
+def _attend(
+    q, keys, values, out, weights, spans, last_keys, positions, first_entries, entries, groups, group, window, scale,
+    CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, EXPONENT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    span, split, splits = spans + 2 * tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    query = tl.load(q + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
+    first = tl.maximum(tl.load(positions + tokens).to(tl.int32) + 1 - window, 0)
+    last = tl.load(last_keys + tokens).to(tl.int32)
+    start, end, own = tl.min(first), tl.max(last) + 1, tl.load(first_entries + tl.load(span))
+
+    peak, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    result = tl.zeros((QUERIES, COLUMNS), tl.float32)
+    for block in range(start // KEYS + split, tl.cdiv(end, KEYS), splits):
+        at = block * KEYS + tl.arange(0, KEYS)
+        # What lies outside may be another sequence's, and not finite.
+        wanted = (at >= start) & (at < end)
+        places = _places(entries, own, groups, group, at, wanted)[:, None]
+        source, inside = (places * KV_HEADS + tl.program_id(1)) * SIZE + columns, wanted[:, None] & (columns < SIZE)
+        key, value = tl.load(keys + source, inside, 0), tl.load(values + source, inside, 0)
+        if EXPONENT:
+            key, value = from_fp8(key, EXPONENT).to(query.dtype), from_fp8(value, EXPONENT).to(query.dtype)
+        visible = (at[None, :] >= first[:, None]) & (at[None, :] <= last[:, None])
+        peak, total, result = _fold(query, key, value, visible, scale, peak, total, result, CAP)
+
+    total = tl.where(total == 0, 1.0, total)  # a split without keys, whose peak leaves it no weight
+    target = heads * splits + split
+    tl.store(out + target[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))
+    if weights is not None:
+        tl.store(weights + target, peak + tl.log(total), live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(parts, weights, out, splits, SIZE: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr):
+    index, columns = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    places, present = tl.program_id(0) * splits + index, index < splits
+    logs = tl.load(weights + places, present, -float("inf"))
+    shares = tl.exp(logs - tl.max(logs))
+    values = tl.load(
+        parts + places[:, None] * SIZE + columns[None, :], present[:, None] & (columns[None, :] < SIZE), 0.0
+    )
+    merged = tl.sum(values * shares[:, None], 0) / tl.sum(shares)
+    tl.store(out + tl.program_id(0) * SIZE + columns, merged, columns < SIZE)
+
+
+@triton.jit(do_not_specialize=["slot"])
+def _attend_to_images(
+    q, out, spans, words, slot, scale, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    span = spans + 4 * tl.program_id(0)
+    _, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    query = tl.load(q + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
+    peak, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    result = tl.zeros((QUERIES, COLUMNS), tl.float32)
+    for view in range(tl.load(span + 2), tl.load(span + 3), 3):
+        state = tl.multiple_of(tl.load(words + view).to(tl.pointer_type(q.dtype.element_ty)), 16)
+        half, seen = tl.load(words + view + 1) * KV_HEADS * SIZE, tl.load(words + view + 2).to(tl.int32)
+        for first in range(0, seen, KEYS):
+            at = first + tl.arange(0, KEYS)
+            source = state + 2 * slot * half + (at[:, None] * KV_HEADS + tl.program_id(1)) * SIZE + columns
+            inside = (at[:, None] < seen) & (columns < SIZE)
+            key, value = tl.load(source, inside, 0.0), tl.load(source + half, inside, 0.0)
+            peak, total, result = _fold(query, key, value, at[None, :] < seen, scale, peak, total, result, 0.0)
+    total = tl.where(total == 0, 1.0, total)
+    tl.store(out + heads[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))

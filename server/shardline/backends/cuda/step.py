@@ -1,0 +1,176 @@
+"""One step's operations. What they launch depends on the step's shapes alone, so that a graph can replay it."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from shardline.backends.batch import Batch, Frequencies
+from shardline.backends.cuda.flash import Attend
+from shardline.backends.cuda.inputs import GAZING, SETTLED, Inputs, Layout
+from shardline.backends.cuda.kernels import adapters, attention, rows
+from shardline.backends.cuda.survey import Survey
+from shardline.backends.cuda.weights import Matrix
+from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm
+from shardline.backends.paged import LayerCache
+from shardline.backends.reference import StepOps
+
+# The Triton kernels, as the self-check and its warnings name them. Plain torch can stand in for each.
+KERNELS = frozenset({"norm", "activation", "product", "adapter", "attention", "cross-attention", "sampling"})
+
+
+@dataclass(frozen=True)
+class Settings:
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    deterministic: bool
+    multiprocessors: int
+    flashinfer: bool = False
+    flash_mask: bool = False  # whether FlashInfer also takes the steps in which an image's tokens see each other
+    kernels: Set[str] = KERNELS
+
+
+class Value:
+    """A sum is put off, since the norm that follows can take it along. Sums are float32."""
+
+    def __init__(self, x: Tensor, y: Tensor | None = None) -> None:
+        self.x, self.y = x, y
+
+    @property
+    def tensor(self) -> Tensor:
+        if self.y is not None:
+            self.x, self.y = self.x.float() + self.y, None
+        return self.x
+
+
+@dataclass
+class Step:
+    settings: Settings
+    survey: Survey
+    cache: Tensor  # [slots, 2, pages, page tokens, kv heads, head size]
+    batch: Batch  # for image embeddings and for plain torch, neither of which is in a graph
+    layout: Layout
+    inputs: Inputs[Tensor]
+    ranks: int | None  # room for the adapters' low ranks; None in a step without adapters
+    flash: Attend | None
+    _logits: bool = False  # whether the rows are by now those of the logit tokens
+    _pairs: int = 0  # of the ropes so far
+
+    def embed_tokens(self, table: Matrix, scale: float) -> Value:
+        return Value(self._look_up(table, self.inputs.tokens).float() * scale)
+
+    def embed_positions(self, table: Matrix, offset: int) -> Value:
+        return Value(self._look_up(table, self.inputs.positions + offset))
+
+    def linear(self, x: Value, weight: Matrix) -> Value:
+        narrow = x.tensor.to(self.settings.dtype)
+        product = weight.multiply(narrow, self.settings.deterministic, self._has("product"))
+        if self.ranks is not None and self._has("adapter"):
+            runs = self.inputs.logit_runs if self._logits else self.inputs.runs
+            adapters.adapt_product(narrow, product, runs, self.survey.sites["product", weight], self.ranks)
+        elif self.ranks is not None:
+            for start, end, adapter in self.batch.adapted(self._logits):
+                for delta in adapter.products.get(weight, ()):
+                    outputs = product[start:end, delta.column : delta.column + delta.width]
+                    outputs[:] = delta.apply(narrow[start:end], outputs)
+        return Value(product)
+
+    def add(self, x: Value, y: Value) -> Value:
+        return Value(x.tensor, y.tensor)
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        if not self._has("norm"):
+            return Value(self._plain.norm(x.tensor.float(), norm).to(self.settings.dtype))
+        # Another variant of the kernel might sum in another order.
+        adapted = self.ranks is not None or self.settings.deterministic
+        own = (self.inputs.logit_adapters if self._logits else self.inputs.adapters) if adapted else None
+        normed, x.x = rows.normalize(x.x, x.y, norm, own, self.survey.sites["norm", norm], self.settings.dtype)
+        x.y = None
+        return Value(normed)
+
+    def activate(self, x: Value, function: Activation, gated: bool) -> Value:
+        if not self._has("activation"):
+            return Value(self._plain.activate(x.tensor.float(), function, gated))
+        return Value(rows.activate(x.tensor, function, gated))
+
+    def soft_cap(self, x: Value, cap: float) -> Value:
+        return Value((x.tensor.float() / cap).tanh_().mul_(cap))
+
+    def turns(self, frequencies: Frequencies, scale: float) -> Value:
+        first, self._pairs = self._pairs, self._pairs + len(frequencies(0))
+        angles = self.inputs.angles[:, first : self._pairs]
+        turns = torch.cat([angles.cos(), angles.sin()], 1)
+        return Value(turns if scale == 1 else turns * scale)
+
+    def attention(self, qkv: Value, turns: Value | None, settings: AttentionSettings) -> Value:
+        inputs, tile, cache = self.inputs, self.layout.tile, self.cache[settings.slot]
+        turning = None if turns is None else turns.tensor
+        if tile is None or not (self.flash or self._has("attention")):
+            return Value(self._plain.attention(qkv.tensor.float(), turning, settings))
+        kv_heads, size = cache.shape[-2:]
+        q, k, v = (
+            qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, size)).split([settings.heads, kv_heads, kv_heads], 1)
+        )
+        q, k = self._norm_heads(q, settings.query_norm), self._norm_heads(k, settings.key_norm)
+        pages = attention.Pages(
+            inputs.positions, inputs.first_entries, inputs.words, len(self.survey.groups), settings.group
+        )
+        q = attention.turn_and_write(q, k, v, turning, cache, pages)
+        if self.flash:
+            return Value(self.flash(q, cache, settings).flatten(1))
+        out = attention.attend(
+            q, cache, pages, inputs.last_keys, inputs.spans, tile, settings, self.settings.multiprocessors
+        )
+        return Value(out.flatten(1))
+
+    def embed_images(self, x: Value) -> Value:
+        seeing = any(row.sight and row.sight.embeddings for row in self.batch.rows)
+        return Value(self._plain.embed_images(x.tensor)) if seeing else x
+
+    def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
+        inputs, tile = self.inputs, self.layout.cross_tile
+        if tile is None or not self._has("cross-attention"):
+            return Value(self._plain.cross_attention(queries.tensor.float(), cache, settings))
+        q = queries.tensor.to(self.settings.dtype).unflatten(1, (-1, cache.head_size))
+        q = self._norm_heads(q, settings.query_norm)
+        return Value(
+            attention.attend_to_images(q, inputs.words, inputs.cross_spans, tile, cache.kv_heads, settings).flatten(1)
+        )
+
+    def add_where_gazing(self, x: Value, y: Value, scale: float, settled: bool) -> Value:
+        wanted = (self.inputs.flags & (SETTLED if settled else GAZING)).bool()
+        return Value(x.tensor, torch.where(wanted[:, None], y.tensor.float() * scale, 0))
+
+    def logit_tokens(self, x: Value) -> Value:
+        self._logits = True
+        if not self._has("norm"):  # plain torch keeps track of the rows' adapters itself
+            return Value(self._plain.logit_tokens(x.tensor))
+        wanted = self.inputs.logit_tokens
+        return Value(x.x.index_select(0, wanted), None if x.y is None else x.y.index_select(0, wanted))
+
+    def exchange(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
+        result = x.tensor.new_empty(len(x.tensor), width)
+        function(x.tensor, result)
+        return Value(result)
+
+    @cached_property
+    def _plain(self) -> StepOps:
+        return StepOps(self.batch, [LayerCache(*slot) for slot in self.cache.flatten(2, 3)], self.cache.device)
+
+    def _has(self, kernel: str) -> bool:
+        return kernel in self.settings.kernels
+
+    def _norm_heads(self, heads: Tensor, norm: Norm | None) -> Tensor:
+        return heads if norm is None else self.norm(Value(heads), norm).tensor.contiguous()
+
+    def _look_up(self, table: Matrix, ids: Tensor) -> Tensor:
+        found = table.look_up(ids, self._has("product"))
+        if self.ranks is not None and self._has("adapter"):
+            adapters.adapt_rows(found, ids, self.inputs.adapters, self.survey.sites["table", table])
+        elif self.ranks is not None:
+            for start, end, adapter in self.batch.adapted(logits=False):
+                if table in adapter.tables:
+                    found[start:end] = adapter.tables[table][ids[start:end]]
+        return found

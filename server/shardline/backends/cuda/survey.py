@@ -1,0 +1,83 @@
+"""Runs a model's forward pass on widths instead of values, to learn what its steps will need."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import Tensor
+
+from shardline.backends.batch import Frequencies
+from shardline.backends.cuda.weights import Matrix
+from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm, Ops
+
+Model = Callable[[Ops[Any, Matrix]], Any]
+# What an adapter may change. A tied matrix is both a table and a product.
+Site = tuple[Literal["product", "table", "norm"], Matrix | Norm]
+
+
+class Survey:
+    def __init__(self, model: Model, cache: CacheShape) -> None:
+        self.cache = cache
+        self.sites: dict[Site, int] = {}
+        self.ropes: list[Frequencies] = []
+        self.activations: set[tuple[int, Activation, bool]] = set()
+        self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their turns
+        self.cross: tuple[CacheShape, AttentionSettings] | None = None
+        self.embeds_images = False
+        self.width: int = model(self)
+        # The layers of one cache group differ in nothing that a plan depends on.
+        by_group = {settings.group: settings for settings, _ in self.attentions}
+        self.groups = [by_group[group] for group in range(len(by_group))]
+
+    def embed_tokens(self, table: Matrix, scale: float) -> int:
+        self._note(("table", table))
+        return table.shape[1]
+
+    def embed_positions(self, table: Matrix, offset: int) -> int:
+        return self.embed_tokens(table, 1)
+
+    def linear(self, x: int, weight: Matrix) -> int:
+        self._note(("product", weight))
+        return weight.shape[0]
+
+    def add(self, x: int, y: int) -> int:
+        return x
+
+    def norm(self, x: int, norm: Norm | None) -> int:
+        if norm is not None:
+            self._note(("norm", norm))
+        return x
+
+    def activate(self, x: int, function: Activation, gated: bool) -> int:
+        self.activations.add((x, function, gated))
+        return x // (1 + gated)
+
+    def soft_cap(self, x: int, cap: float) -> int:
+        return x
+
+    def turns(self, frequencies: Frequencies, scale: float) -> int:
+        self.ropes.append(frequencies)
+        return 2 * len(frequencies(0))
+
+    def attention(self, qkv: int, turns: int | None, settings: AttentionSettings) -> int:
+        self.attentions.append((settings, turns or 0))
+        return self.norm(self.norm(settings.heads * self.cache.head_size, settings.query_norm), settings.key_norm)
+
+    def embed_images(self, x: int) -> int:
+        self.embeds_images = True
+        return x
+
+    def cross_attention(self, queries: int, cache: CacheShape, settings: AttentionSettings) -> int:
+        self.cross = cache, settings
+        return self.norm(queries, settings.query_norm)
+
+    def add_where_gazing(self, x: int, y: int, scale: float, settled: bool) -> int:
+        return x
+
+    def logit_tokens(self, x: int) -> int:
+        return x
+
+    def exchange(self, x: int, width: int, function: Callable[[Tensor, Tensor], None]) -> int:
+        return width
+
+    def _note(self, site: Site) -> None:
+        self.sites.setdefault(site, len(self.sites))

@@ -1,0 +1,162 @@
+"""What a back end provides. `Value` is its activations, [tokens, width]; `Weight` is its matrices."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardline.backends.batch import Batch, Frequencies, Limits
+from shardline.quantization.matrix import Quantized
+
+Value = TypeVar("Value")
+Weight = TypeVar("Weight")
+Weight_contra = TypeVar("Weight_contra", contravariant=True)
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# Runs one step. Gives float32 logits, [logit tokens, vocabulary], valid until the next step.
+Forward = Callable[[Batch], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Tensor  # float32, as is the bias
+    bias: Tensor | None
+    eps: float
+    centered: bool  # layer norm rather than RMS norm
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """Every page holds `slots` layers of one group."""
+
+    slots: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    heads: int
+    scale: float
+    window: int | None  # keys that a token sees, its own included
+    soft_cap: float | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+    group: int  # which of a row's page tables
+    slot: int  # which part of each page
+    logits_only: bool = False  # the result may be anything for a token whose logits are not wanted
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A change to some outputs of a product: `keep * outputs + x @ down.T @ up.T + shift`."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor | None  # [outputs, rank]; without it, `down` leads straight to the outputs
+    keep: Tensor | None = None  # [outputs], float32, as is `shift`
+    shift: Tensor | None = None
+    column: int = 0  # of the first output
+
+    @property
+    def width(self) -> int:
+        return len(self.down if self.up is None else self.up)
+
+    def apply(self, x: Tensor, outputs: Tensor) -> Tensor:
+        change = x.to(self.down.dtype) @ self.down.T
+        change = (change if self.up is None else change @ self.up.T).float()
+        changed = change + (outputs if self.keep is None else outputs * self.keep)
+        return (changed if self.shift is None else changed + self.shift).to(outputs.dtype)
+
+
+@dataclass(frozen=True)
+class Adaptation(Generic[Weight]):
+    """What one adapter changes, on the back end's device and in its dtype."""
+
+    products: dict[Weight, list[Delta]] = field(default_factory=dict)
+    tables: dict[Weight, Tensor] = field(default_factory=dict)
+    norms: dict[Norm, Norm] = field(default_factory=dict)
+
+
+class Draw(NamedTuple):
+    """How to sample one row. Zero switches a filter off; a temperature of zero is greedy."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    typical_p: float
+    uniform: float  # in [0, 1): the point of the cumulative distribution, in order of ids, to take
+
+
+class Ops(Protocol[Value, Weight_contra]):
+    def embed_tokens(self, table: Weight_contra, scale: float) -> Value: ...
+
+    def embed_positions(self, table: Weight_contra, offset: int) -> Value: ...
+
+    def linear(self, x: Value, weight: Weight_contra) -> Value: ...
+
+    def add(self, x: Value, y: Value) -> Value: ...
+
+    def norm(self, x: Value, norm: Norm) -> Value: ...
+
+    def activate(self, x: Value, function: Activation, gated: bool) -> Value:
+        """If `gated`, the function of the first half of each row times its second half."""
+
+    def soft_cap(self, x: Value, cap: float) -> Value: ...
+
+    def turns(self, frequencies: Frequencies, scale: float) -> Value:
+        """Each token's rope cosines, then sines."""
+
+    def attention(self, qkv: Value, turns: Value | None, settings: AttentionSettings) -> Value:
+        """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally."""
+
+    def embed_images(self, x: Value) -> Value:
+        """Puts each row's image embeddings in place of its tokens'."""
+
+    def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
+        """Attends to what each token's gaze views. The result for a token without one is arbitrary."""
+
+    def add_where_gazing(self, x: Value, y: Value, scale: float, settled: bool) -> Value:
+        """`x + scale * y` for the tokens that have a gaze, or a `settled` one; `x` for the others."""
+
+    def logit_tokens(self, x: Value) -> Value:
+        """Keeps the tokens whose logits are wanted. Later operations take only values of those."""
+
+    def exchange(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
+        """A value of `width`, which `function(x, result)` fills in every step: how ranks share their parts.
+
+        Both are views of the step's tokens, which need not be contiguous. On a GPU the call may be captured.
+        """
+
+
+class Backend(Protocol[Weight]):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    prefill_tokens: int
+
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Weight:
+        """A matrix of `shape`, [outputs, inputs], from `parts` of its rows. It holds one part at a time."""
+
+    def page_bytes(self, cache: CacheShape) -> int: ...
+
+    def compile(
+        self, forward: Callable[[Ops[Any, Weight]], Any], cache: CacheShape, pages: int, limits: Limits
+    ) -> Forward:
+        """Allocates the cache, without touching it."""
+
+    def adapter(self, adaptation: Adaptation[Weight]) -> Any:
+        """What `Row.adapter` takes. Like `image_state`, it is called after `compile`, while steps run."""
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Any:
+        """What `View.state` takes, from [slots, tokens, kv heads, head size] each."""
+
+    def upload(self, values: Tensor) -> Tensor:
+        """Puts a small input of the sampler's on the device, without waiting for the work that is queued there."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+        """Each row's token and its logprob, which is NaN if the logits are not finite.
+
+        Leaves `logits` as the scores drawn from: the final logprobs, plus a constant for each row.
+        """

@@ -1,0 +1,93 @@
+"""Paged attention in plain torch, for the reference back end and for transformers' models."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline.backends.batch import PAGE_TOKENS, Batch
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which earlier keys a token sees: all, those of a sliding `window`, or those of its own `chunk`."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    def first_keys(self, positions: Tensor) -> Tensor:
+        if self.window is not None:
+            return (positions + 1 - self.window).clamp(min=0)
+        return positions - positions % self.chunk if self.chunk is not None else torch.zeros_like(positions)
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: Tensor  # [pages * PAGE_TOKENS, kv heads, head size]
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class _RowPlan:
+    tokens: slice
+    places: Tensor  # in the cache, of every key that some token of the row sees; the row's own come last
+    visible: Tensor  # [tokens, keys]
+
+
+class PagedAttention:
+    """Attention for one step's layers that share a page table and a reach."""
+
+    def __init__(self, batch: Batch, group: int, reach: Reach, device: torch.device) -> None:
+        self._rows = []
+        for row in batch.rows:
+            queries = torch.arange(row.position, row.position + row.size)
+            first_keys = reach.first_keys(queries)
+            keys = torch.arange(int(first_keys[0]), row.position + row.size)
+            places = torch.tensor(row.tables[group])[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+            last_keys = queries.clone()
+            for span in row.sight.both_ways if row.sight else ():
+                last_keys[span.start - row.position : span.stop - row.position] = span[-1]
+            visible = (keys >= first_keys[:, None]) & (keys <= last_keys[:, None])
+            self._rows.append(_RowPlan(slice(row.first, row.first + row.size), places.to(device), visible.to(device)))
+        self._new_places = torch.cat([row.places[-len(row.visible) :] for row in self._rows])
+
+    def run(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: LayerCache,
+        scale: float,
+        soft_cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Inputs and result are [tokens, heads, size]. `sinks`, [heads], are scores of a key without a value."""
+        cache.keys[self._new_places] = key.to(cache.keys.dtype)
+        cache.values[self._new_places] = value.to(cache.values.dtype)
+        results = []
+        for row in self._rows:
+            q = query[row.tokens].float().transpose(0, 1)
+            k = cache.keys[row.places].float().transpose(0, 1)
+            v = cache.values[row.places].float().transpose(0, 1)
+            if soft_cap is None and sinks is None:
+                result = functional.scaled_dot_product_attention(
+                    q[None], k[None], v[None], row.visible, scale=scale, enable_gqa=True
+                )[0]
+            else:
+                result = _attend(q, k, v, row.visible, scale, soft_cap, sinks)
+            results.append(result.transpose(0, 1))
+        return torch.cat(results)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None
+) -> Tensor:
+    scores = q.unflatten(0, (len(k), -1)) @ k[:, None].mT * scale  # [kv heads, group, tokens, keys]
+    if soft_cap is not None:
+        scores = torch.tanh(scores / soft_cap) * soft_cap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.float().view(len(k), -1, 1, 1))
+    return torch.matmul((scores - total).exp(), v[:, None]).flatten(0, 1)

@@ -1,0 +1,230 @@
+"""The reference back end: plain torch on any device, and the oracle for the others."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, Limits
+from shardline.backends.interface import Activation, Adaptation, AttentionSettings, CacheShape, Draw, Forward, Norm, Ops
+from shardline.backends.paged import LayerCache, PagedAttention, Reach
+from shardline.quantization.matrix import Compact, Quantized
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    parts: Sequence[Tensor | Compact]  # of its rows
+    bias: Tensor | None
+    dtype: torch.dtype
+
+    def multiply(self, x: Tensor) -> Tensor:
+        x = x.to(self.dtype)
+        products = [
+            part.multiply(x) if isinstance(part, Compact) else functional.linear(x, part) for part in self.parts
+        ]
+        return (products[0] if len(products) == 1 else torch.cat(products, -1)).float()
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        rows = torch.empty(len(ids), self.parts[0].shape[1], device=ids.device)
+        for part in self.parts:
+            here = (ids >= 0) & (ids < len(part))
+            rows[here] = part[ids[here]].float()
+            ids = ids - len(part)
+        return rows
+
+
+class ReferenceBackend:
+    name = "reference"
+    prefill_tokens = 512
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
+        packed: list[Tensor | Compact] = []
+        left = shape[0]
+        for is_plain, run in groupby(parts, lambda part: isinstance(part, Tensor)):
+            plain, filled = torch.empty(left * is_plain, shape[1], dtype=self.dtype, device=self.device), 0
+            for part in run:
+                if isinstance(part, Quantized):
+                    packed.append(Compact(part, self.device))
+                else:
+                    plain[filled : filled + len(part)] = part
+                filled += part.shape[0]
+            if is_plain:
+                packed.append(plain if filled == left else plain[:filled].clone())
+            left -= filled
+        return Matrix(packed, bias, self.dtype)
+
+    def page_bytes(self, cache: CacheShape) -> int:
+        return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
+
+    def compile(
+        self, forward: Callable[[Ops[Tensor, Matrix]], Tensor], cache: CacheShape, pages: int, limits: Limits
+    ) -> Forward:
+        shape = (cache.slots, 2, pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
+        slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
+        return lambda batch: forward(StepOps(batch, slots, self.device))
+
+    def adapter(self, adaptation: Adaptation[Matrix]) -> Adaptation[Matrix]:
+        return adaptation
+
+    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+        return torch.stack([keys, values], 1).to(self.device, self.dtype)
+
+    def upload(self, values: Tensor) -> Tensor:
+        return values.to(self.device)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
+        tokens = [_draw(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
+        return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+class StepOps:
+    """Activations are float32; only products are taken in the weights' dtype."""
+
+    def __init__(self, batch: Batch, slots: Sequence[LayerCache], device: torch.device) -> None:
+        self._batch = batch
+        self._slots = slots
+        self._device = device
+        self._plans: dict[int, PagedAttention] = {}
+        self._adapted = list(batch.adapted(logits=False))
+
+    def embed_tokens(self, table: Matrix, scale: float) -> Tensor:
+        return self._look_up(table, list(self._batch.tokens)) * scale
+
+    def embed_positions(self, table: Matrix, offset: int) -> Tensor:
+        return self._look_up(table, [position + offset for position in self._batch.positions])
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        product = weight.multiply(x)
+        if weight.bias is not None:
+            product += weight.bias
+        for start, end, adapter in self._adapted:
+            for delta in adapter.products.get(weight, ()):
+                outputs = product[start:end, delta.column : delta.column + delta.width]
+                outputs[:] = delta.apply(x[start:end], outputs)
+        return product
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        normed = _normalize(x, norm)
+        for start, end, adapter in self._adapted:
+            if norm in adapter.norms:
+                normed[start:end] = _normalize(x[start:end], adapter.norms[norm])
+        return normed
+
+    def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _ACTIVATIONS[function](x)
+        gate, up = x.chunk(2, -1)
+        return _ACTIVATIONS[function](gate) * up
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return torch.tanh(x / cap) * cap
+
+    def turns(self, frequencies: Frequencies, scale: float) -> Tensor:
+        angles = torch.from_numpy(self._batch.angles(frequencies)).to(self._device)
+        return torch.cat([angles.cos(), angles.sin()], -1) * scale
+
+    def attention(self, qkv: Tensor, turns: Tensor | None, settings: AttentionSettings) -> Tensor:
+        cache = self._slots[settings.slot]
+        _, kv_heads, head_size = cache.keys.shape
+        query, key, value = qkv.unflatten(-1, (-1, head_size)).split([settings.heads, kv_heads, kv_heads], 1)
+        query, key = self._prepare(query, settings.query_norm, turns), self._prepare(key, settings.key_norm, turns)
+        if settings.group not in self._plans:
+            reach = Reach(settings.window)
+            self._plans[settings.group] = PagedAttention(self._batch, settings.group, reach, self._device)
+        return self._plans[settings.group].run(query, key, value, cache, settings.scale, settings.soft_cap).flatten(1)
+
+    def embed_images(self, x: Tensor) -> Tensor:
+        x = x.clone()
+        for row in self._batch.rows:
+            for token, embeddings in row.sight.embeddings if row.sight else ():
+                x[row.first + token :][: len(embeddings)] = embeddings
+        return x
+
+    def cross_attention(self, queries: Tensor, cache: CacheShape, settings: AttentionSettings) -> Tensor:
+        heads = self._prepare(queries.unflatten(-1, (-1, cache.head_size)), settings.query_norm, None)
+        result = torch.zeros_like(heads)
+        for tokens, gaze in (pair for row in self._batch.rows for pair in row.gazes()):
+            seen = torch.cat([view.state[settings.slot, :, : view.keys] for view in gaze.views], 1)
+            q, k, v = (x.float().transpose(0, 1)[None] for x in (heads[tokens], *seen))
+            attended = functional.scaled_dot_product_attention(q, k, v, scale=settings.scale, enable_gqa=True)
+            result[tokens] = attended[0].transpose(0, 1)
+        return result.flatten(1)
+
+    def add_where_gazing(self, x: Tensor, y: Tensor, scale: float, settled: bool) -> Tensor:
+        x = x.clone()
+        for tokens, gaze in (pair for row in self._batch.rows for pair in row.gazes()):
+            if gaze.settled or not settled:
+                x[tokens] += scale * y[tokens]
+        return x
+
+    def logit_tokens(self, x: Tensor) -> Tensor:
+        self._adapted = list(self._batch.adapted(logits=True))
+        return x[list(self._batch.logit_tokens)]
+
+    def exchange(self, x: Tensor, width: int, function: Callable[[Tensor, Tensor], None]) -> Tensor:
+        result = x.new_empty(len(x), width)
+        function(x, result)
+        return result
+
+    def _look_up(self, table: Matrix, ids: list[int]) -> Tensor:
+        rows = table.look_up(torch.tensor(ids, device=self._device))
+        for start, end, adapter in self._adapted:
+            if table in adapter.tables:
+                rows[start:end] = adapter.tables[table][ids[start:end]]
+        return rows
+
+    def _prepare(self, heads: Tensor, norm: Norm | None, turns: Tensor | None) -> Tensor:
+        if norm is not None:
+            heads = self.norm(heads, norm)
+        if turns is None:
+            return heads
+        cos, sin = turns[:, None].chunk(2, -1)
+        first, second = heads[..., : turns.shape[-1]].chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., turns.shape[-1] :]], -1)
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def _draw(scores: Tensor, draw: Draw) -> int:
+    if draw.temperature == 0:
+        return int(scores.argmax())
+    scores.sub_(scores.max()).div_(draw.temperature)
+    if 0 < draw.top_k < len(scores):
+        scores[scores < scores.topk(draw.top_k).values[-1]] = -torch.inf
+    if draw.top_p:
+        _keep_best(scores, scores, draw.top_p)
+    if draw.typical_p:
+        expected = (scores.softmax(-1) * scores).nansum()
+        _keep_best(scores, -(scores - expected).abs(), draw.typical_p)
+    cumulative = scores.double().softmax(-1).cumsum(-1)
+    return min(int(torch.searchsorted(cumulative, cumulative[-1] * draw.uniform, right=True)), len(scores) - 1)
+
+
+def _keep_best(scores: Tensor, ranks: Tensor, mass: float) -> None:
+    """Keeps the fewest highest-ranked tokens that reach `mass`, and all that tie with the last of them."""
+    ordered, order = ranks.sort(descending=True)
+    before = int((scores.double().softmax(-1)[order].cumsum(-1) < mass).sum())
+    scores[ranks < ordered[min(before, len(scores) - 1)]] = -torch.inf

@@ -1,0 +1,102 @@
+"""Chooses the device, the dtype and the back end."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from loguru import logger
+
+from shardline.backends.cpu.backend import CpuBackend
+from shardline.backends.interface import Backend
+from shardline.backends.reference import ReferenceBackend
+from shardline.errors import Problem
+from shardline.hardware import host
+from shardline.hardware.gpus import BFLOAT16_CAPABILITY, Cards, find_cards
+from shardline.hardware.memory import ALONE, Place
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+@dataclass(frozen=True)
+class DeviceOptions:
+    """What the user asked for; `None` leaves the choice to us."""
+
+    device: str | None = None
+    dtype: str | None = None
+    disable_custom_kernels: bool = False
+    cpu_level: str | None = None
+    cpu_threads: int | None = None
+    kv_cache_dtype: str | None = None
+    cuda_memory_fraction: float | None = None
+    cuda_graphs: tuple[int, ...] | None = None
+    deterministic: bool = False
+
+
+def choose_backend(options: DeviceOptions, stored: torch.dtype, native: bool, place: Place = ALONE) -> Backend[Any]:
+    cards = find_cards(options.device)
+    threads = options.cpu_threads or max(1, host.usable_cores() // place.ranks)
+    torch.set_num_threads(threads)
+    kernels = native and not options.disable_custom_kernels
+    if options.cpu_level is not None and (cards.usable or not kernels):
+        runs = "a GPU is in use" if cards.usable else "the reference one runs here"
+        raise Problem(f"--cpu-level applies to the cpu back end, but {runs}", "Remove the flag")
+    if cards.usable:
+        return _on_gpu(options, stored, kernels, cards, place)
+    if options.cuda_memory_fraction is not None:
+        logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
+    _without_cuda_kernels(options, "the CPU is in use", invariant=kernels)
+    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
+    return CpuBackend(dtype, options.cpu_level, threads) if kernels else ReferenceBackend(dtype, torch.device("cpu"))
+
+
+def choose_dtype(stored: torch.dtype, capability: tuple[int, int] | None) -> torch.dtype:
+    """A CPU, which has no compute `capability`, keeps the stored width. A GPU takes 16 bits."""
+    if capability is None:
+        return stored if stored in DTYPES.values() else torch.float32
+    return torch.float16 if stored == torch.float16 or capability < BFLOAT16_CAPABILITY else torch.bfloat16
+
+
+def _on_gpu(options: DeviceOptions, stored: torch.dtype, kernels: bool, cards: Cards, place: Place) -> Backend[Any]:
+    cards.require(place.ranks)
+    card = cards.usable[place.index]
+    # FlashInfer would compile all the same, and then trap, which no fallback survives.
+    if kernels and options.dtype == "bfloat16" and card.capability < BFLOAT16_CAPABILITY:
+        raise Problem(
+            "--dtype bfloat16 needs compute capability 8.0, but {} has {}.{}".format(card, *card.capability),
+            "Remove the flag, or pass --dtype float32 if float16 is too narrow for the model",
+        )
+    logger.info(f"Using {card}")
+    if cards.excluded and place.index == 0:
+        logger.info(cards.exclusions)
+    device = torch.device("cuda", card.index)
+    torch.cuda.set_device(device)
+    # Or a vision tower's convolution would round float32 to ten bits.
+    torch.backends.cudnn.allow_tf32 = False
+    if options.cuda_memory_fraction is not None:
+        torch.cuda.set_per_process_memory_fraction(options.cuda_memory_fraction, device)
+    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, card.capability)
+    if not kernels:
+        _without_cuda_kernels(options, "the reference back end runs here", invariant=False)
+        return ReferenceBackend(dtype, device)
+    # Imported late: Triton takes time and memory that a CPU has no use for.
+    from shardline.backends.cuda.backend import CudaBackend
+    from shardline.backends.cuda.runtime import Runtime
+
+    cache_dtype = CACHE_DTYPES[options.kv_cache_dtype] if options.kv_cache_dtype else None
+    return CudaBackend(Runtime(device), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
+
+
+def _without_cuda_kernels(options: DeviceOptions, why: str, invariant: bool) -> None:
+    """Refuses the cuda back end's flags that would change answers, and says that the others are needless."""
+    if options.kv_cache_dtype is not None:
+        raise Problem(f"--kv-cache-dtype applies to the cuda back end, but {why}", "Remove the flag")
+    if options.deterministic and not invariant:
+        raise Problem(
+            "--deterministic needs Shardline's own kernels, but the reference back end runs here",
+            "Remove the flag, or serve a native family without --disable-custom-kernels",
+        )
+    if options.deterministic:
+        logger.info("--deterministic is not needed: the cpu back end always is")
+    if options.cuda_graphs is not None:
+        logger.info(f"--cuda-graphs is not needed: {why}")

@@ -1,1 +1,0 @@
-"""Quantized checkpoints, one file a format, and the rounding of plain ones as they load."""

@@ -1,0 +1,81 @@
+"""Resolves the tokenizer as `AutoTokenizer` does, so that the router can use the very same one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from shardline.checkpoint import config_files
+from shardline.checkpoint.chat_template import Chat, find_chat
+from shardline.checkpoint.config import Config
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.source import locate
+from shardline.errors import Problem, describe
+
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
+
+
+@dataclass(frozen=True)
+class Text:
+    tokenizer: str  # a serialized `tokenizers.Tokenizer`
+    vocab_size: int
+    special_tokens: dict[str, str]
+    eos_ids: list[int]
+    chat: Chat
+    added_tokens: dict[int, str]
+
+
+def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text:
+    name, folder = config.name, config.folder
+    if options.tokenizer is not None:
+        name = options.tokenizer
+        files = config_files.fetch(locate(name, None, options.hub_cache), options.trust_remote_code)
+        folder = config_files.stage(files, scratch)
+    if options.tokenizer_config is not None:
+        config_files.copy_text(options.tokenizer_config.expanduser(), folder / "tokenizer_config.json")
+    tokenizer = _load(name, folder, config, options.trust_remote_code)
+    special_tokens = {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    chat = find_chat(tokenizer, [folder, config.folder], options.chat_template, config.has_vision)
+
+    backend = tokenizer.backend_tokenizer
+    # A trainer may have saved these switched on; `AutoTokenizer` switches them off for each call.
+    backend.no_truncation()
+    backend.no_padding()
+    vocab_size = max(backend.get_vocab().values()) + 1
+    added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
+    return Text(backend.to_str(), vocab_size, special_tokens, _eos_ids(config, tokenizer), chat, added)
+
+
+def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:
+    elsewhere = "Copy the base model's tokenizer files there, or pass --tokenizer with its id or folder"
+    # Without this check, transformers would make up an empty tokenizer.
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+        raise Problem(f"{name} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json", elsewhere)
+    try:
+        fallback = {} if (folder / "config.json").exists() and folder != config.folder else {"config": config.whole}
+        trusted = trust_remote_code and any(folder.glob("*.py"))  # an `auto_map` often outlives its files
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **fallback)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise Problem(
+                f"The tokenizer of {name} needs the Python code that comes with it",
+                "Read that code, and pass --trust-remote-code if you trust it",
+            ) from error
+        raise Problem(f"transformers cannot load the tokenizer of {name}: {describe(error)}", elsewhere) from error
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise Problem(
+            f"The tokenizer of {name}, {type(tokenizer).__name__}, exists only as Python code",
+            "Pass --tokenizer with a folder that holds it as tokenizer.json",
+        )
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise Problem(f"{type(tokenizer).__name__} found no vocabulary among the files of {name}", elsewhere)
+    return tokenizer
+
+
+def _eos_ids(config: Config, tokenizer: PreTrainedTokenizerFast) -> list[int]:
+    """`generate`'s, and the tokenizer's too: fine-tuning often changes only that one."""
+    generation = config_files.read_json(config.folder / "generation_config.json").get("eos_token_id")
+    candidates = (generation, getattr(config.whole, "eos_token_id", None), getattr(config.text, "eos_token_id", None))
+    stated = next((ids for ids in candidates if ids is not None), None)
+    ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    return sorted({id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < 2**32})

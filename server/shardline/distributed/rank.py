@@ -1,0 +1,63 @@
+"""A shard's place among those that split a model, and how many of them there are."""
+
+from dataclasses import dataclass
+
+from shardline.errors import Problem
+from shardline.hardware.gpus import Cards
+from shardline.hardware.memory import Place
+from shardline.models.spec import ModelSpec
+from shardline.proto import shard_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    count: int
+    hosts: int
+    rendezvous: str
+
+    @property
+    def place(self) -> Place:
+        on_host = self.count // self.hosts
+        return Place(self.index % on_host, on_host)
+
+
+def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, cards: Cards) -> Rank:
+    """Checks the count, or chooses it if none is asked for. `spec` is None for a model that transformers runs."""
+    hosts = asked.hosts or 1
+    if spec is None:
+        if asked.count > 1 or hosts > 1:
+            raise Problem(
+                f"This {family} model runs on transformers' own code, which cannot be split over shards",
+                "Serve it with --num-shard 1 on one host",
+            )
+        return Rank(0, 1, 1, asked.rendezvous)
+
+    counts = [count for count in _counts(spec) if count % hosts == 0]
+    heads = f"{spec.heads} attention heads over {spec.kv_heads} key-value heads"
+    if not counts:
+        raise Problem(f"{hosts} hosts cannot divide the model's {heads}", f"Pass --nnodes {_either(_counts(spec))}")
+    fitting = [count for count in counts if count <= hosts * len(cards.usable)]
+    count = asked.count or max(fitting, default=counts[0])
+    if count not in counts:
+        among = f" and be spread evenly over {hosts} hosts" * (hosts > 1)
+        raise Problem(
+            f"{count} shards cannot divide the model's {heads}{among}", f"Pass --num-shard {_either(fitting or counts)}"
+        )
+    if cards.usable:
+        cards.require(count // hosts, max(fitting, default=None))
+    return Rank(asked.index, count, hosts, asked.rendezvous)
+
+
+def _counts(spec: ModelSpec) -> list[int]:
+    """Ranks have as many heads each. They have as many key-value heads too, or several share one."""
+    return [
+        count
+        for count in range(1, min(spec.heads, spec.mlp_size) + 1)
+        if spec.heads % count == 0 and (spec.kv_heads % count == 0 or count % spec.kv_heads == 0)
+    ]
+
+
+def _either(counts: list[int]) -> str:
+    *others, last = map(str, counts)
+    return f"{', '.join(others)} or {last}" if others else last

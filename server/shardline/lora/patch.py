@@ -1,0 +1,63 @@
+"""Applies an adapter to transformers' own modules, in a vision tower or a fallback model, for one call."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from shardline.backends.interface import Delta
+from shardline.lora.change import Change
+from shardline.quantization.linear import QuantizedLinear
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    deltas: dict[nn.Module, Delta] = field(default_factory=dict)
+    parameters: dict[tuple[nn.Module, str], Tensor] = field(default_factory=dict)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for module, delta in self.deltas.items():
+                undo.enter_context(module.register_forward_hook(partial(_adapt, delta)))
+            for (module, name), values in self.parameters.items():
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, nn.Parameter(values, requires_grad=False))
+            yield
+
+
+class Patchable:
+    """A model's modules by canonical name."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self._modules = modules
+        # Kept apart, since one patch may be in place while another is made.
+        self._originals = {module: dict(module.named_parameters(recurse=False)) for module in modules.values()}
+
+    def patch(self, changes: Mapping[str, Change]) -> Patch:
+        patch = Patch()
+        for name, change in changes.items():
+            owner, _, weight = (name, "", "weight") if name in self._modules else name.rpartition(".")
+            module = self._modules[owner]
+            if isinstance(module, QuantizedLinear):
+                patch.deltas[module] = change.delta(partial(getattr, module), module.dtype, module.device)
+                continue
+            like = self._originals[module][weight]
+            base = {
+                "weight": like.T if isinstance(module, Conv1D) else like,
+                "bias": self._originals[module].get("bias"),
+            }
+            if isinstance(module, nn.Linear | Conv1D):
+                patch.deltas[module] = change.delta(base.get, like.dtype, like.device)
+                continue
+            for parameter, values in zip((weight, "bias"), change.merged(base.get), strict=True):
+                if values is not None:
+                    patch.parameters[module, parameter] = values.to(like)
+        return patch
+
+
+def _adapt(delta: Delta, _: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+    return delta.apply(inputs[0], outputs)

@@ -1,0 +1,156 @@
+"""Reads what peft saved, and checks it against the model by names and shapes alone."""
+
+import hashlib
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+from shardline.checkpoint import config_files
+from shardline.checkpoint.names import unwrap
+from shardline.checkpoint.source import Source
+from shardline.checkpoint.storage import tensors_in
+from shardline.errors import Problem, some
+from shardline.lora.change import Change, rank_of
+from shardline.quantization.stored import Shape, StoredTensor
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Options that change the answer in ways that the saved tensors do not show.
+_UNSUPPORTED = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "target_parameters",
+    "use_bdlora",
+    "use_qalora",
+)
+# The others, such as PiSSA, also change the base weights.
+_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+_ROLES = {
+    "lora_A.weight": "a",
+    "lora_B.weight": "b",
+    "lora_B.bias": "b_bias",
+    "lora_embedding_A": "embedding_a",
+    "lora_embedding_B": "embedding_b",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "trainable_tokens_delta": "rows",
+    "weight": "weight",
+    "bias": "bias",
+}
+_NAME = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save|default)(?=\.|$)")
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What an adapter can change in a model."""
+
+    canonical: Callable[[str], str | None]  # of a stored tensor's name
+    shapes: Mapping[str, Shape]  # by canonical name; matrices as [outputs, inputs]
+    transposed: Callable[[str], bool]  # whether that module's own weight is stored as [inputs, outputs]
+    tied: tuple[str, ...] = ()  # the canonical weights that are one tensor
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    changes: dict[str, Change]  # by canonical module
+    files: tuple[Path, Path]
+
+    @property
+    def tower_changes(self) -> dict[str, Change]:
+        return {name: change for name, change in self.changes.items() if name.startswith("vision.")}
+
+    def digest(self) -> bytes:
+        digests = []
+        for path in self.files:
+            with path.open("rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+        return hashlib.sha256(b"".join(digests)).digest()
+
+
+def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -> SavedAdapter:
+    weights = next((name for name in _WEIGHTS if name in source.files), None)
+    if weights is None or _CONFIG not in source.files:
+        raise Problem(
+            f"The adapter {source.name} lacks {_CONFIG if weights else _WEIGHTS[0]}",
+            "Give the folder that peft saved, such as a trainer's checkpoint-N",
+        )
+    folder = source.fetch([_CONFIG] if headers_only else [_CONFIG, weights])
+    config = config_files.parse_json(folder / _CONFIG)
+    _check_config(config, source.name)
+
+    grouped: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    stored_names, faults = {}, []
+    for tensor in tensors_in(source, folder, weights):
+        name = _WRAPPING.sub("", unwrap(tensor.name))
+        # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
+        stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
+        canonical = targets.canonical(f"{stored}.weight" if found else stored)
+        if canonical is None or canonical not in targets.shapes:
+            faults.append(f"{tensor.name} matches nothing in the model")
+            continue
+        if grouped[canonical].setdefault(role, tensor) is not tensor:
+            faults.append(f"{tensor.name} is there twice")
+        stored_names[canonical] = stored
+
+    # peft loads these into the tied tensor itself, unless the module is a copy of its own.
+    copies = tuple(config.get("modules_to_save") or ())
+    for one, other in permutations(targets.tied, 2):
+        if one in grouped and not any(stored_names.get(name, "").endswith(copies) for name in (one, other)):
+            for role in grouped[one].keys() & {"weight", "rows"}:
+                grouped[other].setdefault(role, grouped[one][role])
+                stored_names.setdefault(other, stored_names[one])
+
+    changes = {}
+    for canonical, tensors in grouped.items():
+        module, scale = canonical.removesuffix(".weight"), _scale(config, stored_names[canonical], tensors, source.name)
+        rows = _trained_rows(config, tensors["rows"].name) if "rows" in tensors else []
+        changes[module] = Change(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
+        faults += changes[module].faults(has_bias=f"{module}.bias" in targets.shapes)
+    if faults or not changes:
+        raise Problem(
+            f"The adapter {source.name} does not fit the model: {some(faults, 2) or 'it holds no tensors'}",
+            "Serve it on the model that it was trained on; after ZeRO-3, save it with its weights gathered",
+        )
+    return SavedAdapter(changes, (folder / _CONFIG, folder / weights))
+
+
+def _check_config(config: dict[str, Any], name: str) -> None:
+    merge = "Merge it into its base with `merge_and_unload()`, and serve that"
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        raise Problem(f"The adapter {name} is of type {kind}, and only LORA is supported", merge)
+    if used := [option for option in _UNSUPPORTED if config.get(option)]:
+        raise Problem(f"The adapter {name} uses {some(used)}, which is not supported", merge)
+    if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITIALIZATIONS:
+        raise Problem(
+            f"The adapter {name} was initialized with {init}, which may change the base weights too",
+            "Save it as plain LoRA, with peft's `path_initial_model_for_weight_conversion`",
+        )
+
+
+def _trained_rows(config: dict[str, Any], tensor: str) -> list[int]:
+    rows = config.get("trainable_token_indices") or []
+    if isinstance(rows, dict):
+        rows = next((rows[key] for key in rows if f"{key}." in tensor), next(iter(rows.values())))
+    return [row for row in rows if isinstance(row, int)]
+
+
+def _scale(config: dict[str, Any], module: str, tensors: Mapping[str, StoredTensor], name: str) -> float:
+    rank = max(rank_of(tensors), 1)
+    try:
+        patterns = (config.get("alpha_pattern") or {}).items()
+        matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        return float(next(matching, config.get("lora_alpha", 8))) / (
+            math.sqrt(rank) if config.get("use_rslora") else rank
+        )
+    except (AttributeError, TypeError, ValueError, re.error) as error:
+        raise Problem(
+            f"The adapter {name} has an unusable lora_alpha or alpha_pattern: {error}", "Correct it"
+        ) from error

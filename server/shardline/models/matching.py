@@ -1,0 +1,74 @@
+"""Matches a checkpoint's tensors with those that a native spec expects."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from loguru import logger
+
+from shardline.checkpoint import mismatch
+from shardline.checkpoint.names import Names, is_derived, is_vision
+from shardline.checkpoint.storage import Storage
+from shardline.checkpoint.weights import EMBED, HEAD, Weights
+from shardline.models.spec import ModelSpec
+from shardline.quantization.stored import Shape, StoredTensor
+
+_HEAD_BIAS = "text.head.bias"
+
+
+def match_weights(
+    spec: ModelSpec, names: Names, storage: Storage, tokenizer_size: int, tower: Mapping[str, Shape]
+) -> tuple[ModelSpec, Weights]:
+    """`tower` is what a vision tower expects. Without one, such tensors are passed over."""
+    found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower})
+    if not tower and (unused := [name for name in extra if is_vision(name)]):
+        logger.warning(f"config.json describes a text model, so {len(unused)} vision tensors are not loaded")
+        extra = [name for name in extra if not is_vision(name)]
+    if spec.tied_head and EMBED not in found and HEAD in found:
+        found[EMBED] = found.pop(HEAD)  # of two tensors that share memory, safetensors keeps either
+    if EMBED in found and found[EMBED].shape:
+        vocab_size = mismatch.served_vocabulary(
+            spec.vocab_size, found[EMBED].shape[0] - spec.extra_embeddings, tokenizer_size
+        )
+        spec = replace(spec, vocab_size=vocab_size)
+    expected = {**spec.tensor_shapes(), **tower}
+    for name in found.keys() & {EMBED, HEAD, _HEAD_BIAS}:
+        found[name] = _first_rows(found[name], expected[name][0])
+
+    has_twin = spec.tied_head and HEAD in found and _HEAD_BIAS not in found
+    has_twin = has_twin and type(found[HEAD]) is type(found[EMBED])  # quantizing one of the two unties them
+    if spec.tied_head and HEAD not in found:
+        if _HEAD_BIAS in expected and EMBED in found:
+            found[HEAD] = found[EMBED]  # with a bias of its own, it is packed on its own
+        else:
+            del expected[HEAD]
+    mismatch.check_fit(
+        missing=[names.stored(name) for name in expected.keys() - found.keys()],
+        extra=extra,
+        misshapen=[(t.name, t.shape, expected[name]) for name, t in found.items() if t.shape != expected[name]],
+    )
+    mismatch.check_plain_floats(found.values())
+    weights = Weights(found, has_twin)
+    return spec, weights.rounded(storage.rounding) if storage.rounding else weights
+
+
+def _by_canonical_name(
+    names: Names, storage: Storage, expected: Mapping[str, object]
+) -> tuple[dict[str, StoredTensor], list[str]]:
+    found: dict[str, StoredTensor] = {}
+    extra = {}
+    for tensor in storage.tensors:
+        name = names.canonical(tensor.name)
+        if name == HEAD and name in found:
+            continue  # saved under both the old and the new layout's name
+        if name is not None and name in expected and name not in found:
+            is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
+            found[name] = tensor.transposed() if is_transposed and not tensor.upright else tensor
+        elif not is_derived(tensor.name):
+            extra[tensor.name] = tensor
+    return found, mismatch.drop_spare_biases(found, extra)
+
+
+def _first_rows(tensor: StoredTensor, rows: int) -> StoredTensor:
+    if not tensor.shape or tensor.shape[0] <= rows:
+        return tensor
+    return replace(tensor, shape=(rows, *tensor.shape[1:]), read=lambda: tensor.rows(range(rows)))

@@ -1,0 +1,1 @@
+"""Runs any decoder without a native family on transformers' own code."""

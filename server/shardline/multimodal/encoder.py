@@ -1,0 +1,82 @@
+"""From an image's bytes to its layout in a prompt, and to what the decoder takes."""
+
+import threading
+from collections import OrderedDict
+from typing import Any, Generic, TypeVar
+
+from shardline.backends.interface import Backend
+from shardline.errors import Problem, describe
+from shardline.lora.patch import Patch
+from shardline.multimodal import image_decoding
+from shardline.multimodal.families import Family, Layout, Pixels
+from shardline.multimodal.placement import EncodedImage
+from shardline.multimodal.tower import Tower
+from shardline.proto import shard_pb2 as pb
+
+_Item = TypeVar("_Item")
+
+
+class _Recent(Generic[_Item]):
+    """By the image's digest."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._items: OrderedDict[bytes, _Item] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, digest: bytes) -> _Item | None:
+        with self._lock:
+            return self._items.pop(digest, None)
+
+    def put(self, digest: bytes, item: _Item) -> _Item:
+        with self._lock:
+            self._items[digest] = item
+            while len(self._items) > self._most:
+                self._items.popitem(last=False)
+        return item
+
+
+class Encoder:
+    def __init__(
+        self, family: Family, processor: Any, tower: Tower, backend: Backend[Any], kv_heads: range | None
+    ) -> None:
+        """`kv_heads` are those that this rank attends with."""
+        self._kv_heads = slice(None) if kv_heads is None else slice(kv_heads.start, kv_heads.stop)
+        self._family = family
+        self._processor = processor
+        self.tower = tower
+        self._backend = backend
+        # So that an image is not decoded again to be encoded, nor at all when it comes again.
+        self._pixels: _Recent[Pixels] = _Recent(4)
+        self._layouts: _Recent[Layout] = _Recent(256)
+
+    def layout(self, image: pb.Image) -> Layout:
+        known = self._layouts.take(image.digest)
+        layout = known or self._family.layout(self._pixels.put(image.digest, self._process(image)))
+        return self._layouts.put(image.digest, layout)
+
+    def encode(self, image: pb.Image, patch: Patch | None) -> EncodedImage:
+        pixels = self._pixels.take(image.digest) or self._process(image)
+        layout, encoded = self._family.layout(pixels), self.tower.encode(self._family, pixels, patch)
+        if self._family.crosses:
+            state = self._backend.image_state(*(half[:, :, self._kv_heads] for half in encoded))
+            return EncodedImage(state=state, keys=encoded[0].shape[1], real_keys=layout.real_keys)
+        if len(encoded[0]) != layout.tokens:
+            raise Problem(
+                f"The vision tower gives {len(encoded[0])} embeddings for an image of {layout.tokens} tokens",
+                "Start the server with the --processor of this model",
+            )
+        return EncodedImage(embeddings=encoded[0], grid=layout.grid, both_ways=self._family.indivisible_tokens > 0)
+
+    def _process(self, image: pb.Image) -> Pixels:
+        decoded = image_decoding.decode(image.data, image.max_pixels)
+        try:
+            pixels: Pixels = self._processor(
+                images=[[decoded]], return_tensors="pt", **self._family.processor_arguments
+            )
+        except (ArithmeticError, RuntimeError, ValueError) as error:
+            raise Problem(
+                f"The processor refuses an image of {decoded.width} x {decoded.height} ({describe(error, 200)})",
+                "Crop or pad it",
+            ) from error
+        return pixels

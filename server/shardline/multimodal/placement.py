@@ -1,0 +1,83 @@
+"""Where a sequence's images lie, and what they change for each of its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardline.backends.batch import Gaze, Sight, View
+
+
+@dataclass(frozen=True)
+class EncodedImage:
+    """Either embeddings for its tokens, or a state for cross-attention."""
+
+    embeddings: Tensor | None = None
+    grid: tuple[int, int] | None = None
+    both_ways: bool = False
+    state: Any = None
+    keys: int = 0
+    real_keys: int = 0
+
+
+Placed = tuple[EncodedImage, Sequence[range]]
+
+
+class Placement:
+    def __init__(self, images: Sequence[Placed], rope_axes: Sequence[int]) -> None:
+        self._embeddings = [
+            (span, image.embeddings[end - len(span) : end])
+            for image, spans in images
+            if image.embeddings is not None
+            for span, end in zip(spans, accumulate(map(len, spans)), strict=True)
+        ]
+        self._both_ways = [span for image, spans in images if image.both_ways for span in spans]
+        self._gazes = _gazes([(image, spans[0].start) for image, spans in images if image.state is not None])
+        self._axes = list(rope_axes)
+        self._coordinates = _coordinates(images)
+
+    def sight(self, position: int, size: int) -> Sight:
+        end = position + size
+        embeddings = [
+            (max(span.start - position, 0), values[max(position - span.start, 0) : end - span.start])
+            for span, values in self._embeddings
+            if span.start < end and position < span.stop
+        ]
+        both_ways = [span for span in self._both_ways if position <= span.start < end]
+        return Sight(embeddings, self._rope_positions(position, end) if self._axes else None, both_ways, self._gazes)
+
+    def _rope_positions(self, start: int, end: int) -> NDArray[np.float32]:
+        known = self._coordinates
+        after = np.arange(max(start, len(known)), end) - len(known) + known[-1].max() + 1
+        return np.concatenate([known[start:end], after[:, None].repeat(3, 1)])[:, self._axes].astype(np.float32)
+
+
+def _coordinates(images: Sequence[Placed]) -> NDArray[np.int64]:
+    """M-RoPE's time, height and width, up to the last image's end. Text goes on after an image's longer side."""
+    parts, position, clock = [np.zeros((0, 3), np.int64)], 0, 0
+    for image, spans in images:
+        if image.grid is not None:
+            text = spans[0].start - position
+            parts.append(np.arange(clock, clock + text)[:, None].repeat(3, 1))
+            parts.append(np.indices((1, *image.grid)).reshape(3, -1).T + clock + text)
+            position, clock = spans[-1].stop, clock + text + max(image.grid)
+    return np.concatenate(parts)
+
+
+def _gazes(images: Sequence[tuple[EncodedImage, int]]) -> list[Gaze]:
+    """mllama's rule, given each image's position.
+
+    A token sees the latest image, and those that stand directly before that one. Tokens before the first image have
+    every key masked, which in transformers means that they see all keys, padding included.
+    """
+    if not images:
+        return []
+    gazes = [Gaze(0, [View(image.state, image.keys) for image, _ in images], settled=False)]
+    for image, position in images:
+        adjacent = gazes[-1].views if gazes[-1].settled and gazes[-1].start == position - 1 else []
+        gazes.append(Gaze(position, [*adjacent, View(image.state, image.real_keys)], settled=True))
+    return gazes

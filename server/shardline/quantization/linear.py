@@ -1,0 +1,39 @@
+"""Quantized matrices inside transformers' own modules: vision towers and the fallback."""
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from shardline.quantization.matrix import Compact
+from shardline.quantization.stored import StoredQuantized
+
+
+class QuantizedLinear(nn.Module):
+    """Stays packed, and is dequantized for each product."""
+
+    def __init__(self, matrix: StoredQuantized, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.out_features, self.in_features = matrix.shape
+        self.dtype, self.device = dtype, device
+        self.matrix = Compact(matrix.unpack(range(self.out_features)), device)
+        self.bias = None if bias is None else nn.Parameter(bias.to(device), requires_grad=False)
+
+    @property
+    def weight(self) -> Tensor:
+        """Some models reach past their modules."""
+        return self.matrix[:].to(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = self.matrix.multiply(x)
+        return product if self.bias is None else product + self.bias.to(x.dtype)
+
+
+def is_product(module: nn.Module) -> bool:
+    """Whether a `QuantizedLinear` can take its place. A subclass may do more than multiply."""
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def install(model: nn.Module, module: str, matrix: StoredQuantized, dtype: torch.dtype, device: torch.device) -> None:
+    """In place of that module, whose bias is loaded already."""
+    bias = dict(model.get_submodule(module).named_parameters()).get("bias")
+    model.set_submodule(module, QuantizedLinear(matrix, bias, dtype, device))

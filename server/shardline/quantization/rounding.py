@@ -1,0 +1,66 @@
+"""Quantizes plain weights as they load, without calibration: each group of inputs shares a float16 scale."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline.quantization.matrix import BITS, BLOCK, Code, Quantized
+from shardline.quantization.stored import StoredQuantized, StoredTensor
+
+# The codes, counted from the zero, at which a group's largest value is tried.
+_INT4_REACHES = (-7.4, -8.1)
+
+
+def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False) -> StoredQuantized:
+    """A `sensitive` matrix keeps 8 bits under int4, and pays for some of them with one scale for a whole row."""
+    outputs, inputs = tensor.shape
+    blocks, group = -(-inputs // BLOCK), BLOCK
+    if sensitive and code == "int4":
+        code, group = "int8", blocks * BLOCK
+    return StoredQuantized(
+        tensor.name,
+        tensor.shape,
+        tensor.dtype,
+        tensor.read,
+        tensor.read_rows,
+        unpack=partial(_round_rows, tensor, code, group),
+        packed_bytes=outputs * (blocks * BLOCK * BITS[code] // 8 + 2 * -(-inputs // group)),
+    )
+
+
+def _round_rows(tensor: StoredTensor, code: Code, group: int, rows: range) -> Quantized:
+    inputs, zero = tensor.shape[1], 1 << BITS[code] - 1
+    codes = torch.empty(len(rows), inputs, dtype=torch.uint8)
+    scales = torch.empty(len(rows), -(-inputs // group), dtype=torch.float16)
+    first = 0
+    for piece in tensor.pieces(rows):
+        place = slice(first, first := first + len(piece))
+        groups = functional.pad(piece.float(), (0, -inputs % group)).reshape(len(piece), -1, group)
+        scales[place] = _int4_scales(groups) if code == "int4" else groups.abs().amax(-1) / 127
+        steps = _steps(groups, scales[place].float(), zero)
+        codes[place] = steps.add_(zero).flatten(1)[:, :inputs]
+    return Quantized(code, codes, scales, zero, group, inputs)
+
+
+def _int4_scales(groups: Tensor) -> Tensor:
+    """Tries two ways to round each group, fits a scale to each by least squares, and keeps the better.
+
+    There is one more code below the zero than above it, so the scale's sign puts the largest value there.
+    """
+    low, high = groups.amin(-1), groups.amax(-1)
+    largest = torch.where(high > -low, high, low)
+    scales, best = torch.zeros_like(largest), torch.zeros_like(largest)
+    for reach in _INT4_REACHES:
+        steps = _steps(groups, largest / reach, 8)
+        overlap = (steps * groups).sum(-1)
+        fitted = overlap / steps.square_().sum(-1).clamp_(min=1)
+        explained = fitted * overlap  # the group's sum of squares, less that of its errors
+        scales, best = torch.where(explained > best, fitted, scales), torch.maximum(explained, best)
+    return scales
+
+
+def _steps(groups: Tensor, scales: Tensor, zero: int) -> Tensor:
+    inverse = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
+    return (groups * inverse[..., None]).round_().clamp_(-zero, zero - 1)

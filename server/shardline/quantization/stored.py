@@ -1,0 +1,73 @@
+"""A checkpoint's tensors before they are read: plain, or quantized all the way to the back end."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from shardline.errors import Problem
+from shardline.quantization.matrix import Quantized
+
+Shape = tuple[int, ...]
+
+# malloc keeps freed buffers of up to 32 MiB that lie among live ones. Small pieces leave it little to keep.
+_PIECE_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+    read_rows: Callable[[slice], Tensor] | None = None  # absent if a row's values do not lie together
+    upright: bool = False  # [outputs, inputs] even in a family that stores the reverse, as quantizers leave a matrix
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        """Once loaded into a back end of that dtype."""
+        return self.count * dtype.itemsize
+
+    def transposed(self) -> "StoredTensor":
+        return replace(self, shape=self.shape[::-1], read=lambda: self.read().T, read_rows=None)
+
+    def rows(self, rows: range) -> Tensor:
+        index = slice(rows.start, rows.stop)
+        return self.read()[index] if self.read_rows is None else self.read_rows(index)
+
+    def pieces(self, rows: range) -> Iterator[Tensor]:
+        """Those rows, a few at a time."""
+        step = 32 * -(-_PIECE_VALUES // (32 * math.prod(self.shape[1:])))
+        if self.read_rows is None:
+            yield from self.rows(rows).split(step)
+        else:
+            yield from (self.rows(rows[first : first + step]) for first in range(0, len(rows), step))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredQuantized(StoredTensor):
+    """Its shape is [outputs, inputs], and `read` gives plain values, as an adapter's merge needs them."""
+
+    unpack: Callable[[range], Quantized]  # those rows
+    packed_bytes: int
+
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        return self.packed_bytes
+
+    def without_bias(self, bias: StoredTensor) -> "StoredQuantized":
+        """AutoGPTQ saved a bias of zeros for each layer that has none. That they are zeros shows only on loading."""
+
+        def checked() -> StoredQuantized:
+            if bias.read().any():
+                raise Problem(
+                    f"{bias.name} is not zero, but config.json gives that layer no bias",
+                    "Use the config.json that was saved with these weights",
+                )
+            return self
+
+        return replace(self, read=lambda: checked().read(), unpack=lambda rows: checked().unpack(rows))

@@ -1,0 +1,38 @@
+"""What a GPU has left for the cache, measured by running the largest step."""
+
+import gc
+from array import array
+from typing import Any
+
+import torch
+
+from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.interface import Backend, Draw
+from shardline.hardware.memory import free_memory
+from shardline.models.interface import Model
+
+
+def spare_at_peak(model: Model, backend: Backend[Any], limits: Limits) -> int:
+    """Compiles the model with a cache of one page a group. All ranks must call it together."""
+    torch.cuda.empty_cache()  # what loading left behind
+    groups = len(model.cache.windows)
+    forward, batch = model.compile(groups, limits), largest_step(limits, groups)
+    backend.sample(forward(batch), [Draw(1, 2, 0.5, 0.5, 0.5)] * len(batch.logit_tokens))
+    # torch still holds all that the step took, and `forward` the graphs and workspaces.
+    spare = free_memory(backend.device)
+    del forward
+    gc.collect()
+    torch.cuda.empty_cache()
+    return spare
+
+
+def largest_step(limits: Limits, groups: int) -> Batch:
+    """Prompts that are as long as can be, with as many logits as can be. Their keys all land on one page."""
+    count = min(limits.tokens, limits.rows * limits.length)
+    sizes = {first: min(limits.length, count - first) for first in range(0, count, limits.length)}
+    rows = [
+        Row(first, size, 0, [array("I", [group] * -(-size // PAGE_TOKENS)) for group in range(groups)])
+        for first, size in sizes.items()
+    ]
+    positions = [position for row in rows for position in range(row.size)]
+    return Batch(rows, [0] * count, positions, range(min(count, limits.rows)))

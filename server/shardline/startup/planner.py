@@ -1,0 +1,183 @@
+"""Decides how a checkpoint will be served, and finds what stands in the way, before any weight is read."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardline.backends.batch import Limits
+from shardline.backends.selection import DeviceOptions, choose_backend
+from shardline.checkpoint import config_files
+from shardline.checkpoint.names import Names, is_vision
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.quantization_config import Quantization, detect
+from shardline.checkpoint.source import Source, locate
+from shardline.checkpoint.storage import Storage, open_storage
+from shardline.distributed.decoder import load_decoder
+from shardline.distributed.rank import Rank, choose_rank
+from shardline.distributed.shard_plan import Share
+from shardline.errors import Problem, size
+from shardline.hardware.gpus import find_cards
+from shardline.hardware.memory import free_memory
+from shardline.models import decoder
+from shardline.models.matching import match_weights
+from shardline.models.spec import ModelSpec
+from shardline.proto import shard_pb2 as pb
+from shardline.startup import cache
+from shardline.startup.cache import Outline
+from shardline.startup.plan import Plan
+
+if TYPE_CHECKING:
+    from shardline.checkpoint.config import Config
+    from shardline.startup.resolver import Resolved
+
+
+def make_plan(
+    options: CheckpointOptions, device: DeviceOptions, scratch: Path, request: pb.DescribeRequest
+) -> tuple[pb.Description, Plan | None]:
+    """`scratch` is a private folder that outlives the plan."""
+    found = pb.Description()
+    plan = None
+
+    @contextmanager
+    def noting_problems() -> Iterator[None]:
+        try:
+            yield
+        except Problem as problem:
+            found.problems.add(cause=problem.cause, remedy=problem.remedy)
+
+    with noting_problems():
+        source = locate(options.model_id, options.revision, options.hub_cache)
+        known, quantization = _learn(source, options, scratch, found)
+        model, words = found.model, quantization.words if quantization else None
+        model.MergeFrom(pb.Model(sha=source.sha, pipeline_tag=source.pipeline_tag, quantization=words))
+        # A server that cannot start anyway does not download its weights.
+        fetch = partial(open_storage, source, request.headers_only or not known.tokens, quantization)
+        spec = known.native[0] if known.native else None
+        rank = choose_rank(request.rank, model.family, spec, find_cards(device.device))
+        model.shards = rank.count
+        if known.native is None:
+            plan, storage = _plan_fallback(known.config, fetch, known.tokens, device, model)
+        else:
+            model.implementation = "native"
+            storage = fetch()
+            plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
+        if options.processor is not None and not model.HasField("vision"):
+            raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
+        _describe_plan(plan, storage, model)
+        for adapter in request.adapters:
+            with noting_problems():
+                found.adapters.append(plan.check_adapter(adapter, options.hub_cache, request.headers_only))
+        _check_memory(plan, request, found)
+    return found, plan
+
+
+def _learn(
+    source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description
+) -> "tuple[Outline | Resolved, Quantization | None]":
+    """What the side files say: an earlier start's outline of that, if there is one."""
+    files = config_files.fetch(source, options.trust_remote_code)
+    place = cache.place_of(files, options)
+    if place and (known := cache.recall(place)):
+        found.MergeFromString(known.description)
+        config = files["config.json"]
+        return known, detect(config_files.parse_json(config), config.parent, source.name, options.quantize)
+
+    from shardline.startup.resolver import resolve
+
+    resolved = resolve(source, files, options, scratch, found)
+    if place and (known := resolved.outline(found)):
+        cache.keep(known, place)
+    return resolved, resolved.config.quantization
+
+
+def _plan_native(
+    native: tuple[ModelSpec, Names],
+    known: "Outline | Resolved",
+    storage: Storage,
+    options: CheckpointOptions,
+    device: DeviceOptions,
+    rank: Rank,
+    scratch: Path,
+    model: pb.Model,
+) -> Plan:
+    spec, names = native
+    tower, vision = None, None
+    if not isinstance(known, Outline) and (config := known.config).has_vision:
+        # Imported late, as is the fallback: transformers' modelling code takes seconds and hundreds of megabytes.
+        from shardline.multimodal.setup import plan_vision
+        from shardline.multimodal.tower import Tower
+
+        tower = Tower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
+        if known.text is not None:
+            described, vision = plan_vision(config, known.text, tower, options, scratch)
+            model.vision.CopyFrom(described)
+    tower_shapes = tower.shapes if tower else {}
+    spec, weights = match_weights(spec, names, storage, known.tokens, tower_shapes)
+    backend = choose_backend(device, storage.dtype, native=True, place=rank.place)
+    share = Share(spec, rank)
+    return Plan(
+        backend=backend,
+        load=partial(load_decoder, share, weights, backend, device.deterministic),
+        cache=decoder.cache_needs(share.spec, backend),
+        weight_bytes=share.weights(weights).held_bytes(backend.dtype),
+        hidden_size=spec.hidden_size,
+        vocab_size=spec.vocab_size + spec.extra_embeddings,
+        targets=decoder.targets(spec, names, tower_shapes),
+        rope_axes=spec.ropes[0].axes if spec.ropes else (),
+        load_vision=partial(vision.load, weights, backend, share.kv_heads) if vision else None,
+        place=rank.place,
+    )
+
+
+def _plan_fallback(
+    config: "Config", fetch: Callable[[], Storage], tokens: int, device: DeviceOptions, model: pb.Model
+) -> tuple[Plan, Storage]:
+    from shardline.models.transformers_backend import loading
+    from shardline.models.transformers_backend import model as transformers_model
+
+    model_class = loading.model_class(config)
+    model.implementation = "transformers"
+    storage = fetch()
+    checked = loading.check_weights(model_class, config, storage, tokens)
+    backend = choose_backend(device, storage.dtype, native=False)
+    plan = Plan(
+        backend=backend,
+        load=partial(transformers_model.Fallback, checked, backend.dtype, backend.device),
+        cache=transformers_model.estimate_cache(checked.config, backend.dtype),
+        weight_bytes=checked.held_bytes(backend.dtype),
+        hidden_size=checked.hidden_size,
+        vocab_size=checked.vocab_size,
+        targets=transformers_model.targets(checked),
+    )
+    return plan, storage
+
+
+def _describe_plan(plan: Plan, storage: Storage, model: pb.Model) -> None:
+    backend = plan.backend
+    model.layout = storage.layout
+    model.device, model.backend = str(backend.device), backend.name
+    model.dtype = str(backend.dtype).removeprefix("torch.")
+    model.vocab_size, model.prefill_tokens = plan.vocab_size, backend.prefill_tokens
+
+
+def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description) -> None:
+    backend = plan.backend
+    needed, free = plan.weight_bytes, free_memory(backend.device, plan.place)
+    found.model.weight_bytes, found.model.memory_bytes = needed, free
+    if needed > free:
+        narrower = "pass --dtype bfloat16 to halve the weights, " if backend.dtype.itemsize > 2 else ""
+        narrower = "" if found.model.quantization else f"{narrower}pass --quantize int8 or int4, "
+        raise Problem(
+            f"Too little memory: the weights need {size(needed)} and {size(free)} is free on {backend.device}"
+            + f", for each of {found.model.shards} shards" * (found.model.shards > 1),
+            f"Free some, raise the container's limit, {narrower}or serve a smaller model",
+        )
+    limits = Limits((request.prefill_tokens or backend.prefill_tokens) + request.max_rows, request.max_rows, length=0)
+    if needed + (buffers := plan.buffer_bytes(limits)) > free:
+        raise Problem(
+            f"Too little memory: a step's buffers need {size(buffers)} and {size(free - needed)} is left for them",
+            "Lower --max-batch-prefill-tokens or --max-batch-size",
+        )
+    found.cache.MergeFrom(plan.cache_layout(plan.cache, limits, needed))

@@ -1,0 +1,1 @@
+"""The shard's process: its gRPC service, and the steps that it runs."""

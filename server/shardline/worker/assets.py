@@ -1,0 +1,74 @@
+"""The adapters and images that the router has had loaded, by the ids that it gave them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardline.errors import Problem
+from shardline.models.interface import Model
+from shardline.multimodal.placement import EncodedImage, Placement
+from shardline.proto import shard_pb2 as pb
+from shardline.startup.plan import Plan
+
+if TYPE_CHECKING:
+    from shardline.lora.patch import Patch
+    from shardline.multimodal.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    text: Any
+    tower: "Patch | None"
+
+
+class Residents:
+    """Filled from other threads than the steps'. A running sequence holds on to what it uses."""
+
+    def __init__(self, plan: Plan, model: Model, hub_cache: Path | None) -> None:
+        self._plan = plan
+        self._model = model
+        self._hub_cache = hub_cache
+        self._encoder = plan.load_vision() if plan.load_vision else None
+        self._adapters: dict[int, _Adapter] = {}
+        self._images: dict[int, EncodedImage] = {}
+
+    def check_adapter(self, source: pb.AdapterSource) -> pb.AdapterInfo:
+        return self._plan.check_adapter(source, self._hub_cache)
+
+    def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.Loaded:
+        saved = self._plan.read_adapter(request.source, self._hub_cache)
+        if self._plan.describe_adapter(saved) != request.checked:
+            raise Problem(f"The adapter {request.source.path} has been replaced by another kind", "Register it again")
+        digest = saved.digest()
+        seeing = saved.tower_changes
+        text = self._model.adapter({name: change for name, change in saved.changes.items() if name not in seeing})
+        tower = self._encoder.tower.patch(seeing) if seeing and self._encoder else None
+        self._adapters[request.id] = _Adapter(text, tower)
+        return pb.Loaded(digest=digest)
+
+    def inspect_image(self, image: pb.Image) -> pb.ImageInfo:
+        layout = self._vision().layout(image)
+        size = layout.state_values * self._plan.backend.dtype.itemsize
+        return pb.ImageInfo(expansion=layout.expansion, tokens=layout.tokens, bytes=size)
+
+    def encode_image(self, request: pb.EncodeImageRequest) -> pb.Loaded:
+        patch = self._adapters[request.adapter].tower if request.HasField("adapter") else None
+        self._images[request.id] = self._vision().encode(request.image, patch)
+        return pb.Loaded()
+
+    def drop(self, id_: int) -> None:
+        """An id whose loading failed is dropped too."""
+        self._adapters.pop(id_, None)
+        self._images.pop(id_, None)
+
+    def adapter_of(self, start: pb.Start) -> Any:
+        return self._adapters[start.adapter].text if start.HasField("adapter") else None
+
+    def placement_of(self, start: pb.Start) -> Placement | None:
+        placed = [(self._images[image.id], [range(s.start, s.end) for s in image.spans]) for image in start.images]
+        return Placement(placed, self._plan.rope_axes) if placed else None
+
+    def _vision(self) -> "Encoder":
+        if self._encoder is None:
+            raise Problem("This model takes no images", "Send text alone")
+        return self._encoder

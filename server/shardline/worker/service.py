@@ -1,0 +1,137 @@
+"""The gRPC service of `proto/shard.proto`."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import grpc
+import torch
+from loguru import logger
+
+from shardline.backends.batch import Limits
+from shardline.backends.selection import DeviceOptions
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.errors import Problem
+from shardline.models.interface import Model
+from shardline.multimodal.fetch import fetch
+from shardline.proto import shard_pb2 as pb
+from shardline.startup.memory_profiling import spare_at_peak
+from shardline.startup.plan import Plan
+from shardline.startup.planner import make_plan
+from shardline.worker.assets import Residents
+from shardline.worker.model_runner import Runner
+from shardline.worker.report import Reporter, explain
+
+# More than the calls that the router makes at once.
+_THREADS = 64
+
+
+class Shard:
+    """Each call sets what the next one needs."""
+
+    _plan: Plan
+    _model: Model
+    residents: Residents
+    _limits: Limits
+    _runner: Runner
+
+    def __init__(self, checkpoint: CheckpointOptions, device: DeviceOptions, scratch: Path) -> None:
+        self._checkpoint = checkpoint
+        self._device = device
+        self._scratch = scratch
+
+    def describe(self, request: pb.DescribeRequest) -> pb.Description:
+        checkpoint = replace(self._checkpoint, revision=request.revision or self._checkpoint.revision)
+        description, plan = make_plan(checkpoint, self._device, self._scratch, request)
+        if plan is not None:
+            self._plan = plan
+        return description
+
+    def load(self, request: pb.StepLimits) -> pb.CacheLayout:
+        self._limits = Limits(request.max_tokens, request.max_rows, request.max_length)
+        self._model = self._plan.load()
+        self.residents = Residents(self._plan, self._model, self._checkpoint.hub_cache)
+        layout = self._plan.cache_layout(self._model.cache, self._limits)
+        if self._plan.backend.device.type == "cuda":
+            layout.spare_bytes = spare_at_peak(self._model, self._plan.backend, self._limits)
+        return layout
+
+    def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
+        forward = self._model.compile(request.pages, self._limits)
+        self._runner = Runner(forward, self._plan.backend, len(self._model.cache.windows), self.residents)
+        self._runner.warm_up()
+        # A full collection over the libraries' objects would stall a step.
+        gc.freeze()
+        gc.enable()
+        return pb.WarmupResponse(backend=self._plan.backend.name)
+
+    def step(self, work: pb.Work, following: Iterator[bytes]) -> pb.StepResult:
+        return self._runner.run(work.step, lambda: pb.Work.FromString(next(following)).masks)
+
+
+def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
+    return pb.FetchedImage(data=fetch(request.url, request.max_bytes, request.allow_private))
+
+
+def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, reporter: Reporter) -> None:
+    scratch = socket.with_suffix("")
+    scratch.mkdir()
+    shard = Shard(checkpoint, device, scratch)
+
+    def guarded(method: Callable[[Any], Any], request_type: Any) -> Callable[[bytes, object], bytes]:
+        def handle(request: bytes, _context: object) -> bytes:
+            try:
+                response: bytes = method(request_type.FromString(request)).SerializeToString()
+            except (grpc.RpcError, StopIteration):
+                raise  # the router has gone, and this process is about to be ended
+            except Exception as error:
+                reporter.fail(error)
+            return response
+
+        return handle
+
+    def beside(method: Callable[[Any], Any], request_type: Any, response_type: Any) -> Any:
+        """For work on one request's input, whose failure is that request's alone."""
+
+        def answer(request: Any) -> Any:
+            try:
+                return method(request)
+            except Exception as error:
+                problem, trace = explain(error)
+                if trace:
+                    logger.warning(trace)
+                return response_type(problem=pb.Problem(cause=problem.cause, remedy=problem.remedy))
+
+        return grpc.unary_unary_rpc_method_handler(guarded(answer, request_type))
+
+    def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
+        handle = guarded(partial(shard.step, following=steps), pb.Work)
+        return (handle(step, context) for step in steps)
+
+    methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "Describe": grpc.unary_unary_rpc_method_handler(guarded(shard.describe, pb.DescribeRequest)),
+        "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
+        "Warmup": grpc.unary_unary_rpc_method_handler(guarded(shard.warmup, pb.WarmupRequest)),
+        "Run": grpc.stream_stream_rpc_method_handler(run),
+        "CheckAdapter": beside(lambda source: shard.residents.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
+        "LoadAdapter": beside(lambda load: shard.residents.load_adapter(load), pb.LoadAdapterRequest, pb.Loaded),
+        "FetchImage": beside(_fetch_image, pb.FetchImageRequest, pb.FetchedImage),
+        "InspectImage": beside(lambda image: shard.residents.inspect_image(image), pb.Image, pb.ImageInfo),
+        "EncodeImage": beside(lambda image: shard.residents.encode_image(image), pb.EncodeImageRequest, pb.Loaded),
+    }
+    # The steps keep one thread. They wait for the interpreter whenever another has it, so its turns are short.
+    sys.setswitchinterval(0.0005)
+    executor = ThreadPoolExecutor(_THREADS, initializer=torch.set_grad_enabled, initargs=(False,))
+    handlers = [grpc.method_handlers_generic_handler("shardline.Shard", methods)]
+    server = grpc.server(executor, handlers, options=[("grpc.max_receive_message_length", -1)])
+    try:
+        server.add_insecure_port(f"unix:{socket}")
+    except RuntimeError as error:
+        raise Problem(f"The shard cannot listen on {socket}", "Give --shard-uds-path another place") from error
+    server.start()
+    server.wait_for_termination()

@@ -1,0 +1,74 @@
+"""Memory and cores, read from a made-up /proc and /sys; and the dtype that follows from the device."""
+
+import os
+
+import pytest
+import torch
+
+from shardline.backends.selection import choose_dtype
+from shardline.hardware.host import free_memory, usable_cores
+
+GIB = 2**30
+
+
+def machine(root, cgroup, files):
+    files = {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {64 * GIB // 1024} kB", "proc/self/cgroup": cgroup} | {
+        f"sys/{name}": text for name, text in files.items()
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return root
+
+
+def test_without_a_limit_the_machine_decides(tmp_path):
+    assert free_memory(machine(tmp_path, "0::/", {"fs/cgroup/memory.max": "max"})) == 64 * GIB
+
+
+def test_a_parents_limit_counts_and_the_page_cache_does_not(tmp_path):
+    files = {
+        "fs/cgroup/pod/app/memory.max": "max",
+        "fs/cgroup/pod/memory.max": 8 * GIB,
+        "fs/cgroup/pod/memory.current": 7 * GIB,
+        "fs/cgroup/pod/memory.stat": f"anon 1\ninactive_file {2 * GIB}\nactive_file {GIB}",
+    }
+    assert free_memory(machine(tmp_path, "0::/pod/app", files)) == 4 * GIB
+
+
+def test_a_version_1_container_sees_only_its_mount(tmp_path):
+    files = {"fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB, "fs/cgroup/memory/memory.usage_in_bytes": GIB}
+    assert free_memory(machine(tmp_path, "4:memory:/docker/abc\n0::/", files)) == 3 * GIB
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "cores"),
+    [
+        ("0::/", {"fs/cgroup/cpu.max": "max 100000"}, 8),
+        ("0::/", {"fs/cgroup/cpu.max": "350000 100000"}, 3),
+        ("0::/", {"fs/cgroup/cpu.max": "50000 100000"}, 1),
+        ("2:cpu,cpuacct:/", {f"fs/cgroup/cpu,cpuacct/cpu.cfs_{n}_us": v for n, v in [("quota", 2), ("period", 1)]}, 2),
+        (
+            "0::/",
+            {f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)},
+            4,
+        ),
+    ],
+)
+def test_cores_follow_quotas_and_ignore_second_threads(tmp_path, monkeypatch, cgroup, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    assert usable_cores(machine(tmp_path, cgroup, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("stored", "capability", "served"),
+    [
+        (torch.float32, None, torch.float32),
+        (torch.float16, None, torch.float16),
+        (torch.float64, None, torch.float32),
+        (torch.float32, (9, 0), torch.bfloat16),
+        (torch.float16, (9, 0), torch.float16),
+        (torch.bfloat16, (7, 5), torch.float16),
+    ],
+)
+def test_a_cpu_keeps_the_stored_width_and_a_gpu_takes_16_bits(stored, capability, served):
+    assert choose_dtype(stored, capability) == served
