@@ -21,7 +21,7 @@ def answer_at_once(_: object, step: pb.Step, *__: object) -> pb.StepResult:
 
 
 def time_forward_passes(path: str) -> None:
-    run, prepare = abi.Engine.run, model_runner.Runner._prepare
+    run, prepare = abi.Engine.run, model_runner.ModelRunner._prepare
     log, sampling = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), False
 
     def timed(engine: abi.Engine, *arguments: Any) -> None:
@@ -38,11 +38,11 @@ def time_forward_passes(path: str) -> None:
         return prepare(*arguments)
 
     setattr(abi.Engine, "run", timed)  # noqa: B010
-    setattr(model_runner.Runner, "_prepare", before_sampling)  # noqa: B010
+    setattr(model_runner.ModelRunner, "_prepare", before_sampling)  # noqa: B010
 
 
 if os.environ["PROBE"] == "instant":
-    setattr(model_runner.Runner, "run", answer_at_once)  # noqa: B010
+    setattr(model_runner.ModelRunner, "run", answer_at_once)  # noqa: B010
 else:
     time_forward_passes(os.environ["PROBE"])
 main.main()

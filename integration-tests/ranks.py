@@ -14,7 +14,7 @@ import torch
 
 from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.distributed.group import Group
+from shardline.distributed.group import ProcessGroup
 from shardline.proto import shard_pb2 as pb
 from shardline.worker.service import Shard
 
@@ -35,7 +35,7 @@ def forks():
 
 
 def sum_then_leave(rank, sums):
-    group = Group(rank, torch.device("cpu"), deterministic=False)
+    group = ProcessGroup(rank, torch.device("cpu"), deterministic=False)
     for _ in range(sums):
         group.sum(torch.ones(3, 5), torch.empty(3, 5))
 
@@ -67,12 +67,12 @@ def _start(shard, number, prompt, vocabulary):
     start = pb.Start(sampling=pb.Sampling(top_n=vocabulary))
     if prompt.adapter:
         start.adapter, source = 100 * number, pb.AdapterSource(path=str(prompt.adapter))
-        checked = shard.residents.check_adapter(source)
-        shard.residents.load_adapter(pb.LoadAdapterRequest(id=start.adapter, source=source, checked=checked))
+        checked = shard.assets.check_adapter(source)
+        shard.assets.load_adapter(pb.LoadAdapterRequest(id=start.adapter, source=source, checked=checked))
     for id_, (data, spans) in enumerate(prompt.images, 100 * number + 1):
         image = pb.Image(data=data, digest=data, max_pixels=10**6)
         adapter = start.adapter if prompt.adapter else None
-        shard.residents.encode_image(pb.EncodeImageRequest(id=id_, image=image, adapter=adapter))
+        shard.assets.encode_image(pb.EncodeImageRequest(id=id_, image=image, adapter=adapter))
         start.images.add(id=id_, spans=[pb.Span(start=span.start, end=span.stop) for span in spans])
     return start
 

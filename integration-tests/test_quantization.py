@@ -19,7 +19,7 @@ from shardline.backends.batch import Batch, Limits, Row
 from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.quantization_config import detect
-from shardline.checkpoint.slicing import Cut
+from shardline.checkpoint.slicing import TensorSlice
 from shardline.checkpoint.source import locate
 from shardline.checkpoint.storage import open_storage
 from shardline.errors import Problem
@@ -135,9 +135,9 @@ def test_a_ranks_cut_of_a_stored_matrix_is_that_part_of_the_whole(name):
     assert len(matrices) >= 3
     for matrix in matrices:
         whole = matrix.read()
-        rows = Cut(0, [range(3, 12), range(17, 32)]).of(matrix).unpack(range(24)).dequantize()
+        rows = TensorSlice(0, [range(3, 12), range(17, 32)]).of(matrix).unpack(range(24)).dequantize()
         assert torch.equal(rows, torch.cat([whole[3:12], whole[17:32]]))
-        columns = Cut(1, [range(21, 64)]).of(matrix).unpack(range(len(whole))).dequantize()
+        columns = TensorSlice(1, [range(21, 64)]).of(matrix).unpack(range(len(whole))).dequantize()
         assert torch.equal(columns, whole[:, 21:64])
 
 
@@ -204,7 +204,9 @@ def test_nf4_that_cannot_stay_packed_is_warned_of(written):
     warnings = []
     sink = logger.add(warnings.append, level="WARNING")
     try:
-        plain = [t for t in stored_tensors(written("bnb-nf4")) if t.upright and not isinstance(t, StoredQuantized)]
+        plain = [
+            t for t in stored_tensors(written("bnb-nf4")) if t.outputs_first and not isinstance(t, StoredQuantized)
+        ]
         stored_tensors(written("awq"))
     finally:
         logger.remove(sink)

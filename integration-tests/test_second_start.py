@@ -20,9 +20,9 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def place_of(folder, **options):
+def entry_path(folder, **options):
     files = config_files.fetch(locate(str(folder), None, None), with_code=False)
-    return cache.place_of(files, CheckpointOptions(str(folder), **options))
+    return cache.entry_path(files, CheckpointOptions(str(folder), **options))
 
 
 def comparable(spec):
@@ -42,19 +42,19 @@ def test_what_is_recalled_is_what_was_resolved(model_type, settings, tmp_path):
     source = locate(str(folder), None, None)
     files = config_files.fetch(source, with_code=False)
     resolved = resolve(source, files, CheckpointOptions(str(folder)), tmp_path, found)
-    cache.keep(resolved.outline(found), place_of(folder))
-    recalled = cache.recall(place_of(folder))
-    assert (comparable(recalled.spec), recalled.names) == (comparable(resolved.native[0]), resolved.native[1])
-    assert Description.FromString(recalled.description) == found
+    cache.store(resolved.outline(found), entry_path(folder))
+    loaded = cache.load(entry_path(folder))
+    assert (comparable(loaded.spec), loaded.names) == (comparable(resolved.native[0]), resolved.native[1])
+    assert Description.FromString(loaded.description) == found
 
 
 def test_any_change_to_a_side_file_or_a_flag_is_a_miss(folder):
-    places = [place_of(folder), place_of(folder, rope_factor=2.0)]
+    places = [entry_path(folder), entry_path(folder, rope_factor=2.0)]
     for file in ("config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"):
         (folder / file).write_text((folder / file).read_text() + " ")
-        places.append(place_of(folder))
+        places.append(entry_path(folder))
     assert len(set(places)) == len(places)
-    assert place_of(folder, tokenizer="other") is None
+    assert entry_path(folder, tokenizer="other") is None
 
 
 def test_a_server_starts_again_with_transformers_broken_and_survives_a_damaged_entry(folder, home, tmp_path):
@@ -70,4 +70,4 @@ def test_a_server_starts_again_with_transformers_broken_and_survives_a_damaged_e
     assert answer(PYTHONPATH=str(tmp_path)) == first
     (entry,) = (home / "shardline").iterdir()
     entry.write_bytes(entry.read_bytes()[:-9])
-    assert cache.recall(entry) is None
+    assert cache.load(entry) is None

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from shardline.backends.batch import Gaze, Sight, View
+from shardline.backends.batch import CrossAttentionSpan, ImageKV, MultimodalInputs
 from shardline.backends.interface import AttentionSettings, CacheShape, Norm
 
 
@@ -23,7 +23,7 @@ def attention(heads, kv_heads, size, rotary=0, window=None, cap=None, normed=Fal
     frequencies = (100 ** -np.linspace(0, 1, rotary // 2)).astype(np.float32)
 
     def body(ops, qkv, _):
-        return ops.attention(qkv, ops.turns(lambda _: frequencies, 1.1) if rotary else None, settings)
+        return ops.attention(qkv, ops.cos_sin(lambda _: frequencies, 1.1) if rotary else None, settings)
 
     return {"width": (heads + 2 * kv_heads) * size, "body": body, "cache": CacheShape(2, kv_heads, size)}
 
@@ -36,15 +36,21 @@ def images(kv_heads, keys, device="cpu"):
     def body(ops, x, _):
         x = ops.embed_images(x)
         seen = ops.cross_attention(x, CacheShape(2, 2, 22), settings)
-        return case["body"](ops, ops.add_where_gazing(ops.add_where_gazing(x, seen, 0.5, False), x, -0.3, True), None)
+        return case["body"](ops, ops.add_gated(ops.add_gated(x, seen, 0.5, False), x, -0.3, True), None)
 
-    def sights(rig):
+    def multimodal_inputs(rig):
         one, two = (
-            rig.backend.image_state(*(randn(2, count, 2, 22, seed=seed, device=device) for seed in (count, 0)))
+            rig.backend.image_kv(*(randn(2, count, 2, 22, seed=seed, device=device) for seed in (count, 0)))
             for count in (keys, 41)
         )
-        gazes = [Gaze(0, [View(one, keys), View(two, 41)], False), Gaze(3, [View(one, 77)], True)]
-        embedded = Sight([(4, randn(50, case["width"], device=device))], both_ways=[range(4, 54)])
-        return {0: {"sight": Sight(gazes=gazes)}, 2: {"sight": embedded}}
+        cross_attention_spans = [
+            CrossAttentionSpan(0, [ImageKV(one, keys), ImageKV(two, 41)], False),
+            CrossAttentionSpan(3, [ImageKV(one, 77)], True),
+        ]
+        embedded = MultimodalInputs([(4, randn(50, case["width"], device=device))], bidirectional=[range(4, 54)])
+        return {
+            0: {"multimodal": MultimodalInputs(cross_attention_spans=cross_attention_spans)},
+            2: {"multimodal": embedded},
+        }
 
-    return case | {"body": body}, [(0, 0, 40), (1, 0, 3), (2, 0, 60)], sights
+    return case | {"body": body}, [(0, 0, 40), (1, 0, 3), (2, 0, 60)], multimodal_inputs

@@ -13,7 +13,7 @@ from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.backends.cpu.abi import CODES, available_levels
 from shardline.backends.cpu.backend import CpuBackend
 from shardline.backends.cpu.spans import teams
-from shardline.backends.interface import Adaptation, AttentionSettings, CacheShape, Delta
+from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta
 from shardline.backends.reference import ReferenceBackend
 from shardline.quantization.matrix import Quantized
 
@@ -200,7 +200,7 @@ def test_soft_cap_matches(level):
 
 def test_an_exchange_sees_each_steps_tokens_between_native_calls(level):
     def body(ops, x, weight):
-        doubled = ops.exchange(ops.linear(x, weight), 90, lambda x, out: out.copy_(torch.cat([x, x.cumsum(0)], 1)))
+        doubled = ops.collective(ops.linear(x, weight), 90, lambda x, out: out.copy_(torch.cat([x, x.cumsum(0)], 1)))
         return ops.norm(doubled, norm(90))
 
     pair = rigs(level, torch.float32, 41, body, randn(45, 41))
@@ -346,7 +346,7 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(level, dtype, 
 
         def prepared(changes):
             changes = [Delta(rounded(d.down), rounded(d.up), d.keep, d.shift, d.column) for d in changes]
-            return {"adapter": rig.backend.adapter(Adaptation({rig.weight: changes}))}
+            return {"adapter": rig.backend.adapter(AdapterWeights({rig.weight: changes}))}
 
         return {number: prepared(changes) for number, changes in deltas.items()}
 
@@ -358,7 +358,7 @@ def test_each_row_gets_its_own_adapter_and_the_same_bits_as_alone(level, dtype, 
 
 @dtypes
 def test_attention_to_and_within_images_matches(level, dtype):
-    case, parts, sights = images(kv_heads=2, keys=300)
-    found, expected = (rig.step(parts, sights(rig)) for rig in rigs(level, dtype, **case))
+    case, parts, multimodal_inputs = images(kv_heads=2, keys=300)
+    found, expected = (rig.step(parts, multimodal_inputs(rig)) for rig in rigs(level, dtype, **case))
     tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 6e-2}[dtype]
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)

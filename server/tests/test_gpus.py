@@ -7,15 +7,15 @@ from loguru import logger
 from shardline.backends.selection import DeviceOptions, choose_backend
 from shardline.errors import Problem
 from shardline.hardware import host
-from shardline.hardware.gpus import Card, choose_cards, find_cards
-from shardline.hardware.memory import Place, free_memory
+from shardline.hardware.gpus import Gpu, choose_gpus, find_gpus
+from shardline.hardware.memory import LocalRank, free_memory
 
 A100, DISPLAY, T4, A10, ANCIENT = (80, (8, 0)), (2, (8, 6)), (15, (7, 5)), (23, (8, 6)), (96, (5, 2))
 
 
 def choose(*kinds):
-    cards = [Card(i, f"GPU-{i}", "Any name", gib << 30, capability) for i, (gib, capability) in enumerate(kinds)]
-    return choose_cards(cards, least_capability=(7, 5))
+    gpus = [Gpu(i, f"GPU-{i}", "Any name", gib << 30, capability) for i, (gib, capability) in enumerate(kinds)]
+    return choose_gpus(gpus, least_capability=(7, 5))
 
 
 @pytest.mark.parametrize(
@@ -34,36 +34,36 @@ def choose(*kinds):
     ],
 )
 def test_the_best_cards_and_their_like_are_usable(kinds, usable, reason):
-    cards = choose(*kinds)
-    assert [card.index for card in cards.usable] == usable
-    assert len(cards.excluded) == len(kinds) - len(usable)
-    assert reason in cards.exclusions
+    gpus = choose(*kinds)
+    assert [gpu.index for gpu in gpus.usable] == usable
+    assert len(gpus.excluded) == len(kinds) - len(usable)
+    assert reason in gpus.exclusions
 
 
 def test_more_shards_than_cards_are_refused_with_the_excluded_card_and_a_count():
-    cards = choose(A100, DISPLAY, A100, A100)
-    cards.require(3)
+    gpus = choose(A100, DISPLAY, A100, A100)
+    gpus.require(3)
     with pytest.raises(Problem, match=r"4 GPUs, but 3 are usable: GPU-1 .* Pass --num-shard 2,"):
-        cards.require(4, workable=2)
+        gpus.require(4, workable=2)
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_unless_the_cpu_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     (tmp_path / "nvidiactl").touch()
-    assert not find_cards(None, tmp_path).usable
+    assert not find_gpus(None, tmp_path).usable
     (tmp_path / "nvidia0").touch()
     with pytest.raises(Problem, match=r"has an NVIDIA GPU that torch .* cannot use.*--device cpu"):
-        find_cards(None, tmp_path)
-    assert not find_cards("cpu", tmp_path).usable
+        find_gpus(None, tmp_path)
+    assert not find_gpus("cpu", tmp_path).usable
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not find_cards(None, tmp_path).usable
+    assert not find_gpus(None, tmp_path).usable
 
 
 def test_bfloat16_is_refused_on_a_card_without_it(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(
-        "shardline.backends.selection.find_cards", lambda _: choose_cards([Card(0, "GPU-0", "", 1, T4[1])], (7, 5))
+        "shardline.backends.selection.find_gpus", lambda _: choose_gpus([Gpu(0, "GPU-0", "", 1, T4[1])], (7, 5))
     )
     with pytest.raises(Problem, match=r"--dtype bfloat16 needs compute capability 8.0, but GPU-0 .* has 7.5"):
         choose_backend(DeviceOptions(dtype="bfloat16"), torch.bfloat16, True)
@@ -90,5 +90,5 @@ def test_on_the_cpu_each_gpu_flag_is_refused_or_called_needless(on_cpu):
 def test_ranks_on_a_cpu_divide_its_cores_and_memory(on_cpu, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 7)
     monkeypatch.setattr(host, "free_memory", lambda: 900)
-    assert "2 threads" in on_cpu(Place(1, 3)).name
-    assert free_memory(torch.device("cpu"), Place(1, 3)) == 300
+    assert "2 threads" in on_cpu(LocalRank(1, 3)).name
+    assert free_memory(torch.device("cpu"), LocalRank(1, 3)) == 300

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardline.backends.reference import ReferenceBackend
-from shardline.checkpoint.slicing import Cut
+from shardline.checkpoint.slicing import TensorSlice
 from shardline.checkpoint.weights import Weights
 from shardline.quantization.matrix import BITS, BLOCK, Quantized
 from shardline.quantization.rounding import rounded
@@ -78,9 +78,9 @@ def test_a_cut_of_a_matrix_is_that_part_of_the_whole(code):
         return torch.cat([part.dequantize() if code else part for part in weights.parts("text.w")])
 
     whole = read(weights)
-    by_outputs = weights.sliced({"text.w": Cut(0, [range(33, 1000), range(1500, 1990)])})
+    by_outputs = weights.sliced({"text.w": TensorSlice(0, [range(33, 1000), range(1500, 1990)])})
     assert torch.equal(read(by_outputs), torch.cat([whole[33:1000], whole[1500:1990]]))
-    by_inputs = weights.sliced({"text.w": Cut(1, [range(70, 220)])})
+    by_inputs = weights.sliced({"text.w": TensorSlice(1, [range(70, 220)])})
     assert torch.equal(read(by_inputs), whole[:, 70:220])
     assert torch.equal(by_inputs.read("text.w"), weights.read("text.w")[:, 70:220])
     assert by_inputs.held_bytes(torch.float32) == weights.held_bytes(torch.float32) // 2

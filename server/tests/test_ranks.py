@@ -3,9 +3,9 @@
 import pytest
 
 from shardline.distributed.rank import Rank, choose_rank
-from shardline.distributed.shard_plan import Share
+from shardline.distributed.shard_plan import ShardPlan
 from shardline.errors import Problem
-from shardline.hardware.gpus import Card, Cards
+from shardline.hardware.gpus import Gpu, Gpus
 from shardline.models.spec import LayerSpec, ModelSpec
 from shardline.proto import shard_pb2 as pb
 
@@ -24,8 +24,8 @@ QWEN_7B = ModelSpec(
 
 
 def choose(gpus, spec=QWEN_7B, **asked):
-    cards = Cards(tuple(Card(index, f"GPU-{index}", "card", 2**35, (9, 0)) for index in range(gpus)))
-    return choose_rank(pb.Rank(**asked), "qwen2", spec, cards)
+    gpus = Gpus(tuple(Gpu(index, f"GPU-{index}", "card", 2**35, (9, 0)) for index in range(gpus)))
+    return choose_rank(pb.Rank(**asked), "qwen2", spec, gpus)
 
 
 @pytest.mark.parametrize(("gpus", "hosts", "count"), [(0, 1, 1), (0, 2, 2), (1, 1, 1), (3, 1, 2), (8, 1, 4), (2, 2, 4)])
@@ -34,8 +34,8 @@ def test_the_default_is_the_most_cards_that_divide_the_model(gpus, hosts, count)
 
 
 def test_a_rank_knows_its_place_on_its_host():
-    place = choose(2, index=3, count=4, hosts=2).place
-    assert (place.index, place.ranks) == (1, 2)
+    local_rank = choose(2, index=3, count=4, hosts=2).local_rank
+    assert (local_rank.index, local_rank.ranks) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_model_that_transformers_runs_takes_one_card_and_refuses_more():
 
 @pytest.mark.parametrize(("count", "step"), [(2, 128), (4, 128), (28, 32)])
 def test_the_feed_forward_units_are_dealt_evenly_and_between_quantized_groups(count, step):
-    parts = [Share(QWEN_7B, Rank(i, count, 1, "")).cuts["text.layers.0.mlp.down"].ranges[0] for i in range(count)]
+    parts = [ShardPlan(QWEN_7B, Rank(i, count, 1, "")).cuts["text.layers.0.mlp.down"].ranges[0] for i in range(count)]
     assert [unit for part in parts for unit in part] == list(range(QWEN_7B.mlp_size))
     assert all(part.start % step == 0 for part in parts)
     assert max(map(len, parts)) - min(map(len, parts)) <= step

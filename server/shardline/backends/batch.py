@@ -16,29 +16,29 @@ PAGE_TOKENS = 32
 Frequencies = Callable[[int], NDArray[np.float32]]
 
 
-class View(NamedTuple):
+class ImageKV(NamedTuple):
     """The leading keys of an image's state, which the back end made."""
 
     state: Any
     keys: int
 
 
-class Gaze(NamedTuple):
+class CrossAttentionSpan(NamedTuple):
     """What the positions from `start` on attend to in cross-attention layers, until the next gaze."""
 
     start: int
-    views: Sequence[View]
-    settled: bool  # an image has come; before that, the layers' feed-forward halves are off
+    images: Sequence[ImageKV]
+    after_image: bool  # an image has come; before that, the layers' feed-forward halves are off
 
 
 @dataclass(frozen=True)
-class Sight:
+class MultimodalInputs:
     """What a sequence's images change for one of its rows."""
 
     embeddings: Sequence[tuple[int, Tensor]] = ()  # from that token of the row on, [tokens, hidden]
     rope_positions: NDArray[np.float32] | None = None  # [tokens, pairs]
-    both_ways: Sequence[range] = ()  # positions that all see each other; each lies within the row
-    gazes: Sequence[Gaze] = ()
+    bidirectional: Sequence[range] = ()  # positions that all see each other; each lies within the row
+    cross_attention_spans: Sequence[CrossAttentionSpan] = ()
 
 
 class Row(NamedTuple):
@@ -50,15 +50,20 @@ class Row(NamedTuple):
     tables: Sequence["array[int]"]  # for each cache group, the page of every PAGE_TOKENS positions
     rope_length: int = 0
     adapter: Any = None  # as the model prepared it
-    sight: Sight | None = None
+    multimodal: MultimodalInputs | None = None
 
-    def gazes(self) -> Iterator[tuple[slice, Gaze]]:
+    def cross_attention_spans(self) -> Iterator[tuple[slice, CrossAttentionSpan]]:
         """With the batch's tokens that have each."""
-        gazes = self.sight.gazes if self.sight else ()
-        bounds = [min(max(gaze.start - self.position, 0), self.size) + self.first for gaze in gazes]
-        for start, end, gaze in zip(bounds, [*bounds[1:], self.first + self.size], gazes, strict=False):
+        cross_attention_spans = self.multimodal.cross_attention_spans if self.multimodal else ()
+        bounds = [
+            min(max(cross_span.start - self.position, 0), self.size) + self.first
+            for cross_span in cross_attention_spans
+        ]
+        for start, end, cross_span in zip(
+            bounds, [*bounds[1:], self.first + self.size], cross_attention_spans, strict=False
+        ):
             if start < end:
-                yield slice(start, end), gaze
+                yield slice(start, end), cross_span
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class Batch:
         positions = np.array(self.positions, np.float32)[:, None]
         angles = positions * frequencies(0)
         for row in self.rows:
-            own = row.sight.rope_positions if row.sight else None
+            own = row.multimodal.rope_positions if row.multimodal else None
             if row.rope_length or own is not None:
                 tokens = slice(row.first, row.first + row.size)
                 angles[tokens] = (positions[tokens] if own is None else own) * frequencies(row.rope_length)

@@ -71,11 +71,11 @@ class Delta:
 
 
 @dataclass(frozen=True)
-class Adaptation(Generic[Weight]):
+class AdapterWeights(Generic[Weight]):
     """What one adapter changes, on the back end's device and in its dtype."""
 
-    products: dict[Weight, list[Delta]] = field(default_factory=dict)
-    tables: dict[Weight, Tensor] = field(default_factory=dict)
+    linears: dict[Weight, list[Delta]] = field(default_factory=dict)
+    embeddings: dict[Weight, Tensor] = field(default_factory=dict)
     norms: dict[Norm, Norm] = field(default_factory=dict)
 
 
@@ -105,10 +105,10 @@ class Ops(Protocol[Value, Weight_contra]):
 
     def soft_cap(self, x: Value, cap: float) -> Value: ...
 
-    def turns(self, frequencies: Frequencies, scale: float) -> Value:
+    def cos_sin(self, frequencies: Frequencies, scale: float) -> Value:
         """Each token's rope cosines, then sines."""
 
-    def attention(self, qkv: Value, turns: Value | None, settings: AttentionSettings) -> Value:
+    def attention(self, qkv: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
         """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally."""
 
     def embed_images(self, x: Value) -> Value:
@@ -117,13 +117,13 @@ class Ops(Protocol[Value, Weight_contra]):
     def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
         """Attends to what each token's gaze views. The result for a token without one is arbitrary."""
 
-    def add_where_gazing(self, x: Value, y: Value, scale: float, settled: bool) -> Value:
-        """`x + scale * y` for the tokens that have a gaze, or a `settled` one; `x` for the others."""
+    def add_gated(self, x: Value, y: Value, scale: float, after_image: bool) -> Value:
+        """`x + scale * y` for the tokens that have a gaze, or a `after_image` one; `x` for the others."""
 
     def logit_tokens(self, x: Value) -> Value:
         """Keeps the tokens whose logits are wanted. Later operations take only values of those."""
 
-    def exchange(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
+    def collective(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
         """A value of `width`, which `function(x, result)` fills in every step: how ranks share their parts.
 
         Both are views of the step's tokens, which need not be contiguous. On a GPU the call may be captured.
@@ -146,11 +146,11 @@ class Backend(Protocol[Weight]):
     ) -> Forward:
         """Allocates the cache, without touching it."""
 
-    def adapter(self, adaptation: Adaptation[Weight]) -> Any:
-        """What `Row.adapter` takes. Like `image_state`, it is called after `compile`, while steps run."""
+    def adapter(self, adapter_weights: AdapterWeights[Weight]) -> Any:
+        """What `Row.adapter` takes. Like `image_kv`, it is called after `compile`, while steps run."""
 
-    def image_state(self, keys: Tensor, values: Tensor) -> Any:
-        """What `View.state` takes, from [slots, tokens, kv heads, head size] each."""
+    def image_kv(self, keys: Tensor, values: Tensor) -> Any:
+        """What `ImageKV.state` takes, from [slots, tokens, kv heads, head size] each."""
 
     def upload(self, values: Tensor) -> Tensor:
         """Puts a small input of the sampler's on the device, without waiting for the work that is queued there."""

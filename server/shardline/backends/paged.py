@@ -10,7 +10,7 @@ from shardline.backends.batch import PAGE_TOKENS, Batch
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionMask:
     """Which earlier keys a token sees: all, those of a sliding `window`, or those of its own `chunk`."""
 
     window: int | None = None
@@ -38,15 +38,15 @@ class _RowPlan:
 class PagedAttention:
     """Attention for one step's layers that share a page table and a reach."""
 
-    def __init__(self, batch: Batch, group: int, reach: Reach, device: torch.device) -> None:
+    def __init__(self, batch: Batch, group: int, mask: AttentionMask, device: torch.device) -> None:
         self._rows = []
         for row in batch.rows:
             queries = torch.arange(row.position, row.position + row.size)
-            first_keys = reach.first_keys(queries)
+            first_keys = mask.first_keys(queries)
             keys = torch.arange(int(first_keys[0]), row.position + row.size)
             places = torch.tensor(row.tables[group])[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
             last_keys = queries.clone()
-            for span in row.sight.both_ways if row.sight else ():
+            for span in row.multimodal.bidirectional if row.multimodal else ():
                 last_keys[span.start - row.position : span.stop - row.position] = span[-1]
             visible = (keys >= first_keys[:, None]) & (keys <= last_keys[:, None])
             self._rows.append(_RowPlan(slice(row.first, row.first + row.size), places.to(device), visible.to(device)))

@@ -10,9 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, Limits
-from shardline.backends.interface import Activation, Adaptation, AttentionSettings, CacheShape, Draw, Forward, Norm, Ops
-from shardline.backends.paged import LayerCache, PagedAttention, Reach
-from shardline.quantization.matrix import Compact, Quantized
+from shardline.backends.interface import (
+    Activation,
+    AdapterWeights,
+    AttentionSettings,
+    CacheShape,
+    Draw,
+    Forward,
+    Norm,
+    Ops,
+)
+from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention
+from shardline.quantization.matrix import PackedMatrix, Quantized
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -24,14 +33,14 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    parts: Sequence[Tensor | Compact]  # of its rows
+    parts: Sequence[Tensor | PackedMatrix]  # of its rows
     bias: Tensor | None
     dtype: torch.dtype
 
     def multiply(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
         products = [
-            part.multiply(x) if isinstance(part, Compact) else functional.linear(x, part) for part in self.parts
+            part.multiply(x) if isinstance(part, PackedMatrix) else functional.linear(x, part) for part in self.parts
         ]
         return (products[0] if len(products) == 1 else torch.cat(products, -1)).float()
 
@@ -53,13 +62,13 @@ class ReferenceBackend:
         self.device = device
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
-        packed: list[Tensor | Compact] = []
+        packed: list[Tensor | PackedMatrix] = []
         left = shape[0]
         for is_plain, run in groupby(parts, lambda part: isinstance(part, Tensor)):
             plain, filled = torch.empty(left * is_plain, shape[1], dtype=self.dtype, device=self.device), 0
             for part in run:
                 if isinstance(part, Quantized):
-                    packed.append(Compact(part, self.device))
+                    packed.append(PackedMatrix(part, self.device))
                 else:
                     plain[filled : filled + len(part)] = part
                 filled += part.shape[0]
@@ -78,10 +87,10 @@ class ReferenceBackend:
         slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
         return lambda batch: forward(StepOps(batch, slots, self.device))
 
-    def adapter(self, adaptation: Adaptation[Matrix]) -> Adaptation[Matrix]:
-        return adaptation
+    def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> AdapterWeights[Matrix]:
+        return adapter_weights
 
-    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+    def image_kv(self, keys: Tensor, values: Tensor) -> Tensor:
         return torch.stack([keys, values], 1).to(self.device, self.dtype)
 
     def upload(self, values: Tensor) -> Tensor:
@@ -113,7 +122,7 @@ class StepOps:
         if weight.bias is not None:
             product += weight.bias
         for start, end, adapter in self._adapted:
-            for delta in adapter.products.get(weight, ()):
+            for delta in adapter.linears.get(weight, ()):
                 outputs = product[start:end, delta.column : delta.column + delta.width]
                 outputs[:] = delta.apply(x[start:end], outputs)
         return product
@@ -137,41 +146,41 @@ class StepOps:
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return torch.tanh(x / cap) * cap
 
-    def turns(self, frequencies: Frequencies, scale: float) -> Tensor:
+    def cos_sin(self, frequencies: Frequencies, scale: float) -> Tensor:
         angles = torch.from_numpy(self._batch.angles(frequencies)).to(self._device)
         return torch.cat([angles.cos(), angles.sin()], -1) * scale
 
-    def attention(self, qkv: Tensor, turns: Tensor | None, settings: AttentionSettings) -> Tensor:
+    def attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
         cache = self._slots[settings.slot]
         _, kv_heads, head_size = cache.keys.shape
         query, key, value = qkv.unflatten(-1, (-1, head_size)).split([settings.heads, kv_heads, kv_heads], 1)
-        query, key = self._prepare(query, settings.query_norm, turns), self._prepare(key, settings.key_norm, turns)
+        query, key = self._prepare(query, settings.query_norm, cos_sin), self._prepare(key, settings.key_norm, cos_sin)
         if settings.group not in self._plans:
-            reach = Reach(settings.window)
-            self._plans[settings.group] = PagedAttention(self._batch, settings.group, reach, self._device)
+            mask = AttentionMask(settings.window)
+            self._plans[settings.group] = PagedAttention(self._batch, settings.group, mask, self._device)
         return self._plans[settings.group].run(query, key, value, cache, settings.scale, settings.soft_cap).flatten(1)
 
     def embed_images(self, x: Tensor) -> Tensor:
         x = x.clone()
         for row in self._batch.rows:
-            for token, embeddings in row.sight.embeddings if row.sight else ():
+            for token, embeddings in row.multimodal.embeddings if row.multimodal else ():
                 x[row.first + token :][: len(embeddings)] = embeddings
         return x
 
     def cross_attention(self, queries: Tensor, cache: CacheShape, settings: AttentionSettings) -> Tensor:
         heads = self._prepare(queries.unflatten(-1, (-1, cache.head_size)), settings.query_norm, None)
         result = torch.zeros_like(heads)
-        for tokens, gaze in (pair for row in self._batch.rows for pair in row.gazes()):
-            seen = torch.cat([view.state[settings.slot, :, : view.keys] for view in gaze.views], 1)
+        for tokens, cross_span in (pair for row in self._batch.rows for pair in row.cross_attention_spans()):
+            seen = torch.cat([view.state[settings.slot, :, : view.keys] for view in cross_span.images], 1)
             q, k, v = (x.float().transpose(0, 1)[None] for x in (heads[tokens], *seen))
             attended = functional.scaled_dot_product_attention(q, k, v, scale=settings.scale, enable_gqa=True)
             result[tokens] = attended[0].transpose(0, 1)
         return result.flatten(1)
 
-    def add_where_gazing(self, x: Tensor, y: Tensor, scale: float, settled: bool) -> Tensor:
+    def add_gated(self, x: Tensor, y: Tensor, scale: float, after_image: bool) -> Tensor:
         x = x.clone()
-        for tokens, gaze in (pair for row in self._batch.rows for pair in row.gazes()):
-            if gaze.settled or not settled:
+        for tokens, cross_span in (pair for row in self._batch.rows for pair in row.cross_attention_spans()):
+            if cross_span.after_image or not after_image:
                 x[tokens] += scale * y[tokens]
         return x
 
@@ -179,7 +188,7 @@ class StepOps:
         self._adapted = list(self._batch.adapted(logits=True))
         return x[list(self._batch.logit_tokens)]
 
-    def exchange(self, x: Tensor, width: int, function: Callable[[Tensor, Tensor], None]) -> Tensor:
+    def collective(self, x: Tensor, width: int, function: Callable[[Tensor, Tensor], None]) -> Tensor:
         result = x.new_empty(len(x), width)
         function(x, result)
         return result
@@ -187,18 +196,18 @@ class StepOps:
     def _look_up(self, table: Matrix, ids: list[int]) -> Tensor:
         rows = table.look_up(torch.tensor(ids, device=self._device))
         for start, end, adapter in self._adapted:
-            if table in adapter.tables:
-                rows[start:end] = adapter.tables[table][ids[start:end]]
+            if table in adapter.embeddings:
+                rows[start:end] = adapter.embeddings[table][ids[start:end]]
         return rows
 
-    def _prepare(self, heads: Tensor, norm: Norm | None, turns: Tensor | None) -> Tensor:
+    def _prepare(self, heads: Tensor, norm: Norm | None, cos_sin: Tensor | None) -> Tensor:
         if norm is not None:
             heads = self.norm(heads, norm)
-        if turns is None:
+        if cos_sin is None:
             return heads
-        cos, sin = turns[:, None].chunk(2, -1)
-        first, second = heads[..., : turns.shape[-1]].chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., turns.shape[-1] :]], -1)
+        cos, sin = cos_sin[:, None].chunk(2, -1)
+        first, second = heads[..., : cos_sin.shape[-1]].chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., cos_sin.shape[-1] :]], -1)
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

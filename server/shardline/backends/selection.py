@@ -11,8 +11,8 @@ from shardline.backends.interface import Backend
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
 from shardline.hardware import host
-from shardline.hardware.gpus import BFLOAT16_CAPABILITY, Cards, find_cards
-from shardline.hardware.memory import ALONE, Place
+from shardline.hardware.gpus import BFLOAT16_CAPABILITY, Gpus, find_gpus
+from shardline.hardware.memory import ONLY_RANK, LocalRank
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 CACHE_DTYPES = {"fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -33,16 +33,18 @@ class DeviceOptions:
     deterministic: bool = False
 
 
-def choose_backend(options: DeviceOptions, stored: torch.dtype, native: bool, place: Place = ALONE) -> Backend[Any]:
-    cards = find_cards(options.device)
-    threads = options.cpu_threads or max(1, host.usable_cores() // place.ranks)
+def choose_backend(
+    options: DeviceOptions, stored: torch.dtype, native: bool, local_rank: LocalRank = ONLY_RANK
+) -> Backend[Any]:
+    gpus = find_gpus(options.device)
+    threads = options.cpu_threads or max(1, host.usable_cores() // local_rank.ranks)
     torch.set_num_threads(threads)
     kernels = native and not options.disable_custom_kernels
-    if options.cpu_level is not None and (cards.usable or not kernels):
-        runs = "a GPU is in use" if cards.usable else "the reference one runs here"
+    if options.cpu_level is not None and (gpus.usable or not kernels):
+        runs = "a GPU is in use" if gpus.usable else "the reference one runs here"
         raise Problem(f"--cpu-level applies to the cpu back end, but {runs}", "Remove the flag")
-    if cards.usable:
-        return _on_gpu(options, stored, kernels, cards, place)
+    if gpus.usable:
+        return _on_gpu(options, stored, kernels, gpus, local_rank)
     if options.cuda_memory_fraction is not None:
         logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
     _without_cuda_kernels(options, "the CPU is in use", invariant=kernels)
@@ -57,25 +59,27 @@ def choose_dtype(stored: torch.dtype, capability: tuple[int, int] | None) -> tor
     return torch.float16 if stored == torch.float16 or capability < BFLOAT16_CAPABILITY else torch.bfloat16
 
 
-def _on_gpu(options: DeviceOptions, stored: torch.dtype, kernels: bool, cards: Cards, place: Place) -> Backend[Any]:
-    cards.require(place.ranks)
-    card = cards.usable[place.index]
+def _on_gpu(
+    options: DeviceOptions, stored: torch.dtype, kernels: bool, gpus: Gpus, local_rank: LocalRank
+) -> Backend[Any]:
+    gpus.require(local_rank.ranks)
+    gpu = gpus.usable[local_rank.index]
     # FlashInfer would compile all the same, and then trap, which no fallback survives.
-    if kernels and options.dtype == "bfloat16" and card.capability < BFLOAT16_CAPABILITY:
+    if kernels and options.dtype == "bfloat16" and gpu.capability < BFLOAT16_CAPABILITY:
         raise Problem(
-            "--dtype bfloat16 needs compute capability 8.0, but {} has {}.{}".format(card, *card.capability),
+            "--dtype bfloat16 needs compute capability 8.0, but {} has {}.{}".format(gpu, *gpu.capability),
             "Remove the flag, or pass --dtype float32 if float16 is too narrow for the model",
         )
-    logger.info(f"Using {card}")
-    if cards.excluded and place.index == 0:
-        logger.info(cards.exclusions)
-    device = torch.device("cuda", card.index)
+    logger.info(f"Using {gpu}")
+    if gpus.excluded and local_rank.index == 0:
+        logger.info(gpus.exclusions)
+    device = torch.device("cuda", gpu.index)
     torch.cuda.set_device(device)
     # Or a vision tower's convolution would round float32 to ten bits.
     torch.backends.cudnn.allow_tf32 = False
     if options.cuda_memory_fraction is not None:
         torch.cuda.set_per_process_memory_fraction(options.cuda_memory_fraction, device)
-    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, card.capability)
+    dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, gpu.capability)
     if not kernels:
         _without_cuda_kernels(options, "the reference back end runs here", invariant=False)
         return ReferenceBackend(dtype, device)

@@ -16,7 +16,7 @@ _ANSWER = "Shardline's probing answer"
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatTemplates:
     templates: dict[str, str] = field(default_factory=dict)
     source: str | None = None
     end_of_turn_id: int | None = None
@@ -24,19 +24,21 @@ class Chat:
     image_sample: str = ""  # its text for a message with an image part
 
 
-def find_chat(tokenizer: PreTrainedTokenizerFast, folders: Sequence[Path], override: str | None, vision: bool) -> Chat:
+def find_chat_templates(
+    tokenizer: PreTrainedTokenizerFast, folders: Sequence[Path], override: str | None, vision: bool
+) -> ChatTemplates:
     source, found = ("--chat-template", _read_override(override)) if override else _find(folders, vision)
     if not found:
-        return Chat()
+        return ChatTemplates()
     templates = _by_name(found, source)
     try:
-        return _probe(tokenizer, Chat(templates, source))
+        return _probe(tokenizer, ChatTemplates(templates, source))
     except TemplateSyntaxError as error:
         if override:
             raise Problem(
                 f"--chat-template is invalid at line {error.lineno}: {error.message}", "Correct it"
             ) from error
-        return Chat(templates, source)  # the router reports it, and still serves all but chat
+        return ChatTemplates(templates, source)  # the router reports it, and still serves all but chat
 
 
 def _find(folders: Sequence[Path], vision: bool) -> tuple[str, Any]:
@@ -78,7 +80,7 @@ def _by_name(found: Any, source: str) -> dict[str, str]:
     return templates
 
 
-def _probe(tokenizer: PreTrainedTokenizerFast, chat: Chat) -> Chat:
+def _probe(tokenizer: PreTrainedTokenizerFast, chat: ChatTemplates) -> ChatTemplates:
     def render(question: Any, answer: Any) -> str:
         messages: list[Any] = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         try:

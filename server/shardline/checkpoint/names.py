@@ -19,7 +19,7 @@ _VISION = re.compile(
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     """A family's module names, and the canonical ones for them."""
 
     outer: Mapping[str, str]
@@ -29,9 +29,9 @@ class Names:
 
     def canonical(self, stored: str) -> str | None:
         if is_vision(stored):
-            return f"vision.{bare(stored)}"
+            return f"vision.{unprefixed(stored)}"
         # mllama's gates are parameters of the layer itself.
-        module, _, parameter = (bare(stored) + ".weight" * stored.endswith("_gate")).rpartition(".")
+        module, _, parameter = (unprefixed(stored) + ".weight" * stored.endswith("_gate")).rpartition(".")
         if (layer := _LAYER.fullmatch(module)) and layer[2] in self.block:
             return f"text.layers.{layer[1]}.{self.block[layer[2]]}.{parameter}"
         return f"text.{self.outer[module]}.{parameter}" if module in self.outer else None
@@ -57,9 +57,9 @@ def is_derived(stored: str) -> bool:
 
 
 def is_vision(stored: str) -> bool:
-    return _VISION.match(bare(stored)) is not None
+    return _VISION.match(unprefixed(stored)) is not None
 
 
-def bare(stored: str) -> str:
+def unprefixed(stored: str) -> str:
     """Without any of the nesting that differs between layouts."""
     return _NESTING.sub("", unwrap(stored), count=1).replace("vision_tower.vision_model.", "vision_tower.")

@@ -12,7 +12,7 @@ from shardline.quantization.stored import StoredQuantized, StoredTensor
 
 
 @dataclass(frozen=True)
-class Cut:
+class TensorSlice:
     """Some ranges of a tensor's outputs (axis 0), joined in order; or one range of its inputs (axis 1)."""
 
     axis: Literal[0, 1]

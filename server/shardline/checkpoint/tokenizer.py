@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shardline.checkpoint import config_files
-from shardline.checkpoint.chat_template import Chat, find_chat
+from shardline.checkpoint.chat_template import ChatTemplates, find_chat_templates
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import locate
@@ -21,7 +21,7 @@ class Text:
     vocab_size: int
     special_tokens: dict[str, str]
     eos_ids: list[int]
-    chat: Chat
+    chat: ChatTemplates
     added_tokens: dict[int, str]
 
 
@@ -35,7 +35,7 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
         config_files.copy_text(options.tokenizer_config.expanduser(), folder / "tokenizer_config.json")
     tokenizer = _load(name, folder, config, options.trust_remote_code)
     special_tokens = {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    chat = find_chat(tokenizer, [folder, config.folder], options.chat_template, config.has_vision)
+    chat = find_chat_templates(tokenizer, [folder, config.folder], options.chat_template, config.has_vision)
 
     backend = tokenizer.backend_tokenizer
     # A trainer may have saved these switched on; `AutoTokenizer` switches them off for each call.

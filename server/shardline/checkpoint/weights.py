@@ -7,7 +7,7 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from shardline.checkpoint.slicing import Cut
+from shardline.checkpoint.slicing import TensorSlice
 from shardline.quantization.matrix import Code, Quantized
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import StoredQuantized, StoredTensor
@@ -20,10 +20,10 @@ class Weights:
     """Exactly the spec's tensors, by canonical name; but without a head if that is the embedding."""
 
     tensors: Mapping[str, StoredTensor]
-    tied_twin: bool = False  # the config ties the head, yet both are stored
+    stores_tied_head: bool = False  # the config ties the head, yet both are stored
 
     def held_bytes(self, dtype: torch.dtype) -> int:
-        held = (tensor for name, tensor in self.tensors.items() if not (self.tied_twin and name == HEAD))
+        held = (tensor for name, tensor in self.tensors.items() if not (self.stores_tied_head and name == HEAD))
         return sum(tensor.held_bytes(dtype) for tensor in held)
 
     def read(self, name: str) -> Tensor:
@@ -38,7 +38,7 @@ class Weights:
         else:
             yield from tensor.pieces(range(tensor.shape[0]))
 
-    def sliced(self, cuts: Mapping[str, Cut]) -> "Weights":
+    def sliced(self, cuts: Mapping[str, TensorSlice]) -> "Weights":
         tensors = {name: cuts[name].of(tensor) if name in cuts else tensor for name, tensor in self.tensors.items()}
         return replace(self, tensors=tensors)
 
@@ -52,9 +52,9 @@ class Weights:
                 )
         return replace(self, tensors=tensors)
 
-    def without_twin(self) -> "Weights":
+    def without_duplicate_head(self) -> "Weights":
         """Drops a stored head that is the tied embedding again. One that differs is used, as transformers does."""
-        if not self.tied_twin:
+        if not self.stores_tied_head:
             return self
         embed, head = self.tensors[EMBED], self.tensors[HEAD]
         rows = range(head.shape[0])

@@ -11,15 +11,15 @@ from torch import Tensor
 from shardline.backends.batch import Batch, Limits
 from shardline.backends.interface import Backend, Forward, Ops, Value, Weight
 from shardline.checkpoint.weights import Weights
-from shardline.distributed.group import Group
-from shardline.distributed.lora import cut_change
-from shardline.distributed.shard_plan import Share
-from shardline.lora.change import Change
+from shardline.distributed.group import ProcessGroup
+from shardline.distributed.lora import slice_adapter
+from shardline.distributed.shard_plan import ShardPlan
+from shardline.lora.change import ModuleAdapter
 from shardline.models.decoder import Decoder
 from shardline.models.spec import ModelSpec
 
 
-def load_decoder(share: Share, whole: Weights, backend: Backend[Weight], deterministic: bool) -> Decoder[Weight]:
+def load_decoder(share: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool) -> Decoder[Weight]:
     if share.rank.count == 1:
         return Decoder(share.spec, whole, backend)
     return _ShardedDecoder(share, whole, backend, deterministic)
@@ -28,15 +28,15 @@ def load_decoder(share: Share, whole: Weights, backend: Backend[Weight], determi
 class _ShardedDecoder(Decoder[Weight]):
     _foreign: Tensor  # [tokens, 1]: which of the step's tokens another rank embeds. A graph holds its address.
 
-    def __init__(self, share: Share, whole: Weights, backend: Backend[Weight], deterministic: bool) -> None:
-        self._group = Group(share.rank, backend.device, deterministic)
+    def __init__(self, share: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool) -> None:
+        self._group = ProcessGroup(share.rank, backend.device, deterministic)
         super().__init__(share.spec, share.weights(whole), backend)
         self._share = share
         self._whole = whole
         self._summed = {self._parameters.packed(module) for module, cut in share.cuts.items() if cut.axis == 1}
 
-    def adapter(self, changes: Mapping[str, Change]) -> Any:
-        return super().adapter({name: cut_change(c, name, self._share, self._whole) for name, c in changes.items()})
+    def adapter(self, changes: Mapping[str, ModuleAdapter]) -> Any:
+        return super().adapter({name: slice_adapter(c, name, self._share, self._whole) for name, c in changes.items()})
 
     def compile(self, pages: int, limits: Limits) -> Forward:
         self._foreign = torch.zeros(limits.tokens, 1, dtype=torch.bool, device=self._backend.device)
@@ -54,7 +54,7 @@ class _ShardedDecoder(Decoder[Weight]):
     def _forward(self, ops: Ops[Value, Weight]) -> Value:
         whole = self._share.whole
         summing = _Summing(ops, self._summed, self._group, self._foreign, whole)
-        return ops.exchange(super()._forward(summing), whole.vocab_size, self._join_logits)
+        return ops.collective(super()._forward(summing), whole.vocab_size, self._join_logits)
 
     def _join_logits(self, own: Tensor, logits: Tensor) -> None:
         for tokens, part in zip(self._share.predicted, self._group.gather(own), strict=True):
@@ -65,7 +65,7 @@ class _Summing(Generic[Value, Weight]):
     """A back end's operations, but the results of which a rank has only a part are summed over all ranks."""
 
     def __init__(
-        self, ops: Ops[Value, Weight], summed: Set[Weight], group: Group, foreign: Tensor, spec: ModelSpec
+        self, ops: Ops[Value, Weight], summed: Set[Weight], group: ProcessGroup, foreign: Tensor, spec: ModelSpec
     ) -> None:
         self._ops = ops
         self._summed = summed
@@ -80,11 +80,11 @@ class _Summing(Generic[Value, Weight]):
         product = self._ops.linear(x, weight)
         if weight not in self._summed:
             return product
-        return self._ops.exchange(product, self._spec.hidden_size, self._group.sum)
+        return self._ops.collective(product, self._spec.hidden_size, self._group.sum)
 
     def embed_tokens(self, table: Weight, scale: float) -> Value:
         def sum_owned(rows: Tensor, result: Tensor) -> None:
             self._group.sum(rows.masked_fill(self._foreign[: len(rows)], 0), result)
 
         width = self._spec.embed_size or self._spec.hidden_size
-        return self._ops.exchange(self._ops.embed_tokens(table, scale), width, sum_owned)
+        return self._ops.collective(self._ops.embed_tokens(table, scale), width, sum_owned)

@@ -19,7 +19,7 @@ from shardline.distributed.rank import Rank
 from shardline.errors import Problem, describe
 
 # The status of a rank that stops only because another has: the launcher looks elsewhere for the cause.
-BYSTANDER = 75
+PEER_LOST_STATUS = 75
 
 # All ranks are told to meet at the same moment. From then on, it is the launcher that notices a hang.
 _MEETING_TIME = timedelta(minutes=2)
@@ -31,7 +31,7 @@ _PEER_LOST = re.compile(
 )
 
 
-class Group:
+class ProcessGroup:
     """Joins on creation, which a process does once. Only the steps' thread may use it."""
 
     def __init__(self, rank: Rank, device: torch.device, deterministic: bool) -> None:
@@ -77,7 +77,7 @@ def _collective(call: Callable[..., object], *tensors: Tensor) -> None:
         call(*tensors)
     except RuntimeError as error:
         if _PEER_LOST.search(str(error)):
-            os._exit(BYSTANDER)
+            os._exit(PEER_LOST_STATUS)
         raise
 
 
@@ -100,9 +100,9 @@ def _join(rank: Rank, device: torch.device) -> None:
     # NCCL's diagnostics would open a fixed port; its watchdog would abort this rank for another's fault.
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    backend, card = ("nccl", device) if device.type == "cuda" else ("gloo", None)
+    backend, gpu = ("nccl", device) if device.type == "cuda" else ("gloo", None)
     dist.init_process_group(
-        backend, store=store, rank=rank.index, world_size=rank.count, timeout=_MEETING_TIME, device_id=card
+        backend, store=store, rank=rank.index, world_size=rank.count, timeout=_MEETING_TIME, device_id=gpu
     )
     # NCCL connects, and takes its memory, at first use: that must be before the cache is sized or a graph captured.
     probe = torch.zeros(rank.count, device=device)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from shardline.backends.interface import Delta
-from shardline.checkpoint.slicing import Cut
+from shardline.checkpoint.slicing import TensorSlice
 from shardline.checkpoint.weights import Weights
-from shardline.distributed.shard_plan import Share
-from shardline.lora.change import Base, Change
+from shardline.distributed.shard_plan import ShardPlan
+from shardline.lora.change import Base, ModuleAdapter
 
 
 @dataclass(frozen=True)
-class _CutChange(Change):
+class _SlicedAdapter(ModuleAdapter):
     whole: Base  # takes the place of the rank's own base, which is a slice
-    cut: Cut
+    cut: TensorSlice
     adds_bias: bool
 
     def merged(self, base: Base) -> tuple[Tensor, Tensor | None]:
@@ -38,11 +38,11 @@ class _CutChange(Change):
         return Delta(down.to(device), up, keep, shift, column)
 
     @property
-    def _uncut(self) -> Change:
-        return Change(**_fields(self))
+    def _uncut(self) -> ModuleAdapter:
+        return ModuleAdapter(**_fields(self))
 
 
-def cut_change(change: Change, module: str, share: Share, whole: Weights) -> Change:
+def slice_adapter(change: ModuleAdapter, module: str, share: ShardPlan, whole: Weights) -> ModuleAdapter:
     if (cut := share.cuts.get(module)) is None:
         return change
     stored = module if f"{module}.weight" in whole.tensors else "text.embed"  # only a tied head is absent
@@ -51,12 +51,12 @@ def cut_change(change: Change, module: str, share: Share, whole: Weights) -> Cha
         name = f"{stored}.{parameter}"
         return whole.read(name) if name in whole.tensors else None
 
-    return _CutChange(**_fields(change), whole=base, cut=cut, adds_bias=share.adds_bias(cut))
+    return _SlicedAdapter(**_fields(change), whole=base, cut=cut, adds_bias=share.adds_bias(cut))
 
 
-def _take(cut: Cut, values: Tensor) -> Tensor:
+def _take(cut: TensorSlice, values: Tensor) -> Tensor:
     return torch.cat([values.narrow(cut.axis, part.start, len(part)) for part in cut.ranges], cut.axis)
 
 
-def _fields(change: Change) -> dict[str, Any]:
-    return {field.name: getattr(change, field.name) for field in fields(Change)}
+def _fields(change: ModuleAdapter) -> dict[str, Any]:
+    return {field.name: getattr(change, field.name) for field in fields(ModuleAdapter)}

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from shardline.errors import Problem
-from shardline.hardware.gpus import Cards
-from shardline.hardware.memory import Place
+from shardline.hardware.gpus import Gpus
+from shardline.hardware.memory import LocalRank
 from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 
@@ -17,12 +17,12 @@ class Rank:
     rendezvous: str
 
     @property
-    def place(self) -> Place:
+    def local_rank(self) -> LocalRank:
         on_host = self.count // self.hosts
-        return Place(self.index % on_host, on_host)
+        return LocalRank(self.index % on_host, on_host)
 
 
-def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, cards: Cards) -> Rank:
+def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, gpus: Gpus) -> Rank:
     """Checks the count, or chooses it if none is asked for. `spec` is None for a model that transformers runs."""
     hosts = asked.hosts or 1
     if spec is None:
@@ -37,15 +37,15 @@ def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, cards: Card
     heads = f"{spec.heads} attention heads over {spec.kv_heads} key-value heads"
     if not counts:
         raise Problem(f"{hosts} hosts cannot divide the model's {heads}", f"Pass --nnodes {_either(_counts(spec))}")
-    fitting = [count for count in counts if count <= hosts * len(cards.usable)]
+    fitting = [count for count in counts if count <= hosts * len(gpus.usable)]
     count = asked.count or max(fitting, default=counts[0])
     if count not in counts:
         among = f" and be spread evenly over {hosts} hosts" * (hosts > 1)
         raise Problem(
             f"{count} shards cannot divide the model's {heads}{among}", f"Pass --num-shard {_either(fitting or counts)}"
         )
-    if cards.usable:
-        cards.require(count // hosts, max(fitting, default=None))
+    if gpus.usable:
+        gpus.require(count // hosts, max(fitting, default=None))
     return Rank(asked.index, count, hosts, asked.rendezvous)
 
 

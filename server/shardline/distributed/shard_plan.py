@@ -7,7 +7,7 @@ units to itself. Its last products are cut by inputs, and their results summed. 
 from dataclasses import replace
 from itertools import accumulate
 
-from shardline.checkpoint.slicing import Cut
+from shardline.checkpoint.slicing import TensorSlice
 from shardline.checkpoint.weights import Weights
 from shardline.distributed.rank import Rank
 from shardline.models.spec import ModelSpec
@@ -17,7 +17,7 @@ from shardline.quantization.matrix import BLOCK
 _GROUP = 128
 
 
-class Share:
+class ShardPlan:
     def __init__(self, whole: ModelSpec, rank: Rank) -> None:
         self.whole, self.rank = whole, rank
         heads, kv_heads = whole.heads // rank.count, max(whole.kv_heads // rank.count, 1)
@@ -32,22 +32,22 @@ class Share:
 
         all_keys = whole.kv_heads * whole.head_size
         block = {
-            **dict.fromkeys(("attn.q", "cross.q"), Cut(0, [queries])),
-            **dict.fromkeys(("attn.k", "attn.v"), Cut(0, [keys])),
+            **dict.fromkeys(("attn.q", "cross.q"), TensorSlice(0, [queries])),
+            **dict.fromkeys(("attn.k", "attn.v"), TensorSlice(0, [keys])),
             "attn.qkv": _fused((queries, keys, keys), (whole.heads * whole.head_size, all_keys)),
-            **dict.fromkeys(("attn.o", "cross.o"), Cut(1, [queries])),
-            **dict.fromkeys(("mlp.gate", "mlp.up"), Cut(0, [units])),
+            **dict.fromkeys(("attn.o", "cross.o"), TensorSlice(1, [queries])),
+            **dict.fromkeys(("mlp.gate", "mlp.up"), TensorSlice(0, [units])),
             "mlp.gate_up": _fused((units, units), (whole.mlp_size,)),
-            "mlp.down": Cut(1, [units]),
+            "mlp.down": TensorSlice(1, [units]),
         }
         cuts = {f"text.layers.{i}.{name}": cut for i in range(len(whole.layers)) for name, cut in block.items()}
-        cuts["text.embed"] = Cut(0, [self.embedded[rank.index]])
-        cuts["text.head"] = Cut(0, [self.predicted[rank.index]])
+        cuts["text.embed"] = TensorSlice(0, [self.embedded[rank.index]])
+        cuts["text.head"] = TensorSlice(0, [self.predicted[rank.index]])
         shapes = whole.tensor_shapes()
         # By canonical module. Every rank holds the others whole.
         self.cuts = {module: cut for module, cut in cuts.items() if f"{module}.weight" in shapes}
 
-    def adds_bias(self, cut: Cut) -> bool:
+    def adds_bias(self, cut: TensorSlice) -> bool:
         """What is added to a sum must be added once."""
         return cut.axis == 0 or self.rank.index == 0
 
@@ -61,10 +61,12 @@ class Share:
         return replace(whole, tensors=kept).sliced(cuts)
 
 
-def _fused(parts: tuple[range, ...], widths: tuple[int, ...]) -> Cut:
+def _fused(parts: tuple[range, ...], widths: tuple[int, ...]) -> TensorSlice:
     """`widths` are those of the whole tensor's sections, but for the last."""
     starts = accumulate(widths, initial=0)
-    return Cut(0, [range(start + part.start, start + part.stop) for start, part in zip(starts, parts, strict=True)])
+    return TensorSlice(
+        0, [range(start + part.start, start + part.stop) for start, part in zip(starts, parts, strict=True)]
+    )
 
 
 def _units(size: int, rank: Rank) -> range:

@@ -14,7 +14,7 @@ BFLOAT16_CAPABILITY = (8, 0)
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     index: int  # torch's, among those that CUDA_VISIBLE_DEVICES leaves
     uuid: str
     name: str
@@ -26,13 +26,13 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Cards:
-    usable: tuple[Card, ...] = ()  # the largest first
-    excluded: tuple[tuple[Card, str], ...] = ()  # with the reason
+class Gpus:
+    usable: tuple[Gpu, ...] = ()  # the largest first
+    excluded: tuple[tuple[Gpu, str], ...] = ()  # with the reason
 
     @property
     def exclusions(self) -> str:
-        return "; ".join(f"{card} is left out because {reason}" for card, reason in self.excluded)
+        return "; ".join(f"{gpu} is left out because {reason}" for gpu, reason in self.excluded)
 
     def require(self, count: int, workable: int | None = None) -> None:
         """Refuses more ranks than cards. `workable` is the count to suggest, if not all cards divide the model."""
@@ -44,42 +44,40 @@ class Cards:
             )
 
 
-def choose_cards(cards: Sequence[Card], least_capability: tuple[int, int]) -> Cards:
+def choose_gpus(gpus: Sequence[Gpu], least_capability: tuple[int, int]) -> Gpus:
     """Ranks take equal parts in one dtype, so a card far below the best would hold all the others back."""
-    ordered = sorted(cards, key=lambda card: (card.memory >> 30, card.capability), reverse=True)
-    best = next((card for card in ordered if card.capability >= least_capability), None)
+    ordered = sorted(gpus, key=lambda gpu: (gpu.memory >> 30, gpu.capability), reverse=True)
+    best = next((gpu for gpu in ordered if gpu.capability >= least_capability), None)
 
-    def flaw(card: Card) -> str | None:
-        capability = "its compute capability, {}.{},".format(*card.capability)
-        if best is None or card.capability < least_capability:
+    def flaw(gpu: Gpu) -> str | None:
+        capability = "its compute capability, {}.{},".format(*gpu.capability)
+        if best is None or gpu.capability < least_capability:
             return f"{capability} is below the {least_capability[0]}.{least_capability[1]} that this torch needs"
-        if 2 * card.memory < best.memory:
+        if 2 * gpu.memory < best.memory:
             return f"it has less than half the memory of {best.uuid}"
-        if (card.capability < BFLOAT16_CAPABILITY) != (best.capability < BFLOAT16_CAPABILITY):
+        if (gpu.capability < BFLOAT16_CAPABILITY) != (best.capability < BFLOAT16_CAPABILITY):
             return f"{capability} calls for another dtype than that of {best.uuid}"
         return None
 
-    flaws = {card: flaw(card) for card in ordered}
-    excluded = tuple((card, reason) for card, reason in flaws.items() if reason)
-    return Cards(tuple(card for card in ordered if not flaws[card]), excluded)
+    flaws = {gpu: flaw(gpu) for gpu in ordered}
+    excluded = tuple((gpu, reason) for gpu, reason in flaws.items() if reason)
+    return Gpus(tuple(gpu for gpu in ordered if not flaws[gpu]), excluded)
 
 
-def find_cards(device: str | None, nodes: Path = Path("/dev")) -> Cards:
+def find_gpus(device: str | None, nodes: Path = Path("/dev")) -> Gpus:
     """For that `--device`. None usable means the CPU; a GPU that is there but cannot be used is an error."""
     if device == "cpu":
-        return Cards()
+        return Gpus()
     if torch.cuda.is_available():
         built = [
             divmod(int(found[1]), 10) for arch in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", arch))
         ]
-        cards = choose_cards(
-            [_describe(index) for index in range(torch.cuda.device_count())], min(built, default=(0, 0))
-        )
-        if not cards.usable:
+        gpus = choose_gpus([_describe(index) for index in range(torch.cuda.device_count())], min(built, default=(0, 0)))
+        if not gpus.usable:
             raise Problem(
-                f"No GPU is usable: {cards.exclusions}", "Install a torch built for that card, or pass --device cpu"
+                f"No GPU is usable: {gpus.exclusions}", "Install a torch built for that card, or pass --device cpu"
             )
-        return cards
+        return gpus
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not hidden and any(nodes.glob("nvidia[0-9]*")):
         raise _unusable_driver()
@@ -88,12 +86,12 @@ def find_cards(device: str | None, nodes: Path = Path("/dev")) -> Cards:
             f"--device cuda was given, but torch {torch.__version__} finds no usable GPU",
             "Check the driver with nvidia-smi and CUDA_VISIBLE_DEVICES, or pass --device cpu",
         )
-    return Cards()
+    return Gpus()
 
 
-def _describe(index: int) -> Card:
-    card = torch.cuda.get_device_properties(index)
-    return Card(index, f"GPU-{card.uuid}", card.name, card.total_memory, (card.major, card.minor))
+def _describe(index: int) -> Gpu:
+    gpu = torch.cuda.get_device_properties(index)
+    return Gpu(index, f"GPU-{gpu.uuid}", gpu.name, gpu.total_memory, (gpu.major, gpu.minor))
 
 
 def _unusable_driver() -> Problem:

@@ -10,8 +10,8 @@ from shardline.models.spec import ModelSpec
 class Attention(Generic[Weight]):
     def __init__(self, spec: ModelSpec, index: int, place: tuple[int, int], parameters: Parameters[Weight]) -> None:
         name, layer = f"text.layers.{index}.attn", spec.layers[index]
-        self._qkv = parameters.product(*(f"{name}.{part}" for part in spec.qkv_modules))
-        self._out = parameters.product(f"{name}.o")
+        self._qkv = parameters.linear(*(f"{name}.{part}" for part in spec.qkv_modules))
+        self._out = parameters.linear(f"{name}.o")
         self._settings = AttentionSettings(
             heads=spec.heads,
             scale=layer.attention_scale,
@@ -24,8 +24,8 @@ class Attention(Generic[Weight]):
             logits_only=index == len(spec.layers) - 1,
         )
 
-    def __call__(self, ops: Ops[Value, Weight], x: Value, turns: Value | None) -> Value:
-        attended = ops.attention(ops.linear(x, self._qkv), turns, self._settings)
+    def __call__(self, ops: Ops[Value, Weight], x: Value, cos_sin: Value | None) -> Value:
+        attended = ops.attention(ops.linear(x, self._qkv), cos_sin, self._settings)
         return ops.linear(self.kept(ops, attended), self._out)
 
     def kept(self, ops: Ops[Value, Weight], x: Value) -> Value:
@@ -37,8 +37,8 @@ class Mlp(Generic[Weight]):
     def __init__(self, spec: ModelSpec, index: int, parameters: Parameters[Weight]) -> None:
         name = f"text.layers.{index}.mlp"
         self._spec = spec
-        self._up = parameters.product(*(f"{name}.{part}" for part in spec.up_modules))
-        self._down = parameters.product(f"{name}.down")
+        self._up = parameters.linear(*(f"{name}.{part}" for part in spec.up_modules))
+        self._down = parameters.linear(f"{name}.down")
 
     def __call__(self, ops: Ops[Value, Weight], x: Value) -> Value:
         return ops.linear(ops.activate(ops.linear(x, self._up), self._spec.activation, self._spec.gated), self._down)
@@ -51,12 +51,12 @@ class Block(Generic[Weight]):
         self._mlp = Mlp(spec, index, parameters)
         self._norms = {name: parameters.norm(f"text.layers.{index}.{name}") for name in spec.block_norms}
 
-    def __call__(self, ops: Ops[Value, Weight], x: Value, turns: Value | None) -> Value:
+    def __call__(self, ops: Ops[Value, Weight], x: Value, cos_sin: Value | None) -> Value:
         def norm(name: str, value: Value) -> Value:
             return ops.norm(value, self._norms[name])
 
         seen = x if self._order == "post" else norm("attn_norm", x)
-        attended, x = self._attention(ops, seen, turns), self._attention.kept(ops, x)
+        attended, x = self._attention(ops, seen, cos_sin), self._attention.kept(ops, x)
         match self._order:
             case "pre":
                 x = ops.add(x, attended)

@@ -14,7 +14,7 @@ class CrossBlock(Generic[Weight]):
         name = f"text.layers.{index}"
         self._state = CacheShape(sum(layer.cross for layer in spec.layers), spec.kv_heads, spec.head_size)
         self._attn_norm, self._mlp_norm = parameters.norm(f"{name}.attn_norm"), parameters.norm(f"{name}.mlp_norm")
-        self._query, self._out = parameters.product(f"{name}.cross.q"), parameters.product(f"{name}.cross.o")
+        self._query, self._out = parameters.linear(f"{name}.cross.q"), parameters.linear(f"{name}.cross.o")
         self._mlp = Mlp(spec, index, parameters)
         self._attn_gate, self._mlp_gate = (math.tanh(parameters.scalar(f"{name}.{n}_gate")) for n in ("attn", "mlp"))
         self._settings = AttentionSettings(
@@ -28,7 +28,7 @@ class CrossBlock(Generic[Weight]):
             slot=place[1],
         )
 
-    def __call__(self, ops: Ops[Value, Weight], x: Value, turns: Value | None) -> Value:
+    def __call__(self, ops: Ops[Value, Weight], x: Value, cos_sin: Value | None) -> Value:
         seen = ops.cross_attention(ops.linear(ops.norm(x, self._attn_norm), self._query), self._state, self._settings)
-        x = ops.add_where_gazing(x, ops.linear(seen, self._out), self._attn_gate, settled=False)
-        return ops.add_where_gazing(x, self._mlp(ops, ops.norm(x, self._mlp_norm)), self._mlp_gate, settled=True)
+        x = ops.add_gated(x, ops.linear(seen, self._out), self._attn_gate, after_image=False)
+        return ops.add_gated(x, self._mlp(ops, ops.norm(x, self._mlp_norm)), self._mlp_gate, after_image=True)

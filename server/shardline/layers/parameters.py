@@ -7,9 +7,9 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from shardline.backends.interface import Adaptation, Backend, Norm, Weight
+from shardline.backends.interface import AdapterWeights, Backend, Norm, Weight
 from shardline.checkpoint.weights import Weights
-from shardline.lora.change import Change
+from shardline.lora.change import ModuleAdapter
 from shardline.models.spec import ModelSpec
 
 
@@ -18,37 +18,37 @@ class Parameters(Generic[Weight]):
         self._spec = spec
         self._weights = weights
         self._backend = backend
-        self._products: dict[str, tuple[Weight, int]] = {}  # with the module's first output
-        self._tables: dict[str, Weight] = {}
+        self._linears: dict[str, tuple[Weight, int]] = {}  # with the module's first output
+        self._embeddings: dict[str, Weight] = {}
         self._norms: dict[str, Norm] = {}
 
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self._weights.tensors
 
-    def product(self, *modules: str) -> Weight:
+    def linear(self, *modules: str) -> Weight:
         """The modules' outputs side by side."""
         weight, column = self._pack(modules), 0
         for module in modules:
-            self._products[module] = weight, column
+            self._linears[module] = weight, column
             column += self._weights.tensors[f"{module}.weight"].shape[0]
         return weight
 
     def packed(self, module: str) -> Weight:
         """The product that holds the module's outputs."""
-        return self._products[module][0]
+        return self._linears[module][0]
 
-    def optional_product(self, module: str) -> Weight | None:
-        return self.product(module) if self.has(module) else None
+    def optional_linear(self, module: str) -> Weight | None:
+        return self.linear(module) if self.has(module) else None
 
-    def table(self, module: str) -> Weight:
-        self._tables[module] = self._pack([module])
-        return self._tables[module]
+    def embedding(self, module: str) -> Weight:
+        self._embeddings[module] = self._pack([module])
+        return self._embeddings[module]
 
     def head(self) -> Weight:
         if self.has("text.head"):
-            return self.product("text.head")
-        self._products["text.head"] = self._tables["text.embed"], 0
-        return self._tables["text.embed"]
+            return self.linear("text.head")
+        self._linears["text.head"] = self._embeddings["text.embed"], 0
+        return self._embeddings["text.embed"]
 
     def scalar(self, module: str) -> float:
         return float(self._weights.read(f"{module}.weight"))
@@ -60,16 +60,16 @@ class Parameters(Generic[Weight]):
     def optional_norm(self, module: str) -> Norm | None:
         return self.norm(module) if self.has(module) else None
 
-    def adaptation(self, changes: Mapping[str, Change]) -> Adaptation[Weight]:
+    def adapter_weights(self, changes: Mapping[str, ModuleAdapter]) -> AdapterWeights[Weight]:
         dtype, device = self._backend.dtype, self._backend.device
-        result: Adaptation[Weight] = Adaptation()
+        result: AdapterWeights[Weight] = AdapterWeights()
         for module, change in changes.items():
             base = partial(self._read, module)
-            if module in self._products:
-                weight, column = self._products[module]
-                result.products.setdefault(weight, []).append(change.delta(base, dtype, device, column))
-            elif module in self._tables:
-                result.tables[self._tables[module]] = change.merged(base)[0].to(device, dtype)
+            if module in self._linears:
+                weight, column = self._linears[module]
+                result.linears.setdefault(weight, []).append(change.delta(base, dtype, device, column))
+            elif module in self._embeddings:
+                result.embeddings[self._embeddings[module]] = change.merged(base)[0].to(device, dtype)
             else:
                 result.norms[self._norms[module]] = self._as_norm(*change.merged(base))
         return result

@@ -15,7 +15,7 @@ Base = Callable[[str], Tensor | None]
 
 
 @dataclass(frozen=True)
-class Change:
+class ModuleAdapter:
     # By role: LoRA's "a", "b" and "b_bias", or "embedding_a" and "embedding_b"; DoRA's "magnitude"; and a
     # "weight" or "bias", or some "rows" of the weight, in place of the module's own.
     tensors: Mapping[str, StoredTensor]

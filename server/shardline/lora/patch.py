@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardline.backends.interface import Delta
-from shardline.lora.change import Change
+from shardline.lora.change import ModuleAdapter
 from shardline.quantization.linear import QuantizedLinear
 
 
@@ -37,7 +37,7 @@ class Patchable:
         # Kept apart, since one patch may be in place while another is made.
         self._originals = {module: dict(module.named_parameters(recurse=False)) for module in modules.values()}
 
-    def patch(self, changes: Mapping[str, Change]) -> Patch:
+    def patch(self, changes: Mapping[str, ModuleAdapter]) -> Patch:
         patch = Patch()
         for name, change in changes.items():
             owner, _, weight = (name, "", "weight") if name in self._modules else name.rpartition(".")

@@ -15,7 +15,7 @@ from shardline.checkpoint.names import unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
-from shardline.lora.change import Change, rank_of
+from shardline.lora.change import ModuleAdapter, rank_of
 from shardline.quantization.stored import Shape, StoredTensor
 
 _CONFIG = "adapter_config.json"
@@ -60,11 +60,11 @@ class Targets:
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    changes: dict[str, Change]  # by canonical module
+    changes: dict[str, ModuleAdapter]  # by canonical module
     files: tuple[Path, Path]
 
     @property
-    def tower_changes(self) -> dict[str, Change]:
+    def tower_changes(self) -> dict[str, ModuleAdapter]:
         return {name: change for name, change in self.changes.items() if name.startswith("vision.")}
 
     def digest(self) -> bytes:
@@ -112,7 +112,7 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
     for canonical, tensors in grouped.items():
         module, scale = canonical.removesuffix(".weight"), _scale(config, stored_names[canonical], tensors, source.name)
         rows = _trained_rows(config, tensors["rows"].name) if "rows" in tensors else []
-        changes[module] = Change(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
+        changes[module] = ModuleAdapter(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
         faults += changes[module].faults(has_bias=f"{module}.bias" in targets.shapes)
     if faults or not changes:
         raise Problem(

@@ -5,20 +5,20 @@ from typing import Any, Generic
 
 from shardline.backends.batch import Limits
 from shardline.backends.interface import Backend, Forward, Ops, Value, Weight
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.weights import Weights
 from shardline.layers.block import Block
 from shardline.layers.cache_groups import CacheGroups
 from shardline.layers.cross_block import CrossBlock
 from shardline.layers.parameters import Parameters
-from shardline.lora.change import Change
+from shardline.lora.change import ModuleAdapter
 from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds
 from shardline.models.spec import ModelSpec
 from shardline.quantization.stored import Shape
 
 
-def targets(spec: ModelSpec, names: Names, tower: Mapping[str, Shape]) -> Targets:
+def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> Targets:
     shapes = {name: shape for name, shape in spec.tensor_shapes().items() if not name.endswith("_gate.weight")}
     tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
     return Targets(names.canonical, {**shapes, **tower}, lambda module: names.transposed and ".layers." in module, tied)
@@ -31,25 +31,25 @@ def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
 
 class Decoder(Generic[Weight]):
     def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend[Weight]) -> None:
-        parameters = Parameters(spec, weights.without_twin(), backend)
+        parameters = Parameters(spec, weights.without_duplicate_head(), backend)
         self.cache = cache_needs(spec, backend)
         self._spec = spec
         self._backend = backend
         self._groups = CacheGroups.of(spec)
         self._parameters = parameters
-        self._embed = parameters.table("text.embed")
+        self._embed = parameters.embedding("text.embed")
         self._head = parameters.head()
-        self._positions = parameters.table("text.positions") if spec.learned_positions else None
-        self._project_in = parameters.optional_product("text.project_in")
+        self._positions = parameters.embedding("text.positions") if spec.learned_positions else None
+        self._project_in = parameters.optional_linear("text.project_in")
         self._blocks: list[Block[Weight] | CrossBlock[Weight]] = [
             (CrossBlock if spec.layers[index].cross else Block)(spec, index, place, parameters)
             for index, place in enumerate(self._groups.places)
         ]
         self._norm = parameters.optional_norm("text.norm")
-        self._project_out = parameters.optional_product("text.project_out")
+        self._project_out = parameters.optional_linear("text.project_out")
 
-    def adapter(self, changes: Mapping[str, Change]) -> Any:
-        return self._backend.adapter(self._parameters.adaptation(changes))
+    def adapter(self, changes: Mapping[str, ModuleAdapter]) -> Any:
+        return self._backend.adapter(self._parameters.adapter_weights(changes))
 
     def compile(self, pages: int, limits: Limits) -> Forward:
         if limits.length > (self._spec.learned_positions or limits.length):
@@ -58,7 +58,7 @@ class Decoder(Generic[Weight]):
 
     def _forward(self, ops: Ops[Value, Weight]) -> Value:
         spec = self._spec
-        turns = {rope: ops.turns(rope.frequencies, rope.scale) for rope in spec.ropes}
+        cos_sin = {rope: ops.cos_sin(rope.frequencies, rope.scale) for rope in spec.ropes}
         x = ops.embed_tokens(self._embed, spec.embed_scale)
         if spec.embeds_images:
             x = ops.embed_images(x)
@@ -67,7 +67,7 @@ class Decoder(Generic[Weight]):
         if self._positions is not None:
             x = ops.add(x, ops.embed_positions(self._positions, spec.position_offset))
         for block, layer in zip(self._blocks, spec.layers, strict=True):
-            x = block(ops, x, turns[layer.rope] if layer.rope else None)
+            x = block(ops, x, cos_sin[layer.rope] if layer.rope else None)
         if spec.layers[-1].cross:  # any other last layer has dropped the other tokens itself
             x = ops.logit_tokens(x)
         if self._norm is not None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from shardline.backends.batch import Limits
 from shardline.backends.interface import Forward
-from shardline.lora.change import Change
+from shardline.lora.change import ModuleAdapter
 
 
 @dataclass(frozen=True)
@@ -20,5 +20,5 @@ class Model(Protocol):
 
     def compile(self, pages: int, limits: Limits) -> Forward: ...
 
-    def adapter(self, changes: Mapping[str, Change]) -> Any:
+    def adapter(self, changes: Mapping[str, ModuleAdapter]) -> Any:
         """What `Row.adapter` takes. Called after `compile`, while steps run."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from loguru import logger
 
 from shardline.checkpoint import mismatch
-from shardline.checkpoint.names import Names, is_derived, is_vision
+from shardline.checkpoint.names import TensorNames, is_derived, is_vision
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.models.spec import ModelSpec
@@ -16,7 +16,7 @@ _HEAD_BIAS = "text.head.bias"
 
 
 def match_weights(
-    spec: ModelSpec, names: Names, storage: Storage, tokenizer_size: int, tower: Mapping[str, Shape]
+    spec: ModelSpec, names: TensorNames, storage: Storage, tokenizer_size: int, tower: Mapping[str, Shape]
 ) -> tuple[ModelSpec, Weights]:
     """`tower` is what a vision tower expects. Without one, such tensors are passed over."""
     found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower})
@@ -34,8 +34,10 @@ def match_weights(
     for name in found.keys() & {EMBED, HEAD, _HEAD_BIAS}:
         found[name] = _first_rows(found[name], expected[name][0])
 
-    has_twin = spec.tied_head and HEAD in found and _HEAD_BIAS not in found
-    has_twin = has_twin and type(found[HEAD]) is type(found[EMBED])  # quantizing one of the two unties them
+    stores_tied_head = spec.tied_head and HEAD in found and _HEAD_BIAS not in found
+    stores_tied_head = stores_tied_head and type(found[HEAD]) is type(
+        found[EMBED]
+    )  # quantizing one of the two unties them
     if spec.tied_head and HEAD not in found:
         if _HEAD_BIAS in expected and EMBED in found:
             found[HEAD] = found[EMBED]  # with a bias of its own, it is packed on its own
@@ -47,12 +49,12 @@ def match_weights(
         misshapen=[(t.name, t.shape, expected[name]) for name, t in found.items() if t.shape != expected[name]],
     )
     mismatch.check_plain_floats(found.values())
-    weights = Weights(found, has_twin)
+    weights = Weights(found, stores_tied_head)
     return spec, weights.rounded(storage.rounding) if storage.rounding else weights
 
 
 def _by_canonical_name(
-    names: Names, storage: Storage, expected: Mapping[str, object]
+    names: TensorNames, storage: Storage, expected: Mapping[str, object]
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     found: dict[str, StoredTensor] = {}
     extra = {}
@@ -62,7 +64,7 @@ def _by_canonical_name(
             continue  # saved under both the old and the new layout's name
         if name is not None and name in expected and name not in found:
             is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
-            found[name] = tensor.transposed() if is_transposed and not tensor.upright else tensor
+            found[name] = tensor.transposed() if is_transposed and not tensor.outputs_first else tensor
         elif not is_derived(tensor.name):
             extra[tensor.name] = tensor
     return found, mismatch.drop_spare_biases(found, extra)

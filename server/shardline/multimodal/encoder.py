@@ -10,13 +10,13 @@ from shardline.lora.patch import Patch
 from shardline.multimodal import image_decoding
 from shardline.multimodal.families import Family, Layout, Pixels
 from shardline.multimodal.placement import EncodedImage
-from shardline.multimodal.tower import Tower
+from shardline.multimodal.tower import VisionTower
 from shardline.proto import shard_pb2 as pb
 
 _Item = TypeVar("_Item")
 
 
-class _Recent(Generic[_Item]):
+class _LruCache(Generic[_Item]):
     """By the image's digest."""
 
     def __init__(self, most: int) -> None:
@@ -36,9 +36,9 @@ class _Recent(Generic[_Item]):
         return item
 
 
-class Encoder:
+class ImageEncoder:
     def __init__(
-        self, family: Family, processor: Any, tower: Tower, backend: Backend[Any], kv_heads: range | None
+        self, family: Family, processor: Any, tower: VisionTower, backend: Backend[Any], kv_heads: range | None
     ) -> None:
         """`kv_heads` are those that this rank attends with."""
         self._kv_heads = slice(None) if kv_heads is None else slice(kv_heads.start, kv_heads.stop)
@@ -47,8 +47,8 @@ class Encoder:
         self.tower = tower
         self._backend = backend
         # So that an image is not decoded again to be encoded, nor at all when it comes again.
-        self._pixels: _Recent[Pixels] = _Recent(4)
-        self._layouts: _Recent[Layout] = _Recent(256)
+        self._pixels: _LruCache[Pixels] = _LruCache(4)
+        self._layouts: _LruCache[Layout] = _LruCache(256)
 
     def layout(self, image: pb.Image) -> Layout:
         known = self._layouts.take(image.digest)
@@ -59,14 +59,14 @@ class Encoder:
         pixels = self._pixels.take(image.digest) or self._process(image)
         layout, encoded = self._family.layout(pixels), self.tower.encode(self._family, pixels, patch)
         if self._family.crosses:
-            state = self._backend.image_state(*(half[:, :, self._kv_heads] for half in encoded))
+            state = self._backend.image_kv(*(half[:, :, self._kv_heads] for half in encoded))
             return EncodedImage(state=state, keys=encoded[0].shape[1], real_keys=layout.real_keys)
         if len(encoded[0]) != layout.tokens:
             raise Problem(
                 f"The vision tower gives {len(encoded[0])} embeddings for an image of {layout.tokens} tokens",
                 "Start the server with the --processor of this model",
             )
-        return EncodedImage(embeddings=encoded[0], grid=layout.grid, both_ways=self._family.indivisible_tokens > 0)
+        return EncodedImage(embeddings=encoded[0], grid=layout.grid, bidirectional=self._family.indivisible_tokens > 0)
 
     def _process(self, image: pb.Image) -> Pixels:
         decoded = image_decoding.decode(image.data, image.max_pixels)

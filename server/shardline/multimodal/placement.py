@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline.backends.batch import Gaze, Sight, View
+from shardline.backends.batch import CrossAttentionSpan, ImageKV, MultimodalInputs
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class EncodedImage:
 
     embeddings: Tensor | None = None
     grid: tuple[int, int] | None = None
-    both_ways: bool = False
+    bidirectional: bool = False
     state: Any = None
     keys: int = 0
     real_keys: int = 0
@@ -35,20 +35,27 @@ class Placement:
             if image.embeddings is not None
             for span, end in zip(spans, accumulate(map(len, spans)), strict=True)
         ]
-        self._both_ways = [span for image, spans in images if image.both_ways for span in spans]
-        self._gazes = _gazes([(image, spans[0].start) for image, spans in images if image.state is not None])
+        self._bidirectional = [span for image, spans in images if image.bidirectional for span in spans]
+        self._cross_attention_spans = _cross_attention_spans(
+            [(image, spans[0].start) for image, spans in images if image.state is not None]
+        )
         self._axes = list(rope_axes)
         self._coordinates = _coordinates(images)
 
-    def sight(self, position: int, size: int) -> Sight:
+    def inputs_for(self, position: int, size: int) -> MultimodalInputs:
         end = position + size
         embeddings = [
             (max(span.start - position, 0), values[max(position - span.start, 0) : end - span.start])
             for span, values in self._embeddings
             if span.start < end and position < span.stop
         ]
-        both_ways = [span for span in self._both_ways if position <= span.start < end]
-        return Sight(embeddings, self._rope_positions(position, end) if self._axes else None, both_ways, self._gazes)
+        bidirectional = [span for span in self._bidirectional if position <= span.start < end]
+        return MultimodalInputs(
+            embeddings,
+            self._rope_positions(position, end) if self._axes else None,
+            bidirectional,
+            self._cross_attention_spans,
+        )
 
     def _rope_positions(self, start: int, end: int) -> NDArray[np.float32]:
         known = self._coordinates
@@ -68,7 +75,7 @@ def _coordinates(images: Sequence[Placed]) -> NDArray[np.int64]:
     return np.concatenate(parts)
 
 
-def _gazes(images: Sequence[tuple[EncodedImage, int]]) -> list[Gaze]:
+def _cross_attention_spans(images: Sequence[tuple[EncodedImage, int]]) -> list[CrossAttentionSpan]:
     """mllama's rule, given each image's position.
 
     A token sees the latest image, and those that stand directly before that one. Tokens before the first image have
@@ -76,8 +83,16 @@ def _gazes(images: Sequence[tuple[EncodedImage, int]]) -> list[Gaze]:
     """
     if not images:
         return []
-    gazes = [Gaze(0, [View(image.state, image.keys) for image, _ in images], settled=False)]
+    cross_attention_spans = [
+        CrossAttentionSpan(0, [ImageKV(image.state, image.keys) for image, _ in images], after_image=False)
+    ]
     for image, position in images:
-        adjacent = gazes[-1].views if gazes[-1].settled and gazes[-1].start == position - 1 else []
-        gazes.append(Gaze(position, [*adjacent, View(image.state, image.real_keys)], settled=True))
-    return gazes
+        adjacent = (
+            cross_attention_spans[-1].images
+            if cross_attention_spans[-1].after_image and cross_attention_spans[-1].start == position - 1
+            else []
+        )
+        cross_attention_spans.append(
+            CrossAttentionSpan(position, [*adjacent, ImageKV(image.state, image.real_keys)], after_image=True)
+        )
+    return cross_attention_spans

@@ -9,26 +9,26 @@ from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.tokenizer import Text
 from shardline.checkpoint.weights import Weights
-from shardline.multimodal.encoder import Encoder
+from shardline.multimodal.encoder import ImageEncoder
 from shardline.multimodal.families import FAMILIES, Family
 from shardline.multimodal.processor import FILE, find_processor
-from shardline.multimodal.tower import Tower
+from shardline.multimodal.tower import VisionTower
 from shardline.proto import shard_pb2 as pb
 
 
 @dataclass(frozen=True)
 class Vision:
-    tower: Tower
+    tower: VisionTower
     family: Family
     processor: Any
 
-    def load(self, weights: Weights, backend: Backend[Any], kv_heads: range | None = None) -> Encoder:
+    def load(self, weights: Weights, backend: Backend[Any], kv_heads: range | None = None) -> ImageEncoder:
         self.tower.load(weights, backend.dtype, backend.device)
-        return Encoder(self.family, self.processor, self.tower, backend, kv_heads)
+        return ImageEncoder(self.family, self.processor, self.tower, backend, kv_heads)
 
 
 def plan_vision(
-    config: Config, text: Text, tower: Tower | None, options: CheckpointOptions, scratch: Path
+    config: Config, text: Text, tower: VisionTower | None, options: CheckpointOptions, scratch: Path
 ) -> tuple[pb.Vision, Vision | None]:
     """`tower` is None if the checkpoint has no tensors for one."""
     found = pb.Vision(template_needs_parts=text.chat.needs_parts)

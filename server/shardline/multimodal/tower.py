@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from shardline.checkpoint.config import Config
-from shardline.checkpoint.names import bare, is_vision
+from shardline.checkpoint.names import is_vision, unprefixed
 from shardline.checkpoint.weights import Weights
 from shardline.errors import Problem, describe
-from shardline.lora.change import Change
+from shardline.lora.change import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
-from shardline.multimodal import widening
+from shardline.multimodal import upcasting
 from shardline.multimodal.families import Family, Pixels
 from shardline.quantization import linear
 from shardline.quantization.stored import StoredQuantized
 
 
-class Tower:
+class VisionTower:
     def __init__(self, config: Config) -> None:
         try:
             with init_empty_weights(include_buffers=False):
@@ -32,7 +32,9 @@ class Tower:
             raise Problem(
                 f"transformers cannot build the vision tower: {describe(error)}", "Correct config.json"
             ) from error
-        self._names = {f"vision.{bare(name)}": name for name, _ in self._model.named_parameters() if is_vision(name)}
+        self._names = {
+            f"vision.{unprefixed(name)}": name for name, _ in self._model.named_parameters() if is_vision(name)
+        }
         self.shapes = {ours: tuple(self._model.get_parameter(name).shape) for ours, name in self._names.items()}
         self._patchable = Patchable({})
         self._lock = threading.Lock()  # a patch is in place for a whole call
@@ -43,7 +45,7 @@ class Tower:
         for ours, name in self._names.items():
             module, _, parameter = name.rpartition(".")
             stored = weights.tensors[ours]
-            if isinstance(stored, StoredQuantized) and linear.is_product(self._model.get_submodule(module)):
+            if isinstance(stored, StoredQuantized) and linear.is_linear(self._model.get_submodule(module)):
                 packed[module] = stored
                 continue
             values = weights.read(ours).to(device, dtype, copy=True)
@@ -53,9 +55,11 @@ class Tower:
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self._patchable = Patchable({f"vision.{bare(name)}": module for name, module in self._model.named_modules()})
+        self._patchable = Patchable(
+            {f"vision.{unprefixed(name)}": module for name, module in self._model.named_modules()}
+        )
 
-    def patch(self, changes: Mapping[str, Change]) -> Patch:
+    def patch(self, changes: Mapping[str, ModuleAdapter]) -> Patch:
         return self._patchable.patch(changes)
 
     def encode(self, family: Family, pixels: Pixels, patch: Patch | None) -> tuple[Tensor, ...]:
@@ -64,5 +68,5 @@ class Tower:
         placed = {
             name: x.to(self._device, self._dtype if x.is_floating_point() else x.dtype) for name, x in tensors.items()
         }
-        with self._lock, patch.applied() if patch else nullcontext(), widening.where_faster(self._dtype, self._device):
+        with self._lock, patch.applied() if patch else nullcontext(), upcasting.where_faster(self._dtype, self._device):
             return family.encode(self._model, placed)

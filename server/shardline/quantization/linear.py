@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardline.quantization.matrix import Compact
+from shardline.quantization.matrix import PackedMatrix
 from shardline.quantization.stored import StoredQuantized
 
 
@@ -15,7 +15,7 @@ class QuantizedLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = matrix.shape
         self.dtype, self.device = dtype, device
-        self.matrix = Compact(matrix.unpack(range(self.out_features)), device)
+        self.matrix = PackedMatrix(matrix.unpack(range(self.out_features)), device)
         self.bias = None if bias is None else nn.Parameter(bias.to(device), requires_grad=False)
 
     @property
@@ -28,7 +28,7 @@ class QuantizedLinear(nn.Module):
         return product if self.bias is None else product + self.bias.to(x.dtype)
 
 
-def is_product(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     """Whether a `QuantizedLinear` can take its place. A subclass may do more than multiply."""
     return type(module) in (nn.Linear, Conv1D)
 

@@ -117,7 +117,7 @@ class Quantized:
         )
 
 
-class Compact:
+class PackedMatrix:
     """A `Quantized` at rest, for code without kernels of its own: 4-bit codes lie two to a byte."""
 
     def __init__(self, matrix: Quantized, device: torch.device) -> None:

@@ -23,7 +23,9 @@ class StoredTensor:
     dtype: torch.dtype
     read: Callable[[], Tensor]
     read_rows: Callable[[slice], Tensor] | None = None  # absent if a row's values do not lie together
-    upright: bool = False  # [outputs, inputs] even in a family that stores the reverse, as quantizers leave a matrix
+    outputs_first: bool = (
+        False  # [outputs, inputs] even in a family that stores the reverse, as quantizers leave a matrix
+    )
 
     @property
     def count(self) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from loguru import logger
 
 import shardline
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.layers.rotary import Rope
 from shardline.models.spec import LayerSpec, ModelSpec
@@ -23,19 +23,19 @@ _KEPT = 16
 
 
 @dataclass(frozen=True)
-class Outline:
+class CachedStartup:
     spec: ModelSpec
-    names: Names
+    names: TensorNames
     tokens: int  # that the tokenizer has
     switch: int | None  # the length past which ropes have their one other set of frequencies
     description: bytes  # the planner's own
 
     @property
-    def native(self) -> tuple[ModelSpec, Names]:
+    def native(self) -> tuple[ModelSpec, TensorNames]:
         return self.spec, self.names
 
 
-def place_of(files: Mapping[str, Path], options: CheckpointOptions) -> Path | None:
+def entry_path(files: Mapping[str, Path], options: CheckpointOptions) -> Path | None:
     """Named for all that an outline depends on. `None` if that is more than the checkpoint's side `files`."""
     elsewhere = (options.tokenizer, options.tokenizer_config, options.chat_template, options.processor)
     if any(elsewhere) or options.trust_remote_code or "config.json" not in files:
@@ -56,7 +56,7 @@ def place_of(files: Mapping[str, Path], options: CheckpointOptions) -> Path | No
     return Path(os.path.expanduser(home), "shardline", key.hexdigest())  # noqa: PTH111
 
 
-def recall(place: Path) -> Outline | None:
+def load(place: Path) -> CachedStartup | None:
     try:
         digest, _, content = place.read_bytes().partition(b"\n")
     except OSError:
@@ -75,11 +75,11 @@ def recall(place: Path) -> Outline | None:
         LayerSpec(**layer | {"rope": None if layer["rope"] is None else ropes[layer["rope"]]})
         for layer in spec["layers"]
     )
-    names = Names(**fields.pop("names"))
-    return Outline(ModelSpec(**spec), names, description=description, **fields)
+    names = TensorNames(**fields.pop("names"))
+    return CachedStartup(ModelSpec(**spec), names, description=description, **fields)
 
 
-def keep(outline: Outline, place: Path) -> None:
+def store(outline: CachedStartup, place: Path) -> None:
     ropes, lengths = list(outline.spec.ropes), (0, 0 if outline.switch is None else outline.switch + 1)
     layers = [
         asdict(replace(layer, rope=None)) | {"rope": None if layer.rope is None else ropes.index(layer.rope)}

@@ -12,7 +12,7 @@ from shardline.hardware.memory import free_memory
 from shardline.models.interface import Model
 
 
-def spare_at_peak(model: Model, backend: Backend[Any], limits: Limits) -> int:
+def profile_free_memory(model: Model, backend: Backend[Any], limits: Limits) -> int:
     """Compiles the model with a cache of one page a group. All ranks must call it together."""
     torch.cuda.empty_cache()  # what loading left behind
     groups = len(model.cache.windows)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from shardline.backends.batch import PAGE_TOKENS, Limits
 from shardline.backends.interface import Backend
 from shardline.checkpoint.source import locate
-from shardline.hardware.memory import ALONE, Place, free_memory
+from shardline.hardware.memory import ONLY_RANK, LocalRank, free_memory
 from shardline.lora.saved import SavedAdapter, Targets, read_adapter
 from shardline.models.interface import CacheNeeds, Model
 from shardline.proto import shard_pb2 as pb
 
 if TYPE_CHECKING:
-    from shardline.multimodal.encoder import Encoder
+    from shardline.multimodal.encoder import ImageEncoder
 
 # Generous counts of the float32 buffers that a step holds at once: of the hidden size for each token, and of
 # the vocabulary's for each row.
@@ -32,8 +32,8 @@ class Plan:
     vocab_size: int
     targets: Targets
     rope_axes: tuple[int, ...] = ()
-    load_vision: "Callable[[], Encoder] | None" = None
-    place: Place = ALONE
+    load_vision: "Callable[[], ImageEncoder] | None" = None
+    local_rank: LocalRank = ONLY_RANK
 
     def check_adapter(self, source: pb.AdapterSource, cache: Path | None, headers_only: bool = False) -> pb.AdapterInfo:
         return self.describe_adapter(self.read_adapter(source, cache, headers_only))
@@ -50,7 +50,7 @@ class Plan:
         return 4 * (limits.tokens * per_token + limits.rows * per_row)
 
     def cache_layout(self, cache: CacheNeeds, limits: Limits, unloaded_bytes: int = 0) -> pb.CacheLayout:
-        free = free_memory(self.backend.device, self.place)
+        free = free_memory(self.backend.device, self.local_rank)
         return pb.CacheLayout(
             page_tokens=PAGE_TOKENS,
             page_bytes=cache.page_bytes,

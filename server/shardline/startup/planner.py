@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 from shardline.backends.batch import Limits
 from shardline.backends.selection import DeviceOptions, choose_backend
 from shardline.checkpoint import config_files
-from shardline.checkpoint.names import Names, is_vision
+from shardline.checkpoint.names import TensorNames, is_vision
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.quantization_config import Quantization, detect
 from shardline.checkpoint.source import Source, locate
 from shardline.checkpoint.storage import Storage, open_storage
 from shardline.distributed.decoder import load_decoder
 from shardline.distributed.rank import Rank, choose_rank
-from shardline.distributed.shard_plan import Share
+from shardline.distributed.shard_plan import ShardPlan
 from shardline.errors import Problem, size
-from shardline.hardware.gpus import find_cards
+from shardline.hardware.gpus import find_gpus
 from shardline.hardware.memory import free_memory
 from shardline.models import decoder
 from shardline.models.matching import match_weights
 from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 from shardline.startup import cache
-from shardline.startup.cache import Outline
+from shardline.startup.cache import CachedStartup
 from shardline.startup.plan import Plan
 
 if TYPE_CHECKING:
@@ -55,10 +55,10 @@ def make_plan(
         # A server that cannot start anyway does not download its weights.
         fetch = partial(open_storage, source, request.headers_only or not known.tokens, quantization)
         spec = known.native[0] if known.native else None
-        rank = choose_rank(request.rank, model.family, spec, find_cards(device.device))
+        rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device))
         model.shards = rank.count
         if known.native is None:
-            plan, storage = _plan_fallback(known.config, fetch, known.tokens, device, model)
+            plan, storage = _plan_transformers(known.config, fetch, known.tokens, device, model)
         else:
             model.implementation = "native"
             storage = fetch()
@@ -75,11 +75,11 @@ def make_plan(
 
 def _learn(
     source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description
-) -> "tuple[Outline | Resolved, Quantization | None]":
+) -> "tuple[CachedStartup | Resolved, Quantization | None]":
     """What the side files say: an earlier start's outline of that, if there is one."""
     files = config_files.fetch(source, options.trust_remote_code)
-    place = cache.place_of(files, options)
-    if place and (known := cache.recall(place)):
+    place = cache.entry_path(files, options)
+    if place and (known := cache.load(place)):
         found.MergeFromString(known.description)
         config = files["config.json"]
         return known, detect(config_files.parse_json(config), config.parent, source.name, options.quantize)
@@ -88,13 +88,13 @@ def _learn(
 
     resolved = resolve(source, files, options, scratch, found)
     if place and (known := resolved.outline(found)):
-        cache.keep(known, place)
+        cache.store(known, place)
     return resolved, resolved.config.quantization
 
 
 def _plan_native(
-    native: tuple[ModelSpec, Names],
-    known: "Outline | Resolved",
+    native: tuple[ModelSpec, TensorNames],
+    known: "CachedStartup | Resolved",
     storage: Storage,
     options: CheckpointOptions,
     device: DeviceOptions,
@@ -104,19 +104,19 @@ def _plan_native(
 ) -> Plan:
     spec, names = native
     tower, vision = None, None
-    if not isinstance(known, Outline) and (config := known.config).has_vision:
+    if not isinstance(known, CachedStartup) and (config := known.config).has_vision:
         # Imported late, as is the fallback: transformers' modelling code takes seconds and hundreds of megabytes.
         from shardline.multimodal.setup import plan_vision
-        from shardline.multimodal.tower import Tower
+        from shardline.multimodal.tower import VisionTower
 
-        tower = Tower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
+        tower = VisionTower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
         if known.text is not None:
             described, vision = plan_vision(config, known.text, tower, options, scratch)
             model.vision.CopyFrom(described)
     tower_shapes = tower.shapes if tower else {}
     spec, weights = match_weights(spec, names, storage, known.tokens, tower_shapes)
-    backend = choose_backend(device, storage.dtype, native=True, place=rank.place)
-    share = Share(spec, rank)
+    backend = choose_backend(device, storage.dtype, native=True, local_rank=rank.local_rank)
+    share = ShardPlan(spec, rank)
     return Plan(
         backend=backend,
         load=partial(load_decoder, share, weights, backend, device.deterministic),
@@ -127,11 +127,11 @@ def _plan_native(
         targets=decoder.targets(spec, names, tower_shapes),
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
         load_vision=partial(vision.load, weights, backend, share.kv_heads) if vision else None,
-        place=rank.place,
+        local_rank=rank.local_rank,
     )
 
 
-def _plan_fallback(
+def _plan_transformers(
     config: "Config", fetch: Callable[[], Storage], tokens: int, device: DeviceOptions, model: pb.Model
 ) -> tuple[Plan, Storage]:
     from shardline.models.transformers_backend import loading
@@ -144,7 +144,7 @@ def _plan_fallback(
     backend = choose_backend(device, storage.dtype, native=False)
     plan = Plan(
         backend=backend,
-        load=partial(transformers_model.Fallback, checked, backend.dtype, backend.device),
+        load=partial(transformers_model.TransformersModel, checked, backend.dtype, backend.device),
         cache=transformers_model.estimate_cache(checked.config, backend.dtype),
         weight_bytes=checked.held_bytes(backend.dtype),
         hidden_size=checked.hidden_size,
@@ -164,7 +164,7 @@ def _describe_plan(plan: Plan, storage: Storage, model: pb.Model) -> None:
 
 def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description) -> None:
     backend = plan.backend
-    needed, free = plan.weight_bytes, free_memory(backend.device, plan.place)
+    needed, free = plan.weight_bytes, free_memory(backend.device, plan.local_rank)
     found.model.weight_bytes, found.model.memory_bytes = needed, free
     if needed > free:
         narrower = "pass --dtype bfloat16 to halve the weights, " if backend.dtype.itemsize > 2 else ""

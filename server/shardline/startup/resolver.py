@@ -7,7 +7,7 @@ from pathlib import Path
 from shardline.checkpoint import config_files
 from shardline.checkpoint.config import Config, read_config
 from shardline.checkpoint.context_length import Context
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.tokenizer import Text, read_text
@@ -15,26 +15,26 @@ from shardline.errors import Problem
 from shardline.models.families import native_spec
 from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
-from shardline.startup.cache import Outline
+from shardline.startup.cache import CachedStartup
 
 
 @dataclass(frozen=True)
 class Resolved:
     config: Config
     text: Text | None  # absent if the tokenizer has a problem
-    native: tuple[ModelSpec, Names] | None
+    native: tuple[ModelSpec, TensorNames] | None
 
     @property
     def tokens(self) -> int:
         """That the tokenizer has; 0 if it has a problem."""
         return self.text.vocab_size if self.text else 0
 
-    def outline(self, found: pb.Description) -> Outline | None:
+    def outline(self, found: pb.Description) -> CachedStartup | None:
         """`None` if the model needs transformers for more than reading these files."""
         switch = self.config.rope_switch
         if not (self.native and self.text) or self.config.has_vision or (switch and switch.follows_length):
             return None
-        return Outline(*self.native, self.tokens, switch.length if switch else None, found.SerializeToString())
+        return CachedStartup(*self.native, self.tokens, switch.length if switch else None, found.SerializeToString())
 
 
 def resolve(

@@ -12,7 +12,7 @@ from shardline.startup.plan import Plan
 
 if TYPE_CHECKING:
     from shardline.lora.patch import Patch
-    from shardline.multimodal.encoder import Encoder
+    from shardline.multimodal.encoder import ImageEncoder
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class _Adapter:
     tower: "Patch | None"
 
 
-class Residents:
+class Assets:
     """Filled from other threads than the steps'. A running sequence holds on to what it uses."""
 
     def __init__(self, plan: Plan, model: Model, hub_cache: Path | None) -> None:
@@ -68,7 +68,7 @@ class Residents:
         placed = [(self._images[image.id], [range(s.start, s.end) for s in image.spans]) for image in start.images]
         return Placement(placed, self._plan.rope_axes) if placed else None
 
-    def _vision(self) -> "Encoder":
+    def _vision(self) -> "ImageEncoder":
         if self._encoder is None:
             raise Problem("This model takes no images", "Send text alone")
         return self._encoder

@@ -14,8 +14,8 @@ from shardline.backends.batch import Batch, Row
 from shardline.backends.interface import Backend, Draw, Forward
 from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
-from shardline.worker.assets import Residents
-from shardline.worker.sampling import GREEDY, Masker, Sampler, likeliest
+from shardline.worker.assets import Assets
+from shardline.worker.sampling import GREEDY, GrammarMasks, Sampler, top_logprobs
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Sequence:
     last_token: int = 0
 
 
-class _Wanted(NamedTuple):
+class _RowLogits(NamedTuple):
     """A row's part of the step's logits: first those that score its prompt, then those that it samples from."""
 
     sequence: _Sequence
@@ -39,13 +39,13 @@ class _Wanted(NamedTuple):
     sampling: range
 
 
-class Runner:
-    def __init__(self, forward: Forward, backend: Backend[Any], groups: int, residents: Residents) -> None:
+class ModelRunner:
+    def __init__(self, forward: Forward, backend: Backend[Any], groups: int, assets: Assets) -> None:
         self._forward = forward
         self._backend = backend
         self._groups = groups
-        self._residents = residents
-        self._masker = Masker(backend.upload)
+        self._assets = assets
+        self._grammar_masks = GrammarMasks(backend.upload)
         self._sequences: dict[int, _Sequence] = {}
 
     def warm_up(self) -> None:
@@ -58,7 +58,7 @@ class Runner:
         for finished in step.finished:
             del self._sequences[finished]
         for dropped in step.dropped:
-            self._residents.drop(dropped)
+            self._assets.drop(dropped)
         result = pb.StepResult()
         if not step.rows:
             return result
@@ -74,7 +74,7 @@ class Runner:
         result.forward_seconds, result.sample_seconds = forwarded - started, time.perf_counter() - forwarded
         return result
 
-    def _batch(self, step: pb.Step) -> tuple[Batch, list[_Wanted]]:
+    def _batch(self, step: pb.Step) -> tuple[Batch, list[_RowLogits]]:
         rows, wanted = [], []
         tokens: list[int] = []
         positions: list[int] = []
@@ -88,21 +88,21 @@ class Runner:
             draft, scored, first, position = row.draft[:], row.scored[:], len(tokens), row.position
             tokens += (row.tokens[:] or [sequence.last_token]) + draft
             size, sampled = len(tokens) - first, row.sample + len(draft)
-            sight = sequence.placement.sight(position, size) if sequence.placement else None
-            rows.append(Row(first, size, position, sequence.tables, sequence.rope_length, sequence.adapter, sight))
+            multimodal = sequence.placement.inputs_for(position, size) if sequence.placement else None
+            rows.append(Row(first, size, position, sequence.tables, sequence.rope_length, sequence.adapter, multimodal))
             positions += range(position, position + size)
             if scored or sampled:
                 scoring = range(len(logit_tokens), len(logit_tokens) + len(scored))
-                wanted.append(_Wanted(sequence, scored, scoring, draft, range(scoring.stop, scoring.stop + sampled)))
+                wanted.append(_RowLogits(sequence, scored, scoring, draft, range(scoring.stop, scoring.stop + sampled)))
                 logit_tokens += (*range(first, first + len(scored)), *range(len(tokens) - sampled, len(tokens)))
         return Batch(rows, tokens, positions, logit_tokens), wanted
 
     def _start(self, id_: int, start: pb.Start) -> _Sequence:
         tables = [array("I") for _ in range(self._groups)]
-        adapter, placement = self._residents.adapter_of(start), self._residents.placement_of(start)
+        adapter, placement = self._assets.adapter_of(start), self._assets.placement_of(start)
         return _Sequence(id_, Sampler(start, self._backend.upload), start.rope_length, tables, adapter, placement)
 
-    def _prepare(self, logits: Tensor, batch: Batch, wanted: list[_Wanted], masks: pb.Masks | None) -> list[Draw]:
+    def _prepare(self, logits: Tensor, batch: Batch, wanted: list[_RowLogits], masks: pb.Masks | None) -> list[Draw]:
         """Does to the logits what comes before the temperature. A greedy draw leaves a scoring token's as they are."""
         draws = []
         for sequence, scored, _, draft, sampling in wanted:
@@ -115,17 +115,19 @@ class Runner:
                 if sampler.shapes:
                     sampler.shape(logits[index], position, batch.tokens[token], draft[:ahead])
                 if ahead < len(allowed):
-                    self._masker.apply(logits[index], allowed[ahead])
+                    self._grammar_masks.apply(logits[index], allowed[ahead])
                 if sampler.min_p:
-                    sampler.drop_unlikely(logits[index])
+                    sampler.apply_min_p(logits[index])
                 draws.append(sampler.draw(position))
         return draws
 
-    def _report(self, row: _Wanted, logits: Tensor, tokens: list[int], logprobs: list[float], out: pb.Output) -> None:
+    def _report(
+        self, row: _RowLogits, logits: Tensor, tokens: list[int], logprobs: list[float], out: pb.Output
+    ) -> None:
         sequence, count = row.sequence, row.sequence.sampler.top_n
 
         def top(index: int) -> list[pb.Candidate]:
-            return likeliest(logits[index], count, tokens[index], logprobs[index]) if count else []
+            return top_logprobs(logits[index], count, tokens[index], logprobs[index]) if count else []
 
         if row.scored:
             own, width = slice(row.scoring.start, row.scoring.stop), logits.shape[1]

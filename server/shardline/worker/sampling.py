@@ -69,7 +69,7 @@ class Sampler:
         if position < self._first_end:
             logits.index_add_(0, *self._as_tensors(dict.fromkeys(settings.end_ids, -math.inf), len(logits)))
 
-    def drop_unlikely(self, logits: Tensor) -> None:
+    def apply_min_p(self, logits: Tensor) -> None:
         """min-p, of the distribution that the temperature will give."""
         floor = logits.max() + self._draw.temperature * math.log(self.min_p)
         logits.masked_fill_(logits < floor, -math.inf)
@@ -85,7 +85,7 @@ class Sampler:
         return self._upload(ids), self._upload(values)
 
 
-class Masker:
+class GrammarMasks:
     """Applies grammars' masks, which have a bit for each token."""
 
     def __init__(self, upload: Upload) -> None:
@@ -105,7 +105,7 @@ class Masker:
             logits += self._addends.index_select(0, indices).view(-1)[: len(logits)]
 
 
-def likeliest(scores: Tensor, count: int, token: int, logprob: float) -> list[pb.Candidate]:
+def top_logprobs(scores: Tensor, count: int, token: int, logprob: float) -> list[pb.Candidate]:
     """The top of the distribution in which `token` has `logprob`, without the tokens that were filtered out."""
     values, ids = scores.topk(min(count, len(scores)))
     logprobs = (values - scores[token] + logprob).tolist()

@@ -20,11 +20,11 @@ from shardline.errors import Problem
 from shardline.models.interface import Model
 from shardline.multimodal.fetch import fetch
 from shardline.proto import shard_pb2 as pb
-from shardline.startup.memory_profiling import spare_at_peak
+from shardline.startup.memory_profiling import profile_free_memory
 from shardline.startup.plan import Plan
 from shardline.startup.planner import make_plan
-from shardline.worker.assets import Residents
-from shardline.worker.model_runner import Runner
+from shardline.worker.assets import Assets
+from shardline.worker.model_runner import ModelRunner
 from shardline.worker.report import Reporter, explain
 
 # More than the calls that the router makes at once.
@@ -36,9 +36,9 @@ class Shard:
 
     _plan: Plan
     _model: Model
-    residents: Residents
+    assets: Assets
     _limits: Limits
-    _runner: Runner
+    _runner: ModelRunner
 
     def __init__(self, checkpoint: CheckpointOptions, device: DeviceOptions, scratch: Path) -> None:
         self._checkpoint = checkpoint
@@ -55,15 +55,15 @@ class Shard:
     def load(self, request: pb.StepLimits) -> pb.CacheLayout:
         self._limits = Limits(request.max_tokens, request.max_rows, request.max_length)
         self._model = self._plan.load()
-        self.residents = Residents(self._plan, self._model, self._checkpoint.hub_cache)
+        self.assets = Assets(self._plan, self._model, self._checkpoint.hub_cache)
         layout = self._plan.cache_layout(self._model.cache, self._limits)
         if self._plan.backend.device.type == "cuda":
-            layout.spare_bytes = spare_at_peak(self._model, self._plan.backend, self._limits)
+            layout.spare_bytes = profile_free_memory(self._model, self._plan.backend, self._limits)
         return layout
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         forward = self._model.compile(request.pages, self._limits)
-        self._runner = Runner(forward, self._plan.backend, len(self._model.cache.windows), self.residents)
+        self._runner = ModelRunner(forward, self._plan.backend, len(self._model.cache.windows), self.assets)
         self._runner.warm_up()
         # A full collection over the libraries' objects would stall a step.
         gc.freeze()
@@ -118,11 +118,11 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
         "Warmup": grpc.unary_unary_rpc_method_handler(guarded(shard.warmup, pb.WarmupRequest)),
         "Run": grpc.stream_stream_rpc_method_handler(run),
-        "CheckAdapter": beside(lambda source: shard.residents.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
-        "LoadAdapter": beside(lambda load: shard.residents.load_adapter(load), pb.LoadAdapterRequest, pb.Loaded),
+        "CheckAdapter": beside(lambda source: shard.assets.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
+        "LoadAdapter": beside(lambda load: shard.assets.load_adapter(load), pb.LoadAdapterRequest, pb.Loaded),
         "FetchImage": beside(_fetch_image, pb.FetchImageRequest, pb.FetchedImage),
-        "InspectImage": beside(lambda image: shard.residents.inspect_image(image), pb.Image, pb.ImageInfo),
-        "EncodeImage": beside(lambda image: shard.residents.encode_image(image), pb.EncodeImageRequest, pb.Loaded),
+        "InspectImage": beside(lambda image: shard.assets.inspect_image(image), pb.Image, pb.ImageInfo),
+        "EncodeImage": beside(lambda image: shard.assets.encode_image(image), pb.EncodeImageRequest, pb.Loaded),
     }
     # The steps keep one thread. They wait for the interpreter whenever another has it, so its turns are short.
     sys.setswitchinterval(0.0005)

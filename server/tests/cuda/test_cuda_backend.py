@@ -11,7 +11,7 @@ import torch
 from loguru import logger
 from rig import GPU, HALVES, LIMITS, MARKS, Pair, Unchecked, attention, norm, quantized, randn, runtime
 
-from shardline.backends.batch import Gaze, Limits, Sight, View
+from shardline.backends.batch import CrossAttentionSpan, ImageKV, Limits, MultimodalInputs
 from shardline.backends.cuda import flash
 from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.graphs import graph_sizes
@@ -19,7 +19,7 @@ from shardline.backends.cuda.kernels import adapters, products, rows
 from shardline.backends.cuda.kernels import attention as attention_kernels
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
-from shardline.backends.interface import Adaptation, AttentionSettings, CacheShape, Delta, Draw
+from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta, Draw
 from shardline.errors import Problem
 from shardline.models.interface import CacheNeeds
 from shardline.startup import memory_profiling
@@ -41,8 +41,8 @@ def two_groups(cap=None):
     full, frequencies = replace(sliding, scale=0.1, window=None, group=1), np.geomspace(1, 0.01, 32, dtype=np.float32)
 
     def body(ops, qkv, _):
-        turns = ops.turns(lambda _: frequencies, 1)
-        return ops.add(ops.attention(qkv, turns, sliding), ops.attention(qkv, turns, full))
+        cos_sin = ops.cos_sin(lambda _: frequencies, 1)
+        return ops.add(ops.attention(qkv, cos_sin, sliding), ops.attention(qkv, cos_sin, full))
 
     return {"width": 5 * 64, "body": body, "cache": CacheShape(1, 1, 64)}
 
@@ -54,7 +54,8 @@ def test_flashinfer_matches_for_prompts_images_and_decoding_past_the_window(dtyp
     pair.assert_same([(0, 0, 70), (1, 0, 1), (2, 0, 31)])
     # With a cap, this step is Triton's.
     pair.assert_same(
-        [(2, 31, 32), (0, 70, 115), (1, 1, 2)], lambda _: {0: {"sight": Sight(both_ways=[range(72, 113)])}}
+        [(2, 31, 32), (0, 70, 115), (1, 1, 2)],
+        lambda _: {0: {"multimodal": MultimodalInputs(bidirectional=[range(72, 113)])}},
     )
     # The router has given these pages to others, who may have left anything in them.
     cache = pair.ours.backend.program.cache
@@ -78,7 +79,7 @@ def test_graphs_match_for_padded_steps_drafts_and_adapters(flashinfer, monkeypat
             down, up = (
                 values.half().to(rig.backend.dtype) for values in (randn(rank, 192) / 14, randn(40, rank) / rank)
             )
-            return {1: {"adapter": rig.backend.adapter(Adaptation({rig.weight: [Delta(down, up)]}))}}
+            return {1: {"adapter": rig.backend.adapter(AdapterWeights({rig.weight: [Delta(down, up)]}))}}
 
         return extras
 
@@ -101,16 +102,23 @@ def test_graphs_follow_each_rows_images():
     settings, shape = AttentionSettings(2, 0.3, None, None, None, None, 0, 0), CacheShape(1, 1, 16)
 
     def body(ops, x, _):
-        return ops.add_where_gazing(x, ops.cross_attention(x, shape, settings), 0.5, False)
+        return ops.add_gated(x, ops.cross_attention(x, shape, settings), 0.5, False)
 
-    def sights(rig):
-        states = [rig.backend.image_state(randn(1, n, 1, 16, seed=n), randn(1, n, 1, 16)) for n in (9, 70)]
-        return {n: {"sight": Sight(gazes=[Gaze(0, [View(states[n], 9 + n)], True)])} for n in range(2)}
+    def multimodal_inputs(rig):
+        states = [rig.backend.image_kv(randn(1, n, 1, 16, seed=n), randn(1, n, 1, 16)) for n in (9, 70)]
+        return {
+            n: {
+                "multimodal": MultimodalInputs(
+                    cross_attention_spans=[CrossAttentionSpan(0, [ImageKV(states[n], 9 + n)], True)]
+                )
+            }
+            for n in range(2)
+        }
 
     pair = Pair(CudaBackend(runtime(), torch.float32, graphs=(4,)), 32, body)
     assert pair.ours.backend.name.endswith(", graphs)")
-    pair.assert_same([(2, 0, 1), (1, 0, 1), (0, 0, 1)], sights)
-    pair.assert_same([(0, 1, 2)], sights)
+    pair.assert_same([(2, 0, 1), (1, 0, 1), (0, 0, 1)], multimodal_inputs)
+    pair.assert_same([(0, 1, 2)], multimodal_inputs)
 
 
 def test_graph_sizes_end_at_the_largest_step():
@@ -140,8 +148,8 @@ def test_flashinfer_is_not_tried_without_its_compiler(monkeypatch, tmp_path):
 
 
 def test_flashinfer_builds_for_its_own_card_with_the_installed_ninja(monkeypatch):
-    card = SimpleNamespace(major=8, minor=6, multi_processor_count=1)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    gpu = SimpleNamespace(major=8, minor=6, multi_processor_count=1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(os, "environ", {"PATH": "/usr/bin"})
     Runtime(torch.device("cuda", 1))
     assert os.environ["FLASHINFER_CUDA_ARCH_LIST"] == "8.6"
@@ -161,7 +169,7 @@ def test_an_image_mask_that_does_not_compile_costs_flashinfer_nothing_else(windo
     pair = Pair(CudaBackend(runtime(), torch.float16, graphs=()), **case)
     assert pair.ours.backend.name == "cuda (FlashInfer attention, no graphs)"
     assert [line.split(" fails")[0] for line in warnings] == ["FlashInfer's image mask"] * bool(window)
-    pair.assert_same([(0, 0, 20)], lambda _: {0: {"sight": Sight(both_ways=[range(2, 18)])}})
+    pair.assert_same([(0, 0, 20)], lambda _: {0: {"multimodal": MultimodalInputs(bidirectional=[range(2, 18)])}})
 
 
 def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings):
@@ -191,7 +199,9 @@ def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings
     assert warnings[-1].startswith("CUDA graphs are off")
 
     def extras(rig):
-        change = Adaptation({rig.weight: [Delta(randn(3, 64) / 8, randn(64, 3))]}, {rig.table: randn(97, 64, seed=4)})
+        change = AdapterWeights(
+            {rig.weight: [Delta(randn(3, 64) / 8, randn(64, 3))]}, {rig.table: randn(97, 64, seed=4)}
+        )
         return {1: {"adapter": rig.backend.adapter(change)}}
 
     pair.assert_same([(0, 0, 40), (1, 0, 5)], extras)
@@ -215,7 +225,7 @@ def test_spare_memory_is_read_after_the_largest_step(monkeypatch):
     monkeypatch.setattr(memory_profiling, "free_memory", lambda _: 1000 - len(batches))
     backend = SimpleNamespace(device=None, sample=lambda logits, draws: batches.append(draws))
     model = SimpleNamespace(cache=CacheNeeds(1, (None, 9)), compile=lambda pages, _: batches.append)
-    assert memory_profiling.spare_at_peak(model, backend, Limits(tokens=100, rows=7, length=40)) == 998
+    assert memory_profiling.profile_free_memory(model, backend, Limits(tokens=100, rows=7, length=40)) == 998
     batch, draws = batches
     assert ([row.size for row in batch.rows], len(batch.logit_tokens), len(draws)) == ([40, 40, 20], 7, 7)
     assert [list(table) for table in batch.rows[0].tables] == [[0, 0], [1, 1]]

@@ -20,5 +20,5 @@ def test_each_kernel_compiles_within_each_cards_shared_memory():
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {(card, name) for card, name, _ in compiled} == {(card, name) for card in SHARED_MEMORY for name in launched}
-    assert [(card, name) for card, name, shared in compiled if shared > SHARED_MEMORY[card] << 10] == []
+    assert {(gpu, name) for gpu, name, _ in compiled} == {(gpu, name) for gpu in SHARED_MEMORY for name in launched}
+    assert [(gpu, name) for gpu, name, shared in compiled if shared > SHARED_MEMORY[gpu] << 10] == []

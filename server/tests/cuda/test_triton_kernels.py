@@ -6,7 +6,7 @@ from cases import images
 from rig import DEVICE, HALVES, MARKS, VOCABULARY, Pair, Rig, Unchecked, attention, norm, quantized, randn
 
 from shardline.backends.cuda.weights import UNPACKING_ROWS
-from shardline.backends.interface import Adaptation, CacheShape, Delta, Draw
+from shardline.backends.interface import AdapterWeights, CacheShape, Delta, Draw
 from shardline.backends.reference import ReferenceBackend
 
 pytestmark = MARKS
@@ -99,8 +99,10 @@ def adapters_for(rig, changes):
         down, up = (None if x is None else x.half().to(rig.backend.dtype) for x in (down, up))
         return Delta(down, up, *rest)
 
-    adaptations = {n: Adaptation({rig.weight: [delta(*d) for d in deltas]}) for n, deltas in changes.items()}
-    return {number: {"adapter": rig.backend.adapter(adaptation)} for number, adaptation in adaptations.items()}
+    adaptations = {n: AdapterWeights({rig.weight: [delta(*d) for d in deltas]}) for n, deltas in changes.items()}
+    return {
+        number: {"adapter": rig.backend.adapter(adapter_weights)} for number, adapter_weights in adaptations.items()
+    }
 
 
 @dtypes
@@ -123,8 +125,8 @@ def test_an_adapter_may_replace_tables_and_norms_also_among_the_logit_tokens():
             {early: norm(150, True, 7), late: norm(150, seed=9)},
         )
         changes = {
-            0: Adaptation(tables=tables),
-            2: Adaptation({rig.weight: [Delta(randn(2, 150), randn(9, 2))]}, {}, norms),
+            0: AdapterWeights(embeddings=tables),
+            2: AdapterWeights({rig.weight: [Delta(randn(2, 150), randn(9, 2))]}, {}, norms),
         }
         return {number: {"adapter": rig.backend.adapter(change)} for number, change in changes.items()}
 
@@ -146,8 +148,8 @@ def test_an_adapter_may_replace_tables_and_norms_also_among_the_logit_tokens():
 
 @dtypes
 def test_attention_to_and_within_images_matches(dtype):
-    case, parts, sights = images(kv_heads=1, keys=100, device=DEVICE)
-    Pair(Unchecked(dtype), **case).assert_same(parts, sights)
+    case, parts, multimodal_inputs = images(kv_heads=1, keys=100, device=DEVICE)
+    Pair(Unchecked(dtype), **case).assert_same(parts, multimodal_inputs)
 
 
 @halves

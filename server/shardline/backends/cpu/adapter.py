@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from shardline.backends.cpu import abi
 from shardline.backends.cpu.arena import Arena
-from shardline.backends.interface import Adaptation, Delta, Norm
+from shardline.backends.interface import AdapterWeights, Delta, Norm
 
 # A replaced matrix is cut into pieces of so many outputs, for the threads to share.
 _DENSE_OUTPUTS = 1024
@@ -39,18 +39,18 @@ def norm_weights(norm: Norm, site: int, kept: list[object]) -> int:
 
 
 class PackedAdapter:
-    def __init__(self, adaptation: Adaptation[Any], sites: Sites) -> None:
+    def __init__(self, adapter_weights: AdapterWeights[Any], sites: Sites) -> None:
         self._arena = Arena(chunk_bytes=32 << 20)
         self._kept: list[object] = []
         self._table = (c_size_t * len(sites))()
         self.address = addressof(self._table)
-        for norm, own in adaptation.norms.items():
+        for norm, own in adapter_weights.norms.items():
             self._table[sites.number(norm)] = norm_weights(own, 0, self._kept)
-        for table, rows in adaptation.tables.items():
+        for table, rows in adapter_weights.embeddings.items():
             self._table[sites.number(table, as_table=True)] = self._keep(c_void_p(self._store(rows)))
         # In the order of their use, so that a step reads the arena front to back.
-        for weight in sorted(adaptation.products, key=sites.number):
-            pieces = [self._piece(part) for delta in adaptation.products[weight] for part in _split(delta)]
+        for weight in sorted(adapter_weights.linears, key=sites.number):
+            pieces = [self._piece(part) for delta in adapter_weights.linears[weight] for part in _split(delta)]
             array = (abi.Piece * len(pieces))(*pieces)
             self._table[sites.number(weight)] = self._keep(abi.Pieces(self._keep(array), len(pieces)))
 

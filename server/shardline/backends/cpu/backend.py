@@ -15,7 +15,7 @@ from shardline.backends.cpu.packing import Packed, Packer
 from shardline.backends.cpu.recorder import Buffer, Recorder, paged
 from shardline.backends.cpu.sampler import Sampler
 from shardline.backends.cpu.spans import Span, Spans
-from shardline.backends.interface import Adaptation, CacheShape, Draw, Forward, Ops
+from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward, Ops
 from shardline.quantization.matrix import Quantized
 
 
@@ -46,10 +46,10 @@ class CpuBackend:
         inputs = Inputs(limits, Spans.teams_for(self._engine.threads, cache.kv_heads))
         return _Replay(self._engine, forward, inputs, Recorder(inputs, self._sites, cache, pages, self._engine))
 
-    def adapter(self, adaptation: Adaptation[Packed]) -> PackedAdapter:
-        return PackedAdapter(adaptation, self._sites)
+    def adapter(self, adapter_weights: AdapterWeights[Packed]) -> PackedAdapter:
+        return PackedAdapter(adapter_weights, self._sites)
 
-    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
+    def image_kv(self, keys: Tensor, values: Tensor) -> Tensor:
         """Pages like the cache's, in order. The steps have our engine, so this brings its own."""
         slots, tokens, kv_heads, head_size = keys.shape
         shape, width = CacheShape(slots, kv_heads, head_size), 2 * kv_heads * head_size

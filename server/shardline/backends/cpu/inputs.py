@@ -17,7 +17,7 @@ _RUN_ROWS = 32
 _MAX_IMAGES = 256  # the most that --max-images allows
 
 # A token's flags.
-EMBEDDED, GAZING, SETTLED = 1, 2, 4
+EMBEDDED, CROSS_ATTENDS, AFTER_IMAGE = 1, 2, 4
 
 
 class Rows:
@@ -83,7 +83,7 @@ class Inputs:
             for row in batch.rows:
                 joined += row.tables[group]
             buffer[: len(joined)] = joined
-        seeing = [row for row in batch.rows if row.sight]
+        seeing = [row for row in batch.rows if row.multimodal]
         if seeing or self._had_images:
             self._fill_images(seeing)
         self._had_images = bool(seeing)
@@ -93,13 +93,13 @@ class Inputs:
         spans = []
         views: list[int] = []
         for row in rows:
-            for token, values in row.sight.embeddings if row.sight else ():
+            for token, values in row.multimodal.embeddings if row.multimodal else ():
                 tokens = slice(row.first + token, row.first + token + len(values))
                 self.embeddings[tokens], self.flags[tokens] = values, EMBEDDED
-            for tokens, gaze in row.gazes():
+            for tokens, cross_span in row.cross_attention_spans():
                 first_view = len(views) // 2
-                views += (word for view in gaze.views for word in (view.state.data_ptr(), view.keys))
+                views += (word for view in cross_span.images for word in (view.state.data_ptr(), view.keys))
                 spans.append([Span(tokens.start, tokens.stop - tokens.start, 0, first_view, len(views) // 2)])
-                self.flags[tokens] = GAZING | SETTLED * gaze.settled
+                self.flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
         self.views[: len(views)] = views
         self.cross_spans.fill(spans)

@@ -13,7 +13,7 @@ from shardline.backends.batch import Frequencies
 from shardline.backends.cpu import abi
 from shardline.backends.cpu.adapter import Sites, norm_weights
 from shardline.backends.cpu.arena import Arena
-from shardline.backends.cpu.inputs import EMBEDDED, GAZING, SETTLED, Inputs, Rows
+from shardline.backends.cpu.inputs import AFTER_IMAGE, CROSS_ATTENDS, EMBEDDED, Inputs, Rows
 from shardline.backends.cpu.packing import Packed
 from shardline.backends.cpu.spans import Spans
 from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm
@@ -40,7 +40,7 @@ def paged(qkv: abi.Matrix, spans: Spans, cache: CacheShape, heads: int, engine: 
     """Without rope, page tables or a cache as yet."""
     return abi.Paged(
         qkv=qkv,
-        turns=abi.Matrix(qkv.data, qkv.rows, 0),
+        cos_sin=abi.Matrix(qkv.data, qkv.rows, 0),
         spans=spans.words.ctypes.data,
         teams=spans.teams.ctypes.data,
         team_count=addressof(spans.team_count),
@@ -109,16 +109,16 @@ class Recorder:
         out = self._buffer(x.rows, x.width)
         return self._link(out, abi.Activate(x.matrix, abi.FUNCTIONS.index("soft_cap"), cap, out.matrix))
 
-    def turns(self, frequencies: Frequencies, scale: float) -> Buffer:
+    def cos_sin(self, frequencies: Frequencies, scale: float) -> Buffer:
         angles, rows = self._inputs.angles(frequencies), self._inputs.token_rows
         out = self._buffer(rows, 2 * angles.shape[1])
         source = abi.Matrix(angles.ctypes.data, addressof(rows.abi), angles.shape[1])
         return self._link(out, abi.Turns(source, scale, out.matrix))
 
-    def attention(self, qkv: Buffer, turns: Buffer | None, settings: AttentionSettings) -> Buffer:
+    def attention(self, qkv: Buffer, cos_sin: Buffer | None, settings: AttentionSettings) -> Buffer:
         out, attend = self._attend(qkv, self._inputs.spans, self._shape, settings)
-        if turns is not None:
-            attend.paged.turns = turns.matrix
+        if cos_sin is not None:
+            attend.paged.cos_sin = cos_sin.matrix
         if settings.logits_only:
             attend.wanted = self._inputs.logit_tokens.ctypes.data
             attend.wanted_rows = addressof(self._inputs.logit_rows.abi)
@@ -137,14 +137,14 @@ class Recorder:
         offset = settings.slot * self._engine.slot_bytes(cache)
         return self._record(out, abi.CrossAttend(attend, self._inputs.views.ctypes.data, offset))
 
-    def add_where_gazing(self, x: Buffer, y: Buffer, scale: float, settled: bool) -> Buffer:
-        return self._blend(x, y, SETTLED if settled else GAZING, keep=1, scale=scale)
+    def add_gated(self, x: Buffer, y: Buffer, scale: float, after_image: bool) -> Buffer:
+        return self._blend(x, y, AFTER_IMAGE if after_image else CROSS_ATTENDS, keep=1, scale=scale)
 
     def logit_tokens(self, x: Buffer) -> Buffer:
         out = self._buffer(self._inputs.logit_rows, x.width)
         return self._link(out, abi.Gather(x.matrix, self._inputs.logit_tokens.ctypes.data, out.matrix))
 
-    def exchange(self, x: Buffer, width: int, function: Callable[[Tensor, Tensor], None]) -> Buffer:
+    def collective(self, x: Buffer, width: int, function: Callable[[Tensor, Tensor], None]) -> Buffer:
         out = self._buffer(x.rows, width)
         # Views rather than the buffers, whose memory later operations must be free to take.
         rows, source, result = x.rows.abi, x.memory[:, : x.width], out.memory[:, :width]

@@ -80,8 +80,10 @@ def _spans(row: Row, table: int) -> list[Span]:
     """A row, cut where its tokens begin or cease to see each other both ways."""
     spans, position = [], row.position
     offset = row.first - row.position
-    for both_ways in row.sight.both_ways if row.sight else ():
-        spans.append(Span(offset + position, both_ways.start - position, position, table, 0))
-        spans.append(Span(offset + both_ways.start, len(both_ways), both_ways.start, table, both_ways.stop))
-        position = both_ways.stop
+    for bidirectional in row.multimodal.bidirectional if row.multimodal else ():
+        spans.append(Span(offset + position, bidirectional.start - position, position, table, 0))
+        spans.append(
+            Span(offset + bidirectional.start, len(bidirectional), bidirectional.start, table, bidirectional.stop)
+        )
+        position = bidirectional.stop
     return [*spans, Span(offset + position, row.position + row.size - position, position, table, 0)]

@@ -8,19 +8,23 @@ from torch import Tensor
 
 from shardline.backends.cuda.survey import Site
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Adaptation, Delta
+from shardline.backends.interface import AdapterWeights, Delta
 
 
 class PackedAdapter:
     """Owns all that its words point to. Memory is freed in the stream's order, so queued steps may still use it."""
 
-    def __init__(self, adaptation: Adaptation[Matrix], sites: Mapping[Site, int], device: torch.device) -> None:
-        self.products = {weight: [_placed(delta) for delta in deltas] for weight, deltas in adaptation.products.items()}
-        self.tables = {table: _aligned(values) for table, values in adaptation.tables.items()}
-        self.norms = adaptation.norms
-        self.ranks = max((sum(map(_rank, deltas)) for deltas in self.products.values()), default=0)
+    def __init__(
+        self, adapter_weights: AdapterWeights[Matrix], sites: Mapping[Site, int], device: torch.device
+    ) -> None:
+        self.linears = {
+            weight: [_placed(delta) for delta in deltas] for weight, deltas in adapter_weights.linears.items()
+        }
+        self.embeddings = {table: _aligned(values) for table, values in adapter_weights.embeddings.items()}
+        self.norms = adapter_weights.norms
+        self.ranks = max((sum(map(_rank, deltas)) for deltas in self.linears.values()), default=0)
 
-        pieces = {weight: _pieces(deltas) for weight, deltas in self.products.items()}
+        pieces = {weight: _pieces(deltas) for weight, deltas in self.linears.items()}
         self._words = torch.empty(2 * len(sites) + sum(map(len, pieces.values())), dtype=torch.int64, device=device)
         self.address = self._words.data_ptr()
         words = [0] * (2 * len(sites))
@@ -29,9 +33,9 @@ class PackedAdapter:
             words[2 * sites[site]], words[2 * sites[site] + 1] = first, second
 
         for weight, own in pieces.items():
-            put(("product", weight), self.address + 8 * len(words), len(self.products[weight]))
+            put(("product", weight), self.address + 8 * len(words), len(self.linears[weight]))
             words += own
-        for table, values in self.tables.items():
+        for table, values in self.embeddings.items():
             put(("table", table), values.data_ptr(), 0)
         for base, norm in self.norms.items():
             put(("norm", base), norm.weight.data_ptr(), _address(norm.bias))

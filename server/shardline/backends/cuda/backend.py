@@ -21,7 +21,7 @@ from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import KERNELS, Settings
 from shardline.backends.cuda.survey import Model, Survey
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Adaptation, CacheShape, Draw, Forward
+from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
 from shardline.quantization.matrix import Quantized
@@ -78,11 +78,11 @@ class CudaBackend:
 
         return step
 
-    def adapter(self, adaptation: Adaptation[Matrix]) -> PackedAdapter:
-        return PackedAdapter(adaptation, self._survey.sites, self.device)
+    def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> PackedAdapter:
+        return PackedAdapter(adapter_weights, self._survey.sites, self.device)
 
-    def image_state(self, keys: Tensor, values: Tensor) -> Tensor:
-        return self._plain.image_state(keys, values).contiguous()
+    def image_kv(self, keys: Tensor, values: Tensor) -> Tensor:
+        return self._plain.image_kv(keys, values).contiguous()
 
     def upload(self, values: Tensor) -> Tensor:
         with self._runtime.current():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.backends.batch import Batch, Gaze, Row, Sight, View
+from shardline.backends.batch import Batch, CrossAttentionSpan, ImageKV, MultimodalInputs, Row
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.kernels.sampling import sample
@@ -19,7 +19,7 @@ from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings
 from shardline.backends.cuda.survey import Model, Survey
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Activation, Adaptation, AttentionSettings, Delta, Draw, Norm, Ops
+from shardline.backends.interface import Activation, AdapterWeights, AttentionSettings, Delta, Draw, Norm, Ops
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import describe
 
@@ -94,8 +94,8 @@ class SelfCheck:
 
     def _norm(self, norm: Norm) -> None:
         model = self._on_noise(len(norm.weight), lambda ops, x: ops.norm(ops.add(x, ops.norm(x, norm)), norm))
-        for adaptation in (None, Adaptation[Matrix](norms={norm: self._like(norm)})):
-            self._compare("norm", model, _STEPS[2:], adaptation)
+        for adapter_weights in (None, AdapterWeights[Matrix](norms={norm: self._like(norm)})):
+            self._compare("norm", model, _STEPS[2:], adapter_weights)
 
     def _activations(self) -> None:
         for width, function, gated in self._survey.activations:
@@ -115,36 +115,43 @@ class SelfCheck:
         dtype = self._settings.dtype
         for role, matrix in self._matrices():
             (outputs, inputs), column = matrix.shape, matrix.shape[0] // 3
-            adaptation = Adaptation(tables={matrix: self._noise(min(outputs, _TOKENS), inputs).to(dtype)})
+            adapter_weights = AdapterWeights(embeddings={matrix: self._noise(min(outputs, _TOKENS), inputs).to(dtype)})
             if role == "product":
                 down, up = self._noise(8, inputs) / inputs**0.5, self._noise(outputs - column, 8)
                 delta = Delta(down.to(dtype), up.to(dtype), self._noise(len(up)), self._noise(len(up)), column)
-                adaptation = Adaptation({matrix: [delta]})
-            self._compare("adapter", self._using(role, matrix), _STEPS[2:], adaptation)
+                adapter_weights = AdapterWeights({matrix: [delta]})
+            self._compare("adapter", self._using(role, matrix), _STEPS[2:], adapter_weights)
 
     def _attentions(self, flashinfer: bool, image: bool, steps: _Steps) -> None:
-        kinds = {(one.window is None, one.soft_cap, turns): (one, turns) for one, turns in self._survey.attentions}
-        for real, turns in kinds.values():
-            self._attention(self._probing(real), turns // 2, flashinfer, image, steps)
+        kinds = {
+            (one.window is None, one.soft_cap, cos_sin): (one, cos_sin) for one, cos_sin in self._survey.attentions
+        }
+        for real, cos_sin in kinds.values():
+            self._attention(self._probing(real), cos_sin // 2, flashinfer, image, steps)
 
     def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
         shape, frequencies = self._survey.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
         model = self._on_noise(
             (settings.heads + 2 * shape.kv_heads) * shape.head_size,
-            lambda ops, x: ops.attention(x, ops.turns(lambda _: frequencies, 1) if pairs else None, settings),
+            lambda ops, x: ops.attention(x, ops.cos_sin(lambda _: frequencies, 1) if pairs else None, settings),
         )
-        sight = Sight(both_ways=[range(3, 33)]) if image else None
-        self._compare("attention", model, steps, first_sight=sight, flashinfer=flashinfer)
+        multimodal = MultimodalInputs(bidirectional=[range(3, 33)]) if image else None
+        self._compare("attention", model, steps, first_multimodal=multimodal, flashinfer=flashinfer)
 
     def _cross_attention(self) -> None:
         if self._survey.cross is None:
             return
         shape, settings = self._survey.cross[0], self._probing(self._survey.cross[1])
         state = self._noise(1, 2, 70, shape.kv_heads, shape.head_size).to(self._settings.dtype)
-        sight = Sight(gazes=[Gaze(0, [View(state, 70), View(state, 9)], False), Gaze(5, [View(state, 33)], True)])
+        multimodal = MultimodalInputs(
+            cross_attention_spans=[
+                CrossAttentionSpan(0, [ImageKV(state, 70), ImageKV(state, 9)], False),
+                CrossAttentionSpan(5, [ImageKV(state, 33)], True),
+            ]
+        )
         model = self._on_noise(settings.heads * shape.head_size, lambda ops, x: ops.cross_attention(x, shape, settings))
         for steps in (_STEPS[:1], _STEPS[2:]):
-            self._compare("cross-attention", model, steps, first_sight=sight)
+            self._compare("cross-attention", model, steps, first_multimodal=multimodal)
 
     def _sampling(self) -> None:
         draws = [Draw(0, 0, 0, 0, 0), Draw(0.7, 20, 0.9, 0.9, 0.6)]
@@ -160,12 +167,14 @@ class SelfCheck:
         kernel: str,
         model: Model,
         steps: _Steps,
-        adaptation: Adaptation[Matrix] | None = None,
-        first_sight: Sight | None = None,
+        adapter_weights: AdapterWeights[Matrix] | None = None,
+        first_multimodal: MultimodalInputs | None = None,
         flashinfer: bool = False,
     ) -> None:
         survey = Survey(model, replace(self._survey.cache, slots=1))
-        adapter = None if adaptation is None else PackedAdapter(adaptation, survey.sites, self._runtime.device)
+        adapter = (
+            None if adapter_weights is None else PackedAdapter(adapter_weights, survey.sites, self._runtime.device)
+        )
         fast = replace(self._settings, kernels={kernel}, flashinfer=flashinfer)
         ours, plain = (
             Program(model, survey, 2 * _SEQUENCE_PAGES, settings, self._runtime)
@@ -173,7 +182,7 @@ class SelfCheck:
         )
         tokens = min(site.shape[0] for role, site in survey.sites if role == "table" and isinstance(site, Matrix))
         for index, parts in enumerate(steps):
-            batch = _probe(parts, min(tokens, _TOKENS), adapter, first_sight if index == 0 else None)
+            batch = _probe(parts, min(tokens, _TOKENS), adapter, first_multimodal if index == 0 else None)
             compare(ours(batch), plain(batch))
 
     def _matrices(self) -> Iterator[tuple[str, Matrix]]:
@@ -210,7 +219,9 @@ class SelfCheck:
         return torch.randn(shape, generator=self._generator).to(self._runtime.device)
 
 
-def _probe(parts: Sequence[tuple[int, int, int]], vocabulary: int, adapter: Any, sight: Sight | None) -> Batch:
+def _probe(
+    parts: Sequence[tuple[int, int, int]], vocabulary: int, adapter: Any, multimodal: MultimodalInputs | None
+) -> Batch:
     """The adapter and the sight are those of sequence 0. The sequences' pages alternate, and run backwards."""
     rows: list[Row] = []
     positions: list[int] = []
@@ -218,7 +229,7 @@ def _probe(parts: Sequence[tuple[int, int, int]], vocabulary: int, adapter: Any,
     for sequence, start, end in parts:
         table = array("I", reversed(range(sequence, 2 * _SEQUENCE_PAGES, 2)))
         row = Row(len(tokens), end - start, start, [table])
-        rows.append(row if sequence else row._replace(adapter=adapter, sight=sight))
+        rows.append(row if sequence else row._replace(adapter=adapter, multimodal=multimodal))
         positions += range(start, end)
         tokens += ((7 * position + 11 * sequence) % vocabulary for position in range(start, end))
     return Batch(rows, tokens, positions, [])

@@ -83,8 +83,8 @@ class FlashInfer:
     def plan(self, layout: Layout, graph: bool = False) -> Attend | None:
         """None if the step needs a mask that FlashInfer lacks. The result holds until the next plan."""
         inputs, sizes, groups = layout.inputs, layout.sizes, self._survey.groups
-        both_ways = bool((inputs.last_keys != inputs.positions).any())
-        if both_ways and not self._masks:
+        bidirectional = bool((inputs.last_keys != inputs.positions).any())
+        if bidirectional and not self._masks:
             return None
         # The decode wrapper stages each plan in the same pinned memory. The last one's copy is long done, as a rule.
         self._planned()
@@ -93,7 +93,7 @@ class FlashInfer:
         runs = []
         for settings in groups:
             decode = self._decode(layout, decoded, settings, graph) if decoded else None
-            prefill = self._prefill(layout, decoded, settings, both_ways) if decoded < len(sizes) else None
+            prefill = self._prefill(layout, decoded, settings, bidirectional) if decoded < len(sizes) else None
             runs.append([(slice(decoded), decode), (slice(decoded, None), prefill)])
         self._planned = self._runtime.fence()
 
@@ -126,20 +126,20 @@ class FlashInfer:
         self._wrappers[key].plan(*self._plan_arguments(paging, settings), **self._options(settings))
         return self._wrappers[key].run
 
-    def _prefill(self, layout: Layout, first: int, settings: AttentionSettings, both_ways: bool) -> Any:
-        key, size = ("both ways" if both_ways else "prefill", settings.group), self._survey.cache.head_size
+    def _prefill(self, layout: Layout, first: int, settings: AttentionSettings, bidirectional: bool) -> Any:
+        key, size = ("both ways" if bidirectional else "prefill", settings.group), self._survey.cache.head_size
         if key not in self._wrappers:
             self._wrappers[key] = (
                 self._library.BatchPrefillWithCausalBidirectionalRangesWrapper(
                     self._workspace, "NHD", head_dim_qk=size, head_dim_vo=size, **self._dtypes
                 )
-                if both_ways
+                if bidirectional
                 else self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "NHD", backend="fa2")
             )
         wrapper, sizes = self._wrappers[key], layout.sizes[first:]
         paging = self._paging(layout, slice(first, None), settings)
         arguments = self._pinned(np.concatenate([[0], sizes.cumsum()])), *self._plan_arguments(paging, settings)
-        if not both_ways:
+        if not bidirectional:
             wrapper.plan(*arguments, causal=True, **self._options(settings))
             return wrapper.run
         wrapper.plan(*arguments, sm_scale=1.0, **self._dtypes)

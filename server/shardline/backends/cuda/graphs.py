@@ -64,7 +64,7 @@ class Graphs:
     def __call__(self, batch: Batch) -> Tensor:
         index, ranks = bisect_left(self._sizes, len(batch.tokens)), ranks_of(batch)
         prompting = any(
-            row.size > _LONGEST_ROW or (row.sight and (row.sight.embeddings or row.sight.both_ways))
+            row.size > _LONGEST_ROW or (row.multimodal and (row.multimodal.embeddings or row.multimodal.bidirectional))
             for row in batch.rows
         )
         if index == len(self._sizes) or prompting or (ranks or 0) > _RANKS:

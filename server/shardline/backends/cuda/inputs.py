@@ -18,7 +18,7 @@ from shardline.backends.cuda.survey import Survey
 Array = TypeVar("Array")
 Indices = NDArray[np.int64]
 
-GAZING, SETTLED = 1, 2
+CROSS_ATTENDS, AFTER_IMAGE = 1, 2
 _ALIGNMENT = 16
 
 
@@ -87,23 +87,27 @@ def lay_out(
     positions = _filled(batch.positions, count)
     last_keys = positions.copy()
     for row in batch.rows:
-        for span in row.sight.both_ways if row.sight else ():
+        for span in row.multimodal.bidirectional if row.multimodal else ():
             last_keys[row.first + span.start - row.position :][: len(span)] = span[-1]
 
     flags = np.zeros(count, np.int64)
     views: list[int] = []
-    gazes: list[tuple[int, int, int, int]] = []
+    cross_attention_spans: list[tuple[int, int, int, int]] = []
     if survey.cross is not None:
         shape, settings = survey.cross
         cross_tile = Tile.of(settings.heads // shape.kv_heads, shape.head_size, dtype, decoding)
-        for tokens, gaze in (pair for row in batch.rows for pair in row.gazes()):
-            flags[tokens] = GAZING | SETTLED * gaze.settled
+        for tokens, cross_span in (pair for row in batch.rows for pair in row.cross_attention_spans()):
+            flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
             start = entries.size + len(views)
-            views += (word for view in gaze.views for word in (view.state.data_ptr(), view.state.shape[2], view.keys))
+            views += (
+                word for view in cross_span.images for word in (view.state.data_ptr(), view.state.shape[2], view.keys)
+            )
             for first in range(tokens.start, tokens.stop, cross_tile.tokens):
-                gazes.append((first, min(cross_tile.tokens, tokens.stop - first), start, entries.size + len(views)))
-    cross_spans = np.zeros((padded or len(gazes), 4), np.int64)
-    cross_spans[: len(gazes)] = np.reshape(gazes, (-1, 4))
+                cross_attention_spans.append(
+                    (first, min(cross_tile.tokens, tokens.stop - first), start, entries.size + len(views))
+                )
+    cross_spans = np.zeros((padded or len(cross_attention_spans), 4), np.int64)
+    cross_spans[: len(cross_attention_spans)] = np.reshape(cross_attention_spans, (-1, 4))
 
     angles = np.zeros((count, 0), np.float32)
     if survey.ropes:

@@ -15,13 +15,13 @@ class Runtime:
     def __init__(self, device: torch.device) -> None:
         # Triton warns that this default will change.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-        card = torch.cuda.get_device_properties(device)
+        gpu = torch.cuda.get_device_properties(device)
         # FlashInfer would compile for every visible card, and fail on one that is left out for its age.
-        os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{card.major}.{card.minor}")
+        os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{gpu.major}.{gpu.minor}")
         # It runs the ninja that was installed with it, by name, and the environment need not be activated.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         self.device = device
-        self.multiprocessors: int = card.multi_processor_count
+        self.multiprocessors: int = gpu.multi_processor_count
 
     def current(self) -> AbstractContextManager[object]:
         """The current card is a thread's own, and Triton launches on it."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.backends.batch import Batch, Frequencies
 from shardline.backends.cuda.flash import Attend
-from shardline.backends.cuda.inputs import GAZING, SETTLED, Inputs, Layout
+from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
 from shardline.backends.cuda.kernels import adapters, attention, rows
 from shardline.backends.cuda.survey import Survey
 from shardline.backends.cuda.weights import Matrix
@@ -72,7 +72,7 @@ class Step:
             adapters.adapt_product(narrow, product, runs, self.survey.sites["product", weight], self.ranks)
         elif self.ranks is not None:
             for start, end, adapter in self.batch.adapted(self._logits):
-                for delta in adapter.products.get(weight, ()):
+                for delta in adapter.linears.get(weight, ()):
                     outputs = product[start:end, delta.column : delta.column + delta.width]
                     outputs[:] = delta.apply(narrow[start:end], outputs)
         return Value(product)
@@ -98,17 +98,17 @@ class Step:
     def soft_cap(self, x: Value, cap: float) -> Value:
         return Value((x.tensor.float() / cap).tanh_().mul_(cap))
 
-    def turns(self, frequencies: Frequencies, scale: float) -> Value:
+    def cos_sin(self, frequencies: Frequencies, scale: float) -> Value:
         first, self._pairs = self._pairs, self._pairs + len(frequencies(0))
         angles = self.inputs.angles[:, first : self._pairs]
-        turns = torch.cat([angles.cos(), angles.sin()], 1)
-        return Value(turns if scale == 1 else turns * scale)
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        return Value(cos_sin if scale == 1 else cos_sin * scale)
 
-    def attention(self, qkv: Value, turns: Value | None, settings: AttentionSettings) -> Value:
+    def attention(self, qkv: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
         inputs, tile, cache = self.inputs, self.layout.tile, self.cache[settings.slot]
-        turning = None if turns is None else turns.tensor
+        cos_sin_values = None if cos_sin is None else cos_sin.tensor
         if tile is None or not (self.flash or self._has("attention")):
-            return Value(self._plain.attention(qkv.tensor.float(), turning, settings))
+            return Value(self._plain.attention(qkv.tensor.float(), cos_sin_values, settings))
         kv_heads, size = cache.shape[-2:]
         q, k, v = (
             qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, size)).split([settings.heads, kv_heads, kv_heads], 1)
@@ -117,7 +117,7 @@ class Step:
         pages = attention.Pages(
             inputs.positions, inputs.first_entries, inputs.words, len(self.survey.groups), settings.group
         )
-        q = attention.turn_and_write(q, k, v, turning, cache, pages)
+        q = attention.turn_and_write(q, k, v, cos_sin_values, cache, pages)
         if self.flash:
             return Value(self.flash(q, cache, settings).flatten(1))
         out = attention.attend(
@@ -126,7 +126,7 @@ class Step:
         return Value(out.flatten(1))
 
     def embed_images(self, x: Value) -> Value:
-        seeing = any(row.sight and row.sight.embeddings for row in self.batch.rows)
+        seeing = any(row.multimodal and row.multimodal.embeddings for row in self.batch.rows)
         return Value(self._plain.embed_images(x.tensor)) if seeing else x
 
     def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
@@ -139,8 +139,8 @@ class Step:
             attention.attend_to_images(q, inputs.words, inputs.cross_spans, tile, cache.kv_heads, settings).flatten(1)
         )
 
-    def add_where_gazing(self, x: Value, y: Value, scale: float, settled: bool) -> Value:
-        wanted = (self.inputs.flags & (SETTLED if settled else GAZING)).bool()
+    def add_gated(self, x: Value, y: Value, scale: float, after_image: bool) -> Value:
+        wanted = (self.inputs.flags & (AFTER_IMAGE if after_image else CROSS_ATTENDS)).bool()
         return Value(x.tensor, torch.where(wanted[:, None], y.tensor.float() * scale, 0))
 
     def logit_tokens(self, x: Value) -> Value:
@@ -150,7 +150,7 @@ class Step:
         wanted = self.inputs.logit_tokens
         return Value(x.x.index_select(0, wanted), None if x.y is None else x.y.index_select(0, wanted))
 
-    def exchange(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
+    def collective(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
         result = x.tensor.new_empty(len(x.tensor), width)
         function(x.tensor, result)
         return Value(result)
@@ -171,6 +171,6 @@ class Step:
             adapters.adapt_rows(found, ids, self.inputs.adapters, self.survey.sites["table", table])
         elif self.ranks is not None:
             for start, end, adapter in self.batch.adapted(logits=False):
-                if table in adapter.tables:
-                    found[start:end] = adapter.tables[table][ids[start:end]]
+                if table in adapter.embeddings:
+                    found[start:end] = adapter.embeddings[table][ids[start:end]]
         return found

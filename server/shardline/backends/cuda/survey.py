@@ -54,12 +54,12 @@ class Survey:
     def soft_cap(self, x: int, cap: float) -> int:
         return x
 
-    def turns(self, frequencies: Frequencies, scale: float) -> int:
+    def cos_sin(self, frequencies: Frequencies, scale: float) -> int:
         self.ropes.append(frequencies)
         return 2 * len(frequencies(0))
 
-    def attention(self, qkv: int, turns: int | None, settings: AttentionSettings) -> int:
-        self.attentions.append((settings, turns or 0))
+    def attention(self, qkv: int, cos_sin: int | None, settings: AttentionSettings) -> int:
+        self.attentions.append((settings, cos_sin or 0))
         return self.norm(self.norm(settings.heads * self.cache.head_size, settings.query_norm), settings.key_norm)
 
     def embed_images(self, x: int) -> int:
@@ -70,13 +70,13 @@ class Survey:
         self.cross = cache, settings
         return self.norm(queries, settings.query_norm)
 
-    def add_where_gazing(self, x: int, y: int, scale: float, settled: bool) -> int:
+    def add_gated(self, x: int, y: int, scale: float, after_image: bool) -> int:
         return x
 
     def logit_tokens(self, x: int) -> int:
         return x
 
-    def exchange(self, x: int, width: int, function: Callable[[Tensor, Tensor], None]) -> int:
+    def collective(self, x: int, width: int, function: Callable[[Tensor, Tensor], None]) -> int:
         return width
 
     def _note(self, site: Site) -> None:

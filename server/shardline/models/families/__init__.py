@@ -5,7 +5,7 @@ from dataclasses import replace
 from loguru import logger
 
 from shardline.checkpoint.config import Config
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.errors import Problem
 from shardline.models.families import gemma, gpt2, llama, mistral, mllama, opt, phi, phi3, qwen
 from shardline.models.families.common import NotNative
@@ -28,7 +28,7 @@ _FAMILIES = {
 }
 
 
-def native_spec(config: Config) -> tuple[ModelSpec, Names] | None:
+def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
     """None if transformers has to run the model."""
     family = _FAMILIES.get(config.text.model_type)
     if family is None or config.remote_code or (config.text is not config.whole and not config.has_vision):

@@ -2,11 +2,11 @@
 
 from transformers import PreTrainedConfig
 
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.models.families.common import activation
 from shardline.models.spec import LayerSpec, ModelSpec
 
-NAMES = Names(
+NAMES = TensorNames(
     outer={"wte": "embed", "wpe": "positions", "ln_f": "norm", "lm_head": "head"},
     block={
         "ln_1": "attn_norm",

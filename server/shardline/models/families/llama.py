@@ -6,11 +6,11 @@ from dataclasses import replace
 from transformers import PreTrainedConfig
 
 from shardline.checkpoint import rope
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.models.families.common import activation
 from shardline.models.spec import LayerSpec, ModelSpec
 
-NAMES = Names(
+NAMES = TensorNames(
     outer={"embed_tokens": "embed", "norm": "norm", "lm_head": "head"},
     block={
         "input_layernorm": "attn_norm",

@@ -2,11 +2,11 @@
 
 from transformers import PreTrainedConfig
 
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.models.families.common import NotNative, activation
 from shardline.models.spec import LayerSpec, ModelSpec
 
-NAMES = Names(
+NAMES = TensorNames(
     outer={
         "embed_tokens": "embed",
         "embed_positions": "positions",

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from shardline.checkpoint.names import Names
+from shardline.checkpoint.names import TensorNames
 from shardline.models.families import llama
 from shardline.models.spec import ModelSpec
 
-NAMES = Names(
+NAMES = TensorNames(
     outer={"embed_tokens": "embed", "final_layernorm": "norm", "lm_head": "head"},
     block={
         "input_layernorm": "attn_norm",

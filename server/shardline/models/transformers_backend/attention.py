@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from shardline.backends.batch import PAGE_TOKENS, Batch
-from shardline.backends.paged import LayerCache, PagedAttention, Reach
+from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention
 
 
-class Bridge:
+class AttentionHooks:
     """A layer is known by its place among a step's attention calls, and gets its cache at its first call."""
 
     _batch: Batch
@@ -22,8 +22,8 @@ class Bridge:
         self._pages = 0
         self._layers: list[LayerCache] = []
         self._calls = 0
-        self._masks: dict[Reach, Tensor] = {}
-        self._plans: dict[Reach, PagedAttention] = {}
+        self._masks: dict[AttentionMask, Tensor] = {}
+        self._plans: dict[AttentionMask, PagedAttention] = {}
         name = f"shardline_{id(self)}"
         AttentionInterface.register(name, self._attend)
         AttentionMaskInterface.register(name, self._mask)
@@ -53,7 +53,7 @@ class Bridge:
     def _mask(self, config: PreTrainedConfig, device: torch.device, local_size: int | None = None, **_: Any) -> Tensor:
         """A token that stands for the mask, and that the model hands to the layers which it applies to."""
         chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
-        reach = Reach(chunk=local_size) if chunked else Reach(window=local_size)
+        reach = AttentionMask(chunk=local_size) if chunked else AttentionMask(window=local_size)
         return self._masks.setdefault(reach, torch.zeros(1, 1, 1, 1, device=device))
 
     def _attend(

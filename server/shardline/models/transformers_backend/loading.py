@@ -17,7 +17,7 @@ from transformers.utils import logging
 
 from shardline.checkpoint import mismatch
 from shardline.checkpoint.config import Config
-from shardline.checkpoint.names import bare, is_derived, unwrap
+from shardline.checkpoint.names import is_derived, unprefixed, unwrap
 from shardline.checkpoint.storage import Storage
 from shardline.errors import Problem, describe, some
 from shardline.quantization import linear
@@ -37,12 +37,12 @@ class _Lazy:
 
     stored: StoredTensor
     dtype: torch.dtype | None  # None leaves the values out
-    hollow: bool = False  # it takes no memory, and is replaced after loading
+    is_placeholder: bool = False  # it takes no memory, and is replaced after loading
 
     def __getitem__(self, _: EllipsisType) -> Tensor:
         if self.dtype is None:
             return torch.empty(self.stored.shape, dtype=self.stored.dtype, device="meta")
-        if self.hollow:
+        if self.is_placeholder:
             return torch.zeros((), dtype=self.dtype).expand(self.stored.shape)
         # Vectors keep their width: transformers holds some of them in float32.
         dtype = self.dtype if len(self.stored.shape) > 1 and self.stored.dtype.is_floating_point else self.stored.dtype
@@ -50,7 +50,7 @@ class _Lazy:
 
 
 @dataclass(frozen=True)
-class Foreign:
+class TransformersCheckpoint:
     """A checkpoint whose tensors fit transformers' class."""
 
     model_class: type[PreTrainedModel]
@@ -70,7 +70,7 @@ class Foreign:
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
         first = torch.device("cpu") if self.packed else device  # moving a hollow tensor would fill it
-        model = _instantiate(self.model_class, self.config, self.tensors, dtype, first, hollow=self.packed)[0]
+        model = _instantiate(self.model_class, self.config, self.tensors, dtype, first, is_placeholder=self.packed)[0]
         for module, matrix in self.packed.values():
             linear.install(model, module, matrix, dtype, device)
         return torch.nn.Module.to(model, device)
@@ -124,19 +124,23 @@ def _find_class(config: Config, name: str) -> type[PreTrainedModel]:
     return found
 
 
-def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage, tokenizer_size: int) -> Foreign:
+def check_weights(
+    found: type[PreTrainedModel], config: Config, storage: Storage, tokenizer_size: int
+) -> TransformersCheckpoint:
     """Lets transformers load tensors without values, as only it knows how it renames and fuses them."""
     tensors = {unwrap(tensor.name): tensor for tensor in storage.tensors}
     whole = copy.deepcopy(config.text if found.config_class is type(config.text) else config.whole)
     stated = whole.get_text_config().vocab_size
     model, report = _instantiate(found, whole, tensors, storage.dtype, torch.device("meta"))
 
-    modules = {f"{bare(name)}.weight": (name, module) for name, module in model.named_modules()}
-    owners = {name: modules[bare(name)] for name in tensors if bare(name) in modules}
+    modules = {f"{unprefixed(name)}.weight": (name, module) for name, module in model.named_modules()}
+    owners = {name: modules[unprefixed(name)] for name in tensors if unprefixed(name) in modules}
     spare = {tensors[name].name: tensors[name] for name in tensors if _lacks_bias(name, owners)}
     dropped = spare.keys() - mismatch.drop_spare_biases(tensors, spare)
     matrices = {name: tensor for name, tensor in tensors.items() if tensor.name not in dropped}
-    turned = [name for name, (_, module) in owners.items() if isinstance(module, Conv1D) and tensors[name].upright]
+    turned = [
+        name for name, (_, module) in owners.items() if isinstance(module, Conv1D) and tensors[name].outputs_first
+    ]
     tensors = matrices | {name: tensors[name].transposed() for name in turned}
     if dropped or turned:
         model, report = _instantiate(found, whole, tensors, storage.dtype, torch.device("meta"))
@@ -154,14 +158,16 @@ def check_weights(found: type[PreTrainedModel], config: Config, storage: Storage
     parameters = dict(model.named_parameters())
     mismatch.check_plain_floats([tensor for name, tensor in tensors.items() if name in parameters])
     table = model.get_parameter(f"{embedding}.weight")
-    return Foreign(
+    return TransformersCheckpoint(
         model_class=found,
         config=whole,
         tensors=tensors,
         packed=_packed(model, matrices, owners, storage.rounding),
         shapes=parameter_shapes(model),
-        transposed={bare(name) for name, module in model.named_modules() if isinstance(module, Conv1D)},
-        tied=tuple(bare(name) for name, value in model.named_parameters(remove_duplicate=False) if value is table),
+        transposed={unprefixed(name) for name, module in model.named_modules() if isinstance(module, Conv1D)},
+        tied=tuple(
+            unprefixed(name) for name, value in model.named_parameters(remove_duplicate=False) if value is table
+        ),
         parameters=sum(parameter.numel() for parameter in parameters.values()),
         hidden_size=table.shape[1],
         vocab_size=mismatch.served_vocabulary(stated, rows, tokenizer_size),
@@ -185,13 +191,13 @@ def _packed(
     head, packed = model.get_output_embeddings(), {}
     is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     for name, (path, module) in owners.items():
-        if not linear.is_product(module) or (module is head and is_tied):
+        if not linear.is_linear(module) or (module is head and is_tied):
             continue
         if isinstance(tensor := tensors[name], StoredQuantized):
             packed[name] = path, tensor
         elif rounding and not path.endswith((".gate", ".router")):  # rounding would change the choice of experts
-            upright = tensor.transposed() if isinstance(module, Conv1D) else tensor
-            packed[name] = path, rounded(upright, rounding, sensitive=module is head or path.endswith(".v_proj"))
+            outputs_first = tensor.transposed() if isinstance(module, Conv1D) else tensor
+            packed[name] = path, rounded(outputs_first, rounding, sensitive=module is head or path.endswith(".v_proj"))
     plain = [
         name
         for name, tensor in tensors.items()
@@ -218,7 +224,7 @@ def _instantiate(
     tensors: dict[str, StoredTensor],
     dtype: torch.dtype,
     device: torch.device,
-    hollow: Container[str] = (),
+    is_placeholder: Container[str] = (),
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     logging.disable_progress_bar()
     try:
@@ -226,7 +232,7 @@ def _instantiate(
             None,
             config=config,
             state_dict={
-                name: _Lazy(tensor, None if device.type == "meta" else dtype, name in hollow)
+                name: _Lazy(tensor, None if device.type == "meta" else dtype, name in is_placeholder)
                 for name, tensor in tensors.items()
             },
             dtype=dtype,

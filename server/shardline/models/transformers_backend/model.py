@@ -13,23 +13,23 @@ from transformers import PreTrainedConfig
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.backends.interface import Forward
-from shardline.checkpoint.names import bare
+from shardline.checkpoint.names import unprefixed
 from shardline.errors import Problem, describe
-from shardline.lora.change import Change
+from shardline.lora.change import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
 from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds
-from shardline.models.transformers_backend.attention import Bridge
-from shardline.models.transformers_backend.loading import Foreign
+from shardline.models.transformers_backend.attention import AttentionHooks
+from shardline.models.transformers_backend.loading import TransformersCheckpoint
 
 _PROBE_TOKENS = 12
 # The share of the logits' spread by which the two ways of running the probe may differ.
 _TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
 
 
-def targets(checkpoint: Foreign) -> Targets:
-    shapes = {bare(name): shape for name, shape in checkpoint.shapes.items()}
-    return Targets(bare, shapes, lambda module: module in checkpoint.transposed, checkpoint.tied)
+def targets(checkpoint: TransformersCheckpoint) -> Targets:
+    shapes = {unprefixed(name): shape for name, shape in checkpoint.shapes.items()}
+    return Targets(unprefixed, shapes, lambda module: module in checkpoint.transposed, checkpoint.tied)
 
 
 def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
@@ -47,16 +47,16 @@ def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
     return CacheNeeds(PAGE_TOKENS * values * dtype.itemsize, (None,))
 
 
-class Fallback:
-    def __init__(self, checkpoint: Foreign, dtype: torch.dtype, device: torch.device) -> None:
+class TransformersModel:
+    def __init__(self, checkpoint: TransformersCheckpoint, dtype: torch.dtype, device: torch.device) -> None:
         self._model = checkpoint.load(dtype, device).eval().requires_grad_(False)
-        self._patchable = Patchable({bare(name): module for name, module in self._model.named_modules()})
+        self._patchable = Patchable({unprefixed(name): module for name, module in self._model.named_modules()})
         self._vocab_size = checkpoint.vocab_size
         self._device = device
         tokens = [(7 + 13 * index) % self._vocab_size for index in range(_PROBE_TOKENS)]
         try:
             expected = self._logits(tokens, range(len(tokens)), range(len(tokens)))
-            self._bridge = Bridge(self._model)
+            self._hooks = AttentionHooks(self._model)
             self._check(tokens, expected, _TOLERANCE[dtype])
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise Problem(
@@ -64,13 +64,13 @@ class Fallback:
                 "Serve a decoder whose tokens meet only through transformers' attention interface",
             ) from error
         # One group: a window is applied, but its old pages are not given back.
-        self.cache = CacheNeeds(self._bridge.page_bytes, (None,))
+        self.cache = CacheNeeds(self._hooks.page_bytes, (None,))
 
     def compile(self, pages: int, limits: Limits) -> Forward:
-        self._bridge.reset_cache(pages)
+        self._hooks.reset_cache(pages)
         return self._forward
 
-    def adapter(self, changes: Mapping[str, Change]) -> Patch:
+    def adapter(self, changes: Mapping[str, ModuleAdapter]) -> Patch:
         return self._patchable.patch(changes)
 
     def _forward(self, batch: Batch) -> Tensor:
@@ -78,7 +78,7 @@ class Fallback:
         logits = torch.empty(len(batch.logit_tokens), self._vocab_size, device=self._device)
         for patch in dict.fromkeys(row.adapter for row in batch.rows):
             part, places = _part(batch, [row for row in batch.rows if row.adapter is patch])
-            self._bridge.begin(part)
+            self._hooks.begin(part)
             with patch.applied() if patch else nullcontext():
                 logits[places] = self._logits(part.tokens, part.positions, part.logit_tokens)
         return logits
@@ -97,7 +97,7 @@ class Fallback:
 
     def _check(self, tokens: list[int], expected: Tensor, tolerance: float) -> None:
         """Runs the probe token by token behind a stranger, which shows any state or position that we do not carry."""
-        self._bridge.reset_cache(pages=2)
+        self._hooks.reset_cache(pages=2)
         own, strangers = [array("I", [0])], [array("I", [1])]
         found = []
         for position, (token, other) in enumerate(zip(tokens, itertools.cycle(tokens[::-2]))):

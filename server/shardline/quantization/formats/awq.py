@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.errors import Problem
-from shardline.quantization.formats.base import FLOATS, Format, Grid, Module, Unsupported, ceil_div
+from shardline.quantization.formats.base import FLOATS, Format, Module, ScaleGrid, Unsupported, ceil_div
 from shardline.quantization.stored import StoredTensor
 
 # The outputs whose codes are the low and the high half of each byte of a word.
@@ -46,8 +46,8 @@ def _matrix(group: int, module: Module) -> StoredTensor | None:
     def codes(rows: range) -> Tensor:
         return _by_output(weight.read()[:, rows.start // 8 : ceil_div(rows.stop, 8)])[rows.start % 8 :][: len(rows)]
 
-    def grid() -> Grid:
-        return Grid(scales.read().T, _by_output(zeros.read()), groups())
+    def grid() -> ScaleGrid:
+        return ScaleGrid(scales.read().T, _by_output(zeros.read()), groups())
 
     return module.quantized("int4", (8 * words, inputs), codes, grid, count * (scales.dtype.itemsize + 1))
 

@@ -29,7 +29,7 @@ class Format:
     unused: tuple[str, ...] = ()  # the last parts of names to pass over
 
 
-class Grid(NamedTuple):
+class ScaleGrid(NamedTuple):
     """All of a matrix but its codes."""
 
     scales: Tensor  # [outputs, groups], as are the zeros
@@ -89,7 +89,12 @@ class Module:
         return read
 
     def quantized(
-        self, code: Code, shape: Shape, codes: Callable[[range], Tensor], grid: Callable[[], Grid], group_bytes: int
+        self,
+        code: Code,
+        shape: Shape,
+        codes: Callable[[range], Tensor],
+        grid: Callable[[], ScaleGrid],
+        group_bytes: int,
     ) -> StoredQuantized:
         """`codes` reads some rows, which may be padded. `group_bytes` is what one row's scales and zeros take."""
         outputs, inputs = shape
@@ -107,13 +112,13 @@ class Module:
             shape,
             torch.float32,
             lambda: unpack(range(outputs)).dequantize(),
-            upright=True,
+            outputs_first=True,
             unpack=unpack,
             packed_bytes=outputs * (inputs * BITS[code] // 8 + group_bytes),
         )
 
 
-class Tiles:
+class BlockScales:
     """Scales that several rows may share."""
 
     def __init__(self, module: Module, part: str, outputs: int, heights: Iterable[int]) -> None:

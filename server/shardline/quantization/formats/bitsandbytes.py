@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline.errors import Problem, describe
-from shardline.quantization.formats.base import FLOATS, Format, Grid, Module, Unsupported, ceil_div, fields
+from shardline.quantization.formats.base import FLOATS, Format, Module, ScaleGrid, Unsupported, ceil_div, fields
 from shardline.quantization.matrix import BLOCK, NF4
 from shardline.quantization.stored import StoredTensor
 
@@ -44,7 +44,7 @@ def _int8(module: Module) -> StoredTensor | None:
         "int8",
         weight.shape,
         codes,
-        lambda: Grid(largest.read().float()[:, None] / 127, 128, torch.zeros(inputs, dtype=torch.long)),
+        lambda: ScaleGrid(largest.read().float()[:, None] / 127, 128, torch.zeros(inputs, dtype=torch.long)),
         group_bytes=4,
     )
 
@@ -78,13 +78,13 @@ def _nf4(module: Module) -> StoredTensor | None:
             (outputs, inputs),
             torch.float32,
             lambda: torch.tensor(NF4)[codes(range(outputs)).int()] * spread(block, inputs),
-            upright=True,
+            outputs_first=True,
         )
     return module.quantized(
         "nf4",
         (outputs, inputs),
         codes,
-        lambda: Grid(spread(block // group, inputs // group), 0, torch.arange(inputs) // group),
+        lambda: ScaleGrid(spread(block // group, inputs // group), 0, torch.arange(inputs) // group),
         4 * inputs // group,
     )
 

@@ -11,10 +11,10 @@ from shardline.quantization.formats import fp8
 from shardline.quantization.formats.base import (
     INTEGER_CODES,
     OTHER_SCALES,
+    BlockScales,
     Format,
-    Grid,
     Module,
-    Tiles,
+    ScaleGrid,
     Unsupported,
     ceil_div,
     fields,
@@ -64,7 +64,7 @@ def _matrix(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
     if "weight_scale" not in module.tensors:
         return None
     weight = module.take("weight", [torch.int8, torch.float8_e4m3fn], (None, None))
-    scales = Tiles(module, "weight_scale", weight.shape[0], heights)
+    scales = BlockScales(module, "weight_scale", weight.shape[0], heights)
     groups = module.groups(weight.shape[1], scales.groups, widths, "weight_g_idx")
     if weight.dtype == torch.float8_e4m3fn:
         module.tensors.pop("weight_zero_point", None)  # floats are always symmetric
@@ -74,7 +74,7 @@ def _matrix(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
         "int8",
         weight.shape,
         lambda rows: weight.rows(rows).view(torch.uint8) ^ 128,
-        lambda: Grid(scales.read(), _read_zeros(zeros, scales, 8), groups()),
+        lambda: ScaleGrid(scales.read(), _read_zeros(zeros, scales, 8), groups()),
         scales.row_bytes + scales.groups * (zeros is not None),
     )
 
@@ -85,19 +85,19 @@ def _packed(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
     shapes = {(outputs, ceil_div(inputs * bits, 32)): bits for bits in INTEGER_CODES}
     weight = module.take("weight_packed", [torch.int32], *shapes)
     bits = shapes[outputs, weight.shape[1]]
-    scales = Tiles(module, "weight_scale", outputs, heights)
+    scales = BlockScales(module, "weight_scale", outputs, heights)
     zeros = _zeros(module, scales, outputs, bits)
     groups = module.groups(inputs, scales.groups, widths, "weight_g_idx")
     return module.quantized(
         INTEGER_CODES[bits],
         (outputs, inputs),
         lambda rows: fields(weight.rows(rows), bits),
-        lambda: Grid(scales.read(), _read_zeros(zeros, scales, bits), groups()),
+        lambda: ScaleGrid(scales.read(), _read_zeros(zeros, scales, bits), groups()),
         scales.row_bytes + scales.groups * (zeros is not None),
     )
 
 
-def _zeros(module: Module, scales: Tiles, outputs: int, bits: int) -> StoredTensor | None:
+def _zeros(module: Module, scales: BlockScales, outputs: int, bits: int) -> StoredTensor | None:
     if (zeros := module.tensors.get("weight_zero_point")) is None:
         return None
     if zeros.dtype == torch.int32:
@@ -105,7 +105,7 @@ def _zeros(module: Module, scales: Tiles, outputs: int, bits: int) -> StoredTens
     return module.take("weight_zero_point", [torch.int8], scales.shape)
 
 
-def _read_zeros(zeros: StoredTensor | None, scales: Tiles, bits: int) -> Tensor | int:
+def _read_zeros(zeros: StoredTensor | None, scales: BlockScales, bits: int) -> Tensor | int:
     middle = 1 << bits - 1
     if zeros is None:
         return middle

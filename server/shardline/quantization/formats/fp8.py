@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.quantization.formats.base import OTHER_SCALES, Format, Grid, Module, Tiles, Unsupported
+from shardline.quantization.formats.base import OTHER_SCALES, BlockScales, Format, Module, ScaleGrid, Unsupported
 from shardline.quantization.stored import StoredTensor
 
 
@@ -27,15 +27,15 @@ def _matrix(rows: int, columns: int, module: Module) -> StoredTensor | None:
         return None
     weight = module.take("weight", [torch.float8_e4m3fn], (None, None))
     outputs, inputs = weight.shape
-    scales = Tiles(module, part, outputs, [rows])
+    scales = BlockScales(module, part, outputs, [rows])
     return scaled(module, weight, scales, module.groups(inputs, scales.groups, [columns]))
 
 
-def scaled(module: Module, weight: StoredTensor, scales: Tiles, groups: Callable[[], Tensor]) -> StoredTensor:
+def scaled(module: Module, weight: StoredTensor, scales: BlockScales, groups: Callable[[], Tensor]) -> StoredTensor:
     return module.quantized(
         "fp8",
         weight.shape,
         lambda rows: weight.rows(rows).view(torch.uint8),
-        lambda: Grid(scales.read(), 0, groups()),
+        lambda: ScaleGrid(scales.read(), 0, groups()),
         scales.row_bytes,
     )

@@ -11,8 +11,8 @@ from shardline.quantization.formats.base import (
     FLOATS,
     INTEGER_CODES,
     Format,
-    Grid,
     Module,
+    ScaleGrid,
     Unsupported,
     ceil_div,
     fields,
@@ -60,10 +60,10 @@ def _matrix(group: int, lowered_zeros: bool, symmetric: bool, module: Module) ->
     def codes(rows: range) -> Tensor:
         return fields(weight.read()[:, rows.start : rows.stop].T, bits)
 
-    def grid() -> Grid:
+    def grid() -> ScaleGrid:
         points, middle = fields(zeros.read() + _ONES[bits] * lowered_zeros, bits).T[:outputs], 1 << bits - 1
         # Marlin never reads a symmetric layer's zeros, so a config that names the wrong version can go unnoticed.
         mislabelled = symmetric and bool((points == (middle + 1 if lowered_zeros else middle - 1)).all())
-        return Grid(scales.read().T, middle if mislabelled else points, groups())
+        return ScaleGrid(scales.read().T, middle if mislabelled else points, groups())
 
     return module.quantized(INTEGER_CODES[bits], (outputs, inputs), codes, grid, count * (scales.dtype.itemsize + 1))

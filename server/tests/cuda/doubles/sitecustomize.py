@@ -8,7 +8,7 @@ from shardline.backends import selection
 from shardline.backends.cuda.backend import CudaBackend
 
 
-def choose_backend(options, stored, native, place=None):
+def choose_backend(options, stored, native, local_rank=None):
     dtype, cache_dtype = selection.DTYPES[options.dtype], selection.CACHE_DTYPES.get(options.kv_cache_dtype)
     return CudaBackend(PretendRuntime(), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
 

@@ -48,13 +48,19 @@ class Tile(NamedTuple):
         return Tile(queries, keys, size, 1 if decoding else queries // sharing, decoding)
 
 
-def turn_and_write(q: Tensor, k: Tensor, v: Tensor, turns: Tensor | None, cache: Tensor, pages: Pages) -> Tensor:
+def turn_and_write(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor | None, cache: Tensor, pages: Pages) -> Tensor:
     """Gives the turned queries. Heads are [tokens, heads, size], and `cache` is [2, pages, tokens, kv heads, size]."""
     count, heads, size = q.shape
     out, (keys, values, exponent) = q.new_empty(q.shape), _bytes(cache)
     _turn_and_write[triton.cdiv(count, _WRITTEN_TOKENS), heads + k.shape[1]](
-        *(q, k, v, turns, out, keys, values, *pages, count, q.stride(0), k.stride(0), v.stride(0), heads, k.shape[1]),
-        *(size, 0 if turns is None else turns.shape[1] // 2, exponent, _WRITTEN_TOKENS, triton.next_power_of_2(size)),
+        *(q, k, v, cos_sin, out, keys, values, *pages, count, q.stride(0), k.stride(0), v.stride(0), heads, k.shape[1]),
+        *(
+            size,
+            0 if cos_sin is None else cos_sin.shape[1] // 2,
+            exponent,
+            _WRITTEN_TOKENS,
+            triton.next_power_of_2(size),
+        ),
     )
     return out
 
@@ -114,19 +120,19 @@ def _places(entries, first_entries, groups, group, positions, wanted):
 
 
 @triton.jit
-def _turned(head, turns, tokens, columns, inside, PAIRS: tl.constexpr):
+def _turned(head, cos_sin, tokens, columns, inside, PAIRS: tl.constexpr):
     values = tl.load(head + columns, inside, 0.0).to(tl.float32)
-    if turns is not None:
-        turning, pair = inside & (columns < 2 * PAIRS), turns + tokens * 2 * PAIRS + columns % PAIRS
-        partners = tl.load(head + (columns + PAIRS) % (2 * PAIRS), turning, 0.0).to(tl.float32)
+    if cos_sin is not None:
+        cos_sin_values, pair = inside & (columns < 2 * PAIRS), cos_sin + tokens * 2 * PAIRS + columns % PAIRS
+        partners = tl.load(head + (columns + PAIRS) % (2 * PAIRS), cos_sin_values, 0.0).to(tl.float32)
         partners = tl.where(columns < PAIRS, -partners, partners)
-        values = values * tl.load(pair, turning, 1.0) + partners * tl.load(pair + PAIRS, turning, 0.0)
+        values = values * tl.load(pair, cos_sin_values, 1.0) + partners * tl.load(pair + PAIRS, cos_sin_values, 0.0)
     return values
 
 
 @triton.jit(do_not_specialize=["groups", "group", "count"])
 def _turn_and_write(
-    q, k, v, turns, out, keys, values, positions, first_entries, entries, groups, group, count,
+    q, k, v, cos_sin, out, keys, values, positions, first_entries, entries, groups, group, count,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, EXPONENT: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -135,11 +141,11 @@ def _turn_and_write(
     live = tokens < count
     inside = live & (columns < SIZE)
     if head < HEADS:
-        query = _turned(q + tokens * Q_STRIDE + head * SIZE, turns, tokens, columns, inside, PAIRS)
+        query = _turned(q + tokens * Q_STRIDE + head * SIZE, cos_sin, tokens, columns, inside, PAIRS)
         tl.store(out + (tokens * HEADS + head) * SIZE + columns, query, inside)
     else:
         offset = (head - HEADS) * SIZE
-        key = _turned(k + tokens * K_STRIDE + offset, turns, tokens, columns, inside, PAIRS)
+        key = _turned(k + tokens * K_STRIDE + offset, cos_sin, tokens, columns, inside, PAIRS)
         value = tl.load(v + tokens * V_STRIDE + offset + columns, inside, 0.0)
         if EXPONENT:
             key, value = to_fp8(key, EXPONENT), to_fp8(value.to(tl.float32), EXPONENT)

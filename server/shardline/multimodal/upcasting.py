@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 
-class Widening(TorchFunctionMode):
+class Upcasting(TorchFunctionMode):
     """Weights and results keep their dtype. It applies to the thread that enters it."""
 
     def __torch_function__(
@@ -28,4 +28,4 @@ class Widening(TorchFunctionMode):
 def where_faster(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[object]:
     """With AVX2 alone, torch multiplies in 16 bits five to seven times slower."""
     slow = device.type == "cpu" and dtype != torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return Widening() if slow else nullcontext()
+    return Upcasting() if slow else nullcontext()
