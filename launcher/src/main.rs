@@ -1,32 +1,25 @@
 //! The `shardline` command: reads the flags, starts the shards, and runs the router beside them.
+//!
+//! A module imports only from those to its left, which `tests/layout.rs` checks: `system  cli  shards  commands`.
 
-mod adapter_list;
-mod command;
-mod crew;
-mod flags;
-mod follow;
-mod hosts;
-mod init;
-mod inspect;
-mod log;
-mod manual;
-mod port;
-mod process;
-mod serve;
-mod signals;
-mod socket_folder;
-mod tgi_flags;
+mod cli;
+mod commands;
+mod shards;
+mod system;
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
-use shardline_router::{Problem, STACK_BYTES};
+use shardline_router::grammar::STACK_BYTES;
+use shardline_router::types::Problem;
 
-use command::Action;
+use crate::cli::{Action, command, manual};
+use crate::commands::{inspect, serve, worker_node};
+use crate::system::{log, pid1, python};
 
 fn main() -> ExitCode {
-    if let Some(code) = init::supervise() {
+    if let Some(code) = pid1::supervise() {
         return code;
     }
     let (outcome, json) = match command::parse() {
@@ -34,7 +27,7 @@ fn main() -> ExitCode {
             log::init(flags.json_output, false);
             notes.iter().for_each(|note| tracing::info!("{note}"));
             let outcome =
-                if flags.node_rank == 0 { block_on(serve::run(&flags)) } else { block_on(follow::run(&flags)) };
+                if flags.node_rank == 0 { block_on(serve::run(&flags)) } else { block_on(worker_node::run(&flags)) };
             (outcome, flags.json_output)
         }
         Action::Inspect { flags, json } => {
@@ -42,8 +35,8 @@ fn main() -> ExitCode {
             (block_on(inspect::run(&flags, json)), flags.json_output)
         }
         Action::Bench(words) => {
-            let failure = process::python().map(|mut python| python.arg("bench").args(words).exec());
-            (Err(failure.map_or_else(|problem| problem, |error| process::broken_installation(&error)).into()), false)
+            let failure = python::python().map(|mut python| python.arg("bench").args(words).exec());
+            (Err(failure.map_or_else(|problem| problem, |error| python::broken_installation(&error)).into()), false)
         }
         Action::Manual => {
             let _ = std::io::stdout().write_all(manual::page().as_bytes());

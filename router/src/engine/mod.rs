@@ -1,7 +1,7 @@
 //! The loop between the scheduler and the shards, and the handle that requests reach it by.
 
 mod streams;
-mod watch;
+mod watchdog;
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
@@ -13,18 +13,16 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::timeout;
 
 use streams::Streams;
-use watch::hang;
+use watchdog::{STEPS_IN_FLIGHT, hang};
 
+use crate::assets::{AssetTracker, Resident};
 use crate::grammar::Constraint;
-use crate::metrics::{self, StepKind};
-use crate::proto::{Mask, Masks, StepResult};
-use crate::request::Job;
-use crate::resident::Resident;
-use crate::scheduler::{Config, Event, RequestId, Scheduler};
-use crate::shard::{Fault, Link, Ranks};
+use crate::scheduler::{Config, Event, Scheduler};
+use crate::shards::{Fault, Link, Ranks};
+use crate::telemetry::metrics::{self, StepKind};
+use crate::types::proto::{Mask, Masks, StepResult};
+use crate::types::{Job, RequestId};
 
-/// One running and one waiting at the shard, so that it never waits for the router.
-const STEPS_IN_FLIGHT: usize = 2;
 /// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
 const RESTORES: usize = 2;
 
@@ -82,24 +80,24 @@ impl Engine {
         (Self { commands, next_id: AtomicU64::new(0) }, state.run(link))
     }
 
-    /// For a request, an adapter or an image.
-    pub fn new_id(&self) -> u64 {
-        self.next_id.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// It goes with a step, so it follows every row that uses it.
-    pub fn drop_resident(&self, id: u64) {
-        let _ = self.commands.send(Command::DropResident(id));
-    }
-
     pub fn submit(&self, job: Job, residents: Vec<Arc<Resident>>, constraint: Option<Constraint>) -> Ticket {
-        let id = self.new_id();
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = unbounded_channel();
         let job = Box::new(Job { constrained: constraint.is_some(), ..job });
         let listener = Listener { events: sender, residents, failed_restores: 0, constraint: constraint.map(Box::new) };
         // If the loop has ended, the listener is dropped here and the ticket says so.
         let _ = self.commands.send(Command::Add(id, job, listener));
         Ticket { id, events, commands: self.commands.clone() }
+    }
+}
+
+impl AssetTracker for Engine {
+    fn new_asset_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn evict(&self, id: u64) {
+        let _ = self.commands.send(Command::DropResident(id));
     }
 }
 
@@ -268,7 +266,7 @@ impl Loop {
 
     /// The gauges come first, so that a client which has its answer does not find its request still in them.
     fn end_turn(&mut self) {
-        metrics::scheduler_state(&self.scheduler);
+        metrics::scheduler_state(&self.scheduler.stats());
         self.deliver();
     }
 

@@ -3,16 +3,16 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
-use futures_util::stream::{self, BoxStream, SelectAll};
+use futures_util::stream::{BoxStream, SelectAll};
+use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
-use super::watch::{Watch, hang};
-use crate::proto::{Masks, Step, StepResult, Work, work};
-use crate::shard::{Fault, Ranks};
+use super::watchdog::{Watch, hang};
+use crate::shards::{Fault, Ranks};
+use crate::types::proto::{Masks, Step, StepResult, Work, work};
 
 pub struct Streams {
     senders: Vec<UnboundedSender<Work>>,

@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use tracing::info;
 use utoipa::ToSchema;
 
-use super::App;
+use super::app::App;
 use super::body::Body;
-use super::reply::Refusals;
-use crate::error::{Error, Invalid};
-use crate::proto::AdapterSource;
+use super::response::Refusals;
+use crate::types::proto::AdapterSource;
+use crate::types::{Error, Invalid};
 
 #[derive(Deserialize, ToSchema)]
 pub struct Load {

@@ -10,9 +10,9 @@ use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::App;
-use crate::error::Error;
-use crate::limits::Limit;
+use super::app::App;
+use crate::config::Limit;
+use crate::types::Error;
 
 /// A larger body is parsed away from the threads that stream.
 const PARSED_IN_PLACE: usize = 64 << 10;

@@ -1,134 +1,17 @@
-//! The routes. Each dialect translates to `Request` and back; nothing here knows the scheduler.
+//! The server and its routes. Each API translates its bodies to `Request` and back.
 
 mod adapters;
+mod app;
 mod body;
-mod clouds;
-mod format;
 mod listener;
 mod openai;
-mod reply;
+mod response;
+mod response_format;
+mod routes;
+mod sagemaker_vertex;
+mod server;
 mod status;
 mod tgi;
 mod tokenize;
 
-use std::sync::Arc;
-
-use axum::Router;
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use metrics_exporter_prometheus::PrometheusHandle;
-use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
-use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
-use utoipa::OpenApi;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
-use utoipa_swagger_ui::{Config, SwaggerUi};
-
-pub use listener::Listener;
-use openai::{chat, completions};
-
-use crate::budget::Budgets;
-use crate::generation::Generator;
-use crate::proto::Model;
-use crate::shard::Link;
-use crate::{Settings, traces};
-
-const DOCUMENT: &str = "/api-doc/openapi.json";
-
-pub struct App {
-    pub generator: Generator,
-    pub link: Link,
-    /// A permit for each byte of the large bodies that are not parsed yet.
-    pub bodies: Semaphore,
-    pub settings: Settings,
-    pub model: Model,
-    pub budgets: Budgets,
-    pub metrics: PrometheusHandle,
-}
-
-pub async fn serve(app: Arc<App>, listener: impl Listener, shutdown: impl Future<Output = ()>) {
-    let patience = app.settings.limits.client_timeout;
-    listener::serve(routes(app), listener, patience, shutdown).await;
-}
-
-/// For a port that has nothing else.
-pub async fn serve_metrics(app: Arc<App>, listener: impl Listener) {
-    let patience = app.settings.limits.client_timeout;
-    let routes = Router::new().route("/metrics", get(status::metrics)).with_state(app);
-    listener::serve(routes, listener, patience, std::future::pending()).await;
-}
-
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "Shardline", description = "The routes of Text Generation Inference, and OpenAI's"),
-    paths(
-        tgi::generate, tgi::generate_stream, tgi::either, tokenize::tokenize, tokenize::chat_tokenize,
-        clouds::invocations, clouds::vertex, chat::chat, completions::complete, status::models,
-        adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
-    ),
-    components(schemas(reply::ErrorBody, tgi::StreamEvent)),
-    security((), ("api_key" = [])),
-)]
-struct Document;
-
-fn documentation() -> SwaggerUi {
-    let mut document = Document::openapi();
-    document.info.license = None;
-    let key = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
-    document.components.get_or_insert_default().add_security_scheme("api_key", key);
-    // Left to itself, the page would send the document's address to a validator on the internet.
-    SwaggerUi::new("/docs").url(DOCUMENT, document).config(Config::default().validator_url("none"))
-}
-
-fn routes(app: Arc<App>) -> Router {
-    Router::new()
-        .route("/", post(tgi::either).get(status::health))
-        .route("/generate", post(tgi::generate))
-        .route("/generate_stream", post(tgi::generate_stream))
-        .route("/tokenize", post(tokenize::tokenize))
-        .route("/chat_tokenize", post(tokenize::chat_tokenize))
-        .route("/invocations", post(clouds::invocations))
-        .route("/vertex", post(clouds::vertex))
-        .route("/v1/completions", post(completions::complete))
-        .route("/v1/chat/completions", post(chat::chat))
-        .route("/v1/load_lora_adapter", post(adapters::load))
-        .route("/v1/unload_lora_adapter", post(adapters::unload))
-        .route("/v1/models", get(status::models))
-        .route("/health", get(status::health))
-        .route("/ping", get(status::health))
-        .route("/live", get(status::live))
-        .route("/info", get(status::info))
-        .route("/metrics", get(status::metrics))
-        .route("/playground", get(status::playground))
-        .merge(documentation())
-        .layer(middleware::from_fn(traces::continue_trace))
-        .layer(middleware::from_fn_with_state(app.clone(), authorize))
-        .layer(middleware::from_fn(reply::reword_for_openai))
-        .layer(cors(&app.settings.cors_allow_origins))
-        .with_state(app)
-}
-
-/// With `--api-key`, every POST needs it. GETs stay open, for probes and scrapers.
-async fn authorize(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
-    if let Some(key) = app.settings.api_key.as_ref().filter(|_| request.method() == Method::POST) {
-        let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let matches = |given: &str| bool::from(given.as_bytes().ct_eq(key.as_bytes()));
-        if !given.is_some_and(|(scheme, given)| scheme.eq_ignore_ascii_case("bearer") && matches(given)) {
-            return StatusCode::UNAUTHORIZED.into_response();
-        }
-    }
-    next.run(request).await
-}
-
-fn cors(origins: &[String]) -> CorsLayer {
-    let allowed = match origins.is_empty() || origins.iter().any(|origin| origin == "*") {
-        true => AllowOrigin::any(),
-        false => AllowOrigin::list(origins.iter().filter_map(|origin| origin.parse().ok())),
-    };
-    let layer = CorsLayer::new().allow_methods([Method::GET, Method::POST]);
-    // Browser builds of the clients add headers of their own.
-    layer.allow_headers(AllowHeaders::mirror_request()).allow_origin(allowed)
-}
+pub use server::Server;

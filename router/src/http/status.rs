@@ -9,8 +9,9 @@ use axum::response::{Html, IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::App;
-use super::reply::ErrorBody;
+use super::app::App;
+use super::response::ErrorBody;
+use crate::telemetry;
 
 /// Readiness: whether the shards are up. Also at `/ping` and `/`
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = ErrorBody)))]
@@ -120,7 +121,8 @@ pub async fn models(State(app): State<Arc<App>>) -> Json<Models> {
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
 pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    let text = crate::metrics::render(&app.metrics, app.link.epoch().is_some(), &app.generator.intake.adapters);
+    let (ready, adapters) = (app.link.epoch().is_some(), &app.generator.intake.adapters);
+    let text = telemetry::metrics::render(&app.metrics, ready, adapters.names().len(), &adapters.in_use());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
 }
 

@@ -9,17 +9,15 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::App;
+use super::app::App;
 use super::body::Body;
-use super::format::Format;
-use super::reply::{self, Refusals, ServerEvent};
-use crate::error::{Error, Invalid};
-use crate::generation::{Answer, Generation, Piece};
-use crate::limits::Limits;
-use crate::outcome::{Summary, refuse};
-use crate::request::{FinishReason, Parameters, Prompt, Request};
+use super::response::{self, Refusals, ServerEvent};
+use super::response_format::Format;
+use crate::config::Limits;
+use crate::pipeline::{Answer, Generation, Piece, count};
+use crate::telemetry::refuse;
 use crate::text::Text;
-use crate::validation::count;
+use crate::types::{Error, FinishReason, Invalid, Parameters, Prompt, Request, Summary};
 
 #[derive(Deserialize, ToSchema)]
 pub struct GenerateRequest {
@@ -251,7 +249,7 @@ impl Call {
         let tokens = |answer| Tokens::of(answer, prefill, &app.generator.intake.text);
         let rival = |answer| Rival { tokens: tokens(answer), generated_text: text.clone() + &answer.text() };
         let details = details.then(|| {
-            reply::wording(size, || Details {
+            response::wording(size, || Details {
                 tokens: tokens(&best),
                 best_of_sequences: (!rivals.is_empty()).then(|| rivals.iter().map(rival).collect()),
             })
@@ -260,23 +258,23 @@ impl Call {
     }
 
     async fn whole<T: Serialize>(self, wrap: fn(Generated) -> T) -> Result<Response, Error> {
-        let headers = reply::compute_headers(&self.app, self.characters);
+        let headers = response::compute_headers(&self.app, self.characters);
         let (generated, summary) = self.answer().await?;
-        Ok(reply::whole(headers, &summary, wrap(generated)))
+        Ok(response::whole(headers, &summary, wrap(generated)))
     }
 
     /// Errors are events too: the status is 200 regardless.
     fn streamed(self) -> Response {
         let Self { app, characters, details, mut text, started, .. } = self;
-        let headers = reply::compute_headers(&app, characters);
-        let events = reply::pieces(started.map(|mut one| one.remove(0))).enumerate().map(move |(index, piece)| {
+        let headers = response::compute_headers(&app, characters);
+        let events = response::pieces(started.map(|mut one| one.remove(0))).enumerate().map(move |(index, piece)| {
             let piece = match piece {
                 Ok(piece) => piece,
-                Err(error) => return reply::event(&error.body()),
+                Err(error) => return response::event(&error.body()),
             };
             text += &piece.text;
             let summary = piece.summary.as_ref();
-            reply::event(&StreamEvent {
+            response::event(&StreamEvent {
                 index: index + 1,
                 token: Token::of(&piece),
                 top_tokens: Some(Token::top_of(&piece, &app.generator.intake.text)).filter(|top| !top.is_empty()),
@@ -286,7 +284,7 @@ impl Call {
                     .map(|summary| StreamDetails { ending: Ending::of(summary), input_length: summary.prompt_tokens }),
             })
         });
-        reply::streamed(headers, events)
+        response::streamed(headers, events)
     }
 }
 

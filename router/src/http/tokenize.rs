@@ -8,15 +8,13 @@ use axum::extract::State;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::App;
+use super::app::App;
 use super::body::Body;
-use super::openai::talk::Talk;
-use super::reply::Refusals;
+use super::openai::chat_prompt::Talk;
+use super::response::Refusals;
 use super::tgi::GenerateRequest;
-use crate::error::Error;
-use crate::intake::Intake;
-use crate::request::Prompt;
-use crate::validation::count;
+use crate::pipeline::{Intake, count};
+use crate::types::{Error, Prompt};
 
 /// A token, and the bytes of the text that it covers.
 #[derive(Serialize, ToSchema)]

@@ -3,23 +3,20 @@
 //! Requests are served in order of arrival, and when pages run out the youngest gives way. The cache holds
 //! any one sequence, so the oldest always advances and none starves.
 
-mod drafter;
-mod pages;
+mod ngram;
+mod page_pool;
+mod page_tables;
 mod sequence;
 #[cfg(test)]
 mod simulation;
-mod tables;
 
 use std::collections::VecDeque;
 
-use pages::Pages;
+use page_pool::Pages;
 use sequence::{Run, Sequence};
 
-use crate::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
-use crate::request::{FinishReason, Job};
-
-/// Rises with arrival.
-pub type RequestId = u64;
+use crate::types::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
+use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
 
 /// After a crash, what it may have come from runs alone for so many tokens: a prompt's last, and decoded ones.
 /// It is also the blame for a crash while alone. Twice that, so two with no token between, fails a request.
@@ -244,30 +241,20 @@ impl Scheduler {
         self.events.drain(..)
     }
 
-    pub fn waiting(&self) -> usize {
-        self.waiting.len()
-    }
-
-    pub fn running(&self) -> usize {
-        self.running.len()
-    }
-
-    pub fn held_pages(&self) -> usize {
-        self.pages.held()
-    }
-
-    /// The tokens of the running requests: now, and when all have used their budgets.
-    pub fn running_tokens(&self) -> (usize, usize) {
+    pub fn stats(&self) -> SchedulerStats {
         let sequences = || self.running.iter().map(|run| &run.sequence);
-        (sequences().map(|s| s.tokens.len()).sum(), sequences().map(|s| s.max_length).sum())
+        SchedulerStats {
+            waiting: self.waiting.len(),
+            running: self.running.len(),
+            running_tokens: sequences().map(|sequence| sequence.tokens.len()).sum(),
+            max_running_tokens: sequences().map(|sequence| sequence.max_length).sum(),
+            held_pages: self.pages.held(),
+            kv_cache_usage: self.pages.held() as f64 / self.config.pages as f64,
+        }
     }
 
     pub fn has_suspects(&self) -> bool {
         self.suspect().is_some() || self.waiting.iter().any(Sequence::is_suspect)
-    }
-
-    pub fn cache_usage(&self) -> f64 {
-        self.pages.held() as f64 / self.config.pages as f64
     }
 
     /// It is the youngest that runs, as nothing is admitted after it.

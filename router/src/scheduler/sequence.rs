@@ -1,11 +1,10 @@
 //! A request's tokens, which outlive any pages, and its present run on the shard.
 
-use super::RequestId;
-use super::drafter::Drafter;
-use super::pages::Pages;
-use super::tables::Tables;
-use crate::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start, Token};
-use crate::request::{Digest, FinishReason, Job, JobImage};
+use super::ngram::Drafter;
+use super::page_pool::Pages;
+use super::page_tables::Tables;
+use crate::types::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start, Token};
+use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
 
 pub struct Sequence {
     pub id: RequestId,

@@ -4,11 +4,12 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 
-use super::*;
-use crate::proto::{CacheGroup, Row, Span};
-use crate::request::JobImage;
+use super::{Config, Event, Scheduler};
+use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, Token};
+use crate::types::{Job, JobImage, RequestId};
 
 const PAGE: usize = 4;
 const VOCABULARY: u32 = 6;
@@ -276,7 +277,7 @@ fn simulate(seed: u64) -> World {
             false => assert_eq!((found, world.ended.contains(&id)), (expected, true), "seed {seed}, request {id}"),
         }
     }
-    assert_eq!((world.scheduler.held_pages(), world.shard.sequences.len()), (0, 0), "seed {seed} leaks");
+    assert_eq!((world.scheduler.stats().held_pages, world.shard.sequences.len()), (0, 0), "seed {seed} leaks");
     world
 }
 
@@ -297,7 +298,7 @@ fn a_request_that_kills_the_shard_fails_alone() {
     (0..).zip(&jobs).for_each(|(id, job)| world.scheduler.add(id, job.clone()));
     world.drain();
     world.failed.sort_unstable();
-    assert_eq!((&world.failed[..], world.scheduler.held_pages()), (&[1, 3][..], 0));
+    assert_eq!((&world.failed[..], world.scheduler.stats().held_pages), (&[1, 3][..], 0));
     for id in [0, 2] {
         let expected = keys(&jobs[id].prompt, 0).last().map(|&key| next_token(key));
         assert_eq!(
@@ -354,7 +355,7 @@ fn a_window_gives_old_pages_back() {
     let mut world = World::new(config(&[Some(8)], 200, 4));
     world.scheduler.add(0, job(vec![1; 100], 100));
     while world.tick(2) {
-        assert!(world.scheduler.held_pages() <= 4);
+        assert!(world.scheduler.stats().held_pages <= 4);
     }
     assert_eq!(world.generated[&0].len(), 100);
 }
@@ -399,10 +400,10 @@ fn the_shard_is_not_told_to_forget_a_run_that_it_never_saw() {
     world.scheduler.add(0, job(vec![1; 10], 1));
     world.scheduler.add(1, at_a_page);
     world.tick(2);
-    assert_eq!((world.scheduler.running(), world.in_flight[0].rows.len()), (2, 1));
+    assert_eq!((world.scheduler.stats().running, world.in_flight[0].rows.len()), (2, 1));
     world.scheduler.cancel(1);
     world.drain();
-    assert_eq!((world.scheduler.held_pages(), world.shard.sequences.len()), (0, 0));
+    assert_eq!((world.scheduler.stats().held_pages, world.shard.sequences.len()), (0, 0));
 }
 
 #[test]
@@ -410,7 +411,7 @@ fn cancelling_frees_pages_at_once() {
     let mut world = World::new(config(&[None], 200, 16));
     world.scheduler.add(0, job(vec![1; 100], 100));
     world.tick(2);
-    assert_eq!(world.scheduler.held_pages(), 8);
+    assert_eq!(world.scheduler.stats().held_pages, 8);
     world.scheduler.cancel(0);
-    assert_eq!(world.scheduler.held_pages(), 0);
+    assert_eq!(world.scheduler.stats().held_pages, 0);
 }

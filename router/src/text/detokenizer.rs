@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Text;
+use super::tokenizer::Text;
 
 /// A token's text depends on those before it: they decide its leading space, and may begin its character.
 const PROMPT_CONTEXT: usize = 8;
@@ -57,7 +57,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::proto;
+    use crate::types::proto;
 
     /// Llama 2's kind: `▁` for spaces, the first of them stripped, and bytes for what has no token.
     fn sentencepiece() -> Arc<Text> {

@@ -10,9 +10,7 @@ use serde_json::Value as Json;
 
 use super::python_json::tojson;
 use super::python_methods;
-use crate::error::Error;
-use crate::proto;
-use crate::request::Conversation;
+use crate::types::{Conversation, Error, proto};
 
 /// The names of transformers' templates: the usual one, and one that some models have for tools.
 const DEFAULT: &str = "default";

@@ -8,19 +8,16 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::chat_prompt::Talk;
 use super::fields::{Common, Ids, Speller};
-use super::talk::{Calling, Talk};
-use super::{Ask, Dialect, Envelope, finish_reason};
-use crate::error::Error;
-use crate::generation::Piece;
-use crate::http::App;
+use super::serving::{Ask, Dialect, Envelope, finish_reason};
+use crate::chat::{Calling, ChatParser, Delta, ToolCallDelta};
+use crate::http::app::App;
 use crate::http::body::Body;
-use crate::http::reply::{Refusals, ServerEvent};
-use crate::intake::Opening;
-use crate::outcome::refuse;
-use crate::request::Prompt;
-use crate::text::calls::{self, CallFinder};
-use crate::text::reasoning::{self, ReasoningSplitter};
+use crate::http::response::{Refusals, ServerEvent};
+use crate::pipeline::{Opening, Piece};
+use crate::telemetry::refuse;
+use crate::types::{Error, Prompt};
 
 /// Mistral's templates take no other length.
 const CALL_ID_LENGTH: usize = 9;
@@ -113,9 +110,7 @@ pub struct Chat {
 pub struct Progress {
     opening: Arc<Opening>,
     begun: bool,
-    splitter: Option<ReasoningSplitter>,
-    finder: Option<CallFinder>,
-    calls: usize,
+    parser: ChatParser,
 }
 
 impl Chat {
@@ -128,44 +123,13 @@ impl Chat {
     }
 
     fn message(&self, progress: &mut Progress, pieces: &[Piece], streamed: bool) -> Message {
-        let last = pieces.last().is_some_and(|piece| piece.summary.is_some());
-        let is_marker = |token: &str| {
-            [reasoning::OPEN, reasoning::CLOSE].contains(&token)
-                || (progress.finder.is_some() && calls::is_marker(token))
+        let Delta { reasoning, content, tool_calls } = progress.parser.push(pieces);
+        let tool_call = |ToolCallDelta { index, name, arguments }| {
+            let id = name.as_ref().map(|_| Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH));
+            let function = FunctionCall { name, arguments };
+            ToolCall { index: streamed.then_some(index), id: id.unwrap_or_default(), r#type: "function", function }
         };
-        let marker = |piece: &Piece| piece.special && is_marker(&piece.token_text);
-        let said =
-            pieces.iter().flat_map(|piece| [piece.text.as_str(), if marker(piece) { &piece.token_text } else { "" }]);
-        let said: String = said.collect();
-        let (reasoning, mut content) = match &mut progress.splitter {
-            Some(splitter) => splitter.push(&said, last),
-            None => (String::new(), said),
-        };
-
-        let mut functions = Vec::new();
-        if let (Calling::Found { several, .. }, Some(finder)) = (&self.calling, &mut progress.finder) {
-            let found;
-            (content, found) = finder.push(&content, last);
-            if self.constrained {
-                content.clear(); // a forced call that its token limit cut short
-            }
-            let wanted = found.into_iter().take(if *several { usize::MAX } else { 1 - progress.calls });
-            functions.extend(wanted.map(|call| FunctionCall { name: Some(call.name), arguments: call.arguments }));
-        } else if let (Calling::Named(name), false) = (&self.calling, content.is_empty()) {
-            let name = (progress.calls == 0).then(|| name.clone());
-            functions.push(FunctionCall { name, arguments: std::mem::take(&mut content) });
-        }
-        let tool_call = |function: FunctionCall| {
-            progress.calls += usize::from(function.name.is_some());
-            let id = function.name.as_ref().map(|_| Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH));
-            ToolCall {
-                index: streamed.then(|| progress.calls - 1),
-                id: id.unwrap_or_default(),
-                r#type: "function",
-                function,
-            }
-        };
-        let tool_calls: Vec<_> = functions.into_iter().map(tool_call).collect();
+        let tool_calls: Vec<_> = tool_calls.into_iter().map(tool_call).collect();
         let may_be_calls = !matches!(self.calling, Calling::None) && (streamed || !tool_calls.is_empty());
         Message {
             role: if std::mem::replace(&mut progress.begun, true) { "" } else { "assistant" },
@@ -186,11 +150,8 @@ impl Dialect for Chat {
     type Progress = Progress;
 
     fn begin(&self, opening: Arc<Opening>) -> Progress {
-        // What a grammar has the model write is the answer, whatever it looks like.
-        let splitter = (opening.reasoning || !self.constrained).then(|| ReasoningSplitter::new(opening.reasoning));
-        let finder =
-            if let Calling::Found { names, .. } = &self.calling { Some(CallFinder::new(names.clone())) } else { None };
-        Progress { opening, begun: false, splitter, finder, calls: 0 }
+        let parser = ChatParser::new(self.calling.clone(), opening.reasoning, self.constrained);
+        Progress { opening, begun: false, parser }
     }
 
     fn choice(&self, index: usize, progress: &mut Progress, pieces: &[Piece], streamed: bool) -> ChatChoice {
@@ -204,7 +165,11 @@ impl Dialect for Chat {
             message,
             delta,
             logprobs: self.logprobs.then(|| ChatLogprobs { content: content() }),
-            finish_reason: if reason == Some("stop") && progress.calls > 0 { Some("tool_calls") } else { reason },
+            finish_reason: if reason == Some("stop") && progress.parser.has_tool_calls() {
+                Some("tool_calls")
+            } else {
+                reason
+            },
             prompt_text: ids.prompt_token_ids.as_ref().map(|_| progress.opening.text.clone()),
             text: ids.token_ids.as_ref().map(|_| pieces.iter().map(|piece| piece.text.as_str()).collect()),
             ids,

@@ -9,17 +9,15 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::fields::{Common, Ids, Speller};
-use super::{Ask, Dialect, Envelope, finish_reason};
-use crate::error::{Error, Invalid};
-use crate::generation::Piece;
-use crate::http::App;
+use super::serving::{Ask, Dialect, Envelope, finish_reason};
+use crate::http::app::App;
 use crate::http::body::Body;
-use crate::http::reply::{Refusals, ServerEvent};
-use crate::intake::Opening;
-use crate::outcome::refuse;
-use crate::proto::Token;
-use crate::request::Prompt;
+use crate::http::response::{Refusals, ServerEvent};
+use crate::pipeline::{Opening, Piece};
+use crate::telemetry::refuse;
 use crate::text::Detokenizer;
+use crate::types::proto::Token;
+use crate::types::{Error, Invalid, Prompt};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`prompt` must be a string, a list of token ids, or a list of either")]

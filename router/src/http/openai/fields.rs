@@ -6,13 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::error::Invalid;
-use crate::generation::Piece;
-use crate::http::App;
-use crate::http::format::Format;
-use crate::intake::Opening;
-use crate::request::Parameters;
+use crate::http::app::App;
+use crate::http::response_format::Format;
+use crate::pipeline::{Opening, Piece};
 use crate::text::Text;
+use crate::types::{Invalid, Parameters};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`stop` must be a string or a list of strings")]

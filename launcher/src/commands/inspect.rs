@@ -1,0 +1,106 @@
+//! `shardline inspect`: a start's checks, without the start.
+
+use std::io::{Write, stdout};
+
+use serde_json::{Value, json};
+use shardline_router::shards::{Checked, check};
+use shardline_router::types::proto::Rank;
+use shardline_router::types::{Problem, size};
+
+use crate::cli::Flags;
+use crate::shards::{Crew, Order};
+use crate::system::Signals;
+
+pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
+    let (mut signals, settings) = (Signals::listen(false)?, flags.settings());
+    let (mut crew, mut endings) = Crew::new(flags)?;
+    let inspection = async {
+        let (first, rank) = crew.begin(None, None).await?;
+        Ok(check(first, Rank { count: flags.shards(), ..rank }, &settings, true).await?)
+    };
+    let checked = tokio::select! {
+        checked = endings.guard(inspection) => checked.unwrap_or_else(Checked::failed),
+        () = signals.next() => Checked::failed(Problem::new("The inspection was interrupted", "Run it again").into()),
+    };
+    crew.dismiss(Order::Exit(None)).await;
+    let report = if as_json {
+        format!("{:#}\n", to_json(&settings.model_id, &checked))
+    } else {
+        to_text(&settings.model_id, &checked)
+    };
+    let _ = stdout().write_all(report.as_bytes());
+    if checked.description.problems.is_empty() { Ok(()) } else { Err(checked.description.problems) }
+}
+
+/// What could not be found out is null.
+fn to_json(model_id: &str, checked: &Checked) -> Value {
+    let description = &checked.description;
+    let model = description.model.clone().unwrap_or_default();
+    let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
+    let measured = |bytes: u64| (model.weight_bytes > 0).then_some(bytes);
+    let problems = description.problems.iter().map(|problem| json!({"cause": problem.cause, "remedy": problem.remedy}));
+    json!({
+        "model_id": model_id,
+        "would_start": description.problems.is_empty(),
+        "family": known(&model.family),
+        "implementation": known(&model.implementation),
+        "layout": known(&model.layout),
+        "device": known(&model.device),
+        "backend": known(&model.backend),
+        "dtype": known(&model.dtype),
+        "quantization": model.quantization,
+        "shards": (model.shards > 0).then_some(model.shards),
+        "context_length": model.context.as_ref().map(|context| context.length),
+        "context_length_source": model.context.as_ref().map(|context| &context.source),
+        "max_total_tokens": checked.budgets.as_ref().map(|budgets| budgets.total.tokens),
+        "max_total_tokens_source": checked.budgets.as_ref().map(|budgets| &budgets.total.source),
+        "chat_template": description.text.as_ref().and_then(|text| text.chat_template_source.as_ref()),
+        "chat_template_fault": checked.chat_fault(),
+        "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
+        "image_fault": model.vision.as_ref().and_then(|vision| vision.fault.as_ref()),
+        "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
+        "weight_bytes": measured(model.weight_bytes),
+        "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
+        "free_bytes": measured(model.memory_bytes),
+        "problems": problems.collect::<Value>(),
+    })
+}
+
+fn to_text(model_id: &str, checked: &Checked) -> String {
+    let description = &checked.description;
+    let mut rows = vec![("Model", model_id.to_owned())];
+    if let Some(model) = &description.model {
+        let context = model.context.as_ref().map(|context| format!("{} ({})", context.length, context.source));
+        rows.extend([
+            ("Family", model.family.clone()),
+            ("Implementation", model.implementation.clone()),
+            ("Layout", model.layout.clone()),
+            ("Device", model.device.clone()),
+            ("Back end", model.backend.clone()),
+            ("Dtype", model.dtype.clone()),
+            ("Quantization", model.quantization.clone().unwrap_or_default()),
+            ("Shards", if model.shards > 1 { format!("{}; memory is for each", model.shards) } else { String::new() }),
+            ("Context length", context.unwrap_or_else(|| "not stated".into())),
+        ]);
+        rows.extend(model.vision.iter().map(|vision| match &vision.fault {
+            Some(fault) => ("Images", format!("refused: {fault}")),
+            None => ("Images", format!("with the processor from {}", vision.processor_source)),
+        }));
+        if !description.adapters.is_empty() {
+            let bytes = description.adapters.iter().map(|adapter| adapter.bytes).sum();
+            rows.push(("Adapters", format!("{} that fit the model, of {}", description.adapters.len(), size(bytes))));
+        }
+        let mut memory = format!("{} for the weights", size(model.weight_bytes));
+        if let Some(budgets) = &checked.budgets {
+            rows.push(("Max total tokens", format!("{} ({})", budgets.total.tokens, budgets.total.source)));
+            memory += &format!(" and {} of cache for one request of that length", size(budgets.context_bytes));
+        }
+        if model.weight_bytes > 0 {
+            rows.push(("Memory", format!("{memory}; {} is free", size(model.memory_bytes))));
+        }
+    }
+    let source = description.text.as_ref().and_then(|text| text.chat_template_source.as_deref());
+    rows.extend(checked.chat_fault().or(source).map(|template| ("Chat template", template.into())));
+    rows.push(("Would start", if description.problems.is_empty() { "yes" } else { "no" }.into()));
+    rows.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name:<18}{value}\n")).collect()
+}

@@ -1,0 +1,110 @@
+//! A server's life: claim the ports, start the shards, serve, restart the shards when they are lost, and shut down.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use shardline_router::http::Server;
+use shardline_router::telemetry::Exporter;
+use shardline_router::types::Problem;
+use tokio::net::UnixListener;
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::cli::Flags;
+use crate::shards::Keeper;
+use crate::system::{Port, Signals, SocketFolder, port};
+
+/// For open requests to get their error once the shards are given up.
+const ERROR_DELIVERY: Duration = Duration::from_secs(2);
+/// A restart that takes this many times as long as the first start, and `--step-timeout` more, has failed.
+const RESTART_PATIENCE: u32 = 5;
+
+/// Where clients come in.
+enum Door {
+    Ports { http: Port, metrics: Option<Port> },
+    Embedded(SocketFolder),
+}
+
+impl Door {
+    fn claim(flags: &Flags) -> Result<Self, Problem> {
+        if flags.embedded {
+            return SocketFolder::new(flags.shard_uds_path.as_deref()).map(Self::Embedded);
+        }
+        let host = port::host(&flags.hostname);
+        // `/metrics` is on the main port anyway.
+        let metrics = flags.prometheus_port.filter(|&port| port == 0 || port != flags.port);
+        Ok(Self::Ports {
+            http: Port::claim(SocketAddr::new(host, flags.port), "--port")?,
+            metrics: metrics.map(|port| Port::claim(SocketAddr::new(host, port), "--prometheus-port")).transpose()?,
+        })
+    }
+
+    /// Serves until `closed`. An embedded server's folder lasts as long as that.
+    fn open(
+        self,
+        server: &Server,
+        closed: oneshot::Receiver<()>,
+    ) -> Result<(JoinHandle<()>, Option<SocketFolder>), Problem> {
+        let closed = async { drop(closed.await) };
+        match self {
+            Self::Ports { http, metrics } => {
+                let ((listener, address), metrics) = (http.open()?, metrics.map(Port::open).transpose()?);
+                metrics.iter().for_each(|(_, address)| info!("Metrics also at http://{address}/metrics"));
+                info!("Ready on http://{address}");
+                Ok((tokio::spawn(server.serve(listener, metrics.map(|(listener, _)| listener), closed)), None))
+            }
+            Self::Embedded(folder) => {
+                let path = folder.path().join("http.sock");
+                let listener = UnixListener::bind(&path).map_err(|error| {
+                    Problem::new(format!("Cannot listen on {}: {error}", path.display()), "Set TMPDIR to another place")
+                })?;
+                info!("Ready on unix:{}", path.display());
+                Ok((tokio::spawn(server.serve(listener, None, closed)), Some(folder)))
+            }
+        }
+    }
+}
+
+pub async fn run(flags: &Flags) -> Result<(), Vec<Problem>> {
+    let (mut signals, door) = (Signals::listen(flags.embedded)?, Door::claim(flags)?);
+    let exporter = flags.otlp_endpoint.as_ref().map(|endpoint| Exporter::install(endpoint, &flags.otlp_service_name));
+    let (exporter, mut keeper) = (exporter.transpose()?, Keeper::new(flags).await?);
+    let outcome = serve(flags, &mut keeper, door, &mut signals).await;
+    let problem = outcome.as_ref().err().and_then(|problems| problems.first().cloned());
+    keeper.shut_down(problem).await;
+    if let Some(exporter) = exporter {
+        exporter.close().await;
+    }
+    outcome
+}
+
+async fn serve(flags: &Flags, keeper: &mut Keeper<'_>, door: Door, signals: &mut Signals) -> Result<(), Vec<Problem>> {
+    let began = Instant::now();
+    let mut server = tokio::select! {
+        started = keeper.start() => started?,
+        () = signals.next() => return Ok(()),
+    };
+    let patience = RESTART_PATIENCE * began.elapsed() + flags.step_timeout();
+    let (close, closed) = oneshot::channel();
+    let ((mut serving, _folder), mut close) = (door.open(&server, closed)?, Some(close));
+    let shut_down = async {
+        signals.next().await;
+        info!("Shutting down once the open requests are answered; a second signal ends them at once");
+        close.take();
+        tokio::select! {
+            _ = &mut serving => {}
+            () = signals.next() => {}
+            () = sleep(flags.shutdown_patience()) => warn!("Requests are still open after --graceful-termination-timeout"),
+        }
+    };
+    let problems = tokio::select! {
+        () = shut_down => return Ok(()),
+        problems = keeper.keep(&mut server, patience) => problems,
+    };
+    problems.first().inspect(|problem| server.give_up(problem));
+    drop(close);
+    let _ = timeout(ERROR_DELIVERY, serving).await;
+    Err(problems)
+}

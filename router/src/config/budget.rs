@@ -1,0 +1,276 @@
+//! Token budgets: from the flags, else from the model's context length, lowered by nothing but memory.
+
+use crate::types::proto::{CacheLayout, Model};
+use crate::types::{Problem, size};
+
+/// The cache takes this share of spare memory; the rest is for other processes and the page cache.
+const USUAL_SHARE: f64 = 0.5;
+/// It takes up to this share to hold one whole context, or when a flag asks for it.
+const LARGEST_SHARE: f64 = 0.9;
+
+/// What the user set.
+#[derive(Clone, Default)]
+pub struct Flags {
+    pub max_total_tokens: Option<usize>,
+    pub max_input_tokens: Option<usize>,
+    pub max_batch_prefill_tokens: Option<usize>,
+    pub max_batch_total_tokens: Option<usize>,
+    pub max_batch_size: Option<usize>,
+    pub max_concurrent_requests: usize,
+}
+
+impl Flags {
+    pub fn rows(&self) -> usize {
+        self.max_batch_size.unwrap_or(usize::MAX).min(self.max_concurrent_requests)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Budget {
+    pub tokens: usize,
+    pub source: String,
+}
+
+impl Budget {
+    fn new(tokens: usize, source: impl Into<String>) -> Self {
+        Self { tokens, source: source.into() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Budgets {
+    pub total: Budget,
+    pub input: Budget,
+    pub prefill: Budget,
+    pub cache: Budget,
+    pub lowered_by_memory: bool,
+    /// Cache that one sequence of `total` tokens takes.
+    pub context_bytes: u64,
+    pub pages: usize,
+    pub rows: usize,
+}
+
+impl Budgets {
+    pub fn new(flags: &Flags, model: &Model, layout: &CacheLayout) -> Result<Self, Problem> {
+        let prefill = match flags.max_batch_prefill_tokens {
+            Some(tokens) => Budget::new(tokens, "--max-batch-prefill-tokens"),
+            None => Budget::new(model.prefill_tokens as usize, "the back end's default"),
+        };
+        let prefill = match model.vision.as_ref().map(|vision| vision.indivisible_tokens as usize) {
+            Some(image) if image > prefill.tokens => {
+                Budget::new(image, format!("raised from {} to hold an image whole", prefill.tokens))
+            }
+            _ => prefill,
+        };
+        let room = Room { layout, chunk: prefill.tokens };
+        let mut total = wanted_total(flags, model)?;
+        // A GPU is ours alone, as far as --cuda-memory-fraction says.
+        let share = if model.device.starts_with("cuda") { LARGEST_SHARE } else { USUAL_SHARE };
+        let (pages, cache) = room.size_cache(flags, total.tokens, share)?;
+
+        let lowered = room.pages_for(total.tokens) > pages;
+        if lowered {
+            total = room.lower(flags, total.tokens, pages)?;
+        }
+        let input = match flags.max_input_tokens {
+            Some(tokens) if tokens >= total.tokens => {
+                return Err(Problem::new(
+                    format!(
+                        "--max-input-tokens {tokens} must be less than max total tokens, {} ({})",
+                        total.tokens, total.source
+                    ),
+                    "Lower it, or leave it out",
+                ));
+            }
+            Some(tokens) => Budget::new(tokens, "--max-input-tokens"),
+            None => Budget::new(total.tokens - 1, "one less than max total tokens"),
+        };
+        let rows = flags.rows();
+        let lowered_by_memory = lowered && flags.max_batch_total_tokens.is_none();
+        let context_bytes = room.pages_for(total.tokens) as u64 * layout.page_bytes;
+        Ok(Self { total, input, prefill, cache, lowered_by_memory, context_bytes, pages, rows })
+    }
+
+    pub fn named(&self) -> [(&'static str, &Budget); 4] {
+        [
+            ("max total tokens", &self.total),
+            ("max input tokens", &self.input),
+            ("max batch prefill tokens", &self.prefill),
+            ("max batch total tokens", &self.cache),
+        ]
+    }
+}
+
+/// Max total tokens before memory has its say.
+pub fn wanted_total(flags: &Flags, model: &Model) -> Result<Budget, Problem> {
+    match (flags.max_total_tokens, &model.context) {
+        (Some(tokens), Some(context)) if tokens > context.limit as usize => Err(Problem::new(
+            format!(
+                "--max-total-tokens {tokens} is beyond the model's {} positions ({})",
+                context.limit, context.source
+            ),
+            "Lower it, or extend a rotary model with --rope-scaling and --rope-factor",
+        )),
+        (Some(tokens), _) => Ok(Budget::new(tokens, "--max-total-tokens")),
+        (None, Some(context)) => Ok(match flags.max_input_tokens {
+            Some(input) if (context.length..context.limit).contains(&(input as u32)) => {
+                Budget::new(context.limit as usize, "what the rope scaling covers, to fit --max-input-tokens")
+            }
+            _ => Budget::new(context.length as usize, &context.source),
+        }),
+        (None, None) => Err(Problem::new(
+            "config.json gives no context length: no max_position_embeddings, nor another name for it",
+            "Add it there, or pass --max-total-tokens",
+        )),
+    }
+}
+
+struct Room<'a> {
+    layout: &'a CacheLayout,
+    chunk: usize,
+}
+
+impl Room<'_> {
+    fn pages_for(&self, tokens: usize) -> usize {
+        self.layout.peak_pages(tokens, self.chunk)
+    }
+
+    /// Pages for `tokens` in every group, windows aside.
+    fn pages_for_all(&self, tokens: usize) -> usize {
+        tokens.div_ceil(self.layout.page_tokens as usize).saturating_mul(self.layout.groups.len())
+    }
+
+    fn pages_in(&self, share: f64) -> usize {
+        ((self.layout.spare_bytes as f64 * share) as u64 / self.layout.page_bytes).min(u32::MAX.into()) as usize
+    }
+
+    fn size_of(&self, pages: usize) -> String {
+        size(self.layout.page_bytes.saturating_mul(pages as u64))
+    }
+
+    fn at_most(&self) -> String {
+        format!("{} is left for it", self.size_of(self.pages_in(LARGEST_SHARE)))
+    }
+
+    fn size_cache(&self, flags: &Flags, total: usize, share: f64) -> Result<(usize, Budget), Problem> {
+        let largest = self.pages_in(LARGEST_SHARE);
+        if let Some(tokens) = flags.max_batch_total_tokens {
+            let pages = self.pages_for_all(tokens);
+            if pages > largest {
+                let (needed, left) = (self.size_of(pages), self.at_most());
+                return Err(Problem::new(
+                    format!("Too little memory: --max-batch-total-tokens {tokens} needs {needed} of cache and {left}"),
+                    "Lower it, or leave it out",
+                ));
+            }
+            return Ok((pages, Budget::new(tokens, "--max-batch-total-tokens")));
+        }
+        let useful = self.pages_for_all(total).saturating_mul(flags.max_concurrent_requests);
+        let pages = self.pages_in(share).min(useful).max(self.pages_for(total)).min(largest);
+        let tokens = pages / self.layout.groups.len() * self.layout.page_tokens as usize;
+        let source =
+            format!("a cache of {}, from {} of spare memory", self.size_of(pages), size(self.layout.spare_bytes));
+        Ok((pages, Budget::new(tokens, source)))
+    }
+
+    /// The longest sequence that fits `pages`, where `wanted` does not.
+    fn lower(&self, flags: &Flags, wanted: usize, pages: usize) -> Result<Budget, Problem> {
+        let page_tokens = self.layout.page_tokens as usize;
+        let lengths = (1..=wanted / page_tokens).map(|count| count * page_tokens);
+        let fits = lengths.take_while(|&tokens| self.pages_for(tokens) <= pages).last();
+        let shortage =
+            format!("{wanted} tokens need {} of cache and {}", self.size_of(self.pages_for(wanted)), self.at_most());
+        match (flags.max_total_tokens, flags.max_batch_total_tokens, fits) {
+            (Some(_), Some(batch), _) => Err(Problem::new(
+                format!("--max-total-tokens {wanted} does not fit --max-batch-total-tokens {batch}"),
+                "Lower the first or raise the second",
+            )),
+            (None, Some(_), Some(fits)) => Ok(Budget::new(fits, "all that fits --max-batch-total-tokens")),
+            (None, None, Some(fits)) => Ok(Budget::new(
+                fits,
+                format!(
+                    "lowered by memory: {shortage}; for more, free some or use a 16-bit --dtype, or choose a length \
+                     with --max-total-tokens"
+                ),
+            )),
+            (_, _, fits) => Err(Problem::new(
+                format!("Too little memory: {shortage}"),
+                match fits {
+                    Some(fits) => format!("Lower --max-total-tokens to {fits}, or leave it out"),
+                    None => "Free some, raise the container's limit, or serve a smaller model".into(),
+                },
+            )),
+        }
+    }
+}
+
+impl CacheLayout {
+    /// The most pages that a sequence holds at once, up to `tokens` long and read `chunk` tokens at a time.
+    pub(crate) fn peak_pages(&self, tokens: usize, chunk: usize) -> usize {
+        let pages = |tokens: usize| tokens.div_ceil(self.page_tokens as usize);
+        // A window need not start where a page does.
+        let in_window = |window: u32| pages(window as usize + chunk) + 1;
+        self.groups.iter().map(|group| group.window.map_or(usize::MAX, in_window).min(pages(tokens))).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::types::proto::{CacheGroup, Context};
+
+    const MIB: u64 = 1 << 20;
+
+    /// A model of 128,000 positions whose pages of 32 tokens take 1 MiB in each group.
+    fn resolve(flags: Flags, spare_mib: u64, windows: &[Option<u32>]) -> Result<Budgets, Problem> {
+        let context = Context { length: 128_000, source: "max_position_embeddings".into(), limit: 128_000 };
+        let model = Model { context: Some(context), prefill_tokens: 256, ..Model::default() };
+        let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
+        let layout = CacheLayout { page_tokens: 32, page_bytes: MIB, groups, spare_bytes: spare_mib * MIB };
+        Budgets::new(&Flags { max_concurrent_requests: 128, ..flags }, &model, &layout)
+    }
+
+    #[test]
+    fn with_no_flags_the_budgets_are_the_context() {
+        let budgets = resolve(Flags::default(), 20_000, &[None]).unwrap();
+        assert_eq!((budgets.total.tokens, budgets.input.tokens, budgets.pages), (128_000, 127_999, 10_000));
+    }
+
+    #[test]
+    fn the_cache_grows_past_its_usual_share_to_hold_one_context() {
+        let budgets = resolve(Flags::default(), 5_000, &[None]).unwrap();
+        assert_eq!((budgets.total.tokens, budgets.pages), (128_000, 4_000));
+    }
+
+    #[test]
+    fn memory_lowers_the_default_and_gives_the_numbers() {
+        let budgets = resolve(Flags::default(), 1_000, &[None]).unwrap();
+        assert_eq!((budgets.total.tokens, budgets.input.tokens), (900 * 32, 900 * 32 - 1));
+        assert!(budgets.lowered_by_memory);
+        for part in ["128000 tokens need 3.9 GiB", "900.0 MiB", "--max-total-tokens"] {
+            assert!(budgets.total.source.contains(part), "{}", budgets.total.source);
+        }
+    }
+
+    #[test]
+    fn windows_let_a_long_context_fit_little_memory() {
+        assert_eq!(resolve(Flags::default(), 200, &[Some(4096)]).unwrap().total.tokens, 128_000);
+    }
+
+    #[test]
+    fn a_flag_is_refused_rather_than_lowered() {
+        let refusal = |flags| resolve(flags, 1_000, &[None]).unwrap_err().to_string();
+        let none = Flags::default;
+        assert!(refusal(Flags { max_total_tokens: Some(100_000), ..none() }).contains("to 28800"));
+        assert!(refusal(Flags { max_total_tokens: Some(128_001), ..none() }).contains("128000 positions"));
+        assert!(refusal(Flags { max_input_tokens: Some(50_000), ..none() }).contains("28800"));
+        assert!(refusal(Flags { max_batch_total_tokens: Some(64_000), ..none() }).contains("2.0 GiB"));
+        let both = Flags { max_total_tokens: Some(4096), max_batch_total_tokens: Some(2048), ..none() };
+        assert!(refusal(both).contains("4096 does not fit --max-batch-total-tokens 2048"));
+    }
+
+    #[test]
+    fn a_model_without_a_context_length_gets_none_made_up() {
+        assert!(wanted_total(&Flags::default(), &Model::default()).unwrap_err().remedy.contains("--max-total-tokens"));
+    }
+}

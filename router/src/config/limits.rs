@@ -1,0 +1,58 @@
+//! What one request may bring. Each limit knows its flag, so that a refusal can name it.
+
+use std::time::Duration;
+
+use crate::types::{Invalid, JsonScanner};
+
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub most: usize,
+    pub flag: &'static str,
+}
+
+impl Limit {
+    pub fn check(self, what: &str, given: usize) -> Result<(), Invalid> {
+        match given > self.most {
+            true => {
+                Err(Invalid::Refused(format!("{what} must be at most {} ({}). Given: {given}", self.most, self.flag)))
+            }
+            false => Ok(()),
+        }
+    }
+
+    /// Of a JSON text, valid or not, before anything recurses into it.
+    pub fn check_depth(self, json: &[u8]) -> Result<(), Invalid> {
+        let mut scanner = JsonScanner::default();
+        self.check("the nesting of JSON", json.iter().map(|&byte| scanner.push(byte)).max().unwrap_or(0))
+    }
+}
+
+#[derive(Clone)]
+pub struct Limits {
+    pub body_bytes: Limit,
+    pub json_depth: Limit,
+    pub prompts: Limit,
+    pub choices: Limit,
+    pub best_of: Limit,
+    pub messages: Limit,
+    pub tools: Limit,
+    pub stops: Limit,
+    pub stop_bytes: Limit,
+    pub top_tokens: Limit,
+    pub biases: Limit,
+    pub grammar_bytes: Limit,
+    /// Whether grammars may be used at all.
+    pub grammars: bool,
+    pub grammar_cost: Limit,
+    pub template_steps: u64,
+    /// For a client to send its headers, to send its body, and to take any of an answer that waits for it.
+    pub client_timeout: Duration,
+}
+
+#[derive(Clone)]
+pub struct ImageLimits {
+    pub max_count: usize,
+    pub max_bytes: usize,
+    pub max_pixels: u64,
+    pub allow_private_urls: bool,
+}

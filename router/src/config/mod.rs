@@ -1,0 +1,9 @@
+//! What the launcher's flags say to the router: settings, request limits and token budgets.
+
+pub mod budget;
+mod limits;
+mod settings;
+
+pub use budget::Budgets;
+pub use limits::{ImageLimits, Limit, Limits};
+pub use settings::Settings;

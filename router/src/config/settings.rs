@@ -1,0 +1,32 @@
+//! What the launcher's flags say to the router.
+
+use std::time::Duration;
+
+use super::budget;
+use super::limits::{ImageLimits, Limits};
+use crate::types::proto::{AdapterSource, Watermark};
+
+#[derive(Clone)]
+pub struct Settings {
+    pub model_id: String,
+    pub budgets: budget::Flags,
+    pub limits: Limits,
+    pub validation_workers: usize,
+    pub speculate: usize,
+    pub prefix_caching: bool,
+    pub watermark: Watermark,
+    pub step_timeout: Duration,
+    /// For the Python API, whose prompts are a data set's: markdown in them is text, and `max_tokens` only a ceiling.
+    pub embedded: bool,
+    /// By name.
+    pub adapters: Vec<(String, AdapterSource)>,
+    pub adapter_api: bool,
+    pub max_adapter_bytes: Option<u64>,
+    pub images: ImageLimits,
+    pub max_encoded_image_bytes: Option<u64>,
+    pub api_key: Option<String>,
+    pub cors_allow_origins: Vec<String>,
+    /// What TGI reports of its deployment, in `x-compute-type` and `/info`.
+    pub compute_type: Option<String>,
+    pub docker_label: Option<String>,
+}

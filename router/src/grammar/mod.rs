@@ -1,0 +1,7 @@
+//! Structured output: grammars, compiled by llguidance, and the tokens that each allows next.
+
+mod compiler;
+mod constraint;
+
+pub use compiler::{Grammars, STACK_BYTES};
+pub use constraint::Constraint;

@@ -1,0 +1,20 @@
+//! The state that all routes share.
+
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::sync::Semaphore;
+
+use crate::config::{Budgets, Settings};
+use crate::pipeline::Generator;
+use crate::shards::Link;
+use crate::types::proto::Model;
+
+pub struct App {
+    pub generator: Generator,
+    pub link: Link,
+    /// A permit for each byte of the large bodies that are not parsed yet.
+    pub bodies: Semaphore,
+    pub settings: Settings,
+    pub model: Model,
+    pub budgets: Budgets,
+    pub metrics: PrometheusHandle,
+}

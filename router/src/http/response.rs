@@ -1,0 +1,155 @@
+//! What the dialects' replies share: errors, timing headers and event streams.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, stream};
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::openapi::{Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Type};
+use utoipa::{IntoResponses, ToSchema, openapi};
+
+use super::app::App;
+use crate::pipeline::{Generation, Piece};
+use crate::types::{Error, Summary};
+
+const WORDED_IN_PLACE: usize = 512;
+
+#[derive(Serialize, ToSchema)]
+pub struct ErrorBody {
+    pub error: String,
+    pub error_type: &'static str,
+}
+
+/// One server-sent event. Its data is JSON; on OpenAI's routes, the last one's is `[DONE]`.
+#[derive(Serialize, ToSchema)]
+pub struct ServerEvent {
+    pub data: String,
+}
+
+impl Error {
+    pub(super) fn status(&self) -> StatusCode {
+        match self {
+            Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
+            Self::Generation(_) => StatusCode::FAILED_DEPENDENCY,
+            _ => StatusCode::UNPROCESSABLE_ENTITY,
+        }
+    }
+
+    pub(super) fn body(&self) -> ErrorBody {
+        ErrorBody { error: self.to_string(), error_type: self.kind() }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let again = matches!(self, Self::Overloaded(_)).then_some([(header::RETRY_AFTER, "1")]);
+        (self.status(), again, Json(self.body())).into_response()
+    }
+}
+
+/// OpenAI's clients show only an error's `message`, and TGI's need the error to be a string. A header marks the former.
+pub async fn reword_for_openai(request: Request, next: Next) -> Response {
+    let is_openai = request.headers().contains_key("x-stainless-lang");
+    let response = next.run(request).await;
+    if !is_openai || response.status().as_u16() < 400 {
+        return response;
+    }
+    let (mut parts, body) = response.into_parts();
+    let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+    let (ours, text) = (serde_json::from_slice::<Value>(&bytes).unwrap_or_default(), String::from_utf8_lossy(&bytes));
+    let plain = if text.is_empty() { parts.status.canonical_reason().unwrap_or_default() } else { &text };
+    let error = json!({"message": ours["error"].as_str().unwrap_or(plain), "type": ours["error_type"]});
+    parts.headers.remove(header::CONTENT_LENGTH);
+    parts.headers.remove(header::CONTENT_TYPE);
+    (parts, Json(json!({"error": error}))).into_response()
+}
+
+/// For the OpenAPI document: how any POST can fail.
+pub struct Refusals;
+
+impl IntoResponses for Refusals {
+    fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
+        const JSON: &str = "application/json";
+        const TEXT: &str = "text/plain";
+        let content = |kind| match kind {
+            JSON => Content::new(Some(Ref::from_schema_name("ErrorBody"))),
+            _ => Content::new(Some(ObjectBuilder::new().schema_type(Type::String))),
+        };
+        let refusals: [(_, _, &[_]); 8] = [
+            ("400", "The body is not JSON, or is nested too deeply", &[TEXT]),
+            ("401", "The API key is missing or wrong", &[]),
+            ("408", "The body came too slowly", &[TEXT]),
+            ("413", "The body is too large", &[TEXT]),
+            ("415", "The content type is not JSON", &[TEXT]),
+            ("422", "A value is invalid; in plain text, the body has the wrong shape", &[JSON, TEXT]),
+            ("424", "The request failed in the shard", &[JSON]),
+            ("429", "Too many requests are open", &[JSON]),
+        ];
+        let response = |(status, description, kinds): (&str, &str, &[&'static str])| {
+            let described = ResponseBuilder::new().description(description);
+            (
+                status.into(),
+                kinds.iter().fold(described, |response, &kind| response.content(kind, content(kind))).into(),
+            )
+        };
+        refusals.into_iter().map(response).collect()
+    }
+}
+
+/// The headers of every generating route, for a prompt of so many `characters`.
+pub fn compute_headers(app: &App, characters: usize) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    let device = HeaderValue::from_static(if app.model.device == "cpu" { "cpu" } else { "gpu+optimized" });
+    let given = app.settings.compute_type.as_ref().and_then(|name| name.parse().ok());
+    headers.insert("x-compute-type", given.unwrap_or(device));
+    headers.insert("x-compute-characters", characters.into());
+    headers
+}
+
+/// Words a reply about so many `tokens`. For a long one, this thread first hands its streams to another.
+pub fn wording<T>(tokens: usize, work: impl FnOnce() -> T) -> T {
+    if tokens > WORDED_IN_PLACE { tokio::task::block_in_place(work) } else { work() }
+}
+
+pub fn whole(mut headers: HeaderMap, summary: &Summary, body: impl Serialize) -> Response {
+    let milliseconds = |time: Duration| HeaderValue::from(time.as_millis() as u64);
+    if let Ok(seconds) = summary.total.as_secs_f64().to_string().parse() {
+        headers.insert("x-compute-time", seconds);
+    }
+    headers.insert("x-total-time", milliseconds(summary.total));
+    headers.insert("x-validation-time", milliseconds(summary.validation));
+    headers.insert("x-queue-time", milliseconds(summary.queue));
+    headers.insert("x-inference-time", milliseconds(summary.inference));
+    headers.insert("x-time-per-token", milliseconds(summary.per_token()));
+    headers.insert("x-prompt-tokens", summary.prompt_tokens.into());
+    headers.insert("x-generated-tokens", summary.generated_tokens.into());
+    wording(summary.prompt_tokens + summary.generated_tokens, || (headers, Json(body)).into_response())
+}
+
+/// A generation's pieces, or the error that kept it from starting.
+pub fn pieces(started: Result<Generation, Error>) -> impl Stream<Item = Result<Piece, Error>> + Send {
+    stream::unfold(Some(started), |state| async {
+        match state? {
+            Ok(mut generation) => Some((generation.next().await?, Some(Ok(generation)))),
+            Err(error) => Some((Err(error), None)),
+        }
+    })
+}
+
+pub fn event(data: &impl Serialize) -> Event {
+    // Our own types, which always serialize.
+    Event::default().data(serde_json::to_string(data).unwrap_or_default())
+}
+
+pub fn streamed(mut headers: HeaderMap, events: impl Stream<Item = Event> + Send + 'static) -> Response {
+    headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
+    (headers, Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())).into_response()
+}

@@ -1,0 +1,142 @@
+//! Turns a request into a job, or says which limit it breaks and by what value.
+
+use crate::config::Limits;
+use crate::types::proto::{Sampling, Watermark};
+use crate::types::{Invalid, Job, Parameters};
+
+/// TGI's clients ask for more new tokens than fit, and expect an answer as long as this many do.
+const MIN_ROOM_FOR_CLAMPING: usize = 1024;
+
+pub struct Validator {
+    pub max_input_tokens: usize,
+    pub max_total_tokens: usize,
+    pub always_clamps: bool,
+    pub vocab_size: u32,
+    pub watermark: Watermark,
+    pub limits: Limits,
+}
+
+pub struct Valid {
+    sampling: Sampling,
+    max_new_tokens: Option<usize>,
+    pub truncate: Option<usize>,
+    stop_token_ids: Vec<u32>,
+    scores_prompt: bool,
+}
+
+impl Validator {
+    /// Checks all that does not depend on the prompt.
+    pub fn check(&self, parameters: &Parameters) -> Result<Valid, Invalid> {
+        self.check_stops(parameters)?;
+        let sampling = self.sampling(parameters)?;
+        let max_new_tokens = count("max_new_tokens", parameters.max_new_tokens, 1, None)?;
+        count("min_tokens", parameters.min_tokens, 0, max_new_tokens)?;
+        if parameters.grammar.is_some() && (parameters.ignore_eos || sampling.min_tokens > 0) {
+            return Err(Invalid::together(
+                "a grammar, which decides where the answer ends,",
+                "`ignore_eos` or `min_tokens`",
+            ));
+        }
+        Ok(Valid {
+            sampling,
+            max_new_tokens,
+            truncate: count("truncate", parameters.truncate, 1, Some(self.max_input_tokens))?,
+            stop_token_ids: parameters.stop_token_ids.clone(),
+            scores_prompt: parameters.score_prompt,
+        })
+    }
+
+    pub fn job(&self, valid: Valid, prompt: Vec<u32>, ends: impl Iterator<Item = u32>) -> Result<Job, Invalid> {
+        let Valid { mut sampling, max_new_tokens: asked, stop_token_ids, scores_prompt, .. } = valid;
+        if prompt.is_empty() {
+            return Err(Invalid::Empty);
+        }
+        if prompt.len() > self.max_input_tokens {
+            return Err(Invalid::InputLength { limit: self.max_input_tokens, given: prompt.len() });
+        }
+        self.check_tokens("inputs", prompt.iter().copied())?;
+        let room = self.max_total_tokens - prompt.len();
+        if let Some(new) = asked.filter(|&new| !self.always_clamps && new.min(MIN_ROOM_FOR_CLAMPING) > room) {
+            return Err(Invalid::TotalLength { limit: self.max_total_tokens, input: prompt.len(), new });
+        }
+        let eos_ids: Vec<u32> = ends.chain(stop_token_ids).collect();
+        if sampling.min_tokens > 0 {
+            sampling.end_ids = eos_ids.clone();
+        }
+        let max_new_tokens = asked.unwrap_or(room).min(room);
+        Ok(Job { prompt, max_new_tokens, eos_ids, sampling, scores_prompt, ..Job::default() })
+    }
+
+    fn check_tokens(&self, name: &'static str, mut tokens: impl Iterator<Item = u32>) -> Result<(), Invalid> {
+        let beyond = tokens.find(|&token| token >= self.vocab_size);
+        beyond.map_or(Ok(()), |given| Err(Invalid::Token { name, last: self.vocab_size - 1, given }))
+    }
+
+    fn check_stops(&self, Parameters { stop, stop_token_ids, .. }: &Parameters) -> Result<(), Invalid> {
+        self.limits.stops.check("the number of `stop` sequences", stop.len())?;
+        self.limits.stops.check("the number of `stop_token_ids`", stop_token_ids.len())?;
+        self.check_tokens("stop_token_ids", stop_token_ids.iter().copied())?;
+        stop.iter().try_for_each(|stop| match stop.is_empty() {
+            true => Err(Invalid::parameter("stop", "sequences that are not empty", "\"\"")),
+            false => self.limits.stop_bytes.check("a `stop` sequence's size", stop.len()),
+        })
+    }
+
+    fn sampling(&self, parameters: &Parameters) -> Result<Sampling, Invalid> {
+        let positive = |name, value| number(name, value, "strictly positive", |value| value > 0.0);
+        let share = |name, value| number(name, value, "> 0.0 and < 1.0", |value| value > 0.0 && value < 1.0);
+        let penalty = |name, value| number(name, value, ">= -2.0 and <= 2.0", |value| value.abs() <= 2.0);
+        let bias = |&(token, bias): &(u32, f64)| {
+            let bias = number("logit_bias", Some(bias), ">= -100 and <= 100", |bias| bias.abs() <= 100.0)?;
+            Ok((token, bias.unwrap_or(0.0)))
+        };
+        let temperature = positive("temperature", parameters.temperature)?.unwrap_or(1.0);
+        let top_k = count("top_k", parameters.top_k, 1, None)?.unwrap_or(0);
+        let top_n = count("top_n_tokens", parameters.top_n_tokens, 0, None)?.unwrap_or(0);
+        self.limits.top_tokens.check("`top_n_tokens`", top_n)?;
+        self.limits.biases.check("the size of `logit_bias`", parameters.logit_bias.len())?;
+        self.check_tokens("logit_bias", parameters.logit_bias.iter().map(|(token, _)| *token))?;
+        let min_p = number("min_p", parameters.min_p, ">= 0.0 and <= 1.0", |share| (0.0..=1.0).contains(&share))?;
+        Ok(Sampling {
+            watermark: parameters.watermark.then_some(self.watermark),
+            repetition_penalty: positive("repetition_penalty", parameters.repetition_penalty)?
+                .filter(|&penalty| penalty != 1.0)
+                .unwrap_or(0.0),
+            frequency_penalty: penalty("frequency_penalty", parameters.frequency_penalty)?.unwrap_or(0.0),
+            presence_penalty: penalty("presence_penalty", parameters.presence_penalty)?.unwrap_or(0.0),
+            logit_bias: parameters.logit_bias.iter().map(bias).collect::<Result<_, Invalid>>()?,
+            min_tokens: count("min_tokens", parameters.min_tokens, 0, Some(self.max_total_tokens))?.unwrap_or(0) as u32,
+            end_ids: Vec::new(),
+            temperature: if parameters.sample { temperature } else { 0.0 },
+            min_p: min_p.filter(|_| parameters.sample).unwrap_or(0.0),
+            top_k: top_k.min(self.vocab_size as usize) as u32,
+            top_p: share("top_p", parameters.top_p)?.unwrap_or(0.0),
+            typical_p: share("typical_p", parameters.typical_p)?.unwrap_or(0.0),
+            seed: parameters.seed.unwrap_or_else(rand::random),
+            top_n: top_n as u32,
+        })
+    }
+}
+
+/// Narrows without reaching zero, which the shard reads as "off", or infinity.
+fn number(name: &'static str, value: Option<f64>, rule: &str, holds: fn(f64) -> bool) -> Result<Option<f32>, Invalid> {
+    match value {
+        Some(value) if !holds(value) => Err(Invalid::parameter(name, rule, value)),
+        Some(value) if value > 0.0 => Ok(Some((value as f32).clamp(f32::MIN_POSITIVE, f32::MAX))),
+        value => Ok(value.map(|value| value as f32)),
+    }
+}
+
+pub fn count(
+    name: &'static str,
+    value: Option<i64>,
+    least: usize,
+    most: Option<usize>,
+) -> Result<Option<usize>, Invalid> {
+    let Some(given) = value else { return Ok(None) };
+    match (usize::try_from(given), most) {
+        (Ok(value), _) if value >= least && most.is_none_or(|most| value <= most) => Ok(Some(value)),
+        (_, Some(most)) => Err(Invalid::parameter(name, format!(">= {least} and <= {most}"), given)),
+        (_, None) => Err(Invalid::parameter(name, format!(">= {least}"), given)),
+    }
+}

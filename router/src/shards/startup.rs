@@ -1,0 +1,106 @@
+//! The calls that make shards ready, at the first start and at each restart.
+
+use tonic::Status;
+
+use super::client::{Client, Fault, Ranks};
+use crate::config::{Budgets, Settings};
+use crate::text::Text;
+use crate::types::Problem;
+use crate::types::proto::{CacheLayout, DescribeRequest, Description, Model, Rank, StepLimits, WarmupRequest};
+
+/// Tokens with logits in a step beyond one a row. A prompt's logprobs are made in slices of so many.
+pub const EXTRA_LOGITS: usize = 64;
+
+/// All that can be known of a start before the weights are read.
+pub struct Checked {
+    pub description: Description,
+    pub budgets: Option<Budgets>,
+    pub(crate) text: Option<Text>,
+}
+
+impl Checked {
+    pub fn failed(problems: Vec<Problem>) -> Self {
+        Self { description: Description { problems, ..Description::default() }, budgets: None, text: None }
+    }
+
+    /// `None` if there is a problem.
+    pub fn shards(&self) -> Option<u32> {
+        Some(self.description.model.as_ref().filter(|_| self.description.problems.is_empty())?.shards)
+    }
+
+    /// Why there can be no chat, if so.
+    pub fn chat_fault(&self) -> Option<&str> {
+        self.text.as_ref()?.template.fault()
+    }
+}
+
+fn describe_request(settings: &Settings, rank: Rank, headers_only: bool) -> DescribeRequest {
+    DescribeRequest {
+        headers_only,
+        max_rows: (settings.budgets.rows() + EXTRA_LOGITS) as u32,
+        prefill_tokens: settings.budgets.max_batch_prefill_tokens.map(|tokens| tokens as u32),
+        adapters: settings.adapters.iter().map(|(_, source)| source.clone()).collect(),
+        rank: Some(rank),
+        revision: None,
+    }
+}
+
+/// The first shard's checks and then the router's, whose problems join the description's.
+pub async fn check(mut first: Client, rank: Rank, settings: &Settings, headers_only: bool) -> Result<Checked, Status> {
+    let flags = &settings.budgets;
+    let mut description = first.describe(describe_request(settings, rank, headers_only)).await?.into_inner();
+    let Description { problems, model, text, cache, .. } = &mut description;
+    let read = |text| Text::new(text, settings.limits.template_steps).map_err(|problem| problems.push(problem)).ok();
+    let text = text.as_ref().and_then(read);
+    let budgets = match (model, cache) {
+        (Some(model), Some(layout)) => {
+            Budgets::new(flags, model, layout).map_err(|problem| problems.push(problem)).ok()
+        }
+        _ => None,
+    };
+    Ok(Checked { description, budgets, text })
+}
+
+/// Has the shards from rank `from` on check their part, and makes sure that all serve the same model.
+pub async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings, model: &Model) -> Result<(), Fault> {
+    let (rest, mut index) = (Ranks { clients: ranks.clients[from as usize..].into(), ..*ranks }, from..);
+    let described = rest.each(|mut client| {
+        let rank = Rank { index: index.next().unwrap_or_default(), count: Some(model.shards), ..rank.clone() };
+        // The adapters have been checked. One that has gone since fails only its own requests.
+        let request = DescribeRequest {
+            adapters: Vec::new(),
+            revision: model.sha.clone(),
+            ..describe_request(settings, rank, false)
+        };
+        async move { client.describe(request).await }
+    });
+    let identity = |Model { family, dtype, vocab_size, quantization, context, device, backend, .. }: &Model| {
+        // Ranks at unlike vector levels could sample unlike tokens.
+        let level = backend.split(',').next().filter(|_| device == "cpu").unwrap_or("a GPU").replace('(', "at ");
+        let (bits, length) = (quantization.as_ref().unwrap_or(dtype), context.as_ref().map_or(0, |c| c.length));
+        format!("{family} in {bits}, with {vocab_size} tokens and {length} positions, on {level}")
+    };
+    for (index, Description { problems, model: found, .. }) in (from..).zip(described.await?) {
+        if !problems.is_empty() {
+            return Err(Fault::Problems(problems));
+        }
+        let (found, served) = (identity(&found.unwrap_or_default()), identity(model));
+        if found != served {
+            let cause = format!("Shard {index} finds another model than the one being served: {found}, not {served}");
+            return Err(Problem::new(cause, "Give every host the same checkpoint and flags").into());
+        }
+    }
+    Ok(())
+}
+
+/// The cache's layout, with the memory of the rank that has least.
+pub async fn load(ranks: &Ranks, limits: StepLimits) -> Result<CacheLayout, Status> {
+    let layouts = ranks.each(|mut client| async move { client.load(limits).await }).await?;
+    Ok(layouts.into_iter().min_by_key(|layout| layout.spare_bytes / layout.page_bytes.max(1)).unwrap_or_default())
+}
+
+/// The back end that is in use afterwards.
+pub async fn warm_up(ranks: &Ranks, pages: usize) -> Result<String, Status> {
+    let request = WarmupRequest { pages: pages as u32 };
+    Ok(ranks.each(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
+}

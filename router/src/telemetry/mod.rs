@@ -1,0 +1,8 @@
+//! Prometheus metrics, OpenTelemetry traces and the request log.
+
+pub mod metrics;
+mod request_recorder;
+pub mod traces;
+
+pub use request_recorder::{Outcome, refuse};
+pub use traces::Exporter;

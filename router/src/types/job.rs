@@ -1,0 +1,37 @@
+//! A validated, tokenized request, as the scheduler takes it.
+
+use super::proto::{Sampling, Span};
+
+/// Rises with arrival.
+pub type RequestId = u64;
+
+/// A cryptographic hash, since users choose what is hashed.
+pub type Digest = [u8; 32];
+
+/// What the scheduler needs of a valid request.
+#[derive(Clone, Default)]
+pub struct Job {
+    pub prompt: Vec<u32>,
+    pub max_new_tokens: usize,
+    /// Tokens that end it.
+    pub eos_ids: Vec<u32>,
+    pub sampling: Sampling,
+    /// Whether its prompt's logprobs are wanted.
+    pub scores_prompt: bool,
+    /// Whether it samples only once a grammar's mask has come.
+    pub constrained: bool,
+    /// The shard's id for it.
+    pub adapter: Option<u64>,
+    /// Of all that every token's keys depend on, beside the tokens: the adapter, and images that all tokens see.
+    pub salt: Digest,
+    pub images: Vec<JobImage>,
+    /// Whether the tokens of an image's span have to be computed together.
+    pub indivisible_images: bool,
+}
+
+#[derive(Clone)]
+pub struct JobImage {
+    pub id: u64,
+    pub digest: Digest,
+    pub spans: Vec<Span>,
+}

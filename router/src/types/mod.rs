@@ -1,0 +1,18 @@
+//! The data that every other module passes around: requests, jobs, errors and the proto messages.
+
+mod error;
+mod job;
+mod json_scanner;
+mod problem;
+pub mod proto;
+mod request;
+mod stats;
+mod sync;
+
+pub use error::{Error, Invalid};
+pub use job::{Digest, Job, JobImage, RequestId};
+pub use json_scanner::JsonScanner;
+pub use problem::{Problem, size};
+pub use request::{Conversation, Grammar, Parameters, Prompt, Request};
+pub use stats::{FinishReason, SchedulerStats, Summary};
+pub use sync::lock;

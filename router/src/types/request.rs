@@ -1,0 +1,94 @@
+//! The one request that every HTTP dialect translates to.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+    Chat(Conversation),
+    /// A text or tokens that hold the model's own placeholder for each of these images.
+    Marked(Box<Prompt>, Vec<String>),
+}
+
+impl Prompt {
+    /// A template writes them itself, and tokens have theirs.
+    pub fn needs_special_tokens(&self) -> bool {
+        match self {
+            Self::Text(_) => true,
+            Self::Tokens(_) | Self::Chat(_) => false,
+            Self::Marked(prompt, _) => prompt.needs_special_tokens(),
+        }
+    }
+
+    pub fn characters(&self) -> usize {
+        match self {
+            Self::Text(text) => text.chars().count(),
+            Self::Tokens(_) => 0,
+            Self::Marked(prompt, _) => prompt.characters(),
+            Self::Chat(chat) => {
+                chat.messages.iter().filter_map(|message| message["content"].as_str()).flat_map(str::chars).count()
+            }
+        }
+    }
+}
+
+pub struct Conversation {
+    /// Each has a `role`, and a `content` that is text or a list of parts.
+    pub messages: Vec<Map<String, Value>>,
+    /// In OpenAI's form.
+    pub tools: Vec<Value>,
+    pub tool_prompt: Option<String>,
+    /// Whether the last message is continued rather than answered.
+    pub continued: bool,
+    /// More variables for the template.
+    pub variables: Map<String, Value>,
+}
+
+/// As given: numbers are wide and signed, so that validation can quote a bad one.
+#[derive(Clone, Default)]
+pub struct Parameters {
+    /// Otherwise greedy.
+    pub sample: bool,
+    pub temperature: Option<f64>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub typical_p: Option<f64>,
+    pub logit_bias: Vec<(u32, f64)>,
+    pub watermark: bool,
+    pub grammar: Option<Arc<Grammar>>,
+    pub repetition_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
+    pub presence_penalty: Option<f64>,
+    pub seed: Option<u64>,
+    pub max_new_tokens: Option<i64>,
+    pub min_tokens: Option<i64>,
+    pub truncate: Option<i64>,
+    pub top_n_tokens: Option<i64>,
+    pub score_prompt: bool,
+    pub adapter: Option<String>,
+    pub ignore_eos: bool,
+    pub stop_token_ids: Vec<u32>,
+    pub stop: Vec<String>,
+    /// Whether the text ends with the stop string, or before it.
+    pub keep_stop: bool,
+    /// Whether special tokens are part of the text.
+    pub keep_special: bool,
+}
+
+pub struct Request {
+    pub prompt: Prompt,
+    pub parameters: Parameters,
+}
+
+pub enum Grammar {
+    Schema(Value),
+    Regex(String),
+    /// A JSON list of calls, `{"name": …, "arguments": …}`, to functions with these names and schemas.
+    Calls {
+        functions: Vec<(String, Value)>,
+        several: bool,
+    },
+}
