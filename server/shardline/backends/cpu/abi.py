@@ -90,7 +90,7 @@ class NormWeights(Structure):
 class Paged(Structure):
     _fields_ = (
         ("qkv", Matrix),
-        ("turns", Matrix),
+        ("cos_sin", Matrix),
         ("spans", c_void_p),
         ("teams", c_void_p),
         ("team_count", c_void_p),
