@@ -1,10 +1,10 @@
 //! How one vector level multiplies activations by one storage type, and the layouts that follow from it.
 //!
-//! The right operand of a product (weights, keys, values) lies in *panels* of `WIDTH` columns, each
+//! The right operand of a matmul (weights, keys, values) lies in *panels* of `WIDTH` columns, each
 //! `[depth / DEPTH][WIDTH][DEPTH]`, so that it streams in the order of its use.
 //!
-//! The left operand is *staged* as `[depth / WIDTH][rows][LINE]` four-byte cells of `DEPTH` values, so that the
-//! rows of a tile lie at constant offsets.
+//! The left operand (activations, queries) is *packed* as `[depth / WIDTH][rows][LINE]` four-byte words of
+//! `DEPTH` values, so that the rows of a tile lie at constant offsets.
 
 use std::marker::PhantomData;
 
@@ -74,20 +74,20 @@ pub trait Arithmetic: 'static {
     type Vector: Vector;
     type Stored: Stored;
     type Operand: Copy;
-    /// Products that one instruction adds to a lane.
+    /// Multiply-adds that one instruction does in a lane.
     const DEPTH: usize;
     /// Columns of a panel: two vectors.
     const WIDTH: usize = 2 * Self::Vector::LANES;
-    /// Cells that hold `WIDTH` staged values.
+    /// Words that hold `WIDTH` packed values.
     const LINE: usize = Self::WIDTH / Self::DEPTH;
-    /// Whether operands are rounded to `i16` and summed in `i32`. The caller then scales them, as `fixed` tells.
-    const FIXED: bool = false;
+    /// Whether operands are rounded to `i16` and summed in `i32`. The caller then scales them: see `int16`.
+    const INT16: bool = false;
 
-    /// As [`Vector::enter`].
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T;
+    /// As [`Vector::vectorize`].
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T;
     /// Writes one line.
-    unsafe fn stage(to: *mut f32, low: Self::Vector, high: Self::Vector);
-    unsafe fn broadcast(cell: *const f32) -> Self::Operand;
+    unsafe fn pack_line(to: *mut f32, low: Self::Vector, high: Self::Vector);
+    unsafe fn broadcast(word: *const f32) -> Self::Operand;
     /// `DEPTH` of a panel's depth.
     unsafe fn load(from: *const Self::Stored) -> [Self::Operand; 2];
     unsafe fn multiply_add(sum: Self::Vector, x: Self::Operand, w: Self::Operand) -> Self::Vector;
@@ -101,9 +101,9 @@ pub trait Arithmetic: 'static {
         panel * depth * Self::WIDTH + (k / Self::DEPTH * Self::WIDTH + column) * Self::DEPTH + k % Self::DEPTH
     }
 
-    /// Stages `values`, padded with zeros, as one row of an operand whose lines are `stride` cells apart.
+    /// Packs `values`, padded with zeros, as one row of an operand whose lines are `stride` words apart.
     #[inline(always)]
-    unsafe fn stage_row(mut to: *mut f32, stride: usize, values: &[f32]) {
+    unsafe fn pack_row(mut to: *mut f32, stride: usize, values: &[f32]) {
         let mut tail = [0.0; ALIGN];
         let (whole, rest) = values.split_at(values.len() / ALIGN * ALIGN);
         if !rest.is_empty() {
@@ -112,7 +112,7 @@ pub trait Arithmetic: 'static {
         for part in [whole, &tail[..padded(rest.len())]] {
             for line in part.chunks_exact(Self::WIDTH) {
                 let (low, high) = (line.as_ptr(), line.as_ptr().add(Self::Vector::LANES));
-                Self::stage(to, Self::Vector::load(low), Self::Vector::load(high));
+                Self::pack_line(to, Self::Vector::load(low), Self::Vector::load(high));
                 to = to.wrapping_add(stride);
             }
         }
@@ -129,16 +129,16 @@ impl<V: Vector, S: Stored> Arithmetic for Widening<V, S> {
     const DEPTH: usize = 1;
 
     #[inline(always)]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
-        V::enter(body)
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
+        V::vectorize(body)
     }
 
     methods! {
-        fn stage(to: *mut f32, low: V, high: V) = {
+        fn pack_line(to: *mut f32, low: V, high: V) = {
             low.store(to);
             high.store(to.add(V::LANES));
         };
-        fn broadcast(cell: *const f32) -> V = V::splat(*cell);
+        fn broadcast(word: *const f32) -> V = V::splat(*word);
         fn load(from: *const S) -> [V; 2] =
             if S::PAIRED { V::load(from.cast()).halves() } else { [S::load(from), S::load(from.add(V::LANES))] };
         fn multiply_add(sum: V, x: V, w: V) -> V = x.mul_add(w, sum);

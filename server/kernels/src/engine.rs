@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use crate::arithmetic::{Arithmetic, Widening};
 use crate::format::dense::{Dense, Plain};
 use crate::format::dot::{Dot, Floats, Fp8, Int4, Int8, Nf4};
-use crate::format::{Code, Format, grouped::Grouped, squeezed::Squeezed};
+use crate::format::{Format, WeightType, packed_bf16::PackedBf16, quantized::Quantized};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
 use crate::vector::{Integers, Vector, portable::Portable};
@@ -24,8 +24,8 @@ impl Engine {
         Ok(Self { pool: Pool::new(threads)?, kernels: Kernels::of(level, dtype) })
     }
 
-    pub fn format(&self, code: Code) -> Option<&'static dyn Format> {
-        self.kernels.formats[code as usize]
+    pub fn format(&self, weight_type: WeightType) -> Option<&'static dyn Format> {
+        self.kernels.formats[weight_type as usize]
     }
 
     pub fn head_bytes(&self, head_size: usize) -> usize {
@@ -40,12 +40,12 @@ impl Engine {
 struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
     head_bytes: fn(usize) -> usize,
-    /// For each `Code`.
+    /// For each `WeightType`.
     formats: [Option<&'static dyn Format>; 6],
 }
 
-fn grouped<D: Dot>() -> Option<&'static dyn Format> {
-    Some(&Grouped::<D>(PhantomData))
+fn quantized<D: Dot>() -> Option<&'static dyn Format> {
+    Some(&Quantized::<D>(PhantomData))
 }
 
 impl Kernels {
@@ -53,21 +53,23 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         {
             use crate::format::integer::{Bytes, Nibbles};
-            use crate::vector::avx2::{Avx2, WordDot};
-            use crate::vector::avx512::{Avx512, PairDot, QuadDot};
-            type Vnni = (QuadDot<Int4>, QuadDot<Int8>);
+            use crate::vector::avx2::{Avx2, DotI16};
+            use crate::vector::avx512::{Avx512, DotBf16, DotVnni};
+            type Vnni = (DotVnni<Int4>, DotVnni<Int8>);
             type Narrow = (Nibbles<Avx2>, Bytes<Avx2>);
             match (level, dtype) {
-                (Level::Avx512Bf16, Dtype::Bfloat16) => return Self::new::<PairDot, Vnni>().squeezing::<PairDot>(),
+                (Level::Avx512Bf16, Dtype::Bfloat16) => {
+                    return Self::new::<DotBf16, Vnni>().with_packed_bf16::<DotBf16>();
+                }
                 (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::x86::<Avx512, Vnni>(dtype),
                 (Level::Avx512, _) => return Self::x86::<Avx512, (Nibbles<Avx512>, Bytes<Avx512>)>(dtype),
                 (Level::Avx2, Dtype::Float32) => return Self::new::<Widening<Avx2, f32>, Exact<Avx2>>(),
                 (Level::Avx2, Dtype::Float16) => {
-                    return Self::attending::<Widening<Avx2, f16>, WordDot, Narrow>();
+                    return Self::with_cache::<Widening<Avx2, f16>, DotI16, Narrow>();
                 }
                 (Level::Avx2, Dtype::Bfloat16) => {
-                    return Self::attending::<Widening<Avx2, bf16>, WordDot, Narrow>()
-                        .squeezing::<Widening<Avx2, bf16>>();
+                    return Self::with_cache::<Widening<Avx2, bf16>, DotI16, Narrow>()
+                        .with_packed_bf16::<Widening<Avx2, bf16>>();
                 }
                 (Level::Portable, _) => {}
             }
@@ -78,13 +80,13 @@ impl Kernels {
 
     fn x86<V: Integers, I: IntegerDots>(dtype: Dtype) -> Self {
         match dtype {
-            Dtype::Bfloat16 => Self::new::<Widening<V, bf16>, I>().squeezing::<Widening<V, bf16>>(),
+            Dtype::Bfloat16 => Self::new::<Widening<V, bf16>, I>().with_packed_bf16::<Widening<V, bf16>>(),
             _ => Self::widening::<V, I>(dtype),
         }
     }
 
-    fn squeezing<A: Arithmetic<Vector: Integers, Stored = bf16>>(mut self) -> Self {
-        self.formats[Code::Squeezed as usize] = Some(&Dense::<A, Squeezed<A::Vector>>(PhantomData));
+    fn with_packed_bf16<A: Arithmetic<Vector: Integers, Stored = bf16>>(mut self) -> Self {
+        self.formats[WeightType::PackedBf16 as usize] = Some(&Dense::<A, PackedBf16<A::Vector>>(PhantomData));
         self
     }
 
@@ -98,14 +100,14 @@ impl Kernels {
     }
 
     fn new<A: Arithmetic, I: IntegerDots>() -> Self {
-        Self::attending::<A, A, I>()
+        Self::with_cache::<A, A, I>()
     }
 
     /// `A` is for the weights, and `C` for the cache.
-    fn attending<A: Arithmetic, C: Arithmetic, I: IntegerDots>() -> Self {
-        let (nf4, fp8) = (grouped::<Floats<A::Vector, Nf4>>(), grouped::<Floats<A::Vector, Fp8>>());
+    fn with_cache<A: Arithmetic, C: Arithmetic, I: IntegerDots>() -> Self {
+        let (nf4, fp8) = (quantized::<Floats<A::Vector, Nf4>>(), quantized::<Floats<A::Vector, Fp8>>());
         let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
-        let formats = [Some(dense), None, grouped::<I::Four>(), grouped::<I::Eight>(), nf4, fp8];
+        let formats = [Some(dense), None, quantized::<I::Four>(), quantized::<I::Eight>(), nf4, fp8];
         Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }

@@ -15,8 +15,8 @@
 
 mod arithmetic;
 mod engine;
-mod fixed;
 mod format;
+mod int16;
 mod ops;
 mod pool;
 mod tile;
@@ -88,11 +88,11 @@ pub extern "C" fn shardline_engine_free(engine: Option<Box<Engine>>) {
     drop(engine);
 }
 
-/// Chooses the format of `weight`, and so its units. Both stay unset if the engine has no format for its code.
+/// Chooses the format of `weight`, and so its chunks. Both stay unset if the engine has no format for its type.
 #[unsafe(no_mangle)]
 pub extern "C" fn shardline_lay_out(engine: &Engine, weight: &mut Weight) {
-    if let Some(format) = engine.format(weight.code) {
-        (weight.format, (weight.units, weight.unit_bytes)) = (Some(format), format.units(weight));
+    if let Some(format) = engine.format(weight.weight_type) {
+        (weight.format, (weight.chunks, weight.chunk_bytes)) = (Some(format), format.chunks(weight));
     }
 }
 

@@ -1,6 +1,6 @@
 //! A persistent thread pool that runs a list of stages, each split into tasks.
 //!
-//! The caller is worker zero. Each worker starts on its own share of a stage, so that it streams through
+//! The caller is worker zero. Each worker starts on its own partition of a stage, so that it streams through
 //! memory in order, and then takes what the others have not reached. A stage ends when its tasks are done,
 //! not when all workers have arrived, so a worker that the system has put aside holds nobody up.
 
@@ -19,19 +19,19 @@ const SPINS_BEFORE_YIELDING: usize = 400;
 pub struct Worker {
     index: usize,
     count: usize,
-    ends_share: bool,
+    ends_partition: bool,
     scratch: Vec<f32>,
 }
 
 impl Worker {
     /// The tasks that this worker starts on.
-    pub fn share(&self, tasks: usize) -> Range<usize> {
-        share(tasks, self.index, self.count)
+    pub fn partition(&self, tasks: usize) -> Range<usize> {
+        partition(tasks, self.index, self.count)
     }
 
-    /// Whether the task in hand is the last of a share.
-    pub fn ends_share(&self) -> bool {
-        self.ends_share
+    /// Whether the task in hand is the last of a partition.
+    pub fn ends_partition(&self) -> bool {
+        self.ends_partition
     }
 
     /// Buffers of the given lengths, each on a cache line, with arbitrary contents.
@@ -51,7 +51,7 @@ impl Worker {
 }
 
 /// Rounds up, so that a single task falls to the caller.
-fn share(tasks: usize, worker: usize, workers: usize) -> Range<usize> {
+fn partition(tasks: usize, worker: usize, workers: usize) -> Range<usize> {
     (tasks * worker).div_ceil(workers)..(tasks * (worker + 1)).div_ceil(workers)
 }
 
@@ -65,7 +65,7 @@ struct Job {
     /// Only followed for a claimed task. `Pool::run` returns after the last task, so it is alive then.
     body: *const Body<'static>,
     tasks: Vec<usize>,
-    /// `[stage][worker]`: tasks claimed from that worker's share.
+    /// `[stage][worker]`: tasks claimed from that worker's partition.
     claimed: Vec<Counter>,
     done: Vec<Counter>,
 }
@@ -79,17 +79,17 @@ impl Job {
         for (stage, &tasks) in self.tasks.iter().enumerate() {
             let done = &self.done[stage].0;
             for owner in (worker.index..worker.count).chain(0..worker.index) {
-                let share = share(tasks, owner, worker.count);
+                let partition = partition(tasks, owner, worker.count);
                 // A lone task stays with the caller: moving its data would cost more than waiting.
-                if share.is_empty() || (tasks == 1 && owner != worker.index) {
+                if partition.is_empty() || (tasks == 1 && owner != worker.index) {
                     continue;
                 }
                 let claimed = &self.claimed[stage * worker.count + owner].0;
                 let mut finished = 0;
-                while claimed.load(Ordering::Relaxed) < share.len() {
-                    let task = share.start + claimed.fetch_add(1, Ordering::Relaxed);
-                    if task < share.end {
-                        worker.ends_share = task + 1 == share.end;
+                while claimed.load(Ordering::Relaxed) < partition.len() {
+                    let task = partition.start + claimed.fetch_add(1, Ordering::Relaxed);
+                    if task < partition.end {
+                        worker.ends_partition = task + 1 == partition.end;
                         // SAFETY: see `body`.
                         unsafe { (*self.body)(stage, task, worker) };
                         finished += 1;
@@ -109,7 +109,7 @@ impl Job {
 }
 
 #[derive(Default)]
-struct Board {
+struct JobSlot {
     /// Rises with every change to `job`.
     version: AtomicUsize,
     /// `None`, once changed, tells the workers to end.
@@ -117,18 +117,18 @@ struct Board {
 }
 
 pub struct Pool {
-    board: Arc<Board>,
+    slot: Arc<JobSlot>,
     caller: Worker,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
-        let worker = |index| Worker { index, count: threads.max(1), ends_share: false, scratch: Vec::new() };
-        let mut pool = Self { board: Arc::default(), caller: worker(0), threads: Vec::new() };
+        let worker = |index| Worker { index, count: threads.max(1), ends_partition: false, scratch: Vec::new() };
+        let mut pool = Self { slot: Arc::default(), caller: worker(0), threads: Vec::new() };
         for index in 1..threads {
-            let (board, worker) = (pool.board.clone(), worker(index));
-            pool.threads.push(thread::Builder::new().name("kernels".into()).spawn(move || serve(&board, worker))?);
+            let (slot, worker) = (pool.slot.clone(), worker(index));
+            pool.threads.push(thread::Builder::new().name("kernels".into()).spawn(move || serve(&slot, worker))?);
         }
         Ok(pool)
     }
@@ -147,14 +147,14 @@ impl Pool {
             tasks,
         });
         if job.tasks.iter().any(|&tasks| tasks > 1) {
-            self.post(Some(job.clone()));
+            self.publish(Some(job.clone()));
         }
         job.work(&mut self.caller);
     }
 
-    fn post(&self, job: Option<Arc<Job>>) {
-        *self.board.job.lock().unwrap_or_else(PoisonError::into_inner) = job;
-        self.board.version.fetch_add(1, Ordering::Release);
+    fn publish(&self, job: Option<Arc<Job>>) {
+        *self.slot.job.lock().unwrap_or_else(PoisonError::into_inner) = job;
+        self.slot.version.fetch_add(1, Ordering::Release);
         for thread in &self.threads {
             thread.thread().unpark();
         }
@@ -163,7 +163,7 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.post(None);
+        self.publish(None);
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }
@@ -175,15 +175,15 @@ extern "C" fn work_or_abort(job: &Job, worker: &mut Worker) {
     job.work(worker);
 }
 
-fn serve(board: &Board, mut worker: Worker) {
+fn serve(slot: &JobSlot, mut worker: Worker) {
     let mut seen = 0;
     loop {
         let idle_since = Instant::now();
-        while board.version.load(Ordering::Acquire) == seen {
+        while slot.version.load(Ordering::Acquire) == seen {
             if idle_since.elapsed() < SPIN_BEFORE_PARKING { spin_loop() } else { thread::park() }
         }
-        seen = board.version.load(Ordering::Acquire);
-        let Some(job) = board.job.lock().unwrap_or_else(PoisonError::into_inner).clone() else { return };
+        seen = slot.version.load(Ordering::Acquire);
+        let Some(job) = slot.job.lock().unwrap_or_else(PoisonError::into_inner).clone() else { return };
         work_or_abort(&job, &mut worker);
     }
 }

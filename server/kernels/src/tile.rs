@@ -1,4 +1,4 @@
-//! The micro-kernel of dense products: a few staged rows times a panel, summed in registers.
+//! The micro-kernel of dense matmuls: a few packed rows times a panel, summed in registers.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use crate::vector::{Vector, prefetch};
 /// Up to so many rows leave registers to spare, for unrolling and for decoding weights on the way.
 pub const FEW_ROWS: usize = 4;
 
-/// Memory to fetch while a tile computes.
+/// Memory to prefetch while a tile computes.
 pub struct Prefetch {
     next: *const u8,
     step: usize,
@@ -33,7 +33,7 @@ pub struct Tile<A: Arithmetic, const ROWS: usize, const PANELS: usize = 1>([[[A:
 impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS> {
     /// Cache lines that `accumulate` reads of its panels, and as many that it fetches.
     pub const FETCHES: usize = PANELS * A::WIDTH * A::WIDTH * size_of::<A::Stored>() / 64;
-    /// Cells of a line that are unrolled together: at least a cache line of the panels. The compiler would leave a
+    /// Words of a line that are unrolled together: at least a cache line of the panels. The compiler would leave a
     /// long run of many rows as a loop, behind a burst of prefetches.
     const RUN: usize = if ROWS <= FEW_ROWS { 4 } else { A::LINE.div_ceil(Self::FETCHES) };
 
@@ -72,17 +72,17 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         }
     }
 
-    /// Adds one line of staged rows times as much of the depth of `panels`, which lie `depth * WIDTH` apart.
+    /// Adds one line of packed rows times as much of the depth of `panels`, which lie `depth * WIDTH` apart.
     #[inline(always)]
     pub unsafe fn accumulate(
         &mut self,
-        staged: *const f32,
+        packed: *const f32,
         panels: *const A::Stored,
         depth: usize,
         ahead: &mut Prefetch,
     ) {
         self.accumulate_from(
-            staged,
+            packed,
             ahead,
             #[inline(always)]
             |panel, k| A::load(panels.add(A::panel_index(depth, panel * A::WIDTH, k))),
@@ -93,27 +93,27 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
     #[inline(always)]
     pub unsafe fn accumulate_from(
         &mut self,
-        staged: *const f32,
+        packed: *const f32,
         ahead: &mut Prefetch,
         load: impl Fn(usize, usize) -> [A::Operand; 2],
     ) {
         // The compiler would keep the rows' operands for the second panel, in registers that the sums need.
-        let staged =
-            [staged, if ROWS * PANELS == A::Vector::TILE_ROWS && PANELS > 1 { black_box(staged) } else { staged }];
+        let packed =
+            [packed, if ROWS * PANELS == A::Vector::TILE_ROWS && PANELS > 1 { black_box(packed) } else { packed }];
         for run in 0..A::LINE / Self::RUN {
             for _ in 0..Self::FETCHES * Self::RUN / A::LINE {
                 ahead.fetch();
             }
             for offset in 0..Self::RUN {
-                let cell = run * Self::RUN + offset;
-                for (panel, staged) in staged[..PANELS].iter().enumerate() {
-                    let [low, high] = load(panel, cell * A::DEPTH);
+                let word = run * Self::RUN + offset;
+                for (panel, packed) in packed[..PANELS].iter().enumerate() {
+                    let [low, high] = load(panel, word * A::DEPTH);
                     for (row, sums) in self.0.iter_mut().enumerate() {
-                        let (x, sums) = (A::broadcast(staged.add(row * A::LINE + cell)), &mut sums[panel]);
+                        let (x, sums) = (A::broadcast(packed.add(row * A::LINE + word)), &mut sums[panel]);
                         *sums = [A::multiply_add(sums[0], x, low), A::multiply_add(sums[1], x, high)];
                         if ROWS > FEW_ROWS {
                             // The compiler would take the rows backwards every other time, and wait at each turn.
-                            *sums = [sums[0].pinned(), sums[1].pinned()];
+                            *sums = [sums[0].opaque(), sums[1].opaque()];
                         }
                     }
                 }
@@ -123,7 +123,7 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
 }
 
 /// Whether a tile of `rows` takes two panels at once: with one, each of its few sums would wait for itself.
-pub const fn pairs<A: Arithmetic>(rows: usize) -> bool {
+pub const fn takes_two_panels<A: Arithmetic>(rows: usize) -> bool {
     2 * A::WIDTH <= ALIGN && 2 * rows <= A::Vector::TILE_ROWS
 }
 
@@ -160,7 +160,7 @@ impl Tiling {
     }
 }
 
-/// Evaluates `$body` inside `$level::enter`, with the constant `$rows` equal to `$height`, which is at most `$most`.
+/// Evaluates `$body` inside `$level::vectorize`, with the constant `$rows` equal to `$height`, at most `$most`.
 macro_rules! with_height {
     ($level:ident, $most:expr, $rows:ident = $height:expr, $body:expr) => {
         with_height!($level, $most, $rows = $height, $body, 1 2 3 4 5 6 7 8 9 10 11 12)
@@ -169,7 +169,7 @@ macro_rules! with_height {
         match $height {
             $($each if const { $each <= $most } => {
                 const $rows: usize = $each;
-                $level::enter(#[inline(always)] || $body)
+                $level::vectorize(#[inline(always)] || $body)
             })*
             height => unreachable!("a tile of {height} rows"),
         }

@@ -1,30 +1,30 @@
-//! Weights in the engine's dtype. A unit is a strip's panels, `WIDTH` deep.
+//! Weights in the engine's dtype. A chunk is an N-block's panels, `WIDTH` deep.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::{Ahead, Format, Product, Source, Units, Weight};
+use super::{Chunks, Format, Matmul, PrefetchPlan, SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
-use crate::tile::{FEW_ROWS, Tile, pairs, with_height};
+use crate::tile::{FEW_ROWS, Tile, takes_two_panels, with_height};
 use crate::vector::Vector;
 
-/// Several tiles take a strip in stretches of at most so many bytes, which stay in the cache for all of them.
-pub const STRETCH_BYTES: usize = 24 << 10;
+/// Several tiles take an N-block in K-blocks of at most so many bytes, which stay in the cache for all of them.
+pub const K_BLOCK_BYTES: usize = 24 << 10;
 
-/// How a strip's units are kept. A value reads them, in order.
+/// How an N-block's chunks are encoded. An instance decodes them, in order.
 pub trait Codec<A: Arithmetic>: Copy + 'static {
-    /// Whether a unit is kept as it is.
+    /// Whether a chunk is kept as it is.
     const PLAIN: bool;
-    const UNIT_BYTES: usize;
+    const CHUNK_BYTES: usize;
 
-    /// Copies `source`'s `outputs` to their strip.
-    unsafe fn pack(weight: &Weight, source: &Source, outputs: Range<usize>);
-    unsafe fn open(weight: &Weight, strip: usize) -> Self;
+    /// Copies `source`'s `outputs` to their N-block.
+    unsafe fn pack(weight: &Weight, source: &SourceRows, outputs: Range<usize>);
+    unsafe fn open(weight: &Weight, n_block: usize) -> Self;
     /// Unit `number`, which lies at `from`. It may be written to `scratch`.
     unsafe fn read(&mut self, number: usize, from: *const u8, scratch: *mut A::Stored) -> *const A::Stored;
-    /// Whether unit `number`, which is next, can do without `read`.
+    /// Whether chunk `number`, which is next, can do without `read`.
     fn is_direct(&self, number: usize) -> bool;
-    /// As `A::load`, at `index` from the start of a panel of such a unit.
+    /// As `A::load`, at `index` from the start of a panel of such a chunk.
     unsafe fn load(&self, from: *const u8, index: usize) -> [A::Operand; 2];
 }
 
@@ -33,12 +33,12 @@ pub struct Plain;
 
 impl<A: Arithmetic> Codec<A> for Plain {
     const PLAIN: bool = true;
-    const UNIT_BYTES: usize = A::WIDTH * ALIGN * size_of::<A::Stored>();
+    const CHUNK_BYTES: usize = A::WIDTH * ALIGN * size_of::<A::Stored>();
 
-    unsafe fn pack(weight: &Weight, source: &Source, outputs: Range<usize>) {
-        let mut units = weight.units(outputs.start / ALIGN, 0);
-        for unit in 0..weight.columns.div_ceil(A::WIDTH) {
-            fill::<A>(units.take().cast(), unit, weight, source, outputs.clone());
+    unsafe fn pack(weight: &Weight, source: &SourceRows, outputs: Range<usize>) {
+        let mut chunks = weight.chunks(outputs.start / ALIGN, 0);
+        for chunk in 0..weight.columns.div_ceil(A::WIDTH) {
+            fill::<A>(chunks.take().cast(), chunk, weight, source, outputs.clone());
         }
     }
 
@@ -62,16 +62,16 @@ impl<A: Arithmetic> Codec<A> for Plain {
     }
 }
 
-/// Writes what `source`'s `outputs` have of `unit`.
+/// Writes what `source`'s `outputs` have of `chunk`.
 #[inline(always)]
 pub unsafe fn fill<A: Arithmetic>(
     to: *mut A::Stored,
-    unit: usize,
+    chunk: usize,
     weight: &Weight,
-    source: &Source,
+    source: &SourceRows,
     outputs: Range<usize>,
 ) {
-    let left = unit * A::WIDTH;
+    let left = chunk * A::WIDTH;
     for output in outputs {
         let from = source.values.cast::<A::Stored>().add((output - source.first) * weight.columns + left);
         let to = to.add(A::panel_index(A::WIDTH, output % ALIGN, 0));
@@ -88,26 +88,26 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
         A::Vector::TILE_ROWS
     }
 
-    fn units(&self, weight: &Weight) -> (usize, usize) {
-        (padded(weight.columns) / A::WIDTH, C::UNIT_BYTES)
+    fn chunks(&self, weight: &Weight) -> (usize, usize) {
+        (padded(weight.columns) / A::WIDTH, C::CHUNK_BYTES)
     }
 
-    fn row_cells(&self, columns: usize) -> usize {
+    fn row_words(&self, columns: usize) -> usize {
         padded(columns) / A::DEPTH
     }
 
-    unsafe fn pack(&self, weight: &Weight, source: &Source, outputs: Range<usize>) {
+    unsafe fn pack_weight(&self, weight: &Weight, source: &SourceRows, outputs: Range<usize>) {
         C::pack(weight, source, outputs);
     }
 
     unsafe fn look_up(&self, weight: &Weight, output: usize, columns: &mut [f32]) {
-        let (mut units, mut codec) = (weight.units(output / ALIGN, 0), C::open(weight, output / ALIGN));
+        let (mut chunks, mut codec) = (weight.chunks(output / ALIGN, 0), C::open(weight, output / ALIGN));
         let mut scratch = [0.0f32; ALIGN * ALIGN];
-        A::enter(
+        A::vectorize(
             #[inline(always)]
             || {
-                for (unit, values) in columns.chunks_mut(A::WIDTH).enumerate() {
-                    let panels = codec.read(unit, units.take(), scratch.as_mut_ptr().cast());
+                for (chunk, values) in columns.chunks_mut(A::WIDTH).enumerate() {
+                    let panels = codec.read(chunk, chunks.take(), scratch.as_mut_ptr().cast());
                     for (column, value) in values.iter_mut().enumerate() {
                         *value = (*panels.add(A::panel_index(A::WIDTH, output % ALIGN, column))).widen();
                     }
@@ -116,53 +116,54 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
         );
     }
 
-    unsafe fn stage(&self, _: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
-        A::enter(
+    unsafe fn pack_input(&self, _: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
+        A::vectorize(
             #[inline(always)]
-            || A::stage_row(tile.add(row * A::LINE), height * A::LINE, values),
+            || A::pack_row(tile.add(row * A::LINE), height * A::LINE, values),
         );
     }
 
-    unsafe fn multiply(&self, product: &Product) {
-        let (weight, height, unit_bytes) =
-            (product.weight, product.tiling.rows(0).len(), <Plain as Codec<A>>::UNIT_BYTES);
-        let panels = 1 + usize::from(pairs::<A>(height));
+    unsafe fn multiply(&self, matmul: &Matmul) {
+        let (weight, height, chunk_bytes) =
+            (matmul.weight, matmul.tiling.rows(0).len(), <Plain as Codec<A>>::CHUNK_BYTES);
+        let panels = 1 + usize::from(takes_two_panels::<A>(height));
         let passes = ALIGN / A::WIDTH / panels;
-        let readers = passes * product.tiles.len();
-        let direct = C::PLAIN || (product.tiles.len() == 1 && height <= FEW_ROWS);
+        let readers = passes * matmul.tiles.len();
+        let direct = C::PLAIN || (matmul.tiles.len() == 1 && height <= FEW_ROWS);
         let streams = direct && readers == 1;
         let length = match streams {
-            true => weight.units,
-            false => weight.units.div_ceil(weight.units.div_ceil(STRETCH_BYTES / unit_bytes)),
+            true => weight.chunks,
+            false => weight.chunks.div_ceil(weight.chunks.div_ceil(K_BLOCK_BYTES / chunk_bytes)),
         };
         let ahead = if streams {
-            Ahead::streaming(weight)
+            PrefetchPlan::streaming(weight)
         } else {
-            Ahead::shared(weight, length, readers, Tile::<A, 1>::FETCHES * panels)
+            PrefetchPlan::shared(weight, length, readers, Tile::<A, 1>::FETCHES * panels)
         };
-        let mut codec = C::open(weight, product.strip);
-        for start in (0..weight.units).step_by(length) {
-            let (numbers, stored) = (start..weight.units.min(start + length), weight.units(product.strip, start));
-            let mut pass = Pass { product, numbers, stored, source: stored, row: 0, output: 0, ahead };
+        let mut codec = C::open(weight, matmul.n_block);
+        for start in (0..weight.chunks).step_by(length) {
+            let (chunk_range, stored) =
+                (start..weight.chunks.min(start + length), weight.chunks(matmul.n_block, start));
+            let mut pass = Pass { matmul, chunk_range, stored, source: stored, row: 0, output: 0, ahead };
             if !direct {
-                A::enter(
+                A::vectorize(
                     #[inline(always)]
                     || {
-                        for number in pass.numbers.clone() {
+                        for number in pass.chunk_range.clone() {
                             codec.read(
                                 number,
                                 pass.source.take(),
-                                product.scratch.byte_add((number - start) * unit_bytes).cast(),
+                                matmul.scratch.byte_add((number - start) * chunk_bytes).cast(),
                             );
                         }
                     },
                 );
-                pass.source = Units::in_order(product.scratch.cast(), unit_bytes);
+                pass.source = Chunks::in_order(matmul.scratch.cast(), chunk_bytes);
             }
             let before = codec;
             for reader in 0..readers {
                 codec = before;
-                let rows = product.tiling.rows(product.tiles.start + reader / passes);
+                let rows = matmul.tiling.rows(matmul.tiles.start + reader / passes);
                 (pass.row, pass.output, pass.ahead) =
                     (rows.start, reader % passes * panels * A::WIDTH, ahead.of(reader));
                 match direct && !C::PLAIN {
@@ -174,16 +175,16 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
     }
 }
 
-/// One tile times some panels of a stretch.
+/// One tile times some panels of a K-block.
 struct Pass<'a> {
-    product: &'a Product<'a>,
-    numbers: Range<usize>,
-    /// The stretch's units: where they are kept, and where they are read.
-    stored: Units,
-    source: Units,
+    matmul: &'a Matmul<'a>,
+    chunk_range: Range<usize>,
+    /// The K-block's chunks: where they are kept, and where they are read.
+    stored: Chunks,
+    source: Chunks,
     row: usize,
     output: usize,
-    ahead: Ahead,
+    ahead: PrefetchPlan,
 }
 
 impl Pass<'_> {
@@ -192,7 +193,7 @@ impl Pass<'_> {
         if panels == 2 {
             with_height!(
                 A,
-                if pairs::<A>(1) { A::Vector::TILE_ROWS / 2 } else { 0 },
+                if takes_two_panels::<A>(1) { A::Vector::TILE_ROWS / 2 } else { 0 },
                 ROWS = rows,
                 self.tile::<A, C, ROWS, 2>(codec)
             );
@@ -208,34 +209,35 @@ impl Pass<'_> {
 
     #[inline(always)]
     unsafe fn tile<A: Arithmetic, C: Codec<A>, const ROWS: usize, const PANELS: usize>(&self, codec: &mut C) {
-        let Self { product, mut stored, mut source, row, output, ahead, .. } = *self;
-        let out = product.out.add(row * product.stride + output);
-        let (from, stride) = match self.numbers.start {
-            0 => (product.bias.add(output), 0),
-            _ => (out.cast_const(), product.stride),
+        let Self { matmul, mut stored, mut source, row, output, ahead, .. } = *self;
+        let out = matmul.out.add(row * matmul.stride + output);
+        let (from, stride) = match self.chunk_range.start {
+            0 => (matmul.bias.add(output), 0),
+            _ => (out.cast_const(), matmul.stride),
         };
         let mut sums = Tile::<A, ROWS, PANELS>::load(from, stride);
-        let mut staged = product.staged.add((row * product.weight.units + self.numbers.start * ROWS) * A::LINE);
-        for number in self.numbers.clone() {
-            let (unit, ahead) = (source.take(), &mut ahead.during(stored.take()));
+        let mut packed_input =
+            matmul.packed_input.add((row * matmul.weight.chunks + self.chunk_range.start * ROWS) * A::LINE);
+        for number in self.chunk_range.clone() {
+            let (chunk, ahead) = (source.take(), &mut ahead.during(stored.take()));
             if codec.is_direct(number) {
-                let panels = unit.add(output * C::UNIT_BYTES / ALIGN);
+                let panels = chunk.add(output * C::CHUNK_BYTES / ALIGN);
                 sums.accumulate_from(
-                    staged,
+                    packed_input,
                     ahead,
                     #[inline(always)]
                     |panel, k| codec.load(panels, A::panel_index(A::WIDTH, panel * A::WIDTH, k)),
                 );
             } else {
                 sums.accumulate(
-                    staged,
-                    codec.read(number, unit, product.scratch.cast()).add(output * A::WIDTH),
+                    packed_input,
+                    codec.read(number, chunk, matmul.scratch.cast()).add(output * A::WIDTH),
                     A::WIDTH,
                     ahead,
                 );
             }
-            staged = staged.add(ROWS * A::LINE);
+            packed_input = packed_input.add(ROWS * A::LINE);
         }
-        sums.store(out, product.stride);
+        sums.store(out, matmul.stride);
     }
 }

@@ -3,10 +3,10 @@
 use std::marker::PhantomData;
 
 use crate::arithmetic::ALIGN;
-use crate::vector::{Vector, magnitude, methods};
+use crate::vector::{Vector, absmax, methods};
 
 /// A *step* is the codes of `DEPTH` columns for a panel's two vectors of outputs: `[2 * LANES][DEPTH]` bytes, or
-/// `[LANES][DEPTH]` with the second vector in the high nibbles. A four-byte cell holds `DEPTH` activations.
+/// `[LANES][DEPTH]` with the second vector in the high nibbles. A four-byte word holds `DEPTH` activations.
 pub trait Dot: 'static {
     type Vector: Vector;
     type Codes: Codes;
@@ -18,25 +18,25 @@ pub trait Dot: 'static {
 
     /// What is rounded to 127 in a block of activations.
     #[inline(always)]
-    fn reach(block: &[f32; ALIGN]) -> f32 {
-        magnitude(block)
+    fn range(block: &[f32; ALIGN]) -> f32 {
+        absmax(block)
     }
 
-    /// As [`Vector::enter`].
+    /// As [`Vector::vectorize`].
     #[inline(always)]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
-        Self::Vector::enter(body)
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
+        Self::Vector::vectorize(body)
     }
     unsafe fn load(step: *const u8) -> [Self::Vector; 2];
     /// A sum takes one block, and starts with no bits set unless it is wide.
-    unsafe fn multiply_add(sum: Self::Vector, cell: Self::Vector, codes: Self::Vector) -> Self::Vector;
+    unsafe fn multiply_add(sum: Self::Vector, word: Self::Vector, codes: Self::Vector) -> Self::Vector;
     unsafe fn total(sum: Self::Vector) -> Self::Vector;
 }
 
 pub trait Codes: 'static {
     const BITS: usize;
     /// What `widen`'s results are to be multiplied by.
-    const UNIT: f32 = 1.0;
+    const SCALE: f32 = 1.0;
     fn value(code: u8) -> f32;
     /// A step of one column.
     unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2];
@@ -97,10 +97,10 @@ impl Codes for Nf4 {
 
 impl Codes for Fp8 {
     const BITS: usize = 8;
-    const UNIT: f32 = 256.0;
+    const SCALE: f32 = 256.0;
 
     fn value(code: u8) -> f32 {
-        crate::vector::fp8_as_f16(code).to_f32() * Self::UNIT
+        crate::vector::fp8_as_f16(code).to_f32() * Self::SCALE
     }
 
     #[inline(always)]
@@ -121,7 +121,7 @@ impl<V: Vector, C: Codes> Dot for Floats<V, C> {
 
     methods! {
         fn load(step: *const u8) -> [V; 2] = C::widen(step);
-        fn multiply_add(sum: V, cell: V, codes: V) -> V = cell.mul_add(codes, sum);
-        fn total(sum: V) -> V = sum.mul(V::splat(C::UNIT));
+        fn multiply_add(sum: V, word: V, codes: V) -> V = word.mul_add(codes, sum);
+        fn total(sum: V) -> V = sum.mul(V::splat(C::SCALE));
     }
 }

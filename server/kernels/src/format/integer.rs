@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use super::dot::{Dot, Int4, Int8};
 use crate::arithmetic::ALIGN;
-use crate::vector::{Integers, magnitude, methods};
+use crate::vector::{Integers, absmax, methods};
 
 /// Two `i16`, by which `dot_i16` adds neighbours up.
 const ONES: f32 = f32::from_bits(0x0001_0001);
@@ -22,14 +22,14 @@ impl<V: Integers> Dot for Bytes<V> {
 
     /// `dot_u8` saturates above 255 * 128, so no two neighbours may add up to more than 128.
     #[inline(always)]
-    fn reach(block: &[f32; ALIGN]) -> f32 {
+    fn range(block: &[f32; ALIGN]) -> f32 {
         let sums: [f32; ALIGN / 2] = std::array::from_fn(|pair| block[2 * pair] + block[2 * pair + 1]);
-        magnitude(&[magnitude(block), magnitude(&sums) * (127.0 / 128.0)])
+        absmax(&[absmax(block), absmax(&sums) * (127.0 / 128.0)])
     }
 
     methods! {
         fn load(step: *const u8) -> [V; 2] = [V::load(step.cast()), V::load(step.cast::<f32>().add(V::LANES))];
-        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i32(codes.dot_u8(cell).dot_i16(V::splat(ONES))).pinned();
+        fn multiply_add(sum: V, word: V, codes: V) -> V = sum.add_i32(codes.dot_u8(word).dot_i16(V::splat(ONES))).opaque();
         fn total(sum: V) -> V = sum.to_float();
     }
 }
@@ -44,7 +44,7 @@ impl<V: Integers> Dot for Nibbles<V> {
 
     methods! {
         fn load(step: *const u8) -> [V; 2] = V::load(step.cast()).nibbles();
-        fn multiply_add(sum: V, cell: V, codes: V) -> V = sum.add_i16(codes.dot_u8(cell)).pinned();
+        fn multiply_add(sum: V, word: V, codes: V) -> V = sum.add_i16(codes.dot_u8(word)).opaque();
         fn total(sum: V) -> V = sum.dot_i16(V::splat(ONES)).to_float();
     }
 }

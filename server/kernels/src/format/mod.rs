@@ -1,16 +1,16 @@
-//! The forms in which a weight matrix is kept. Each knows its layout, and how to multiply by it.
+//! The formats in which a weight matrix is kept. Each knows its layout, and how to multiply by it.
 //!
-//! A matrix is cut into *strips* of `ALIGN` outputs, and a strip into *units* of about a kilobyte. The units are
-//! dealt in the order of their use to a few *streams* that lie far apart, because a core's prefetchers bring in more
-//! bytes a second along several streams than along one.
+//! A matrix is cut into *N-blocks* of `ALIGN` outputs, and an N-block into *chunks* of about a kilobyte. The chunks
+//! go round-robin, in the order of their use, to a few memory *streams* that lie far apart, because a core's
+//! prefetchers bring in more bytes a second along several streams than along one.
 //!
-//! The rows that multiply a matrix are *staged* tile by tile, in the order of their use too.
+//! The input rows are packed too: tile by tile, in the order of their use.
 
 pub mod dense;
 pub mod dot;
-pub mod grouped;
 pub mod integer;
-pub mod squeezed;
+pub mod packed_bf16;
+pub mod quantized;
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -21,33 +21,33 @@ use crate::vector::prefetch;
 
 const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
-const AHEAD_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 1024;
 
 pub trait Format: Sync {
     /// The most rows of a tile.
     fn tile_rows(&self) -> usize;
-    /// How many a strip has, and the bytes of each.
-    fn units(&self, weight: &Weight) -> (usize, usize);
-    /// The four-byte cells that a row of `columns` takes when it is staged.
-    fn row_cells(&self, columns: usize) -> usize;
+    /// How many chunks an N-block has, and the bytes of each.
+    fn chunks(&self, weight: &Weight) -> (usize, usize);
+    /// The four-byte words that a row of `columns` takes when it is packed.
+    fn row_words(&self, columns: usize) -> usize;
 
-    /// Copies `source`'s `outputs`, which lie in one strip, to zeroed memory.
-    unsafe fn pack(&self, weight: &Weight, source: &Source, outputs: Range<usize>);
+    /// Copies `source`'s `outputs`, which lie in one N-block, to zeroed memory.
+    unsafe fn pack_weight(&self, weight: &Weight, source: &SourceRows, outputs: Range<usize>);
     /// Writes the columns of one output.
     unsafe fn look_up(&self, weight: &Weight, output: usize, columns: &mut [f32]);
     /// Makes `values` the `row` of a tile of `height` rows.
-    unsafe fn stage(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize);
-    unsafe fn multiply(&self, product: &Product);
+    unsafe fn pack_input(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize);
+    unsafe fn multiply(&self, matmul: &Matmul);
 }
 
 /// What a stored number stands for, in the order of `abi.CODES`.
 #[repr(u32)]
 #[derive(Clone, Copy)]
-pub enum Code {
+pub enum WeightType {
     /// Itself, in the engine's dtype.
     Dense,
-    /// The same in fewer bits.
-    Squeezed,
+    /// A `bf16`, in twelve bits.
+    PackedBf16,
     /// From here on, `(value(code) - zero) * scale`, group by group.
     Int4,
     Int8,
@@ -60,18 +60,18 @@ pub enum Code {
 pub struct Weight {
     /// These three are set by `shardline_lay_out`.
     pub format: Option<&'static dyn Format>,
-    pub units: usize,
-    pub unit_bytes: usize,
+    pub chunks: usize,
+    pub chunk_bytes: usize,
     pub streams: [*mut u8; STREAMS],
-    /// For each strip, if it is squeezed.
-    pub keys: *const squeezed::Key,
+    /// For each N-block, if it is packed bfloat16.
+    pub codebooks: *const packed_bf16::Codebook,
     pub outputs: usize,
     pub columns: usize,
     /// `[columns]`: the input that each multiplies, or -1 for none. Null if they are the inputs in order.
     pub order: *const i32,
     /// Columns that share a scale: a multiple of `ALIGN`.
     pub group: usize,
-    pub code: Code,
+    pub weight_type: WeightType,
     pub scales: Dtype,
     /// Of all groups; negative if each has its own.
     pub zero: i32,
@@ -85,33 +85,33 @@ impl Weight {
         self.format.unwrap_unchecked()
     }
 
-    /// The units of `strip`, from `first` on.
+    /// The chunks of `n_block`, from `first` on.
     #[inline(always)]
-    fn units(&self, strip: usize, first: usize) -> Units {
-        let at = |unit: usize| self.streams[unit % STREAMS].wrapping_add(unit / STREAMS * self.unit_bytes);
-        Units { next: from_fn(|ahead| at(strip * self.units + first + ahead)), bytes: self.unit_bytes }
+    fn chunks(&self, n_block: usize, first: usize) -> Chunks {
+        let at = |chunk: usize| self.streams[chunk % STREAMS].wrapping_add(chunk / STREAMS * self.chunk_bytes);
+        Chunks { next: from_fn(|ahead| at(n_block * self.chunks + first + ahead)), bytes: self.chunk_bytes }
     }
 
-    /// Asks for the start of each stream from `strip` on.
-    pub fn fetch(&self, strip: usize) {
-        for start in self.units(strip, 0).next {
-            (0..AHEAD_BYTES).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+    /// Prefetches the start of each stream from `n_block` on.
+    pub fn fetch(&self, n_block: usize) {
+        for start in self.chunks(n_block, 0).next {
+            (0..PREFETCH_BYTES).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
         }
     }
 }
 
-/// Goes through units in order.
+/// Goes through chunks in order.
 #[derive(Clone, Copy)]
-struct Units {
+struct Chunks {
     next: [*mut u8; STREAMS],
     bytes: usize,
 }
 
-impl Units {
+impl Chunks {
     /// Units of `bytes` each that lie one after another.
     #[inline(always)]
     fn in_order(start: *mut u8, bytes: usize) -> Self {
-        Self { next: from_fn(|unit| start.wrapping_add(unit * bytes)), bytes: STREAMS * bytes }
+        Self { next: from_fn(|chunk| start.wrapping_add(chunk * bytes)), bytes: STREAMS * bytes }
     }
 
     #[inline(always)]
@@ -124,7 +124,7 @@ impl Units {
 
 /// The outputs from `first` on, before they are packed.
 #[repr(C)]
-pub struct Source {
+pub struct SourceRows {
     /// `[rows, columns]`, in the engine's dtype or one code a byte.
     pub values: *const u8,
     /// `[rows, groups]` each, where the weight has them. A zero is a byte.
@@ -134,12 +134,12 @@ pub struct Source {
     pub rows: usize,
 }
 
-/// Some tiles of staged rows times one strip.
-pub struct Product<'a> {
+/// Some tiles of packed rows times one N-block.
+pub struct Matmul<'a> {
     pub weight: &'a Weight,
-    pub strip: usize,
+    pub n_block: usize,
     /// From the first of all tiles on, as is `out`.
-    pub staged: *const f32,
+    pub packed_input: *const f32,
     pub tiling: Tiling,
     pub tiles: Range<usize>,
     /// `[ALIGN]`
@@ -147,31 +147,31 @@ pub struct Product<'a> {
     /// `ALIGN` values in each row, and the rows `stride` apart.
     pub out: *mut f32,
     pub stride: usize,
-    /// `dense::STRETCH_BYTES`
+    /// `dense::K_BLOCK_BYTES`
     pub scratch: *mut f32,
 }
 
-/// What a tile fetches while it reads a unit.
+/// What a tile prefetches while it reads a chunk.
 #[derive(Clone, Copy)]
-struct Ahead {
-    /// In bytes: from the unit, from one reader's part to the next, and from one prefetch to the next.
+struct PrefetchPlan {
+    /// In bytes: from the chunk, from one reader's part to the next, and from one prefetch to the next.
     lead: usize,
     part: usize,
     step: usize,
 }
 
-impl Ahead {
+impl PrefetchPlan {
     /// A lone reader is bound by memory, and fetches just ahead of itself.
     #[inline(always)]
     fn streaming(weight: &Weight) -> Self {
-        Self { lead: AHEAD_BYTES.max(weight.unit_bytes), part: 0, step: 64 }
+        Self { lead: PREFETCH_BYTES.max(weight.chunk_bytes), part: 0, step: 64 }
     }
 
-    /// `readers` go through the same `length` units in turn. Each fetches its part of the next ones meanwhile, in
-    /// `fetches` prefetches a unit.
+    /// `readers` go through the same `length` chunks in turn. Each fetches its part of the next ones meanwhile, in
+    /// `fetches` prefetches a chunk.
     #[inline(always)]
     fn shared(weight: &Weight, length: usize, readers: usize, fetches: usize) -> Self {
-        let bytes = weight.unit_bytes;
+        let bytes = weight.chunk_bytes;
         Self { lead: length.div_ceil(STREAMS) * bytes, part: bytes / readers, step: bytes.div_ceil(readers * fetches) }
     }
 
@@ -181,7 +181,7 @@ impl Ahead {
     }
 
     #[inline(always)]
-    fn during(self, unit: *const u8) -> Prefetch {
-        Prefetch::new(unit.wrapping_add(self.lead), self.step)
+    fn during(self, chunk: *const u8) -> Prefetch {
+        Prefetch::new(chunk.wrapping_add(self.lead), self.step)
     }
 }

@@ -1,16 +1,16 @@
-//! Attention over the paged cache and over images, the same for prefill and decode.
+//! Attention over the paged KV cache and over images, the same for prefill and decode.
 
 use std::slice;
 
-use super::cache::{PAGE_TOKENS, Paged, Span};
-use super::queries::{BLOCK_KEYS, Keys, Queries};
+use super::kv_cache::{PAGE_TOKENS, PagedKV, Span};
+use super::online_softmax::{BLOCK_KEYS, Keys, OnlineSoftmax};
 use super::{Kernel, Matrix, Rows, norm::NormWeights};
 use crate::arithmetic::Arithmetic;
 use crate::pool::Worker;
 
 #[repr(C)]
-pub struct Attend {
-    pub paged: Paged,
+pub struct Attention {
+    pub paged: PagedKV,
     /// Or null.
     pub query_norm: *const NormWeights,
     /// Keys that a query sees, its own included.
@@ -20,17 +20,17 @@ pub struct Attend {
     pub soft_cap: f32,
     /// `[tokens, heads * head_size]`
     pub out: Matrix,
-    /// `[wanted_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
-    wanted: *const u32,
-    wanted_rows: *const Rows,
+    /// `[logit_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
+    logit_tokens: *const u32,
+    logit_rows: *const Rows,
 }
 
-impl Attend {
+impl Attention {
     #[inline(always)]
-    unsafe fn wants(&self, span: &Span) -> bool {
-        self.wanted_rows.as_ref().is_none_or(|rows| {
-            let wanted = slice::from_raw_parts(self.wanted, rows.count);
-            let next = wanted.get(wanted.partition_point(|&row| row < span.row));
+    unsafe fn needs_output(&self, span: &Span) -> bool {
+        self.logit_rows.as_ref().is_none_or(|rows| {
+            let logit_tokens = slice::from_raw_parts(self.logit_tokens, rows.count);
+            let next = logit_tokens.get(logit_tokens.partition_point(|&row| row < span.row));
             next.is_some_and(|&row| row < span.row + span.tokens)
         })
     }
@@ -40,13 +40,13 @@ impl Attend {
         (span.position as usize + 1).saturating_sub(self.window)
     }
 
-    /// The position before which all that `team` sees lies in the same pages, in whole blocks.
+    /// The position before which all that `prefix_group` sees lies in the same pages, in whole blocks.
     #[inline(always)]
-    unsafe fn shared(&self, team: &[Span]) -> usize {
-        let [leader, others @ ..] = team else { return 0 };
-        let start = team.iter().map(|span| self.first_key(span) / PAGE_TOKENS).min().unwrap_or(0);
+    unsafe fn shared_prefix(&self, prefix_group: &[Span]) -> usize {
+        let [first, others @ ..] = prefix_group else { return 0 };
+        let start = prefix_group.iter().map(|span| self.first_key(span) / PAGE_TOKENS).min().unwrap_or(0);
         let common = others.iter().map(|span| {
-            let pairs = self.paged.pages_before(leader).iter().zip(self.paged.pages_before(span));
+            let pairs = self.paged.pages_before(first).iter().zip(self.paged.pages_before(span));
             start + pairs.skip(start).take_while(|(one, other)| one == other).count()
         });
         common.min().unwrap_or(0) * PAGE_TOKENS / BLOCK_KEYS * BLOCK_KEYS
@@ -60,33 +60,37 @@ impl Attend {
     }
 }
 
-impl Kernel for Attend {
+impl Kernel for Attention {
     unsafe fn tasks(&self) -> usize {
         self.paged.tasks()
     }
 
-    /// A prefix that the team shares is read once, by tiles of all its queries.
+    /// As in cascade attention, the group's shared prefix is read once, by tiles of all its queries.
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (team, kv_head) = self.paged.task(task);
-        if !team.iter().any(|span| self.wants(span)) {
+        let (prefix_group, kv_head) = self.paged.task(task);
+        if !prefix_group.iter().any(|span| self.needs_output(span)) {
             return;
         }
-        let (mut queries, shared) = (Queries::new::<A>(self, team, kv_head, worker), self.shared(team));
-        let mut parts = Vec::with_capacity(team.len() + 1);
-        if shared > 0 {
-            parts.push((0..queries.count(), Keys { positions: 0..shared, ..self.keys(&team[0], kv_head, 0) }));
+        let (mut queries, shared_prefix) =
+            (OnlineSoftmax::new::<A>(self, prefix_group, kv_head, worker), self.shared_prefix(prefix_group));
+        let mut parts = Vec::with_capacity(prefix_group.len() + 1);
+        if shared_prefix > 0 {
+            parts.push((
+                0..queries.count(),
+                Keys { positions: 0..shared_prefix, ..self.keys(&prefix_group[0], kv_head, 0) },
+            ));
         }
         let mut first = 0;
-        for span in team {
+        for span in prefix_group {
             let count = span.tokens as usize * self.paged.heads / self.paged.kv_heads;
-            parts.push((first..first + count, self.keys(span, kv_head, shared)));
+            parts.push((first..first + count, self.keys(span, kv_head, shared_prefix)));
             first += count;
         }
-        let (next_team, next_head) = self.paged.task((task + 1).min(self.tasks() - 1));
-        let next_task = self.keys(&next_team[0], next_head, 0);
-        for (index, (members, keys)) in parts.iter().enumerate() {
-            queries.attend::<A>(members.clone(), keys, parts.get(index + 1).map_or(&next_task, |(_, keys)| keys));
+        let (next_group, next_head) = self.paged.task((task + 1).min(self.tasks() - 1));
+        let next_task = self.keys(&next_group[0], next_head, 0);
+        for (index, (subset, keys)) in parts.iter().enumerate() {
+            queries.attend::<A>(subset.clone(), keys, parts.get(index + 1).map_or(&next_task, |(_, keys)| keys));
         }
         queries.finish::<A>();
     }
@@ -94,35 +98,35 @@ impl Kernel for Attend {
 
 /// The leading `keys` keys and values of an image, in pages that lie in order.
 #[repr(C)]
-struct View {
+struct ImageKV {
     pages: *mut u8,
     keys: usize,
 }
 
-/// Attention to images rather than to the cache. A span's `table..end` are the `views` that it sees, and `qkv`
-/// holds only queries. Each team is one span. Rows in no span get no result.
+/// Attention to images rather than to the cache. A span's `table..end` are the `images` that it sees, and `qkv`
+/// holds only queries. Each prefix group is one span. Rows in no span get no result.
 #[repr(C)]
-pub struct CrossAttend {
-    attend: Attend,
-    views: *const View,
+pub struct CrossAttention {
+    attend: Attention,
+    images: *const ImageKV,
     /// Of this layer in a page, in bytes.
     offset: usize,
 }
 
-impl Kernel for CrossAttend {
+impl Kernel for CrossAttention {
     unsafe fn tasks(&self) -> usize {
         self.attend.paged.tasks()
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (team, kv_head) = self.attend.paged.task(task);
-        let mut queries = Queries::new::<A>(&self.attend, team, kv_head, worker);
-        for view in team[0].table..team[0].end {
-            let view = &*self.views.add(view as usize);
-            let pages = self.attend.paged.pages_at(view.pages.add(self.offset), kv_head);
-            let keys = Keys { pages, positions: 0..view.keys };
-            queries.see(&keys.positions);
+        let (prefix_group, kv_head) = self.attend.paged.task(task);
+        let mut queries = OnlineSoftmax::new::<A>(&self.attend, prefix_group, kv_head, worker);
+        for image in prefix_group[0].table..prefix_group[0].end {
+            let image = &*self.images.add(image as usize);
+            let pages = self.attend.paged.pages_at(image.pages.add(self.offset), kv_head);
+            let keys = Keys { pages, positions: 0..image.keys };
+            queries.set_visible(&keys.positions);
             queries.attend::<A>(0..queries.count(), &keys, &keys);
         }
         queries.finish::<A>();

@@ -4,11 +4,11 @@ use std::slice;
 
 use super::{Kernel, Matrix, RowKernel};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
-use crate::format::{Product, Source, Weight, dense::STRETCH_BYTES, squeezed::Key};
+use crate::format::{Matmul, SourceRows, Weight, dense::K_BLOCK_BYTES, packed_bf16::Codebook};
 use crate::pool::Worker;
 use crate::tile::Tiling;
 
-/// Staged rows that one pass over the weights serves are limited to about half of a small L2 cache.
+/// Packed rows that one pass over the weights serves are limited to about half of a small L2 cache.
 const BLOCK_BYTES: usize = 256 << 10;
 /// But a pass has to be long enough to hide the weights' journey from memory.
 const MIN_BLOCK_ROWS: usize = 48;
@@ -20,45 +20,49 @@ impl Weight {
     }
 }
 
-/// Finds out how well `values`, `[strips * ALIGN, columns]` of `bf16`, can be squeezed.
+/// Builds the packed bfloat16 codebooks for `values`, which are `[n_blocks * ALIGN, columns]`.
 #[repr(C)]
-pub struct Survey {
+pub struct BuildCodebooks {
     values: *const u16,
-    strips: usize,
+    n_blocks: usize,
     columns: usize,
-    /// `[strips]`
-    keys: *mut Key,
+    /// `[n_blocks]`
+    codebooks: *mut Codebook,
 }
 
-impl Kernel for Survey {
+impl Kernel for BuildCodebooks {
     unsafe fn tasks(&self) -> usize {
-        self.strips
+        self.n_blocks
     }
 
     #[inline(always)]
-    unsafe fn run<A: Arithmetic>(&self, strip: usize, _: &mut Worker) {
+    unsafe fn run<A: Arithmetic>(&self, n_block: usize, _: &mut Worker) {
         let count = ALIGN * self.columns;
-        (*self.keys.add(strip)).survey(slice::from_raw_parts(self.values.add(strip * count), count));
+        (*self.codebooks.add(n_block)).build(slice::from_raw_parts(self.values.add(n_block * count), count));
     }
 }
 
-/// A task is one strip.
+/// A task is one N-block.
 #[repr(C)]
-pub struct Pack {
-    source: Source,
+pub struct PackWeight {
+    source: SourceRows,
     weight: Weight,
 }
 
-impl Kernel for Pack {
+impl Kernel for PackWeight {
     unsafe fn tasks(&self) -> usize {
         (self.source.first % ALIGN + self.source.rows).div_ceil(ALIGN)
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, _: &mut Worker) {
-        let Source { first, rows, .. } = self.source;
+        let SourceRows { first, rows, .. } = self.source;
         let start = (first / ALIGN + task) * ALIGN;
-        self.weight.format().pack(&self.weight, &self.source, start.max(first)..(start + ALIGN).min(first + rows));
+        self.weight.format().pack_weight(
+            &self.weight,
+            &self.source,
+            start.max(first)..(start + ALIGN).min(first + rows),
+        );
     }
 }
 
@@ -71,8 +75,8 @@ pub struct Embed {
     /// `[out.rows]`, before `offset` is added.
     ids: *const u32,
     offset: usize,
-    /// Where an adapter may have the address of another table: `[outputs, out.width]`, dense and not packed.
-    site: usize,
+    /// For this module an adapter may have the address of another table: `[outputs, out.width]`, not packed.
+    module: usize,
     scale: f32,
     out: Matrix,
 }
@@ -82,7 +86,7 @@ impl RowKernel for Embed {
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
         let (id, out, table) = (*self.ids.add(row) as usize + self.offset, self.out.row_mut(row), &self.table);
         let Some(output) = id.checked_sub(self.first).filter(|&output| output < table.outputs) else { return };
-        if let Some(own) = self.out.change::<*const A::Stored>(row, self.site) {
+        if let Some(own) = self.out.adapter_weights::<*const A::Stored>(row, self.module) {
             for (input, out) in out.iter_mut().enumerate() {
                 *out = (*own.add(id * self.out.width + input)).widen();
             }
@@ -102,16 +106,16 @@ impl RowKernel for Embed {
     }
 }
 
-/// Lays `x` out as the left operand of a `Linear` by `weight`.
+/// Packs `x` as the left operand of a `Linear` by `weight`.
 #[repr(C)]
-pub struct Stage {
+pub struct PackInput {
     x: Matrix,
     weight: Weight,
-    /// For each row, twice `padded(weight.columns)` cells are always enough.
-    staged: *mut f32,
+    /// For each row, twice `padded(weight.columns)` words are always enough.
+    packed_input: *mut f32,
 }
 
-impl RowKernel for Stage {
+impl RowKernel for PackInput {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
         let (format, mut values) = (self.weight.format(), self.x.row(row));
@@ -123,33 +127,33 @@ impl RowKernel for Stage {
             values = columns;
         }
         let tile = Tiling::new(self.x.count(), format.tile_rows()).around(row);
-        format.stage(
+        format.pack_input(
             &self.weight,
             values,
-            self.staged.add(tile.start * format.row_cells(values.len())),
+            self.packed_input.add(tile.start * format.row_words(values.len())),
             tile.len(),
             row - tile.start,
         );
     }
 }
 
-/// `out = staged * weight' + bias`, for the outputs from `first` on. A task is one strip for one block of rows.
+/// `out = packed_input * weight' + bias`, for the outputs from `first` on. A task is one N-block for one block of rows.
 ///
 /// It may overwrite up to `ALIGN` outputs past its last, so the parts of one matrix run from left to right.
 #[repr(C)]
 pub struct Linear {
-    staged: *const f32,
+    packed_input: *const f32,
     weight: Weight,
     /// `[padded(out.width) + ALIGN]`, or null.
     bias: *const f32,
     first: usize,
     out: Matrix,
-    /// The next product to run, whose first weights are fetched after this one's last; or null.
+    /// The next `Linear` to run, whose first weights are prefetched after this one's last; or null.
     next: *const Linear,
 }
 
 impl Linear {
-    fn strips(&self) -> usize {
+    fn n_blocks(&self) -> usize {
         self.weight.outputs.div_ceil(ALIGN)
     }
 
@@ -157,7 +161,7 @@ impl Linear {
         match self.out.count() {
             rows @ ..=MIN_BLOCK_ROWS => rows.min(1),
             rows => {
-                let row_bytes = self.weight.format().row_cells(self.weight.columns) * size_of::<f32>();
+                let row_bytes = self.weight.format().row_words(self.weight.columns) * size_of::<f32>();
                 rows.div_ceil(MIN_BLOCK_ROWS.max(BLOCK_BYTES / row_bytes))
             }
         }
@@ -166,22 +170,22 @@ impl Linear {
     unsafe fn multiply(&self, task: usize, worker: &mut Worker) {
         let (format, stride) = (self.weight.format(), padded(self.out.width));
         let tiling = Tiling::new(self.out.count(), format.tile_rows());
-        // A strip can take as little as a thousand cycles, beside which divisions are slow.
-        let (strip, tiles) = match self.blocks() {
+        // An N-block can take as little as a thousand cycles, beside which divisions are slow.
+        let (n_block, tiles) = match self.blocks() {
             1 => (task, 0..tiling.count),
             blocks => {
-                let block = task / self.strips();
-                (task % self.strips(), tiling.count * block / blocks..tiling.count * (block + 1) / blocks)
+                let block = task / self.n_blocks();
+                (task % self.n_blocks(), tiling.count * block / blocks..tiling.count * (block + 1) / blocks)
             }
         };
-        let output = self.first + strip * ALIGN;
-        // The last strip of a part that starts off the grid would reach into the next row.
+        let output = self.first + n_block * ALIGN;
+        // The last N-block of a part that starts off the grid would reach into the next row.
         let overhangs = output + ALIGN > stride;
-        let [scratch, aside] = worker.scratch([STRETCH_BYTES / 4, usize::from(overhangs) * self.out.count() * ALIGN]);
-        let product = Product {
+        let [scratch, aside] = worker.scratch([K_BLOCK_BYTES / 4, usize::from(overhangs) * self.out.count() * ALIGN]);
+        let matmul = Matmul {
             weight: &self.weight,
-            strip,
-            staged: self.staged,
+            n_block,
+            packed_input: self.packed_input,
             tiling,
             tiles,
             bias: if self.bias.is_null() { const { &[0.0; ALIGN] }.as_ptr() } else { self.bias.add(output) },
@@ -190,10 +194,10 @@ impl Linear {
             scratch: scratch.as_mut_ptr(),
         };
         if !overhangs {
-            return format.multiply(&product);
+            return format.multiply(&matmul);
         }
-        let rows = tiling.rows(product.tiles.start).start..tiling.rows(product.tiles.end).start;
-        format.multiply(&Product { out: aside.as_mut_ptr(), stride: ALIGN, ..product });
+        let rows = tiling.rows(matmul.tiles.start).start..tiling.rows(matmul.tiles.end).start;
+        format.multiply(&Matmul { out: aside.as_mut_ptr(), stride: ALIGN, ..matmul });
         for row in rows {
             self.out.start(row).add(output).copy_from_nonoverlapping(aside[row * ALIGN..].as_ptr(), stride - output);
         }
@@ -202,16 +206,16 @@ impl Linear {
 
 impl Kernel for Linear {
     unsafe fn tasks(&self) -> usize {
-        self.blocks() * self.strips()
+        self.blocks() * self.n_blocks()
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         self.multiply(task, worker);
         if let Some(next) = self.next.as_ref()
-            && worker.ends_share()
+            && worker.ends_partition()
         {
-            next.weight.fetch(worker.share(next.tasks()).start % next.strips());
+            next.weight.fetch(worker.partition(next.tasks()).start % next.n_blocks());
         }
     }
 }

@@ -1,14 +1,14 @@
 //! The operations, and how a list of them runs on the pool.
 
 mod activation;
-mod adapter;
 mod attention;
-mod cache;
+mod elementwise;
+mod kv_cache;
 mod linear;
+mod lora;
 mod norm;
-mod queries;
+mod online_softmax;
 mod rope;
-mod rows;
 mod sample;
 
 use std::slice;
@@ -16,7 +16,7 @@ use std::slice;
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::{Pool, Worker};
 
-pub use cache::head_bytes;
+pub use kv_cache::head_bytes;
 
 trait Kernel {
     unsafe fn tasks(&self) -> usize;
@@ -24,7 +24,7 @@ trait Kernel {
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker);
 }
 
-/// An operation in which each row of the result needs that row of the operands alone. It runs in a [`Chain`].
+/// An operation in which each row of the result needs that row of the operands alone. It runs in a [`FusedRows`].
 trait RowKernel {
     /// Must be `#[inline(always)]` too.
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker);
@@ -56,7 +56,7 @@ macro_rules! operations {
         pub unsafe fn run<A: Arithmetic, C: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
             let tasks = ops.iter().map(|op| match op { $(Op::$name(op) => op.tasks()),* }).collect();
             pool.run(tasks, &|stage, task, worker| match ops[stage] {
-                $(Op::$name(op) => $arithmetic::enter(#[inline(always)] || op.run::<$arithmetic>(task, worker))),*
+                $(Op::$name(op) => $arithmetic::vectorize(#[inline(always)] || op.run::<$arithmetic>(task, worker))),*
             });
         }
     };
@@ -64,38 +64,38 @@ macro_rules! operations {
 
 operations!(
     [
-        Chain: Chain<'a> => A,
-        Survey: linear::Survey => A,
-        Pack: linear::Pack => A,
+        FusedRows: FusedRows<'a> => A,
+        BuildCodebooks: linear::BuildCodebooks => A,
+        PackWeight: linear::PackWeight => A,
         Linear: linear::Linear => A,
-        Adapt: adapter::Adapt => A,
-        CacheWrite: cache::CacheWrite => C,
-        Attend: attention::Attend => C,
-        CrossAttend: attention::CrossAttend => C,
+        Lora: lora::Lora => A,
+        WriteKV: kv_cache::WriteKV => C,
+        Attention: attention::Attention => C,
+        CrossAttention: attention::CrossAttention => C,
         Sample: sample::Sample => A
     ],
     [
         Embed: linear::Embed,
-        Stage: linear::Stage,
-        Add: rows::Add,
-        Gather: rows::Gather,
-        Blend: rows::Blend,
+        PackInput: linear::PackInput,
+        Add: elementwise::Add,
+        Gather: elementwise::Gather,
+        MaskedAxpby: elementwise::MaskedAxpby,
         Norm: norm::Norm,
         Activate: activation::Activate,
-        Turns: rope::Turns
+        CosSin: rope::CosSin
     ]
 );
 
 /// Takes each row through several operations while it is in the cache, with no barrier between them.
 #[repr(C)]
-pub struct Chain<'a> {
+pub struct FusedRows<'a> {
     ops: *const RowOp<'a>,
     count: usize,
     rows: *const Rows,
     rows_per_task: usize,
 }
 
-impl Kernel for Chain<'_> {
+impl Kernel for FusedRows<'_> {
     unsafe fn tasks(&self) -> usize {
         (*self.rows).count.div_ceil(self.rows_per_task)
     }
@@ -114,7 +114,8 @@ impl Kernel for Chain<'_> {
 #[repr(C)]
 pub struct Rows {
     count: usize,
-    /// `[count]`. A row's adapter is null, or holds for each *site* null or what the operation there takes.
+    /// `[count]`. A row's adapter is null, or an array with a pointer for each module of the model: to the adapter's
+    /// weights for it, or null.
     adapters: *const *const *const u8,
     /// `[run_count]` pairs of a first row and a length: the rows that have an adapter, each run with the same one.
     runs: *const [u32; 2],
@@ -135,12 +136,12 @@ impl Matrix {
         (*self.rows).count
     }
 
-    /// What the adapter of `row`, if it has one, changes at `site`.
+    /// The weights that the adapter of `row`, if it has one, has for `module`.
     #[inline(always)]
-    unsafe fn change<'a, T>(&self, row: usize, site: usize) -> Option<&'a T> {
+    unsafe fn adapter_weights<'a, T>(&self, row: usize, module: usize) -> Option<&'a T> {
         let rows = &*self.rows;
         let adapter = if rows.run_count > 0 { *rows.adapters.add(row) } else { return None };
-        if adapter.is_null() { None } else { (*adapter.add(site)).cast::<T>().as_ref() }
+        if adapter.is_null() { None } else { (*adapter.add(module)).cast::<T>().as_ref() }
     }
 
     #[inline(always)]

@@ -12,8 +12,8 @@ pub struct NormWeights {
     /// Both as long as the rows that they apply to.
     weight: *const f32,
     bias: *const f32,
-    /// Where an adapter may have other `NormWeights`.
-    site: usize,
+    /// The module for which an adapter may have other `NormWeights`.
+    module: usize,
     eps: f32,
     /// Subtract the mean: layer norm rather than RMS norm.
     centered: bool,
@@ -22,7 +22,7 @@ pub struct NormWeights {
 impl NormWeights {
     #[inline(always)]
     pub unsafe fn for_row(&self, x: &Matrix, row: usize) -> &Self {
-        x.change(row, self.site).unwrap_or(self)
+        x.adapter_weights(row, self.module).unwrap_or(self)
     }
 
     #[inline(always)]

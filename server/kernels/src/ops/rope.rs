@@ -1,4 +1,4 @@
-//! Rotary position encoding.
+//! Rotary position embeddings.
 
 use super::{Matrix, RowKernel, norm::NormWeights};
 use crate::arithmetic::Arithmetic;
@@ -7,13 +7,13 @@ use crate::vector::Vector;
 
 /// Each row of `out` is the cosines, then the sines, of that row of `angles`, times `scale`.
 #[repr(C)]
-pub struct Turns {
+pub struct CosSin {
     angles: Matrix,
     scale: f32,
     out: Matrix,
 }
 
-impl RowKernel for Turns {
+impl RowKernel for CosSin {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (cosines, sines) = self.out.row_mut(row).split_at_mut(self.angles.width);
@@ -24,15 +24,15 @@ impl RowKernel for Turns {
     }
 }
 
-/// Writes one query or key head to `out`: normalized, if there is a `norm`, and then rotated by `turns`.
-/// Element `i` pairs with `i + turns.len() / 2`; elements past `turns.len()` are not rotated.
+/// Writes one query or key head to `out`: normalized, if there is a `norm`, and then rotated by `cos_sin`.
+/// Element `i` pairs with `i + cos_sin.len() / 2`; elements past `cos_sin.len()` are not rotated.
 #[inline(always)]
-pub unsafe fn prepare_head<V: Vector>(head: &[f32], norm: Option<&NormWeights>, turns: &[f32], out: &mut [f32]) {
+pub unsafe fn prepare_head<V: Vector>(head: &[f32], norm: Option<&NormWeights>, cos_sin: &[f32], out: &mut [f32]) {
     match norm {
         Some(norm) => norm.apply::<V>(head, out),
         None => out.copy_from_slice(head),
     }
-    let (cosines, sines) = turns.split_at(turns.len() / 2);
+    let (cosines, sines) = cos_sin.split_at(cos_sin.len() / 2);
     let (firsts, seconds) = out.split_at_mut(cosines.len());
     for (((first, second), cosine), sine) in firsts.iter_mut().zip(seconds).zip(cosines).zip(sines) {
         (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);

@@ -1,18 +1,18 @@
-//! Drawing one token from each row of logits.
+//! Sampling one token from each row of logits.
 
 use std::slice;
 
 use super::{Kernel, Matrix};
 use crate::arithmetic::{Arithmetic, padded};
 use crate::pool::Worker;
-use crate::vector::{Vector, largest};
+use crate::vector::{Vector, max_of};
 
 /// Scores that are taken together.
 const CHUNK: usize = 256;
 
 /// Zero switches a filter off.
 #[repr(C)]
-pub struct Draw {
+pub struct SamplingParams {
     /// Zero takes the likeliest token.
     temperature: f32,
     top_k: u32,
@@ -27,7 +27,7 @@ pub struct Draw {
 pub struct Sample {
     logits: Matrix,
     /// `[logits.rows]` each.
-    draws: *const Draw,
+    params: *const SamplingParams,
     tokens: *mut u32,
     logprobs: *mut f32,
 }
@@ -42,72 +42,77 @@ impl Kernel for Sample {
         let scores = slice::from_raw_parts_mut(self.logits.start(row), padded(self.logits.width));
         scores[self.logits.width..].fill(f32::NEG_INFINITY);
         let [weights, ranks] = worker.scratch([scores.len(); 2]);
-        let (token, logprob) = draw::<A::Vector>(&*self.draws.add(row), scores, weights, ranks);
+        let (token, logprob) = sample::<A::Vector>(&*self.params.add(row), scores, weights, ranks);
         // A row of NaN can point into the padding, and its token is looked up before anyone learns of the failure.
         (*self.tokens.add(row), *self.logprobs.add(row)) = (token.min(self.logits.width - 1) as u32, logprob);
     }
 }
 
 #[inline(always)]
-unsafe fn draw<V: Vector>(draw: &Draw, scores: &mut [f32], weights: &mut [f32], ranks: &mut [f32]) -> (usize, f32) {
-    if draw.temperature == 0.0 {
-        let (mut peak, mut start) = (f32::NEG_INFINITY, 0);
+unsafe fn sample<V: Vector>(
+    params: &SamplingParams,
+    scores: &mut [f32],
+    weights: &mut [f32],
+    ranks: &mut [f32],
+) -> (usize, f32) {
+    if params.temperature == 0.0 {
+        let (mut max, mut start) = (f32::NEG_INFINITY, 0);
         for (index, chunk) in scores.chunks(CHUNK).enumerate() {
-            let own = largest::<V>(chunk);
-            if own > peak {
-                (peak, start) = (own, index * CHUNK);
+            let own = max_of::<V>(chunk);
+            if own > max {
+                (max, start) = (own, index * CHUNK);
             }
         }
-        let total = weigh_against::<V>(peak, scores, None);
-        return (start + scores[start..].iter().position(|&score| score == peak).unwrap_or(0), -total.ln());
+        let total = sum_exp::<V>(max, scores, None);
+        return (start + scores[start..].iter().position(|&score| score == max).unwrap_or(0), -total.ln());
     }
 
     // Shifted first, so that the lowest temperatures do not overflow.
-    let peak = largest::<V>(scores);
+    let max = max_of::<V>(scores);
     for score in scores.iter_mut() {
-        *score = (*score - peak) / draw.temperature;
+        *score = (*score - max) / params.temperature;
     }
-    if draw.top_k > 0 {
+    if params.top_k > 0 {
         weights.fill(1.0);
         ranks.copy_from_slice(scores);
-        keep_best::<V>(scores, ranks, weights, draw.top_k as f32);
+        keep_top::<V>(scores, ranks, weights, params.top_k as f32);
     }
-    if draw.top_p > 0.0 {
-        let (_, total) = weigh::<V>(scores, weights);
+    if params.top_p > 0.0 {
+        let (_, total) = exponentiate::<V>(scores, weights);
         ranks.copy_from_slice(scores);
-        keep_best::<V>(scores, ranks, weights, draw.top_p * total);
+        keep_top::<V>(scores, ranks, weights, params.top_p * total);
     }
-    if draw.typical_p > 0.0 {
+    if params.typical_p > 0.0 {
         // A token is typical when its score is near the expected one.
-        let (_, total) = weigh::<V>(scores, weights);
+        let (_, total) = exponentiate::<V>(scores, weights);
         let possible = scores.iter().zip(&*weights).filter(|(_, weight)| **weight > 0.0);
         let expected = possible.map(|(score, weight)| f64::from(score * weight)).sum::<f64>() as f32 / total;
         for (rank, score) in ranks.iter_mut().zip(&*scores) {
             *rank = -(score - expected).abs();
         }
-        keep_best::<V>(scores, ranks, weights, draw.typical_p * total);
+        keep_top::<V>(scores, ranks, weights, params.typical_p * total);
     }
 
-    let (peak, total) = weigh::<V>(scores, weights);
-    let token = locate(weights, draw.uniform * f64::from(total));
-    (token, scores[token] - peak - total.ln())
+    let (max, total) = exponentiate::<V>(scores, weights);
+    let token = inverse_cdf(weights, params.uniform * f64::from(total));
+    (token, scores[token] - max - total.ln())
 }
 
-/// Sets `weights` to `exp(scores - peak)`. Returns the peak and the weights' sum.
+/// Sets `weights` to `exp(scores - max)`. Returns the maximum and the weights' sum.
 #[inline(always)]
-unsafe fn weigh<V: Vector>(scores: &[f32], weights: &mut [f32]) -> (f32, f32) {
-    let peak = largest::<V>(scores);
-    (peak, weigh_against::<V>(peak, scores, Some(weights)))
+unsafe fn exponentiate<V: Vector>(scores: &[f32], weights: &mut [f32]) -> (f32, f32) {
+    let max = max_of::<V>(scores);
+    (max, sum_exp::<V>(max, scores, Some(weights)))
 }
 
 #[inline(always)]
-unsafe fn weigh_against<V: Vector>(peak: f32, scores: &[f32], mut weights: Option<&mut [f32]>) -> f32 {
+unsafe fn sum_exp<V: Vector>(max: f32, scores: &[f32], mut weights: Option<&mut [f32]>) -> f32 {
     // In two levels, or one large weight would swallow all the small ones of its lane.
     let mut total = 0.0;
     for start in (0..scores.len()).step_by(CHUNK) {
         let mut part = V::splat(0.0);
         for at in (start..scores.len().min(start + CHUNK)).step_by(V::LANES) {
-            let lanes = V::load(scores.as_ptr().add(at)).sub(V::splat(peak)).exp();
+            let lanes = V::load(scores.as_ptr().add(at)).sub(V::splat(max)).exp();
             if let Some(weights) = &mut weights {
                 lanes.store(weights.as_mut_ptr().add(at));
             }
@@ -122,7 +127,7 @@ unsafe fn weigh_against<V: Vector>(peak: f32, scores: &[f32], mut weights: Optio
 ///
 /// No rank is above zero, so their magnitudes' bits are ordered and the cut is found by bisection, not sorting.
 #[inline(always)]
-unsafe fn keep_best<V: Vector>(scores: &mut [f32], ranks: &[f32], weights: &[f32], mass: f32) {
+unsafe fn keep_top<V: Vector>(scores: &mut [f32], ranks: &[f32], weights: &[f32], mass: f32) {
     let zero = V::splat(0.0);
     let (mut low, mut high) = (0, f32::INFINITY.to_bits());
     while low < high {
@@ -143,7 +148,7 @@ unsafe fn keep_best<V: Vector>(scores: &mut [f32], ranks: &[f32], weights: &[f32
 }
 
 /// The first token at which the weights add up to more than `target`; the last possible one if they never do.
-fn locate(weights: &[f32], target: f64) -> usize {
+fn inverse_cdf(weights: &[f32], target: f64) -> usize {
     let (mut sum, mut last) = (0.0, 0);
     for (token, &weight) in weights.iter().enumerate().filter(|(_, weight)| **weight > 0.0) {
         (sum, last) = (sum + f64::from(weight), token);

@@ -21,13 +21,13 @@ impl Vector for Avx2 {
     const TILE_ROWS: usize = 6;
 
     #[target_feature(enable = "avx2,fma,f16c")]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
         body()
     }
 
     #[inline]
     #[target_feature(enable = "avx")]
-    unsafe fn pinned(self) -> Self {
+    unsafe fn opaque(self) -> Self {
         let mut bits = self.bits();
         std::arch::asm!("/* {0} */", inout(ymm_reg) bits, options(nomem, nostack, preserves_flags));
         Self::from_bits(bits)
@@ -81,7 +81,7 @@ impl Integers for Avx2 {
     methods! {
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm256_madd_epi16(self.bits(), other.bits()));
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm256_maddubs_epi16(self.bits(), signed.bits()));
-        fn pick(self, indices: Self) -> Self = Self::from_bits(_mm256_shuffle_epi8(self.bits(), indices.bits()));
+        fn shuffle_bytes(self, indices: Self) -> Self = Self::from_bits(_mm256_shuffle_epi8(self.bits(), indices.bits()));
         fn interleave(self, high: Self) -> [Self; 2] = [
             Self::from_bits(_mm256_unpacklo_epi8(self.bits(), high.bits())),
             Self::from_bits(_mm256_unpackhi_epi8(self.bits(), high.bits())),
@@ -98,27 +98,27 @@ impl Integers for Avx2 {
 
 /// `vpmaddwd`: two `i16` products a lane at once. With its addition it still does half as much again as `vfmadd`.
 /// At 512 bits the two would share the same ports, and gain nothing.
-pub struct WordDot;
+pub struct DotI16;
 
-impl Arithmetic for WordDot {
+impl Arithmetic for DotI16 {
     type Vector = Avx2;
     type Stored = i16;
     type Operand = Avx2;
     const DEPTH: usize = 2;
-    const FIXED: bool = true;
+    const INT16: bool = true;
 
     #[inline(always)]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
-        Avx2::enter(body)
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
+        Avx2::vectorize(body)
     }
 
     methods! {
-        fn stage(to: *mut f32, low: Avx2, high: Avx2) = {
+        fn pack_line(to: *mut f32, low: Avx2, high: Avx2) = {
             let words = _mm256_packs_epi32(_mm256_cvtps_epi32(low.0), _mm256_cvtps_epi32(high.0));
             Avx2::from_bits(_mm256_permute4x64_epi64::<0b11_01_10_00>(words)).store(to);
         };
-        fn broadcast(cell: *const f32) -> Avx2 = Avx2::splat(*cell);
+        fn broadcast(word: *const f32) -> Avx2 = Avx2::splat(*word);
         fn load(from: *const i16) -> [Avx2; 2] = from.cast::<[Avx2; 2]>().read_unaligned();
-        fn multiply_add(sum: Avx2, x: Avx2, w: Avx2) -> Avx2 = sum.add_i32(w.dot_i16(x)).pinned();
+        fn multiply_add(sum: Avx2, x: Avx2, w: Avx2) -> Avx2 = sum.add_i32(w.dot_i16(x)).opaque();
     }
 }

@@ -24,13 +24,13 @@ impl Vector for Avx512 {
     const TILE_ROWS: usize = 12;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
         body()
     }
 
     #[inline]
     #[target_feature(enable = "avx512f")]
-    unsafe fn pinned(self) -> Self {
+    unsafe fn opaque(self) -> Self {
         let mut bits = self.bits();
         std::arch::asm!("/* {0} */", inout(zmm_reg) bits, options(nomem, nostack, preserves_flags));
         Self::from_bits(bits)
@@ -73,7 +73,7 @@ impl Integers for Avx512 {
     methods! {
         fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
-        fn pick(self, indices: Self) -> Self = Self::from_bits(_mm512_shuffle_epi8(self.bits(), indices.bits()));
+        fn shuffle_bytes(self, indices: Self) -> Self = Self::from_bits(_mm512_shuffle_epi8(self.bits(), indices.bits()));
         fn interleave(self, high: Self) -> [Self; 2] = [
             Self::from_bits(_mm512_unpacklo_epi8(self.bits(), high.bits())),
             Self::from_bits(_mm512_unpackhi_epi8(self.bits(), high.bits())),
@@ -89,16 +89,16 @@ impl Integers for Avx512 {
 }
 
 /// `vpdpbusd`: four products of a code and an 8-bit activation a lane at once.
-pub struct QuadDot<C>(PhantomData<C>);
+pub struct DotVnni<C>(PhantomData<C>);
 
-impl<C: Codes> Dot for QuadDot<C> {
+impl<C: Codes> Dot for DotVnni<C> {
     type Vector = Avx512;
     type Codes = C;
     const DEPTH: usize = 4;
     const WIDE_SUMS: bool = true;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
         body()
     }
 
@@ -107,30 +107,30 @@ impl<C: Codes> Dot for QuadDot<C> {
             4 => Avx512::load(step.cast()).nibbles(),
             _ => [Avx512::load(step.cast()), Avx512::load(step.add(64).cast())],
         };
-        fn multiply_add(sum: Avx512, cell: Avx512, codes: Avx512) -> Avx512 =
-            Avx512::from_bits(_mm512_dpbusd_epi32(sum.bits(), codes.bits(), cell.bits()));
+        fn multiply_add(sum: Avx512, word: Avx512, codes: Avx512) -> Avx512 =
+            Avx512::from_bits(_mm512_dpbusd_epi32(sum.bits(), codes.bits(), word.bits()));
         fn total(sum: Avx512) -> Avx512 = sum.to_float();
     }
 }
 
 /// `vdpbf16ps`: two `bf16` products a lane at once, summed in `f32`. Activations are rounded to `bf16` for it.
-pub struct PairDot;
+pub struct DotBf16;
 
-impl Arithmetic for PairDot {
+impl Arithmetic for DotBf16 {
     type Vector = Avx512;
     type Stored = bf16;
     type Operand = __m512bh;
     const DEPTH: usize = 2;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
         body()
     }
 
     methods! {
-        fn stage(to: *mut f32, low: Avx512, high: Avx512) =
+        fn pack_line(to: *mut f32, low: Avx512, high: Avx512) =
             to.cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(high.0, low.0));
-        fn broadcast(cell: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*cell));
+        fn broadcast(word: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*word));
         fn load(from: *const bf16) -> [__m512bh; 2] = from.cast::<[__m512bh; 2]>().read_unaligned();
         fn multiply_add(sum: Avx512, x: __m512bh, w: __m512bh) -> Avx512 = Avx512(_mm512_dpbf16_ps(sum.0, x, w));
     }

@@ -10,14 +10,14 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use half::{bf16, f16};
 
-/// A register of `f32` lanes. Its methods are only fast inside [`Vector::enter`].
+/// A register of `f32` lanes. Its methods are only fast inside [`Vector::vectorize`].
 pub trait Vector: Copy + 'static {
     const LANES: usize;
     /// The most rows of two accumulators that leave registers for the operands.
     const TILE_ROWS: usize;
 
     /// Calls `body`, which must be `#[inline(always)]`, with this level's instructions enabled.
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T;
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T;
 
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
@@ -58,7 +58,7 @@ pub trait Vector: Copy + 'static {
 
     /// Itself, but hidden from the compiler, which would reorder sums or repeat shuffles, for the worse.
     #[inline(always)]
-    unsafe fn pinned(self) -> Self {
+    unsafe fn opaque(self) -> Self {
         self
     }
 
@@ -114,7 +114,7 @@ pub trait Integers: Vector {
     unsafe fn add_i16(self, other: Self) -> Self;
     unsafe fn add_i32(self, other: Self) -> Self;
     /// For each of `indices`, that one of the sixteen bytes that `self` repeats.
-    unsafe fn pick(self, indices: Self) -> Self;
+    unsafe fn shuffle_bytes(self, indices: Self) -> Self;
     /// Pairs of a byte and one of `high`: from the first eight of every sixteen, and from the last eight.
     unsafe fn interleave(self, high: Self) -> [Self; 2];
     /// Undoes that.
@@ -130,7 +130,7 @@ const FP8_BITS: u16 = 0xbf80;
 
 /// The largest of `values`, which are a whole number of pairs of vectors.
 #[inline(always)]
-pub unsafe fn largest<V: Vector>(values: &[f32]) -> f32 {
+pub unsafe fn max_of<V: Vector>(values: &[f32]) -> f32 {
     let [mut low, mut high] = [V::splat(f32::NEG_INFINITY); 2];
     for lanes in values.chunks_exact(2 * V::LANES) {
         [low, high] = [V::load(lanes.as_ptr()).max(low), V::load(lanes.as_ptr().add(V::LANES)).max(high)];
@@ -140,7 +140,7 @@ pub unsafe fn largest<V: Vector>(values: &[f32]) -> f32 {
 
 /// The largest absolute value. They are compared as bits, so that a NaN is not lost.
 #[inline(always)]
-pub fn magnitude(values: &[f32]) -> f32 {
+pub fn absmax(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }
 

@@ -32,7 +32,7 @@ impl Vector for Portable {
     const LANES: usize = 4;
     const TILE_ROWS: usize = 5;
 
-    unsafe fn enter<T>(body: impl FnOnce() -> T) -> T {
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
         body()
     }
 

@@ -1,8 +1,8 @@
-//! `bf16` weights in twelve bits each, without loss.
+//! Packed bfloat16: weights in twelve bits each, without loss.
 //!
-//! A weight's high byte is its sign and most of its exponent, and a strip has few different ones. Four bits choose
-//! among the sixteen commonest; the rare weights with another are listed apart. Reading restores each bit, so a
-//! product's result is that of the plain weights, for three quarters of the memory traffic.
+//! A weight's high byte is its sign and most of its exponent, and an N-block has few different ones. Four bits choose
+//! among the sixteen commonest; the rare outliers with another are listed apart. Reading restores each bit, so a
+//! matmul's result is that of the plain weights, for three quarters of the memory traffic.
 
 use std::ops::Range;
 use std::slice;
@@ -10,22 +10,22 @@ use std::slice;
 use half::bf16;
 
 use super::dense::{Codec, fill};
-use super::{Source, Weight};
+use super::{SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Arithmetic};
 use crate::vector::{Integers, prefetch};
 
-/// What a strip needs beside its units.
+/// An N-block's commonest high bytes, and its outliers.
 #[repr(C)]
-pub struct Key {
+pub struct Codebook {
     table: [u8; 16],
-    /// `[count]`, in order: a weight's index in the strip's units, above its high byte.
-    exceptions: *mut u32,
+    /// `[count]`, in order: a weight's index in the N-block's chunks, above its high byte.
+    outliers: *mut u32,
     count: usize,
 }
 
-impl Key {
-    /// Chooses the table for a strip of `values` and counts its exceptions, for which the caller then finds room.
-    pub fn survey(&mut self, values: &[u16]) {
+impl Codebook {
+    /// Chooses the table for an N-block of `values` and counts its outliers, for which the caller then finds room.
+    pub fn build(&mut self, values: &[u16]) {
         // Side by side, or each count would wait for the one before.
         let mut counts = [[0u32; 256]; 4];
         for values in values.as_chunks::<4>().0 {
@@ -41,26 +41,26 @@ impl Key {
     }
 }
 
-/// A unit is runs of three vectors: two of low bytes, and one whose nibbles go with the first's and the second's.
+/// A chunk is runs of three vectors: two of low bytes, and one whose nibbles go with the first's and the second's.
 #[derive(Clone, Copy)]
-pub struct Squeezed<V> {
+pub struct PackedBf16<V> {
     table: V,
-    exceptions: &'static [u32],
+    outliers: &'static [u32],
 }
 
-impl<V: Integers> Squeezed<V> {
+impl<V: Integers> PackedBf16<V> {
     const BYTES: usize = 4 * V::LANES;
 
-    /// Two vectors of weights, but for their exceptions.
+    /// Two vectors of weights, but for their outliers.
     #[inline(always)]
-    unsafe fn decode(&self, unit: *const u8, pair: usize) -> [V; 2] {
-        let run = unit.cast::<f32>().add(pair / 2 * 3 * V::LANES);
+    unsafe fn decode(&self, chunk: *const u8, pair: usize) -> [V; 2] {
+        let run = chunk.cast::<f32>().add(pair / 2 * 3 * V::LANES);
         let [first, second] = V::load(run.add(2 * V::LANES)).nibbles();
-        let high = self.table.pick(if pair.is_multiple_of(2) { first } else { second });
-        V::load(run.add(pair % 2 * V::LANES)).interleave(high.pinned())
+        let high = self.table.shuffle_bytes(if pair.is_multiple_of(2) { first } else { second });
+        V::load(run.add(pair % 2 * V::LANES)).interleave(high.opaque())
     }
 
-    /// Writes one run. Whether it has exceptions.
+    /// Writes one run. Whether it has outliers.
     #[inline(always)]
     unsafe fn encode(values: &[u16], table: &[u8; 16], to: *mut f32) -> bool {
         let (mut nibbles, mut rare) = ([0u8; 64], false);
@@ -86,43 +86,44 @@ impl<V: Integers> Squeezed<V> {
     }
 }
 
-impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for Squeezed<V> {
+impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for PackedBf16<V> {
     const PLAIN: bool = false;
-    const UNIT_BYTES: usize = A::WIDTH * ALIGN * 3 / 2;
+    const CHUNK_BYTES: usize = A::WIDTH * ALIGN * 3 / 2;
 
-    /// Only whole strips, without padding, that have been surveyed.
-    unsafe fn pack(weight: &Weight, source: &Source, outputs: Range<usize>) {
-        let (mut units, key) = (weight.units(outputs.start / ALIGN, 0), &*weight.keys.add(outputs.start / ALIGN));
-        let mut exceptions = slice::from_raw_parts_mut(key.exceptions, key.count).iter_mut();
+    /// Only whole N-blocks, without padding, whose codebooks are built.
+    unsafe fn pack(weight: &Weight, source: &SourceRows, outputs: Range<usize>) {
+        let (mut chunks, codebook) =
+            (weight.chunks(outputs.start / ALIGN, 0), &*weight.codebooks.add(outputs.start / ALIGN));
+        let mut outliers = slice::from_raw_parts_mut(codebook.outliers, codebook.count).iter_mut();
         let values = &mut [0u16; ALIGN * ALIGN][..A::WIDTH * ALIGN];
-        for unit in 0..weight.units {
-            fill::<A>(values.as_mut_ptr().cast(), unit, weight, source, outputs.clone());
-            let start = units.take();
+        for chunk in 0..weight.chunks {
+            fill::<A>(values.as_mut_ptr().cast(), chunk, weight, source, outputs.clone());
+            let start = chunks.take();
             for (run, values) in values.chunks_exact(2 * Self::BYTES).enumerate() {
                 let to = start.add(run * 3 * Self::BYTES).cast();
-                if A::enter(
+                if A::vectorize(
                     #[inline(always)]
-                    || Self::encode(values, &key.table, to),
+                    || Self::encode(values, &codebook.table, to),
                 ) {
-                    let indices = unit * A::WIDTH * ALIGN + run * values.len()..;
+                    let indices = chunk * A::WIDTH * ALIGN + run * values.len()..;
                     let high_bytes = indices.zip(values.iter().map(|value| (value >> 8) as u8));
-                    for ((index, byte), exception) in
-                        high_bytes.filter(|(_, byte)| !key.table.contains(byte)).zip(&mut exceptions)
+                    for ((index, byte), outlier) in
+                        high_bytes.filter(|(_, byte)| !codebook.table.contains(byte)).zip(&mut outliers)
                     {
-                        *exception = (index as u32) << 8 | u32::from(byte);
+                        *outlier = (index as u32) << 8 | u32::from(byte);
                     }
                 }
             }
         }
     }
 
-    unsafe fn open(weight: &Weight, strip: usize) -> Self {
-        let key = &*weight.keys.add(strip);
-        // Both lie in the order of the strips.
-        prefetch(weight.keys.wrapping_add(strip + 4).cast());
-        prefetch(key.exceptions.wrapping_add(key.count + 16).cast());
-        let table = [key.table; 4].as_ptr().cast::<V>().read_unaligned();
-        Self { table, exceptions: slice::from_raw_parts(key.exceptions, key.count) }
+    unsafe fn open(weight: &Weight, n_block: usize) -> Self {
+        let codebook = &*weight.codebooks.add(n_block);
+        // Both lie in the order of the N-blocks.
+        prefetch(weight.codebooks.wrapping_add(n_block + 4).cast());
+        prefetch(codebook.outliers.wrapping_add(codebook.count + 16).cast());
+        let table = [codebook.table; 4].as_ptr().cast::<V>().read_unaligned();
+        Self { table, outliers: slice::from_raw_parts(codebook.outliers, codebook.count) }
     }
 
     #[inline(always)]
@@ -131,19 +132,19 @@ impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for Squeeze
             let (from, to) = (from.add(3 * run * Self::BYTES), scratch.add(2 * run * Self::BYTES));
             to.cast::<[[V; 2]; 2]>().write_unaligned([self.decode(from, 0), self.decode(from, 1)]);
         }
-        while let [exception, later @ ..] = self.exceptions
-            && let index = (exception >> 8) as usize - number * A::WIDTH * ALIGN
+        while let [outlier, later @ ..] = self.outliers
+            && let index = (outlier >> 8) as usize - number * A::WIDTH * ALIGN
             && index < A::WIDTH * ALIGN
         {
-            *scratch.add(index).cast::<u8>().add(1) = *exception as u8;
-            self.exceptions = later;
+            *scratch.add(index).cast::<u8>().add(1) = *outlier as u8;
+            self.outliers = later;
         }
         scratch
     }
 
     #[inline(always)]
     fn is_direct(&self, number: usize) -> bool {
-        self.exceptions.first().is_none_or(|exception| (exception >> 8) as usize / (A::WIDTH * ALIGN) > number)
+        self.outliers.first().is_none_or(|outlier| (outlier >> 8) as usize / (A::WIDTH * ALIGN) > number)
     }
 
     #[inline(always)]

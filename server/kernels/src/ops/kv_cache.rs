@@ -1,21 +1,21 @@
-//! One layer's view of the paged key-value cache, and writing to it.
+//! One layer's view of the paged KV cache, and writing to it.
 //!
-//! For each head a page holds keys, then values, in *slabs* of `WIDTH` tokens. A slab of keys is one panel
-//! whose depth is the head's size. A slab of values is a panel, `WIDTH` tokens deep, for every `WIDTH` of the
-//! head's size. So both products of attention are the micro-kernel of `Linear`. If the arithmetic is
-//! `FIXED`, the keys' units and the values' follow.
+//! For each head a page holds keys, then values, `WIDTH` tokens at a time. Their keys are one panel whose depth is
+//! the head's size. Their values are a panel, `WIDTH` tokens deep, for every `WIDTH` of the head's size.
+//! So both matmuls of attention are the micro-kernel of `Linear`. If the arithmetic is
+//! `INT16`, the keys' scales and the values' follow.
 
 use std::slice;
 
 use super::{Kernel, Matrix, norm::NormWeights, rope::prepare_head};
 use crate::arithmetic::{Arithmetic, Stored, padded};
-use crate::fixed;
+use crate::int16;
 use crate::pool::Worker;
 
 pub const PAGE_TOKENS: usize = 32;
 
 pub fn head_bytes<A: Arithmetic>(head_size: usize) -> usize {
-    2 * PAGE_TOKENS * (padded(head_size) * size_of::<A::Stored>() + usize::from(A::FIXED) * size_of::<f32>())
+    2 * PAGE_TOKENS * (padded(head_size) * size_of::<A::Stored>() + usize::from(A::INT16) * size_of::<f32>())
 }
 
 /// Consecutive tokens of one sequence.
@@ -31,17 +31,17 @@ pub struct Span {
     pub end: u32,
 }
 
-/// A task is one key-value head of a *team*: one span, or several whose sequences may start with the same pages.
+/// A task is one KV head of a *prefix group*: one span, or several whose sequences may start with the same pages.
 #[repr(C)]
-pub struct Paged {
+pub struct PagedKV {
     /// `[tokens, (heads + 2 * kv_heads) * head_size]`
     pub qkv: Matrix,
-    /// From `Turns`; zero wide without rope.
-    pub turns: Matrix,
+    /// From `CosSin`; zero wide without rope.
+    pub cos_sin: Matrix,
     spans: *const Span,
-    /// `[team_count + 1]`: where each starts in `spans`.
-    teams: *const u32,
-    team_count: *const usize,
+    /// `[prefix_group_count + 1]`: where each starts in `spans`.
+    prefix_groups: *const u32,
+    prefix_group_count: *const usize,
     tables: *const u32,
     /// This layer's `[kv_heads, head_bytes]` in page 0.
     cache: *mut u8,
@@ -51,15 +51,15 @@ pub struct Paged {
     pub head_size: usize,
 }
 
-impl Paged {
+impl PagedKV {
     pub unsafe fn tasks(&self) -> usize {
-        *self.team_count * self.kv_heads
+        *self.prefix_group_count * self.kv_heads
     }
 
     /// Head by head, so that a worker's consecutive tasks read the same keys.
     pub unsafe fn task(&self, task: usize) -> (&[Span], usize) {
-        let [start, end] = self.teams.add(task % *self.team_count).cast::<[u32; 2]>().read();
-        (slice::from_raw_parts(self.spans.add(start as usize), (end - start) as usize), task / *self.team_count)
+        let [start, end] = self.prefix_groups.add(task % *self.prefix_group_count).cast::<[u32; 2]>().read();
+        (slice::from_raw_parts(self.spans.add(start as usize), (end - start) as usize), task / *self.prefix_group_count)
     }
 
     /// The pages that lie wholly before `span`.
@@ -78,7 +78,7 @@ impl Paged {
     #[inline(always)]
     pub unsafe fn prepare<A: Arithmetic>(&self, row: usize, head: usize, norm: *const NormWeights, out: &mut [f32]) {
         let norm = norm.as_ref().map(|norm| norm.for_row(&self.qkv, row));
-        prepare_head::<A::Vector>(self.head(row, head), norm, self.turns.row(row), out);
+        prepare_head::<A::Vector>(self.head(row, head), norm, self.cos_sin.row(row), out);
     }
 
     #[inline(always)]
@@ -114,15 +114,15 @@ impl HeadPages {
         self.start.add(page * self.page_bytes + self.kv_head * head_bytes::<A>(self.depth)).cast()
     }
 
-    /// The slab of keys that holds `position`.
+    /// The panel of keys that holds `position`.
     #[inline(always)]
     pub unsafe fn keys<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
         self.page::<A>(position).add(position % PAGE_TOKENS / A::WIDTH * A::WIDTH * self.depth)
     }
 
-    /// The units of the keys from `position` to the end of its page, and those of the values.
+    /// The scales of the keys from `position` to the end of its page, and those of the values.
     #[inline(always)]
-    pub unsafe fn units<A: Arithmetic>(&self, position: usize) -> [*mut f32; 2] {
+    pub unsafe fn scales<A: Arithmetic>(&self, position: usize) -> [*mut f32; 2] {
         let keys = self.page::<A>(position).add(2 * PAGE_TOKENS * self.depth).cast::<f32>().add(position % PAGE_TOKENS);
         [keys, keys.add(PAGE_TOKENS)]
     }
@@ -135,13 +135,13 @@ impl HeadPages {
 
 /// Normalizes and rotates the keys, and stores them with the values. The padding of the cache stays zero.
 #[repr(C)]
-pub struct CacheWrite {
-    paged: Paged,
+pub struct WriteKV {
+    paged: PagedKV,
     /// Or null.
     key_norm: *const NormWeights,
 }
 
-impl Kernel for CacheWrite {
+impl Kernel for WriteKV {
     unsafe fn tasks(&self) -> usize {
         self.paged.tasks()
     }
@@ -149,17 +149,18 @@ impl Kernel for CacheWrite {
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let paged = &self.paged;
-        let (team, kv_head) = paged.task(task);
+        let (prefix_group, kv_head) = paged.task(task);
         let [key, value] = worker.scratch([paged.head_size; 2]);
-        for span in team {
+        for span in prefix_group {
             let pages = paged.pages_of(span, kv_head);
             for token in 0..span.tokens as usize {
                 let (row, position) = (span.row as usize + token, span.position as usize + token);
                 paged.prepare::<A>(row, paged.heads + kv_head, self.key_norm, key);
                 value.copy_from_slice(paged.head(row, paged.heads + paged.kv_heads + kv_head));
-                if A::FIXED {
-                    let [key_unit, value_unit] = pages.units::<A>(position);
-                    (*key_unit, *value_unit) = (fixed::fit_length::<A::Vector>(key), fixed::fit_value(value));
+                if A::INT16 {
+                    let [key_scale, value_scale] = pages.scales::<A>(position);
+                    (*key_scale, *value_scale) =
+                        (int16::scale_by_norm::<A::Vector>(key), int16::scale_by_absmax(value));
                 }
                 let (keys, values, slot) =
                     (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);

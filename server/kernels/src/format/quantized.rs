@@ -1,8 +1,9 @@
-//! Quantized weights. A strip is `[panels][groups]` units, each its scales, its zeros if it has any, and its blocks.
+//! Group-wise quantized weights. An N-block is `[panels][groups]` chunks, each its scales, its zeros if it
+//! has any, and its blocks.
 //!
 //! A *block* is `ALIGN` columns. It is summed by itself, in integers where the [`Dot`] has them, and then scaled and
 //! added to the blocks before it. Activations are rounded block by block, so no row depends on another.
-//! They are staged as `[blocks][rows]` of the block's cells, its scale, and minus the sum of its activations, by
+//! They are packed as `[blocks][rows]` of the block's words, its scale, and minus the sum of its activations, by
 //! which the zeros are taken off.
 
 use std::marker::PhantomData;
@@ -11,22 +12,22 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::dot::{Codes, Dot};
-use super::{Ahead, Format, Product, Source, Weight};
+use super::{Format, Matmul, PrefetchPlan, SourceRows, Weight};
 use crate::Dtype;
 use crate::arithmetic::ALIGN;
-use crate::fixed::inverse;
+use crate::int16::inverse;
 use crate::tile::{Prefetch, with_height};
 use crate::vector::Vector;
 
-pub struct Grouped<D>(pub PhantomData<fn() -> D>);
+pub struct Quantized<D>(pub PhantomData<fn() -> D>);
 
-impl<D: Dot> Grouped<D> {
+impl<D: Dot> Quantized<D> {
     const LANES: usize = D::Vector::LANES;
     const WIDTH: usize = 2 * Self::LANES;
     const STEPS: usize = ALIGN / D::DEPTH;
     const STEP_BYTES: usize = Self::WIDTH * D::DEPTH * D::Codes::BITS / 8;
     const BLOCK_BYTES: usize = Self::STEPS * Self::STEP_BYTES;
-    const BLOCK_CELLS: usize = Self::STEPS + 2;
+    const BLOCK_WORDS: usize = Self::STEPS + 2;
     /// A block's prefetches, with one for its part of the scales.
     const FETCHES: usize = Self::BLOCK_BYTES / 64 + 1;
 
@@ -38,14 +39,14 @@ impl<D: Dot> Grouped<D> {
 
     #[inline(always)]
     fn groups(weight: &Weight) -> usize {
-        weight.units / (ALIGN / Self::WIDTH)
+        weight.chunks / (ALIGN / Self::WIDTH)
     }
 
     /// The header of the group that holds (`output`, `column`), and its block.
     #[inline(always)]
     unsafe fn locate(weight: &Weight, output: usize, column: usize) -> (*mut u8, *mut u8) {
-        let unit = output % ALIGN / Self::WIDTH * Self::groups(weight) + column / weight.group;
-        let header = weight.units(output / ALIGN, unit).take();
+        let chunk = output % ALIGN / Self::WIDTH * Self::groups(weight) + column / weight.group;
+        let header = weight.chunks(output / ALIGN, chunk).take();
         (header, header.add(Self::header_bytes(weight) + column % weight.group / ALIGN * Self::BLOCK_BYTES))
     }
 
@@ -73,16 +74,16 @@ impl<D: Dot> Grouped<D> {
 
     /// Whether the one zero of all groups is taken off in advance, as the value from which a block's sums start.
     #[inline(always)]
-    fn starts_shifted(weight: &Weight) -> bool {
+    fn presubtracts_zero(weight: &Weight) -> bool {
         D::WIDE_SUMS && weight.zero >= 0
     }
 
     #[inline(always)]
-    unsafe fn stage_block(weight: &Weight, values: &[f32; ALIGN], to: *mut f32) {
+    unsafe fn pack_block(weight: &Weight, values: &[f32; ALIGN], to: *mut f32) {
         let (mut scale, mut sums) = (1.0, D::Vector::splat(0.0));
         let mut values = *values;
         if D::DEPTH > 1 {
-            scale = D::reach(&values) / f32::from(i8::MAX);
+            scale = D::range(&values) / f32::from(i8::MAX);
             let inverse = inverse(scale);
             for (column, value) in values.iter_mut().enumerate() {
                 // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
@@ -98,19 +99,19 @@ impl<D: Dot> Grouped<D> {
         }
         let shift = -sums.lane_sum();
         let shift =
-            if Self::starts_shifted(weight) { f32::from_bits((weight.zero * shift as i32) as u32) } else { shift };
+            if Self::presubtracts_zero(weight) { f32::from_bits((weight.zero * shift as i32) as u32) } else { shift };
         *to.add(Self::STEPS).cast() = [scale, shift];
     }
 
     #[inline(always)]
-    unsafe fn sum_block<const ROWS: usize, const SHIFTED: bool>(
+    unsafe fn sum_block<const ROWS: usize, const PRESUBTRACTED: bool>(
         codes: *const u8,
-        staged: *const f32,
+        packed_input: *const f32,
         ahead: &mut Prefetch,
     ) -> [[D::Vector; 2]; ROWS] {
         let mut sums = [[D::Vector::splat(0.0); 2]; ROWS];
-        for (row, sums) in sums.iter_mut().enumerate().filter(|_| SHIFTED) {
-            *sums = [D::Vector::splat(*staged.add(row * Self::BLOCK_CELLS + Self::STEPS + 1)); 2];
+        for (row, sums) in sums.iter_mut().enumerate().filter(|_| PRESUBTRACTED) {
+            *sums = [D::Vector::splat(*packed_input.add(row * Self::BLOCK_WORDS + Self::STEPS + 1)); 2];
         }
         ahead.fetch();
         for step in 0..Self::STEPS {
@@ -119,72 +120,78 @@ impl<D: Dot> Grouped<D> {
             }
             let [low, high] = D::load(codes.add(step * Self::STEP_BYTES));
             for (row, sums) in sums.iter_mut().enumerate() {
-                let cell = D::Vector::splat(*staged.add(row * Self::BLOCK_CELLS + step));
-                *sums = [D::multiply_add(sums[0], cell, low), D::multiply_add(sums[1], cell, high)];
+                let word = D::Vector::splat(*packed_input.add(row * Self::BLOCK_WORDS + step));
+                *sums = [D::multiply_add(sums[0], word, low), D::multiply_add(sums[1], word, high)];
             }
         }
         sums
     }
 
-    /// `SHIFTED` is [`Self::starts_shifted`].
+    /// `PRESUBTRACTED` is [`Self::presubtracts_zero`].
     #[inline(always)]
-    unsafe fn tile<const ROWS: usize, const SHIFTED: bool>(product: &Product, panel: usize, row: usize, ahead: Ahead) {
-        let weight = product.weight;
+    unsafe fn tile<const ROWS: usize, const PRESUBTRACTED: bool>(
+        matmul: &Matmul,
+        panel: usize,
+        row: usize,
+        ahead: PrefetchPlan,
+    ) {
+        let weight = matmul.weight;
         let (blocks, group_blocks) = (weight.columns.div_ceil(ALIGN), weight.group / ALIGN);
         let (dtype, header, own_zeros) = (weight.scales, Self::header_bytes(weight), weight.zero < 0);
-        let mut staged = product.staged.add(row * blocks * Self::BLOCK_CELLS);
-        let mut units = weight.units(product.strip, panel * Self::groups(weight));
+        let mut packed_input = matmul.packed_input.add(row * blocks * Self::BLOCK_WORDS);
+        let mut chunks = weight.chunks(matmul.n_block, panel * Self::groups(weight));
 
-        let bias = product.bias.add(panel * Self::WIDTH);
+        let bias = matmul.bias.add(panel * Self::WIDTH);
         let mut totals = [[D::Vector::load(bias), D::Vector::load(bias.add(Self::LANES))]; ROWS];
         let mut zeros = [D::Vector::splat(weight.zero as f32); 2];
         let mut left = blocks;
         while left > 0 {
-            let (unit, count) = (units.take(), group_blocks.min(left));
-            let (scales, mut ahead) = (Self::scales(dtype, unit), ahead.during(unit));
-            if !SHIFTED && own_zeros {
-                zeros = Self::scales(Dtype::Bfloat16, unit.add(Self::WIDTH * dtype.bytes()));
+            let (chunk, count) = (chunks.take(), group_blocks.min(left));
+            let (scales, mut ahead) = (Self::scales(dtype, chunk), ahead.during(chunk));
+            if !PRESUBTRACTED && own_zeros {
+                zeros = Self::scales(Dtype::Bfloat16, chunk.add(Self::WIDTH * dtype.bytes()));
             }
             for block in 0..count {
-                let codes = unit.add(header + block * Self::BLOCK_BYTES);
-                for (totals, sums) in totals.iter_mut().zip(Self::sum_block::<ROWS, SHIFTED>(codes, staged, &mut ahead))
+                let codes = chunk.add(header + block * Self::BLOCK_BYTES);
+                for (totals, sums) in
+                    totals.iter_mut().zip(Self::sum_block::<ROWS, PRESUBTRACTED>(codes, packed_input, &mut ahead))
                 {
-                    let [scale, shift] = *staged.add(Self::STEPS).cast::<[f32; 2]>();
+                    let [scale, shift] = *packed_input.add(Self::STEPS).cast::<[f32; 2]>();
                     for half in 0..2 {
                         let mut sum = D::total(sums[half]);
-                        if !SHIFTED {
+                        if !PRESUBTRACTED {
                             sum = zeros[half].mul_add(D::Vector::splat(shift), sum);
                         }
                         totals[half] = sum.mul_add(scales[half].mul(D::Vector::splat(scale)), totals[half]);
                     }
-                    staged = staged.add(Self::BLOCK_CELLS);
+                    packed_input = packed_input.add(Self::BLOCK_WORDS);
                 }
             }
             left -= count;
         }
         for (index, [low, high]) in totals.iter().enumerate() {
-            let out = product.out.add((row + index) * product.stride + panel * Self::WIDTH);
+            let out = matmul.out.add((row + index) * matmul.stride + panel * Self::WIDTH);
             low.store(out);
             high.store(out.add(Self::LANES));
         }
     }
 }
 
-impl<D: Dot> Format for Grouped<D> {
+impl<D: Dot> Format for Quantized<D> {
     fn tile_rows(&self) -> usize {
         D::TILE_ROWS
     }
 
-    fn units(&self, weight: &Weight) -> (usize, usize) {
+    fn chunks(&self, weight: &Weight) -> (usize, usize) {
         let bytes = Self::header_bytes(weight) + weight.group / ALIGN * Self::BLOCK_BYTES;
         (ALIGN / Self::WIDTH * weight.columns.div_ceil(weight.group), bytes)
     }
 
-    fn row_cells(&self, columns: usize) -> usize {
-        columns.div_ceil(ALIGN) * Self::BLOCK_CELLS
+    fn row_words(&self, columns: usize) -> usize {
+        columns.div_ceil(ALIGN) * Self::BLOCK_WORDS
     }
 
-    unsafe fn pack(&self, weight: &Weight, source: &Source, outputs: Range<usize>) {
+    unsafe fn pack_weight(&self, weight: &Weight, source: &SourceRows, outputs: Range<usize>) {
         let (groups, bytes) = (Self::groups(weight), weight.scales.bytes());
         for output in outputs {
             let row = output - source.first;
@@ -229,34 +236,36 @@ impl<D: Dot> Format for Grouped<D> {
         }
     }
 
-    unsafe fn stage(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
+    unsafe fn pack_input(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
         let ((whole, rest), mut tail) = (values.as_chunks(), [0.0; ALIGN]);
         tail[..rest.len()].copy_from_slice(rest);
-        D::enter(
+        D::vectorize(
             #[inline(always)]
             || {
                 for block in 0..values.len().div_ceil(ALIGN) {
-                    let to = tile.add((block * height + row) * Self::BLOCK_CELLS);
-                    Self::stage_block(weight, whole.get(block).unwrap_or(&tail), to);
+                    let to = tile.add((block * height + row) * Self::BLOCK_WORDS);
+                    Self::pack_block(weight, whole.get(block).unwrap_or(&tail), to);
                 }
             },
         );
     }
 
-    unsafe fn multiply(&self, product: &Product) {
-        let weight = product.weight;
-        let ahead = match product.tiles.len() {
-            1 => Ahead::streaming(weight),
-            readers => Ahead::shared(weight, Self::groups(weight), readers, weight.group / ALIGN * Self::FETCHES),
+    unsafe fn multiply(&self, matmul: &Matmul) {
+        let weight = matmul.weight;
+        let ahead = match matmul.tiles.len() {
+            1 => PrefetchPlan::streaming(weight),
+            readers => {
+                PrefetchPlan::shared(weight, Self::groups(weight), readers, weight.group / ALIGN * Self::FETCHES)
+            }
         };
         for panel in 0..ALIGN / Self::WIDTH {
-            for (reader, tile) in product.tiles.clone().enumerate() {
-                let (rows, ahead) = (product.tiling.rows(tile), ahead.of(reader));
+            for (reader, tile) in matmul.tiles.clone().enumerate() {
+                let (rows, ahead) = (matmul.tiling.rows(tile), ahead.of(reader));
                 with_height!(D, D::TILE_ROWS, ROWS = rows.len(), {
-                    if Self::starts_shifted(weight) {
-                        Self::tile::<ROWS, true>(product, panel, rows.start, ahead)
+                    if Self::presubtracts_zero(weight) {
+                        Self::tile::<ROWS, true>(matmul, panel, rows.start, ahead)
                     } else {
-                        Self::tile::<ROWS, false>(product, panel, rows.start, ahead)
+                        Self::tile::<ROWS, false>(matmul, panel, rows.start, ahead)
                     }
                 });
             }

@@ -1,4 +1,4 @@
-//! Adding, picking and blending rows.
+//! Adding and gathering rows.
 
 use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
@@ -42,7 +42,7 @@ impl RowKernel for Gather {
 
 /// `out = keep * x + scale * y` in the rows that have `flag`, and `x` in the others, whose `y` may be anything.
 #[repr(C)]
-pub struct Blend {
+pub struct MaskedAxpby {
     x: Matrix,
     y: Matrix,
     /// `[out.rows]`
@@ -53,7 +53,7 @@ pub struct Blend {
     out: Matrix,
 }
 
-impl RowKernel for Blend {
+impl RowKernel for MaskedAxpby {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (x, y, out) = (self.x.start(row), self.y.start(row), self.out.start(row));
