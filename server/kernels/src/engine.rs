@@ -5,14 +5,13 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
-use crate::arithmetic::{Arithmetic, Widening};
+use crate::arithmetic::{Arithmetic, Dtype, Float, Widening};
 use crate::format::dense::{Dense, Plain};
 use crate::format::dot::{Dot, Floats, Fp8, Int4, Int8, Nf4};
 use crate::format::{Format, WeightType, packed_bf16::PackedBf16, quantized::Quantized};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
-use crate::vector::{Integers, Vector, portable::Portable};
-use crate::{Dtype, Level};
+use crate::vector::{Integers, Level, Vector, portable::Portable};
 
 pub struct Engine {
     pool: Pool,
@@ -52,9 +51,10 @@ impl Kernels {
     fn of(level: Level, dtype: Dtype) -> Self {
         #[cfg(target_arch = "x86_64")]
         {
+            use crate::arithmetic::x86::{DotBf16, DotI16};
             use crate::format::integer::{Bytes, Nibbles};
-            use crate::vector::avx2::{Avx2, DotI16};
-            use crate::vector::avx512::{Avx512, DotBf16, DotVnni};
+            use crate::format::vnni::DotVnni;
+            use crate::vector::{avx2::Avx2, avx512::Avx512};
             type Vnni = (DotVnni<Int4>, DotVnni<Int8>);
             type Narrow = (Nibbles<Avx2>, Bytes<Avx2>);
             match (level, dtype) {
@@ -99,12 +99,12 @@ impl Kernels {
         }
     }
 
-    fn new<A: Arithmetic, I: IntegerDots>() -> Self {
+    fn new<A: Arithmetic<Stored: Float>, I: IntegerDots>() -> Self {
         Self::with_cache::<A, A, I>()
     }
 
     /// `A` is for the weights, and `C` for the cache.
-    fn with_cache<A: Arithmetic, C: Arithmetic, I: IntegerDots>() -> Self {
+    fn with_cache<A: Arithmetic<Stored: Float>, C: Arithmetic, I: IntegerDots>() -> Self {
         let (nf4, fp8) = (quantized::<Floats<A::Vector, Nf4>>(), quantized::<Floats<A::Vector, Fp8>>());
         let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
         let formats = [Some(dense), None, quantized::<I::Four>(), quantized::<I::Eight>(), nf4, fp8];

@@ -24,60 +24,23 @@ mod vector;
 
 use std::slice;
 
+use arithmetic::Dtype;
 use engine::Engine;
 use format::Weight;
 use ops::Op;
-
-#[repr(u32)]
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Level {
-    Portable,
-    Avx2,
-    Avx512,
-    Avx512Vnni,
-    Avx512Bf16,
-}
-
-/// The type in which weights and the cache are stored. Activations are always `f32`.
-#[repr(u32)]
-#[derive(Clone, Copy)]
-pub enum Dtype {
-    Float32,
-    Float16,
-    Bfloat16,
-}
-
-impl Dtype {
-    #[inline(always)]
-    fn bytes(self) -> usize {
-        if matches!(self, Self::Float32) { 4 } else { 2 }
-    }
-}
+use vector::Level;
 
 /// The highest level that this CPU has.
 #[unsafe(no_mangle)]
 pub extern "C" fn shardline_best_level() -> Level {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::is_x86_feature_detected as has;
-        if has!("avx2") && has!("fma") && has!("f16c") {
-            let wide = has!("avx512f") && has!("avx512bw") && has!("avx512vl");
-            return match (wide, has!("avx512vnni"), has!("avx512bf16")) {
-                (true, true, true) => Level::Avx512Bf16,
-                (true, true, false) => Level::Avx512Vnni,
-                (true, false, _) => Level::Avx512,
-                (false, _, _) => Level::Avx2,
-            };
-        }
-    }
-    Level::Portable
+    Level::best()
 }
 
 /// Starts `threads - 1` workers; the caller of `shardline_run` is the other. Null if the CPU lacks `level`
 /// or the threads cannot be started.
 #[unsafe(no_mangle)]
 pub extern "C" fn shardline_engine_new(level: Level, dtype: Dtype, threads: usize) -> Option<Box<Engine>> {
-    if level > shardline_best_level() {
+    if level > Level::best() {
         return None;
     }
     Engine::new(level, dtype, threads).ok().map(Box::new)

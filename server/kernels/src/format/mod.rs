@@ -11,11 +11,13 @@ pub mod dot;
 pub mod integer;
 pub mod packed_bf16;
 pub mod quantized;
+#[cfg(target_arch = "x86_64")]
+pub mod vnni;
 
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::Dtype;
+use crate::arithmetic::Dtype;
 use crate::tile::{Prefetch, Tiling};
 use crate::vector::prefetch;
 

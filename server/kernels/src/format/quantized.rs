@@ -13,8 +13,7 @@ use half::{bf16, f16};
 
 use super::dot::{Codes, Dot};
 use super::{Format, Matmul, PrefetchPlan, SourceRows, Weight};
-use crate::Dtype;
-use crate::arithmetic::ALIGN;
+use crate::arithmetic::{ALIGN, Dtype};
 use crate::int16::inverse;
 use crate::tile::{Prefetch, with_height};
 use crate::vector::Vector;

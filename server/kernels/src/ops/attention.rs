@@ -2,24 +2,15 @@
 
 use std::slice;
 
-use super::kv_cache::{PAGE_TOKENS, PagedKV, Span};
-use super::online_softmax::{BLOCK_KEYS, Keys, OnlineSoftmax};
-use super::{Kernel, Matrix, Rows, norm::NormWeights};
+use super::kv_cache::{PAGE_TOKENS, Span};
+use super::online_softmax::{AttentionArgs, BLOCK_KEYS, Keys, OnlineSoftmax};
+use super::{CacheKernel, Rows};
 use crate::arithmetic::Arithmetic;
 use crate::pool::Worker;
 
 #[repr(C)]
 pub struct Attention {
-    pub paged: PagedKV,
-    /// Or null.
-    pub query_norm: *const NormWeights,
-    /// Keys that a query sees, its own included.
-    pub window: usize,
-    pub scale: f32,
-    /// Zero for none.
-    pub soft_cap: f32,
-    /// `[tokens, heads * head_size]`
-    pub out: Matrix,
+    args: AttentionArgs,
     /// `[logit_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
     logit_tokens: *const u32,
     logit_rows: *const Rows,
@@ -35,18 +26,13 @@ impl Attention {
         })
     }
 
-    #[inline(always)]
-    fn first_key(&self, span: &Span) -> usize {
-        (span.position as usize + 1).saturating_sub(self.window)
-    }
-
     /// The position before which all that `prefix_group` sees lies in the same pages, in whole blocks.
     #[inline(always)]
     unsafe fn shared_prefix(&self, prefix_group: &[Span]) -> usize {
         let [first, others @ ..] = prefix_group else { return 0 };
-        let start = prefix_group.iter().map(|span| self.first_key(span) / PAGE_TOKENS).min().unwrap_or(0);
+        let start = prefix_group.iter().map(|span| self.args.visible(span, 0).start / PAGE_TOKENS).min().unwrap_or(0);
         let common = others.iter().map(|span| {
-            let pairs = self.paged.pages_before(first).iter().zip(self.paged.pages_before(span));
+            let pairs = self.args.paged.pages_before(first).iter().zip(self.args.paged.pages_before(span));
             start + pairs.skip(start).take_while(|(one, other)| one == other).count()
         });
         common.min().unwrap_or(0) * PAGE_TOKENS / BLOCK_KEYS * BLOCK_KEYS
@@ -55,25 +41,25 @@ impl Attention {
     /// Those that `span` sees from `start` on.
     #[inline(always)]
     unsafe fn keys(&self, span: &Span, kv_head: usize, start: usize) -> Keys {
-        let end = span.end.max(span.position + span.tokens) as usize;
-        Keys { pages: self.paged.pages_of(span, kv_head), positions: start.max(self.first_key(span))..end }
+        let (first, last) = (self.args.visible(span, 0), self.args.visible(span, span.tokens as usize - 1));
+        Keys { pages: self.args.paged.pages_of(span, kv_head), positions: start.max(first.start)..last.end }
     }
 }
 
-impl Kernel for Attention {
+impl CacheKernel for Attention {
     unsafe fn tasks(&self) -> usize {
-        self.paged.tasks()
+        self.args.paged.tasks()
     }
 
     /// As in cascade attention, the group's shared prefix is read once, by tiles of all its queries.
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (prefix_group, kv_head) = self.paged.task(task);
+        let (prefix_group, kv_head) = self.args.paged.task(task);
         if !prefix_group.iter().any(|span| self.needs_output(span)) {
             return;
         }
         let (mut queries, shared_prefix) =
-            (OnlineSoftmax::new::<A>(self, prefix_group, kv_head, worker), self.shared_prefix(prefix_group));
+            (OnlineSoftmax::new::<A>(&self.args, prefix_group, kv_head, worker), self.shared_prefix(prefix_group));
         let mut parts = Vec::with_capacity(prefix_group.len() + 1);
         if shared_prefix > 0 {
             parts.push((
@@ -83,11 +69,11 @@ impl Kernel for Attention {
         }
         let mut first = 0;
         for span in prefix_group {
-            let count = span.tokens as usize * self.paged.heads / self.paged.kv_heads;
+            let count = span.tokens as usize * self.args.paged.heads / self.args.paged.kv_heads;
             parts.push((first..first + count, self.keys(span, kv_head, shared_prefix)));
             first += count;
         }
-        let (next_group, next_head) = self.paged.task((task + 1).min(self.tasks() - 1));
+        let (next_group, next_head) = self.args.paged.task((task + 1).min(self.tasks() - 1));
         let next_task = self.keys(&next_group[0], next_head, 0);
         for (index, (subset, keys)) in parts.iter().enumerate() {
             queries.attend::<A>(subset.clone(), keys, parts.get(index + 1).map_or(&next_task, |(_, keys)| keys));
@@ -113,18 +99,18 @@ pub struct CrossAttention {
     offset: usize,
 }
 
-impl Kernel for CrossAttention {
+impl CacheKernel for CrossAttention {
     unsafe fn tasks(&self) -> usize {
-        self.attend.paged.tasks()
+        self.attend.args.paged.tasks()
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (prefix_group, kv_head) = self.attend.paged.task(task);
-        let mut queries = OnlineSoftmax::new::<A>(&self.attend, prefix_group, kv_head, worker);
+        let (prefix_group, kv_head) = self.attend.args.paged.task(task);
+        let mut queries = OnlineSoftmax::new::<A>(&self.attend.args, prefix_group, kv_head, worker);
         for image in prefix_group[0].table..prefix_group[0].end {
             let image = &*self.images.add(image as usize);
-            let pages = self.attend.paged.pages_at(image.pages.add(self.offset), kv_head);
+            let pages = self.attend.args.paged.pages_at(image.pages.add(self.offset), kv_head);
             let keys = Keys { pages, positions: 0..image.keys };
             queries.set_visible(&keys.positions);
             queries.attend::<A>(0..queries.count(), &keys, &keys);

@@ -7,7 +7,7 @@
 
 use std::slice;
 
-use super::{Kernel, Matrix, norm::NormWeights, rope::prepare_head};
+use super::{CacheKernel, Matrix, norm::NormWeights, rope::prepare_head};
 use crate::arithmetic::{Arithmetic, Stored, padded};
 use crate::int16;
 use crate::pool::Worker;
@@ -141,7 +141,7 @@ pub struct WriteKV {
     key_norm: *const NormWeights,
 }
 
-impl Kernel for WriteKV {
+impl CacheKernel for WriteKV {
     unsafe fn tasks(&self) -> usize {
         self.paged.tasks()
     }

@@ -6,7 +6,7 @@
 use std::slice;
 
 use super::{Kernel, Matrix};
-use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
+use crate::arithmetic::{ALIGN, Arithmetic, Float, padded};
 use crate::pool::Worker;
 use crate::vector::{Vector, prefetch};
 
@@ -57,7 +57,12 @@ impl Lora {
     }
 
     #[inline(always)]
-    unsafe fn apply<A: Arithmetic, const ROWS: usize>(&self, part: &LoraSlice, first: usize, worker: &mut Worker) {
+    unsafe fn apply<A: Arithmetic<Stored: Float>, const ROWS: usize>(
+        &self,
+        part: &LoraSlice,
+        first: usize,
+        worker: &mut Worker,
+    ) {
         let (depth, width) = (padded(self.x.width), padded(part.width));
         let [inputs, low_rank, expanded] = worker.scratch([ROWS * depth, ROWS * part.rank, ROWS * width]);
         for (row, input) in inputs.chunks_exact_mut(depth).enumerate() {
@@ -93,7 +98,7 @@ fn add(out: &mut [f32], values: &[f32]) {
 
 /// `[ROWS, rank]` dot products of `inputs` with `down`.
 #[inline(always)]
-unsafe fn shrink<A: Arithmetic, const ROWS: usize>(part: &LoraSlice, inputs: &[f32], out: &mut [f32]) {
+unsafe fn shrink<A: Arithmetic<Stored: Float>, const ROWS: usize>(part: &LoraSlice, inputs: &[f32], out: &mut [f32]) {
     let depth = inputs.len() / ROWS;
     for rank in (0..part.rank).step_by(RANK_BLOCK) {
         let block = part.down.cast::<A::Stored>().add(rank * depth);
@@ -105,7 +110,7 @@ unsafe fn shrink<A: Arithmetic, const ROWS: usize>(part: &LoraSlice, inputs: &[f
                     if (lane * size_of::<A::Stored>()).is_multiple_of(64) {
                         prefetch(from.cast::<u8>().wrapping_add(PREFETCH_BYTES));
                     }
-                    let weights: A::Vector = Stored::load(from);
+                    let weights: A::Vector = Float::load(from);
                     for (row, sums) in sums.iter_mut().enumerate() {
                         let x = A::Vector::load(inputs.as_ptr().add(row * depth + line + lane));
                         sums[index] = x.mul_add(weights, sums[index]);
@@ -123,7 +128,7 @@ unsafe fn shrink<A: Arithmetic, const ROWS: usize>(part: &LoraSlice, inputs: &[f
 
 /// `[ROWS, padded(width)]`: `low_rank` times `up`.
 #[inline(always)]
-unsafe fn expand<A: Arithmetic, const ROWS: usize>(part: &LoraSlice, low_rank: &[f32], out: &mut [f32]) {
+unsafe fn expand<A: Arithmetic<Stored: Float>, const ROWS: usize>(part: &LoraSlice, low_rank: &[f32], out: &mut [f32]) {
     let (width, lanes) = (out.len() / ROWS, A::Vector::LANES);
     for column in (0..width).step_by(2 * lanes) {
         let block = part.up.cast::<A::Stored>().add(column / ALIGN * ALIGN * part.rank + column % ALIGN);
@@ -131,7 +136,7 @@ unsafe fn expand<A: Arithmetic, const ROWS: usize>(part: &LoraSlice, low_rank: &
         for rank in 0..part.rank {
             let from = block.add(rank * ALIGN);
             prefetch(from.cast::<u8>().wrapping_add(PREFETCH_BYTES));
-            let (low, high): (A::Vector, A::Vector) = (Stored::load(from), Stored::load(from.add(lanes)));
+            let (low, high): (A::Vector, A::Vector) = (Float::load(from), Float::load(from.add(lanes)));
             for (row, sums) in sums.iter_mut().enumerate() {
                 let x = A::Vector::splat(*low_rank.get_unchecked(row * part.rank + rank));
                 *sums = [x.mul_add(low, sums[0]), x.mul_add(high, sums[1])];
@@ -150,7 +155,7 @@ impl Kernel for Lora {
     }
 
     #[inline(always)]
-    unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
+    unsafe fn run<A: Arithmetic<Stored: Float>>(&self, task: usize, worker: &mut Worker) {
         // Run by run, so that a worker reads each adapter's slices in the order in which they lie.
         let most = self.tasks() / self.runs().len();
         let [first, count] = self.runs()[task / most];

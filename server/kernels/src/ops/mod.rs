@@ -13,14 +13,21 @@ mod sample;
 
 use std::slice;
 
-use crate::arithmetic::{Arithmetic, padded};
+use crate::arithmetic::{Arithmetic, Float, padded};
 use crate::pool::{Pool, Worker};
 
 pub use kv_cache::head_bytes;
 
+/// An operation that is split into tasks. `A` is the weights' arithmetic.
 trait Kernel {
     unsafe fn tasks(&self) -> usize;
     /// Must be `#[inline(always)]`, to be compiled with the level's instructions.
+    unsafe fn run<A: Arithmetic<Stored: Float>>(&self, task: usize, worker: &mut Worker);
+}
+
+/// The same for an operation on the KV cache, whose arithmetic may be another than the weights'.
+trait CacheKernel {
+    unsafe fn tasks(&self) -> usize;
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker);
 }
 
@@ -30,72 +37,84 @@ trait RowKernel {
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker);
 }
 
+/// From the operations of each trait, makes the tagged pointers that a caller passes, and their dispatch.
 macro_rules! operations {
-    ([$($name:ident: $type:ty => $arithmetic:ident),*], [$($row_name:ident: $row_type:ty),*]) => {
+    (
+        Kernel: [$($module:ident::$op:ident),* $(,)?],
+        CacheKernel: [$($cache_module:ident::$cache_op:ident),* $(,)?],
+        RowKernel: [$($row_module:ident::$row_op:ident),* $(,)?],
+    ) => {
         /// In the order of `abi.OPERATIONS`.
         #[repr(C, usize)]
-        pub enum Op<'a> {
-            $($name(&'a $type)),*
+        pub enum Op {
+            $($op(*const $module::$op),)*
+            $($cache_op(*const $cache_module::$cache_op),)*
         }
 
         /// In the order of `abi.ROW_OPERATIONS`.
         #[repr(C, usize)]
         #[expect(dead_code, reason = "the caller constructs these")]
-        enum RowOp<'a> {
-            $($row_name(&'a $row_type)),*
+        enum RowOp {
+            $($row_op(*const $row_module::$row_op),)*
         }
 
-        impl RowKernel for RowOp<'_> {
+        impl RowKernel for RowOp {
             #[inline(always)]
             unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
-                match self { $(Self::$row_name(op) => op.row::<A>(row, worker)),* }
+                match *self { $(Self::$row_op(op) => (*op).row::<A>(row, worker),)* }
             }
         }
 
         /// `A` is for the weights, and `C` for the cache.
-        pub unsafe fn run<A: Arithmetic, C: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
-            let tasks = ops.iter().map(|op| match op { $(Op::$name(op) => op.tasks()),* }).collect();
-            pool.run(tasks, &|stage, task, worker| match ops[stage] {
-                $(Op::$name(op) => $arithmetic::vectorize(#[inline(always)] || op.run::<$arithmetic>(task, worker))),*
+        pub unsafe fn run<A: Arithmetic<Stored: Float>, C: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
+            let tasks = ops.iter().map(|op| match *op {
+                $(Op::$op(op) => (*op).tasks(),)*
+                $(Op::$cache_op(op) => (*op).tasks(),)*
+            });
+            pool.run(tasks.collect(), &|stage, task, worker| match ops[stage] {
+                $(Op::$op(op) => A::vectorize(#[inline(always)] || (*op).run::<A>(task, worker)),)*
+                $(Op::$cache_op(op) => C::vectorize(#[inline(always)] || (*op).run::<C>(task, worker)),)*
             });
         }
     };
 }
 
-operations!(
-    [
-        FusedRows: FusedRows<'a> => A,
-        BuildCodebooks: linear::BuildCodebooks => A,
-        PackWeight: linear::PackWeight => A,
-        Linear: linear::Linear => A,
-        Lora: lora::Lora => A,
-        WriteKV: kv_cache::WriteKV => C,
-        Attention: attention::Attention => C,
-        CrossAttention: attention::CrossAttention => C,
-        Sample: sample::Sample => A
+operations! {
+    Kernel: [
+        self::FusedRows,
+        linear::BuildCodebooks,
+        linear::PackWeight,
+        linear::Linear,
+        lora::Lora,
+        sample::Sample,
     ],
-    [
-        Embed: linear::Embed,
-        PackInput: linear::PackInput,
-        Add: elementwise::Add,
-        Gather: elementwise::Gather,
-        MaskedAxpby: elementwise::MaskedAxpby,
-        Norm: norm::Norm,
-        Activate: activation::Activate,
-        CosSin: rope::CosSin
-    ]
-);
+    CacheKernel: [
+        kv_cache::WriteKV,
+        attention::Attention,
+        attention::CrossAttention,
+    ],
+    RowKernel: [
+        linear::Embed,
+        linear::PackInput,
+        elementwise::Add,
+        elementwise::Gather,
+        elementwise::MaskedAxpby,
+        norm::Norm,
+        activation::Activate,
+        rope::CosSin,
+    ],
+}
 
 /// Takes each row through several operations while it is in the cache, with no barrier between them.
 #[repr(C)]
-pub struct FusedRows<'a> {
-    ops: *const RowOp<'a>,
+pub struct FusedRows {
+    ops: *const RowOp,
     count: usize,
     rows: *const Rows,
     rows_per_task: usize,
 }
 
-impl Kernel for FusedRows<'_> {
+impl Kernel for FusedRows {
     unsafe fn tasks(&self) -> usize {
         (*self.rows).count.div_ceil(self.rows_per_task)
     }

@@ -6,8 +6,8 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::attention::Attention;
-use super::kv_cache::{HeadPages, Span};
+use super::kv_cache::{HeadPages, PagedKV, Span};
+use super::{Matrix, norm::NormWeights};
 use crate::arithmetic::{Arithmetic, padded};
 use crate::int16;
 use crate::pool::Worker;
@@ -16,6 +16,29 @@ use crate::vector::{Vector, max_of, prefetch};
 
 /// As in `abi.py`.
 pub const BLOCK_KEYS: usize = 256;
+
+#[repr(C)]
+pub struct AttentionArgs {
+    pub paged: PagedKV,
+    /// Or null.
+    pub query_norm: *const NormWeights,
+    /// Keys that a query sees, its own included.
+    pub window: usize,
+    pub scale: f32,
+    /// Zero for none.
+    pub soft_cap: f32,
+    /// `[tokens, heads * head_size]`
+    pub out: Matrix,
+}
+
+impl AttentionArgs {
+    /// The positions of the keys that a token of `span` sees.
+    #[inline(always)]
+    pub fn visible(&self, span: &Span, token: usize) -> Range<usize> {
+        let after = span.position as usize + token + 1;
+        after.saturating_sub(self.window)..after.max(span.end as usize)
+    }
+}
 
 pub struct Keys {
     pub pages: HeadPages,
@@ -34,7 +57,7 @@ struct Query {
 
 /// For each token of a prefix group, every head that shares the KV head.
 pub struct OnlineSoftmax<'a> {
-    op: &'a Attention,
+    args: &'a AttentionArgs,
     queries: Vec<Query>,
     /// Scaled so that scores are in powers of two.
     packed_queries: &'a mut [f32],
@@ -50,12 +73,12 @@ pub struct OnlineSoftmax<'a> {
 impl<'a> OnlineSoftmax<'a> {
     #[inline(always)]
     pub unsafe fn new<A: Arithmetic>(
-        op: &'a Attention,
+        args: &'a AttentionArgs,
         prefix_group: &[Span],
         kv_head: usize,
         worker: &'a mut Worker,
     ) -> Self {
-        let paged = &op.paged;
+        let paged = &args.paged;
         let (depth, group) = (padded(paged.head_size), paged.heads / paged.kv_heads);
         let count = prefix_group.iter().map(|span| span.tokens as usize * group).sum::<usize>();
         let block = A::Vector::TILE_ROWS * BLOCK_KEYS;
@@ -73,21 +96,20 @@ impl<'a> OnlineSoftmax<'a> {
         let mut queries = Vec::with_capacity(count);
         for span in prefix_group {
             for token in 0..span.tokens as usize {
-                let (row, after) = (span.row as usize + token, span.position as usize + token + 1);
-                let visible = after.saturating_sub(op.window)..after.max(span.end as usize);
+                let (row, visible) = (span.row as usize + token, args.visible(span, token));
                 for number in kv_head * group..(kv_head + 1) * group {
-                    paged.prepare::<A>(row, number, op.query_norm, head);
+                    paged.prepare::<A>(row, number, args.query_norm, head);
                     for value in head.iter_mut() {
-                        *value *= op.scale * LOG2_E;
+                        *value *= args.scale * LOG2_E;
                     }
                     let scale = if A::INT16 { int16::scale_by_norm::<A::Vector>(head) } else { 1.0 };
                     A::pack_row(packed_queries.as_mut_ptr().add(queries.len() * A::LINE), count * A::LINE, head);
-                    let out = op.out.start(row).add(number * paged.head_size);
+                    let out = args.out.start(row).add(number * paged.head_size);
                     queries.push(Query { out, visible: visible.clone(), scale, max_score: f32::MIN });
                 }
             }
         }
-        Self { op, queries, packed_queries, totals, sums, scores, weights, scales }
+        Self { args, queries, packed_queries, totals, sums, scores, weights, scales }
     }
 
     #[inline(always)]
@@ -130,7 +152,7 @@ impl<'a> OnlineSoftmax<'a> {
 
     #[inline(always)]
     pub unsafe fn finish<A: Arithmetic>(self) {
-        let size = self.op.paged.head_size;
+        let size = self.args.paged.head_size;
         for (index, query) in self.queries.iter().enumerate() {
             let scale = A::Vector::load(self.totals.as_ptr().add(index * A::Vector::LANES)).lane_sum().recip();
             for (out, sum) in
@@ -163,7 +185,7 @@ impl<'a> OnlineSoftmax<'a> {
         keys: Range<usize>,
         next: Option<&Keys>,
     ) {
-        let (size, width, splat) = (self.op.paged.head_size, PANELS * A::WIDTH, A::Vector::splat);
+        let (size, width, splat) = (self.args.paged.head_size, PANELS * A::WIDTH, A::Vector::splat);
         let (depth, keys) = (padded(size), keys.start / width * width..keys.end.next_multiple_of(width));
 
         let last = keys.end - 1;
@@ -236,9 +258,9 @@ impl<'a> OnlineSoftmax<'a> {
         let mut rescales = [0.0; ROWS];
         for (row, (rescale, query)) in rescales.iter_mut().zip(&mut self.queries[first..]).enumerate() {
             let scores = &mut self.scores[row * BLOCK_KEYS..][..keys.len()];
-            if self.op.soft_cap > 0.0 {
+            if self.args.soft_cap > 0.0 {
                 for vector in scores.chunks_exact_mut(A::Vector::LANES) {
-                    A::Vector::load(vector.as_ptr()).soft_cap(self.op.soft_cap * LOG2_E).store(vector.as_mut_ptr());
+                    A::Vector::load(vector.as_ptr()).soft_cap(self.args.soft_cap * LOG2_E).store(vector.as_mut_ptr());
                 }
             }
             if query.visible.start > keys.start || query.visible.end < keys.end {

@@ -3,15 +3,14 @@ use std::arch::x86_64::*;
 use half::{bf16, f16};
 
 use super::{FP8_BITS, Integers, Vector, methods};
-use crate::arithmetic::Arithmetic;
 
 #[derive(Clone, Copy)]
-pub struct Avx2(__m256);
+pub struct Avx2(pub __m256);
 
 impl Avx2 {
     methods! {
         fn bits(self) -> __m256i = _mm256_castps_si256(self.0);
-        fn from_bits(bits: __m256i) -> Self = Self(_mm256_castsi256_ps(bits));
+        pub fn from_bits(bits: __m256i) -> Self = Self(_mm256_castsi256_ps(bits));
         fn masked(self, mask: u32) -> Self = Self::from_bits(_mm256_and_si256(self.bits(), _mm256_set1_epi32(mask as i32)));
     }
 }
@@ -93,32 +92,5 @@ impl Integers for Avx2 {
         };
         fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm256_add_epi16(self.bits(), other.bits()));
         fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm256_add_epi32(self.bits(), other.bits()));
-    }
-}
-
-/// `vpmaddwd`: two `i16` products a lane at once. With its addition it still does half as much again as `vfmadd`.
-/// At 512 bits the two would share the same ports, and gain nothing.
-pub struct DotI16;
-
-impl Arithmetic for DotI16 {
-    type Vector = Avx2;
-    type Stored = i16;
-    type Operand = Avx2;
-    const DEPTH: usize = 2;
-    const INT16: bool = true;
-
-    #[inline(always)]
-    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
-        Avx2::vectorize(body)
-    }
-
-    methods! {
-        fn pack_line(to: *mut f32, low: Avx2, high: Avx2) = {
-            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(low.0), _mm256_cvtps_epi32(high.0));
-            Avx2::from_bits(_mm256_permute4x64_epi64::<0b11_01_10_00>(words)).store(to);
-        };
-        fn broadcast(word: *const f32) -> Avx2 = Avx2::splat(*word);
-        fn load(from: *const i16) -> [Avx2; 2] = from.cast::<[Avx2; 2]>().read_unaligned();
-        fn multiply_add(sum: Avx2, x: Avx2, w: Avx2) -> Avx2 = sum.add_i32(w.dot_i16(x)).opaque();
     }
 }

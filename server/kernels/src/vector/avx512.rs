@@ -1,20 +1,16 @@
 use std::arch::x86_64::*;
-use std::marker::PhantomData;
-use std::mem::transmute;
 
 use half::{bf16, f16};
 
 use super::{FP8_BITS, Integers, Vector, methods};
-use crate::arithmetic::Arithmetic;
-use crate::format::dot::{Codes, Dot};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub __m512);
 
 impl Avx512 {
     methods! {
-        fn bits(self) -> __m512i = _mm512_castps_si512(self.0);
-        fn from_bits(bits: __m512i) -> Self = Self(_mm512_castsi512_ps(bits));
+        pub fn bits(self) -> __m512i = _mm512_castps_si512(self.0);
+        pub fn from_bits(bits: __m512i) -> Self = Self(_mm512_castsi512_ps(bits));
         fn masked(self, mask: u32) -> Self = Self::from_bits(_mm512_and_si512(self.bits(), _mm512_set1_epi32(mask as i32)));
     }
 }
@@ -85,53 +81,5 @@ impl Integers for Avx512 {
         };
         fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi16(self.bits(), other.bits()));
         fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi32(self.bits(), other.bits()));
-    }
-}
-
-/// `vpdpbusd`: four products of a code and an 8-bit activation a lane at once.
-pub struct DotVnni<C>(PhantomData<C>);
-
-impl<C: Codes> Dot for DotVnni<C> {
-    type Vector = Avx512;
-    type Codes = C;
-    const DEPTH: usize = 4;
-    const WIDE_SUMS: bool = true;
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
-        body()
-    }
-
-    methods! {
-        fn load(step: *const u8) -> [Avx512; 2] = match C::BITS {
-            4 => Avx512::load(step.cast()).nibbles(),
-            _ => [Avx512::load(step.cast()), Avx512::load(step.add(64).cast())],
-        };
-        fn multiply_add(sum: Avx512, word: Avx512, codes: Avx512) -> Avx512 =
-            Avx512::from_bits(_mm512_dpbusd_epi32(sum.bits(), codes.bits(), word.bits()));
-        fn total(sum: Avx512) -> Avx512 = sum.to_float();
-    }
-}
-
-/// `vdpbf16ps`: two `bf16` products a lane at once, summed in `f32`. Activations are rounded to `bf16` for it.
-pub struct DotBf16;
-
-impl Arithmetic for DotBf16 {
-    type Vector = Avx512;
-    type Stored = bf16;
-    type Operand = __m512bh;
-    const DEPTH: usize = 2;
-
-    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
-    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
-        body()
-    }
-
-    methods! {
-        fn pack_line(to: *mut f32, low: Avx512, high: Avx512) =
-            to.cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(high.0, low.0));
-        fn broadcast(word: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*word));
-        fn load(from: *const bf16) -> [__m512bh; 2] = from.cast::<[__m512bh; 2]>().read_unaligned();
-        fn multiply_add(sum: Avx512, x: __m512bh, w: __m512bh) -> Avx512 = Avx512(_mm512_dpbf16_ps(sum.0, x, w));
     }
 }

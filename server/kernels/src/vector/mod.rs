@@ -10,6 +10,37 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use half::{bf16, f16};
 
+/// An instruction set. Each includes those before it.
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Level {
+    Portable,
+    Avx2,
+    Avx512,
+    Avx512Vnni,
+    Avx512Bf16,
+}
+
+impl Level {
+    /// The highest that this CPU has.
+    pub fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            if has!("avx2") && has!("fma") && has!("f16c") {
+                let wide = has!("avx512f") && has!("avx512bw") && has!("avx512vl");
+                return match (wide, has!("avx512vnni"), has!("avx512bf16")) {
+                    (true, true, true) => Self::Avx512Bf16,
+                    (true, true, false) => Self::Avx512Vnni,
+                    (true, false, _) => Self::Avx512,
+                    (false, _, _) => Self::Avx2,
+                };
+            }
+        }
+        Self::Portable
+    }
+}
+
 /// A register of `f32` lanes. Its methods are only fast inside [`Vector::vectorize`].
 pub trait Vector: Copy + 'static {
     const LANES: usize;
@@ -158,8 +189,8 @@ pub fn prefetch(address: *const u8) {
 
 /// Writes `Vector` methods from `fn name(arguments) -> type = expression;` lines.
 macro_rules! methods {
-    ($(fn $name:ident($($arguments:tt)*) $(-> $result:ty)? = $body:expr;)*) => {
-        $(#[inline(always)] unsafe fn $name($($arguments)*) $(-> $result)? { $body })*
+    ($($vis:vis fn $name:ident($($arguments:tt)*) $(-> $result:ty)? = $body:expr;)*) => {
+        $(#[inline(always)] $vis unsafe fn $name($($arguments)*) $(-> $result)? { $body })*
     };
 }
 pub(crate) use methods;

@@ -213,7 +213,7 @@ class Sample(Structure):
     _fields_ = (("logits", Matrix), ("draws", c_void_p), ("tokens", c_void_p), ("logprobs", c_void_p))
 
 
-OPERATIONS = (Chain, Survey, Pack, Linear, Adapt, CacheWrite, Attend, CrossAttend, Sample)
+OPERATIONS = (Chain, Survey, Pack, Linear, Adapt, Sample, CacheWrite, Attend, CrossAttend)
 ROW_OPERATIONS = (Embed, Stage, Add, Gather, Blend, Norm, Activate, Turns)
 
 

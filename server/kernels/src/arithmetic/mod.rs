@@ -6,6 +6,9 @@
 //! The left operand (activations, queries) is *packed* as `[depth / WIDTH][rows][LINE]` four-byte words of
 //! `DEPTH` values, so that the rows of a tile lie at constant offsets.
 
+#[cfg(target_arch = "x86_64")]
+pub mod x86;
+
 use std::marker::PhantomData;
 
 use half::{bf16, f16};
@@ -19,21 +22,36 @@ pub fn padded(width: usize) -> usize {
     width.next_multiple_of(ALIGN)
 }
 
+/// The type in which weights and the cache are stored. Activations are always `f32`.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum Dtype {
+    Float32,
+    Float16,
+    Bfloat16,
+}
+
+impl Dtype {
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        if matches!(self, Self::Float32) { 4 } else { 2 }
+    }
+}
+
 pub trait Stored: Copy + 'static {
     /// A panel's two vectors share their 32-bit lanes, from which a shift and a mask widen them.
     const PAIRED: bool;
     /// Saturates, and never gives NaN: stale values in the cache are multiplied by zero, which must give zero.
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
-
-    #[inline(always)]
-    unsafe fn load<V: Vector>(from: *const Self) -> V {
-        let lanes: [f32; ALIGN] = std::array::from_fn(|lane| (*from.add(lane % V::LANES)).widen());
-        V::load(lanes.as_ptr())
-    }
 }
 
-macro_rules! stored {
+/// A stored type that needs no scale, as weights are.
+pub trait Float: Stored {
+    unsafe fn load<V: Vector>(from: *const Self) -> V;
+}
+
+macro_rules! float {
     ($type:ty, $narrow:expr, $load:ident, $paired:literal) => {
         impl Stored for $type {
             const PAIRED: bool = $paired;
@@ -45,6 +63,9 @@ macro_rules! stored {
             fn widen(self) -> f32 {
                 f32::from(self)
             }
+        }
+
+        impl Float for $type {
             #[inline(always)]
             unsafe fn load<V: Vector>(from: *const Self) -> V {
                 V::$load(from)
@@ -52,9 +73,9 @@ macro_rules! stored {
         }
     };
 }
-stored!(f32, f32::from, load, false);
-stored!(f16, f16::from_f32, load_f16, false);
-stored!(bf16, bf16::from_f32, load_bf16, true);
+float!(f32, f32::from, load, false);
+float!(f16, f16::from_f32, load_f16, false);
+float!(bf16, bf16::from_f32, load_bf16, true);
 
 impl Stored for i16 {
     const PAIRED: bool = false;
@@ -122,7 +143,7 @@ pub trait Arithmetic: 'static {
 /// Widens the stored operand to `f32` as it is loaded.
 pub struct Widening<V, S>(PhantomData<(V, S)>);
 
-impl<V: Vector, S: Stored> Arithmetic for Widening<V, S> {
+impl<V: Vector, S: Float> Arithmetic for Widening<V, S> {
     type Vector = V;
     type Stored = S;
     type Operand = V;
