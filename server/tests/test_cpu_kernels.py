@@ -10,9 +10,10 @@ import torch
 from cases import attention, images, norm, randn
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
-from shardline.backends.cpu.abi import CODES, available_levels
+from shardline.backends.cpu.abi import available_levels
 from shardline.backends.cpu.backend import CpuBackend
-from shardline.backends.cpu.spans import teams
+from shardline.backends.cpu.bindings import WeightType
+from shardline.backends.cpu.spans import prefix_groups
 from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta
 from shardline.backends.reference import ReferenceBackend
 from shardline.quantization.matrix import Quantized
@@ -81,8 +82,11 @@ def test_bfloat16_weights_lose_no_bit_to_their_narrower_packing(level, inputs):
         Rig(CpuBackend(torch.bfloat16, level, 2), inputs, product, parts)
         for parts in ([*weight.split(45), wild], [wild, weight])
     )
-    codes = [[CODES[band.weight.code] for band in rig.weight.bands] for rig in (squeezed, plain)]
-    assert codes == [["dense"] if level == "portable" else ["squeezed", "dense"], ["dense"]]
+    codes = [
+        [WeightType(part.weight.weight_type).name.lower() for part in rig.weight.partitions]
+        for rig in (squeezed, plain)
+    ]
+    assert codes == [["dense"] if level == "portable" else ["packed_bf16", "dense"], ["dense"]]
     for count in [*range(1, 15), 130]:
         assert torch.equal(squeezed.step([(0, 0, count)]), plain.step([(0, 0, count)]).roll(-32, 1))
     assert torch.equal(looked_up(squeezed.backend, weight[:140]), 2 * weight[:140].float())
@@ -268,7 +272,7 @@ def test_rows_that_share_a_prefix_attend_together_with_the_same_bits_as_alone(le
             run((pages, shared * PAGE_TOKENS, own))
         rows.append((pages, length, generator.choices(range(VOCABULARY), k=size)))
     alone = torch.cat([run(row) for row in rows])
-    assert [len(team) for team in teams([Row(0, 1, at, [pages]) for pages, at, _ in rows], 1)] == [5, 1]
+    assert [len(team) for team in prefix_groups([Row(0, 1, at, [pages]) for pages, at, _ in rows], 1)] == [5, 1]
     assert torch.equal(run(*rows), alone)
 
 

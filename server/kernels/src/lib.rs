@@ -1,7 +1,7 @@
-//! CPU kernels behind `shardline.ops.cpu`. They know arrays, and nothing of models or requests.
+//! CPU kernels behind `shardline.backends.cpu`. They know arrays, and nothing of models or requests.
 //!
-//! The C interface is private to Shardline; `abi.py` mirrors it. A caller describes each operation once, with
-//! pointers to its buffers and to its row count, and then runs whole lists of them in one call.
+//! The C interface is private to Shardline, and its Python side is generated: see `ffi`. A caller describes each
+//! operation once, with pointers to its buffers and to its row count, and then runs whole lists of them in one call.
 //!
 //! Every output element is summed in a fixed order. Neither the other rows, nor the tiling, nor the thread
 //! count can change it.
@@ -15,6 +15,7 @@
 
 mod arithmetic;
 mod engine;
+mod ffi;
 mod format;
 mod int16;
 mod ops;
@@ -22,55 +23,68 @@ mod pool;
 mod tile;
 mod vector;
 
+use std::ffi::{CString, c_char};
 use std::slice;
+use std::sync::LazyLock;
 
 use arithmetic::Dtype;
 use engine::Engine;
+use ffi::{Bindings, c_functions, c_types};
 use format::Weight;
 use ops::Op;
 use vector::Level;
 
-/// The highest level that this CPU has.
+/// The source of the `bindings.py` that fits this build. Python calls nothing else before it has compared its own.
 #[unsafe(no_mangle)]
-pub extern "C" fn shardline_best_level() -> Level {
-    Level::best()
+extern "C" fn shardline_bindings() -> *const c_char {
+    static SOURCE: LazyLock<CString> = LazyLock::new(|| {
+        let source = Bindings::generate(|bindings| {
+            ops::define(bindings);
+            define_functions(bindings);
+        });
+        CString::new(source).expect("no name holds a zero byte")
+    });
+    SOURCE.as_ptr()
 }
 
-/// Starts `threads - 1` workers; the caller of `shardline_run` is the other. Null if the CPU lacks `level`
-/// or the threads cannot be started.
-#[unsafe(no_mangle)]
-pub extern "C" fn shardline_engine_new(level: Level, dtype: Dtype, threads: usize) -> Option<Box<Engine>> {
-    if level > Level::best() {
-        return None;
+// Python only passes its address on.
+c_types! {
+    Engine => "None" as "None",
+}
+
+c_functions! {
+    /// The highest level that this CPU has.
+    unsafe fn shardline_best_level() -> Level {
+        Level::best()
     }
-    Engine::new(level, dtype, threads).ok().map(Box::new)
-}
 
-#[unsafe(no_mangle)]
-pub extern "C" fn shardline_engine_free(engine: Option<Box<Engine>>) {
-    drop(engine);
-}
-
-/// Chooses the format of `weight`, and so its chunks. Both stay unset if the engine has no format for its type.
-#[unsafe(no_mangle)]
-pub extern "C" fn shardline_lay_out(engine: &Engine, weight: &mut Weight) {
-    if let Some(format) = engine.format(weight.weight_type) {
-        (weight.format, (weight.chunks, weight.chunk_bytes)) = (Some(format), format.chunks(weight));
+    /// Starts `threads - 1` workers; the caller of `shardline_run` is the other. Null if the CPU lacks `level`
+    /// or the threads cannot be started.
+    unsafe fn shardline_engine_new(level: Level, dtype: Dtype, threads: usize) -> Option<Box<Engine>> {
+        if level > Level::best() {
+            return None;
+        }
+        Engine::new(level, dtype, threads).ok().map(Box::new)
     }
-}
 
-/// What one page of the cache takes for one key-value head of one layer.
-#[unsafe(no_mangle)]
-pub extern "C" fn shardline_head_bytes(engine: &Engine, head_size: usize) -> usize {
-    engine.head_bytes(head_size)
-}
+    unsafe fn shardline_engine_free(engine: Option<Box<Engine>>) -> () {
+        drop(engine);
+    }
 
-/// Runs `count` operations, each after the one before it has finished.
-///
-/// # Safety
-///
-/// `ops` points to `count` operations that keep the crate's contract.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn shardline_run(engine: &mut Engine, ops: *const Op, count: usize) {
-    engine.run(slice::from_raw_parts(ops, count));
+    /// Chooses the format of `weight`, and so its chunks. Both stay unset if the engine has no format for its type.
+    unsafe fn shardline_lay_out(engine: &Engine, weight: &mut Weight) -> () {
+        if let Some(format) = engine.format(weight.weight_type) {
+            (weight.format, (weight.chunks, weight.chunk_bytes)) = (Some(format), format.chunks(weight));
+        }
+    }
+
+    /// What one page of the KV cache takes for one KV head of one layer.
+    unsafe fn shardline_head_bytes(engine: &Engine, head_size: usize) -> usize {
+        engine.head_bytes(head_size)
+    }
+
+    /// Runs the `count` operations at `ops`, each after the one before it has finished.
+    unsafe fn shardline_run(engine: &mut Engine, ops: *const Op, count: usize) -> () {
+        engine.run(slice::from_raw_parts(ops, count));
+    }
 }

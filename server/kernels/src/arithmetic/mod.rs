@@ -13,6 +13,7 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
+use crate::ffi::c_enum;
 use crate::vector::{Vector, methods};
 
 /// Every row and panel is padded to a multiple of this, the widest level's `WIDTH`.
@@ -22,13 +23,14 @@ pub fn padded(width: usize) -> usize {
     width.next_multiple_of(ALIGN)
 }
 
-/// The type in which weights and the cache are stored. Activations are always `f32`.
-#[repr(u32)]
-#[derive(Clone, Copy)]
-pub enum Dtype {
-    Float32,
-    Float16,
-    Bfloat16,
+c_enum! {
+    /// The type in which weights and the cache are stored. Activations are always `f32`.
+    #[derive(Clone, Copy)]
+    pub enum Dtype {
+        Float32,
+        Float16,
+        Bfloat16,
+    }
 }
 
 impl Dtype {

@@ -18,10 +18,11 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use crate::arithmetic::Dtype;
+use crate::ffi::{c_enum, c_struct, c_types};
 use crate::tile::{Prefetch, Tiling};
 use crate::vector::prefetch;
 
-const STREAMS: usize = 4;
+pub const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
 const PREFETCH_BYTES: usize = 1024;
 
@@ -42,44 +43,48 @@ pub trait Format: Sync {
     unsafe fn multiply(&self, matmul: &Matmul);
 }
 
-/// What a stored number stands for, in the order of `abi.CODES`.
-#[repr(u32)]
-#[derive(Clone, Copy)]
-pub enum WeightType {
-    /// Itself, in the engine's dtype.
-    Dense,
-    /// A `bf16`, in twelve bits.
-    PackedBf16,
-    /// From here on, `(value(code) - zero) * scale`, group by group.
-    Int4,
-    Int8,
-    Nf4,
-    Fp8,
+c_enum! {
+    /// What a stored number stands for.
+    #[derive(Clone, Copy)]
+    pub enum WeightType {
+        /// Itself, in the engine's dtype.
+        Dense,
+        /// A `bf16`, in twelve bits.
+        PackedBf16,
+        /// From here on, `(value(code) - zero) * scale`, group by group.
+        Int4,
+        Int8,
+        Nf4,
+        Fp8,
+    }
 }
 
-/// A matrix of `[outputs, columns]`.
-#[repr(C)]
-pub struct Weight {
-    /// These three are set by `shardline_lay_out`.
-    pub format: Option<&'static dyn Format>,
-    pub chunks: usize,
-    pub chunk_bytes: usize,
-    pub streams: [*mut u8; STREAMS],
-    /// For each N-block, if it is packed bfloat16.
-    pub codebooks: *const packed_bf16::Codebook,
-    pub outputs: usize,
-    pub columns: usize,
-    /// `[columns]`: the input that each multiplies, or -1 for none. Null if they are the inputs in order.
-    pub order: *const i32,
-    /// Columns that share a scale: a multiple of `ALIGN`.
-    pub group: usize,
-    pub weight_type: WeightType,
-    pub scales: Dtype,
-    /// Of all groups; negative if each has its own.
-    pub zero: i32,
+c_struct! {
+    /// A matrix of `[outputs, columns]`.
+    pub struct Weight {
+        /// These three are set by `shardline_lay_out`.
+        pub format: Option<&'static dyn Format>,
+        pub chunks: usize,
+        pub chunk_bytes: usize,
+        pub streams: [*mut u8; STREAMS],
+        /// For each N-block, if it is packed bfloat16.
+        pub codebooks: *const packed_bf16::Codebook,
+        pub outputs: usize,
+        pub columns: usize,
+        /// `[columns]`: the input that each multiplies, or -1 for none. Null if they are the inputs in order.
+        pub order: *const i32,
+        /// Columns that share a scale: a multiple of `ALIGN`.
+        pub group: usize,
+        pub weight_type: WeightType,
+        pub scales: Dtype,
+        /// Of all groups; negative if each has its own.
+        pub zero: i32,
+    }
 }
 
-const _: () = assert!(size_of::<Option<&dyn Format>>() == 2 * size_of::<usize>(), "as in `abi.py`");
+c_types! {
+    Option<&'static dyn Format> => "ctypes.c_void_p * 2" as "Any",
+}
 
 impl Weight {
     #[inline(always)]
@@ -124,16 +129,17 @@ impl Chunks {
     }
 }
 
-/// The outputs from `first` on, before they are packed.
-#[repr(C)]
-pub struct SourceRows {
-    /// `[rows, columns]`, in the engine's dtype or one code a byte.
-    pub values: *const u8,
-    /// `[rows, groups]` each, where the weight has them. A zero is a byte.
-    pub scales: *const u8,
-    pub zeros: *const u8,
-    pub first: usize,
-    pub rows: usize,
+c_struct! {
+    /// The outputs from `first` on, before they are packed.
+    pub struct SourceRows {
+        /// `[rows, columns]`, in the engine's dtype or one code a byte.
+        pub values: *const u8,
+        /// `[rows, groups]` each, where the weight has them. A zero is a byte.
+        pub scales: *const u8,
+        pub zeros: *const u8,
+        pub first: usize,
+        pub rows: usize,
+    }
 }
 
 /// Some tiles of packed rows times one N-block.

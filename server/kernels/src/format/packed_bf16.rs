@@ -12,15 +12,17 @@ use half::bf16;
 use super::dense::{Codec, fill};
 use super::{SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Arithmetic};
+use crate::ffi::c_struct;
 use crate::vector::{Integers, prefetch};
 
-/// An N-block's commonest high bytes, and its outliers.
-#[repr(C)]
-pub struct Codebook {
-    table: [u8; 16],
-    /// `[count]`, in order: a weight's index in the N-block's chunks, above its high byte.
-    outliers: *mut u32,
-    count: usize,
+c_struct! {
+    /// An N-block's commonest high bytes, and its outliers.
+    pub struct Codebook {
+        table: [u8; 16],
+        /// `[count]`, in order: a weight's index in the N-block's chunks, above its high byte.
+        outliers: *mut u32,
+        count: usize,
+    }
 }
 
 impl Codebook {

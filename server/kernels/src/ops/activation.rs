@@ -4,27 +4,29 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
+use crate::ffi::{c_enum, c_struct};
 use crate::pool::Worker;
 use crate::vector::Vector;
 
-#[repr(u32)]
-#[derive(Clone, Copy)]
-#[expect(dead_code, reason = "the caller constructs these")]
-enum Function {
-    Silu,
-    Gelu,
-    GeluTanh,
-    Relu,
-    SoftCap,
+c_enum! {
+    #[derive(Clone, Copy)]
+    enum Activation {
+        Silu,
+        Gelu,
+        GeluTanh,
+        Relu,
+        SoftCap,
+    }
 }
 
-/// `out = function(x)`; or, if `x` is twice as wide as `out`, the function of its first half times its second.
-#[repr(C)]
-pub struct Activate {
-    x: Matrix,
-    function: Function,
-    cap: f32,
-    out: Matrix,
+c_struct! {
+    /// `out = function(x)`; or, if `x` is twice as wide as `out`, the function of its first half times its second.
+    pub struct Activate {
+        x: Matrix,
+        function: Activation,
+        cap: f32,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for Activate {
@@ -35,11 +37,11 @@ impl RowKernel for Activate {
         for at in (0..width).step_by(A::Vector::LANES) {
             let x = A::Vector::load(from.add(at));
             let y = match function {
-                Function::Silu => x.gated_by(x),
-                Function::Gelu => gelu(x),
-                Function::GeluTanh => gelu_tanh(x),
-                Function::Relu => A::Vector::splat(0.0).max(x),
-                Function::SoftCap => x.soft_cap(cap),
+                Activation::Silu => x.gated_by(x),
+                Activation::Gelu => gelu(x),
+                Activation::GeluTanh => gelu_tanh(x),
+                Activation::Relu => A::Vector::splat(0.0).max(x),
+                Activation::SoftCap => x.soft_cap(cap),
             };
             if gated { y.mul(A::Vector::load(from.add(width + at))) } else { y }.store(to.add(at));
         }

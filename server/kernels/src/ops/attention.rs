@@ -6,14 +6,16 @@ use super::kv_cache::{PAGE_TOKENS, Span};
 use super::online_softmax::{AttentionArgs, BLOCK_KEYS, Keys, OnlineSoftmax};
 use super::{CacheKernel, Rows};
 use crate::arithmetic::Arithmetic;
+use crate::ffi::c_struct;
 use crate::pool::Worker;
 
-#[repr(C)]
-pub struct Attention {
-    args: AttentionArgs,
-    /// `[logit_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
-    logit_tokens: *const u32,
-    logit_rows: *const Rows,
+c_struct! {
+    pub struct Attention {
+        args: AttentionArgs,
+        /// `[logit_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
+        logit_tokens: *const u32,
+        logit_rows: *const Rows,
+    }
 }
 
 impl Attention {
@@ -82,35 +84,37 @@ impl CacheKernel for Attention {
     }
 }
 
-/// The leading `keys` keys and values of an image, in pages that lie in order.
-#[repr(C)]
-struct ImageKV {
-    pages: *mut u8,
-    keys: usize,
+c_struct! {
+    /// The leading `keys` keys and values of an image, in pages that lie in order.
+    struct ImageKV {
+        pages: *mut u8,
+        keys: usize,
+    }
 }
 
-/// Attention to images rather than to the cache. A span's `table..end` are the `images` that it sees, and `qkv`
-/// holds only queries. Each prefix group is one span. Rows in no span get no result.
-#[repr(C)]
-pub struct CrossAttention {
-    attend: Attention,
-    images: *const ImageKV,
-    /// Of this layer in a page, in bytes.
-    offset: usize,
+c_struct! {
+    /// Attention to images rather than to the cache. A span's `table..end` are the `images` that it sees, and `qkv`
+    /// holds only queries. Each prefix group is one span. Rows in no span get no result.
+    pub struct CrossAttention {
+        args: AttentionArgs,
+        images: *const ImageKV,
+        /// Of this layer in a page, in bytes.
+        offset: usize,
+    }
 }
 
 impl CacheKernel for CrossAttention {
     unsafe fn tasks(&self) -> usize {
-        self.attend.args.paged.tasks()
+        self.args.paged.tasks()
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (prefix_group, kv_head) = self.attend.args.paged.task(task);
-        let mut queries = OnlineSoftmax::new::<A>(&self.attend.args, prefix_group, kv_head, worker);
+        let (prefix_group, kv_head) = self.args.paged.task(task);
+        let mut queries = OnlineSoftmax::new::<A>(&self.args, prefix_group, kv_head, worker);
         for image in prefix_group[0].table..prefix_group[0].end {
             let image = &*self.images.add(image as usize);
-            let pages = self.attend.args.paged.pages_at(image.pages.add(self.offset), kv_head);
+            let pages = self.args.paged.pages_at(image.pages.add(self.offset), kv_head);
             let keys = Keys { pages, positions: 0..image.keys };
             queries.set_visible(&keys.positions);
             queries.attend::<A>(0..queries.count(), &keys, &keys);

@@ -2,14 +2,16 @@
 
 use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
+use crate::ffi::c_struct;
 use crate::pool::Worker;
 use crate::vector::Vector;
 
-#[repr(C)]
-pub struct Add {
-    x: Matrix,
-    y: Matrix,
-    out: Matrix,
+c_struct! {
+    pub struct Add {
+        x: Matrix,
+        y: Matrix,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for Add {
@@ -22,12 +24,13 @@ impl RowKernel for Add {
     }
 }
 
-#[repr(C)]
-pub struct Gather {
-    x: Matrix,
-    /// `[out.rows]` rows of `x`.
-    index: *const u32,
-    out: Matrix,
+c_struct! {
+    pub struct Gather {
+        x: Matrix,
+        /// `[out.rows]` rows of `x`.
+        index: *const u32,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for Gather {
@@ -40,17 +43,18 @@ impl RowKernel for Gather {
     }
 }
 
-/// `out = keep * x + scale * y` in the rows that have `flag`, and `x` in the others, whose `y` may be anything.
-#[repr(C)]
-pub struct MaskedAxpby {
-    x: Matrix,
-    y: Matrix,
-    /// `[out.rows]`
-    flags: *const u8,
-    flag: u8,
-    keep: f32,
-    scale: f32,
-    out: Matrix,
+c_struct! {
+    /// `out = keep * x + scale * y` in the rows that have `flag`, and `x` in the others, whose `y` may be anything.
+    pub struct MaskedAxpby {
+        x: Matrix,
+        y: Matrix,
+        /// `[out.rows]`
+        flags: *const u8,
+        flag: u8,
+        keep: f32,
+        scale: f32,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for MaskedAxpby {

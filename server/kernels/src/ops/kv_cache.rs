@@ -9,6 +9,7 @@ use std::slice;
 
 use super::{CacheKernel, Matrix, norm::NormWeights, rope::prepare_head};
 use crate::arithmetic::{Arithmetic, Stored, padded};
+use crate::ffi::c_struct;
 use crate::int16;
 use crate::pool::Worker;
 
@@ -18,37 +19,39 @@ pub fn head_bytes<A: Arithmetic>(head_size: usize) -> usize {
     2 * PAGE_TOKENS * (padded(head_size) * size_of::<A::Stored>() + usize::from(A::INT16) * size_of::<f32>())
 }
 
-/// Consecutive tokens of one sequence.
-#[repr(C)]
-pub struct Span {
-    /// Of the first token, in `qkv`.
-    pub row: u32,
-    pub tokens: u32,
-    pub position: u32,
-    /// Where the sequence's page table starts in `tables`.
-    pub table: u32,
-    /// If not zero, the tokens see all keys before this position, later ones too.
-    pub end: u32,
+c_struct! {
+    /// Consecutive tokens of one sequence.
+    pub struct Span {
+        /// Of the first token, in `qkv`.
+        pub row: u32,
+        pub tokens: u32,
+        pub position: u32,
+        /// Where the sequence's page table starts in `tables`.
+        pub table: u32,
+        /// If not zero, the tokens see all keys before this position, later ones too.
+        pub end: u32,
+    }
 }
 
-/// A task is one KV head of a *prefix group*: one span, or several whose sequences may start with the same pages.
-#[repr(C)]
-pub struct PagedKV {
-    /// `[tokens, (heads + 2 * kv_heads) * head_size]`
-    pub qkv: Matrix,
-    /// From `CosSin`; zero wide without rope.
-    pub cos_sin: Matrix,
-    spans: *const Span,
-    /// `[prefix_group_count + 1]`: where each starts in `spans`.
-    prefix_groups: *const u32,
-    prefix_group_count: *const usize,
-    tables: *const u32,
-    /// This layer's `[kv_heads, head_bytes]` in page 0.
-    cache: *mut u8,
-    page_bytes: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
+c_struct! {
+    /// A task is one KV head of a *prefix group*: one span, or several whose sequences may start with the same pages.
+    pub struct PagedKV {
+        /// `[tokens, (heads + 2 * kv_heads) * head_size]`
+        pub qkv: Matrix,
+        /// From `CosSin`; zero wide without rope.
+        pub cos_sin: Matrix,
+        spans: *const Span,
+        /// `[prefix_group_count + 1]`: where each starts in `spans`.
+        prefix_groups: *const u32,
+        prefix_group_count: *const usize,
+        tables: *const u32,
+        /// This layer's `[kv_heads, head_bytes]` in page 0.
+        cache: *mut u8,
+        page_bytes: usize,
+        pub heads: usize,
+        pub kv_heads: usize,
+        pub head_size: usize,
+    }
 }
 
 impl PagedKV {
@@ -133,12 +136,13 @@ impl HeadPages {
     }
 }
 
-/// Normalizes and rotates the keys, and stores them with the values. The padding of the cache stays zero.
-#[repr(C)]
-pub struct WriteKV {
-    paged: PagedKV,
-    /// Or null.
-    key_norm: *const NormWeights,
+c_struct! {
+    /// Normalizes and rotates the keys, and stores them with the values. The padding of the cache stays zero.
+    pub struct WriteKV {
+        paged: PagedKV,
+        /// Or null.
+        key_norm: *const NormWeights,
+    }
 }
 
 impl CacheKernel for WriteKV {

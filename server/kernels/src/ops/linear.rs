@@ -4,6 +4,7 @@ use std::slice;
 
 use super::{Kernel, Matrix, RowKernel};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
+use crate::ffi::c_struct;
 use crate::format::{Matmul, SourceRows, Weight, dense::K_BLOCK_BYTES, packed_bf16::Codebook};
 use crate::pool::Worker;
 use crate::tile::Tiling;
@@ -20,14 +21,15 @@ impl Weight {
     }
 }
 
-/// Builds the packed bfloat16 codebooks for `values`, which are `[n_blocks * ALIGN, columns]`.
-#[repr(C)]
-pub struct BuildCodebooks {
-    values: *const u16,
-    n_blocks: usize,
-    columns: usize,
-    /// `[n_blocks]`
-    codebooks: *mut Codebook,
+c_struct! {
+    /// Builds the packed bfloat16 codebooks for `values`, which are `[n_blocks * ALIGN, columns]`.
+    pub struct BuildCodebooks {
+        values: *const u16,
+        n_blocks: usize,
+        columns: usize,
+        /// `[n_blocks]`
+        codebooks: *mut Codebook,
+    }
 }
 
 impl Kernel for BuildCodebooks {
@@ -42,11 +44,12 @@ impl Kernel for BuildCodebooks {
     }
 }
 
-/// A task is one N-block.
-#[repr(C)]
-pub struct PackWeight {
-    source: SourceRows,
-    weight: Weight,
+c_struct! {
+    /// A task is one N-block.
+    pub struct PackWeight {
+        source: SourceRows,
+        weight: Weight,
+    }
 }
 
 impl Kernel for PackWeight {
@@ -66,19 +69,20 @@ impl Kernel for PackWeight {
     }
 }
 
-/// Looks rows up in a packed matrix, so that a tied output head needs no second copy.
-#[repr(C)]
-pub struct Embed {
-    table: Weight,
-    /// The id of the table's first row. Rows whose ids it does not hold are left as they are.
-    first: usize,
-    /// `[out.rows]`, before `offset` is added.
-    ids: *const u32,
-    offset: usize,
-    /// For this module an adapter may have the address of another table: `[outputs, out.width]`, not packed.
-    module: usize,
-    scale: f32,
-    out: Matrix,
+c_struct! {
+    /// Looks rows up in a packed matrix, so that a tied output head needs no second copy.
+    pub struct Embed {
+        table: Weight,
+        /// The id of the table's first row. Rows whose ids it does not hold are left as they are.
+        first: usize,
+        /// `[out.rows]`, before `offset` is added.
+        ids: *const u32,
+        offset: usize,
+        /// For this module an adapter may have the address of another table: `[outputs, out.width]`, not packed.
+        module: usize,
+        scale: f32,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for Embed {
@@ -106,13 +110,14 @@ impl RowKernel for Embed {
     }
 }
 
-/// Packs `x` as the left operand of a `Linear` by `weight`.
-#[repr(C)]
-pub struct PackInput {
-    x: Matrix,
-    weight: Weight,
-    /// For each row, twice `padded(weight.columns)` words are always enough.
-    packed_input: *mut f32,
+c_struct! {
+    /// Packs `x` as the left operand of a `Linear` by `weight`.
+    pub struct PackInput {
+        x: Matrix,
+        weight: Weight,
+        /// For each row, twice `padded(weight.columns)` words are always enough.
+        packed_input: *mut f32,
+    }
 }
 
 impl RowKernel for PackInput {
@@ -137,19 +142,20 @@ impl RowKernel for PackInput {
     }
 }
 
-/// `out = packed_input * weight' + bias`, for the outputs from `first` on. A task is one N-block for one block of rows.
-///
-/// It may overwrite up to `ALIGN` outputs past its last, so the parts of one matrix run from left to right.
-#[repr(C)]
-pub struct Linear {
-    packed_input: *const f32,
-    weight: Weight,
-    /// `[padded(out.width) + ALIGN]`, or null.
-    bias: *const f32,
-    first: usize,
-    out: Matrix,
-    /// The next `Linear` to run, whose first weights are prefetched after this one's last; or null.
-    next: *const Linear,
+c_struct! {
+    /// `out = packed_input * weight' + bias`, for the outputs from `first` on. A task is one N-block of some rows.
+    ///
+    /// It may overwrite up to `ALIGN` outputs past its last, so the parts of one matrix run from left to right.
+    pub struct Linear {
+        packed_input: *const f32,
+        weight: Weight,
+        /// `[padded(out.width) + ALIGN]`, or null.
+        bias: *const f32,
+        first: usize,
+        out: Matrix,
+        /// The next `Linear` to run, whose first weights are prefetched after this one's last; or null.
+        next: *const Linear,
+    }
 }
 
 impl Linear {

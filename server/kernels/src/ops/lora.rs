@@ -7,42 +7,46 @@ use std::slice;
 
 use super::{Kernel, Matrix};
 use crate::arithmetic::{ALIGN, Arithmetic, Float, padded};
+use crate::ffi::c_struct;
 use crate::pool::Worker;
 use crate::vector::{Vector, prefetch};
 
 /// Ranks that are taken together; also the rows that are.
-const RANK_BLOCK: usize = 4;
+pub const RANK_BLOCK: usize = 4;
 const PREFETCH_BYTES: usize = 2048;
 
-/// For `width` outputs from `column` on: `out = keep * out + x * down' * up + shift`.
-#[repr(C)]
-struct LoraSlice {
-    /// `[rank / RANK_BLOCK][padded(inputs) / ALIGN][RANK_BLOCK][ALIGN]`
-    down: *const u8,
-    /// `[padded(width) / ALIGN][rank][ALIGN]`; or null, if `down` leads straight to the outputs.
-    up: *const u8,
-    /// `[width]` each, or null.
-    keep: *const f32,
-    shift: *const f32,
-    /// A multiple of `RANK_BLOCK`.
-    rank: usize,
-    column: usize,
-    width: usize,
+c_struct! {
+    /// For `width` outputs from `column` on: `out = keep * out + x * down' * up + shift`.
+    struct LoraSlice {
+        /// `[rank / RANK_BLOCK][padded(inputs) / ALIGN][RANK_BLOCK][ALIGN]`
+        down: *const u8,
+        /// `[padded(width) / ALIGN][rank][ALIGN]`; or null, if `down` leads straight to the outputs.
+        up: *const u8,
+        /// `[width]` each, or null.
+        keep: *const f32,
+        shift: *const f32,
+        /// A multiple of `RANK_BLOCK`.
+        rank: usize,
+        column: usize,
+        width: usize,
+    }
 }
 
-/// What an adapter holds for a linear layer. The slices' outputs do not overlap.
-#[repr(C)]
-struct LoraSlices {
-    slices: *const LoraSlice,
-    count: usize,
+c_struct! {
+    /// What an adapter holds for a linear layer. The slices' outputs do not overlap.
+    pub struct LoraSlices {
+        slices: *const LoraSlice,
+        count: usize,
+    }
 }
 
-/// Updates `out`, the base layer's output for `x`, in place. A task is one slice for one run of rows.
-#[repr(C)]
-pub struct Lora {
-    x: Matrix,
-    module: usize,
-    out: Matrix,
+c_struct! {
+    /// Updates `out`, the base layer's output for `x`, in place. A task is one slice for one run of rows.
+    pub struct Lora {
+        x: Matrix,
+        module: usize,
+        out: Matrix,
+    }
 }
 
 impl Lora {

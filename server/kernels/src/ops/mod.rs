@@ -13,7 +13,9 @@ mod sample;
 
 use std::slice;
 
-use crate::arithmetic::{Arithmetic, Float, padded};
+use crate::arithmetic::{ALIGN, Arithmetic, Float, padded};
+use crate::ffi::{Bindings, CType, c_struct, c_types};
+use crate::format::STREAMS;
 use crate::pool::{Pool, Worker};
 
 pub use kv_cache::head_bytes;
@@ -37,21 +39,23 @@ trait RowKernel {
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker);
 }
 
-/// From the operations of each trait, makes the tagged pointers that a caller passes, and their dispatch.
+/// From the operations of each trait, makes the tagged pointers that a caller passes, their dispatch, and
+/// their Python side.
 macro_rules! operations {
     (
         Kernel: [$($module:ident::$op:ident),* $(,)?],
         CacheKernel: [$($cache_module:ident::$cache_op:ident),* $(,)?],
         RowKernel: [$($row_module:ident::$row_op:ident),* $(,)?],
     ) => {
-        /// In the order of `abi.OPERATIONS`.
+        /// Two words: a tag, which is the index in Python's `OPERATIONS`, and an address.
         #[repr(C, usize)]
+        #[expect(dead_code, reason = "the caller constructs these")]
         pub enum Op {
             $($op(*const $module::$op),)*
             $($cache_op(*const $cache_module::$cache_op),)*
         }
 
-        /// In the order of `abi.ROW_OPERATIONS`.
+        /// The same for `ROW_OPERATIONS`.
         #[repr(C, usize)]
         #[expect(dead_code, reason = "the caller constructs these")]
         enum RowOp {
@@ -63,6 +67,14 @@ macro_rules! operations {
             unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
                 match *self { $(Self::$row_op(op) => (*op).row::<A>(row, worker),)* }
             }
+        }
+
+        fn define_operations(bindings: &mut Bindings) {
+            $($module::$op::define(bindings);)*
+            $($cache_module::$cache_op::define(bindings);)*
+            $($row_module::$row_op::define(bindings);)*
+            bindings.tags("OPERATIONS", &[$(stringify!($op),)* $(stringify!($cache_op),)*]);
+            bindings.tags("ROW_OPERATIONS", &[$(stringify!($row_op),)*]);
         }
 
         /// `A` is for the weights, and `C` for the cache.
@@ -105,13 +117,32 @@ operations! {
     ],
 }
 
-/// Takes each row through several operations while it is in the cache, with no barrier between them.
-#[repr(C)]
-pub struct FusedRows {
-    ops: *const RowOp,
-    count: usize,
-    rows: *const Rows,
-    rows_per_task: usize,
+c_types! {
+    Op => "ctypes.c_size_t * 2" as "Any",
+    RowOp => "ctypes.c_size_t * 2" as "Any",
+}
+
+/// The operations, the sizes that their callers need, and what is reached only through an adapter's untyped pointers.
+pub fn define(bindings: &mut Bindings) {
+    bindings.constants(&[
+        ("ALIGN", ALIGN),
+        ("BLOCK_KEYS", online_softmax::BLOCK_KEYS),
+        ("PAGE_TOKENS", kv_cache::PAGE_TOKENS),
+        ("RANK_BLOCK", lora::RANK_BLOCK),
+        ("STREAMS", STREAMS),
+    ]);
+    define_operations(bindings);
+    lora::LoraSlices::define(bindings);
+}
+
+c_struct! {
+    /// Takes each row through several operations while it is in the cache, with no barrier between them.
+    pub struct FusedRows {
+        ops: *const RowOp,
+        count: usize,
+        rows: *const Rows,
+        rows_per_task: usize,
+    }
 }
 
 impl Kernel for FusedRows {
@@ -129,24 +160,26 @@ impl Kernel for FusedRows {
     }
 }
 
-/// The rows of one step, which its matrices share.
-#[repr(C)]
-pub struct Rows {
-    count: usize,
-    /// `[count]`. A row's adapter is null, or an array with a pointer for each module of the model: to the adapter's
-    /// weights for it, or null.
-    adapters: *const *const *const u8,
-    /// `[run_count]` pairs of a first row and a length: the rows that have an adapter, each run with the same one.
-    runs: *const [u32; 2],
-    run_count: usize,
+c_struct! {
+    /// The rows of one step, which its matrices share.
+    pub struct Rows {
+        count: usize,
+        /// `[count]`. A row's adapter is null, or an array with a pointer for each module of the model: to the
+        /// adapter's weights for it, or null.
+        adapters: *const *const *const u8,
+        /// `[run_count]` pairs of a first row and a length: the rows that have an adapter, each run with the same one.
+        runs: *const [u32; 2],
+        run_count: usize,
+    }
 }
 
-/// `[rows.count, padded(width)]` values, and `ALIGN` more that may be read. The padding holds anything.
-#[repr(C)]
-pub struct Matrix {
-    data: *mut f32,
-    rows: *const Rows,
-    width: usize,
+c_struct! {
+    /// `[rows.count, padded(width)]` values, and `ALIGN` more that may be read. The padding holds anything.
+    pub struct Matrix {
+        data: *mut f32,
+        rows: *const Rows,
+        width: usize,
+    }
 }
 
 impl Matrix {

@@ -4,19 +4,21 @@ use std::slice;
 
 use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
+use crate::ffi::c_struct;
 use crate::pool::Worker;
 use crate::vector::Vector;
 
-#[repr(C)]
-pub struct NormWeights {
-    /// Both as long as the rows that they apply to.
-    weight: *const f32,
-    bias: *const f32,
-    /// The module for which an adapter may have other `NormWeights`.
-    module: usize,
-    eps: f32,
-    /// Subtract the mean: layer norm rather than RMS norm.
-    centered: bool,
+c_struct! {
+    pub struct NormWeights {
+        /// Both as long as the rows that they apply to.
+        weight: *const f32,
+        bias: *const f32,
+        /// The module for which an adapter may have other `NormWeights`.
+        module: usize,
+        eps: f32,
+        /// Subtract the mean: layer norm rather than RMS norm.
+        centered: bool,
+    }
 }
 
 impl NormWeights {
@@ -53,11 +55,12 @@ unsafe fn moments<V: Vector>(x: &[f32], center: f32) -> (f32, f32) {
     (sum / x.len() as f32, square / x.len() as f32)
 }
 
-#[repr(C)]
-pub struct Norm {
-    x: Matrix,
-    weights: *const NormWeights,
-    out: Matrix,
+c_struct! {
+    pub struct Norm {
+        x: Matrix,
+        weights: *const NormWeights,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for Norm {

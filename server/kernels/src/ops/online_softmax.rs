@@ -9,26 +9,27 @@ use std::ops::Range;
 use super::kv_cache::{HeadPages, PagedKV, Span};
 use super::{Matrix, norm::NormWeights};
 use crate::arithmetic::{Arithmetic, padded};
+use crate::ffi::c_struct;
 use crate::int16;
 use crate::pool::Worker;
 use crate::tile::{Prefetch, Tile, Tiling, takes_two_panels, with_height};
 use crate::vector::{Vector, max_of, prefetch};
 
-/// As in `abi.py`.
 pub const BLOCK_KEYS: usize = 256;
 
-#[repr(C)]
-pub struct AttentionArgs {
-    pub paged: PagedKV,
-    /// Or null.
-    pub query_norm: *const NormWeights,
-    /// Keys that a query sees, its own included.
-    pub window: usize,
-    pub scale: f32,
-    /// Zero for none.
-    pub soft_cap: f32,
-    /// `[tokens, heads * head_size]`
-    pub out: Matrix,
+c_struct! {
+    pub struct AttentionArgs {
+        pub paged: PagedKV,
+        /// Or null.
+        pub query_norm: *const NormWeights,
+        /// Keys that a query sees, its own included.
+        pub window: usize,
+        pub scale: f32,
+        /// Zero for none.
+        pub soft_cap: f32,
+        /// `[tokens, heads * head_size]`
+        pub out: Matrix,
+    }
 }
 
 impl AttentionArgs {

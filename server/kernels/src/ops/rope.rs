@@ -2,15 +2,17 @@
 
 use super::{Matrix, RowKernel, norm::NormWeights};
 use crate::arithmetic::Arithmetic;
+use crate::ffi::c_struct;
 use crate::pool::Worker;
 use crate::vector::Vector;
 
-/// Each row of `out` is the cosines, then the sines, of that row of `angles`, times `scale`.
-#[repr(C)]
-pub struct CosSin {
-    angles: Matrix,
-    scale: f32,
-    out: Matrix,
+c_struct! {
+    /// Each row of `out` is the cosines, then the sines, of that row of `angles`, times `scale`.
+    pub struct CosSin {
+        angles: Matrix,
+        scale: f32,
+        out: Matrix,
+    }
 }
 
 impl RowKernel for CosSin {

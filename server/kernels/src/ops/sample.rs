@@ -4,32 +4,35 @@ use std::slice;
 
 use super::{Kernel, Matrix};
 use crate::arithmetic::{Arithmetic, padded};
+use crate::ffi::c_struct;
 use crate::pool::Worker;
 use crate::vector::{Vector, max_of};
 
 /// Scores that are taken together.
 const CHUNK: usize = 256;
 
-/// Zero switches a filter off.
-#[repr(C)]
-pub struct SamplingParams {
-    /// Zero takes the likeliest token.
-    temperature: f32,
-    top_k: u32,
-    top_p: f32,
-    typical_p: f32,
-    /// In `[0, 1)`: the point of the cumulative distribution, in order of ids, to take.
-    uniform: f64,
+c_struct! {
+    /// Zero switches a filter off.
+    pub struct SamplingParams {
+        /// Zero takes the likeliest token.
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        typical_p: f32,
+        /// In `[0, 1)`: the point of the cumulative distribution, in order of ids, to take.
+        uniform: f64,
+    }
 }
 
-/// Leaves the logits as the scores that were drawn from: scaled, and minus infinity where filtered out.
-#[repr(C)]
-pub struct Sample {
-    logits: Matrix,
-    /// `[logits.rows]` each.
-    params: *const SamplingParams,
-    tokens: *mut u32,
-    logprobs: *mut f32,
+c_struct! {
+    /// Leaves the logits as the scores that were drawn from: scaled, and minus infinity where filtered out.
+    pub struct Sample {
+        logits: Matrix,
+        /// `[logits.rows]` each.
+        params: *const SamplingParams,
+        tokens: *mut u32,
+        logprobs: *mut f32,
+    }
 }
 
 impl Kernel for Sample {

@@ -10,15 +10,18 @@ use std::f32::consts::{LN_2, LOG2_E};
 
 use half::{bf16, f16};
 
-/// An instruction set. Each includes those before it.
-#[repr(u32)]
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub enum Level {
-    Portable,
-    Avx2,
-    Avx512,
-    Avx512Vnni,
-    Avx512Bf16,
+use crate::ffi::c_enum;
+
+c_enum! {
+    /// An instruction set. Each includes those before it.
+    #[derive(Clone, Copy, PartialEq, PartialOrd)]
+    pub enum Level {
+        Portable,
+        Avx2,
+        Avx512,
+        Avx512Vnni,
+        Avx512Bf16,
+    }
 }
 
 impl Level {

@@ -1,4 +1,4 @@
-"""An adapter as the kernels take it: for each site in the recording, the address of its change there."""
+"""An adapter as the kernels take it: for each module of the model, the address of its weights for it."""
 
 from collections.abc import Hashable
 from ctypes import Structure, addressof, c_size_t, c_void_p
@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.backends.cpu import abi
+from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.arena import Arena
+from shardline.backends.cpu.bindings import ALIGN, RANK_BLOCK
 from shardline.backends.interface import AdapterWeights, Delta, Norm
 
-# A replaced matrix is cut into pieces of so many outputs, for the threads to share.
+# A replaced matrix is cut into slices of so many outputs, for the threads to share.
 _DENSE_OUTPUTS = 1024
 
 
-class Sites:
-    """Numbers the places that an adapter can change, as a recording meets them."""
+class ModuleIds:
+    """Numbers the modules that an adapter can change, as a recording meets them."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -25,45 +26,57 @@ class Sites:
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def number(self, target: Hashable, as_table: bool = False) -> int:
-        """A tied matrix is two sites: a table and a product."""
-        return self._numbers.setdefault((target, as_table), len(self._numbers))
+    def number(self, target: Hashable, as_embedding: bool = False) -> int:
+        """A tied matrix is two modules: an embedding and a linear layer."""
+        return self._numbers.setdefault((target, as_embedding), len(self._numbers))
 
 
-def norm_weights(norm: Norm, site: int, kept: list[object]) -> int:
+def norm_weights(norm: Norm, module: int, kept: list[object]) -> int:
     """The address of the kernels' form, whose owners join `kept`."""
     bias = torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
-    weights = abi.NormWeights(norm.weight.data_ptr(), bias.data_ptr(), site, norm.eps, norm.centered)
+    weights = bindings.NormWeights(
+        weight=norm.weight.data_ptr(), bias=bias.data_ptr(), module=module, eps=norm.eps, centered=norm.centered
+    )
     kept.append((weights, norm.weight, bias))
     return addressof(weights)
 
 
 class PackedAdapter:
-    def __init__(self, adapter_weights: AdapterWeights[Any], sites: Sites) -> None:
+    def __init__(self, adapter_weights: AdapterWeights[Any], modules: ModuleIds) -> None:
         self._arena = Arena(chunk_bytes=32 << 20)
         self._kept: list[object] = []
-        self._table = (c_size_t * len(sites))()
+        self._table = (c_size_t * len(modules))()
         self.address = addressof(self._table)
         for norm, own in adapter_weights.norms.items():
-            self._table[sites.number(norm)] = norm_weights(own, 0, self._kept)
+            self._table[modules.number(norm)] = norm_weights(own, 0, self._kept)
         for table, rows in adapter_weights.embeddings.items():
-            self._table[sites.number(table, as_table=True)] = self._keep(c_void_p(self._store(rows)))
+            self._table[modules.number(table, as_embedding=True)] = self._keep(c_void_p(self._store(rows)))
         # In the order of their use, so that a step reads the arena front to back.
-        for weight in sorted(adapter_weights.linears, key=sites.number):
-            pieces = [self._piece(part) for delta in adapter_weights.linears[weight] for part in _split(delta)]
-            array = (abi.Piece * len(pieces))(*pieces)
-            self._table[sites.number(weight)] = self._keep(abi.Pieces(self._keep(array), len(pieces)))
+        for weight in sorted(adapter_weights.linears, key=modules.number):
+            slices = [self._slice(part) for delta in adapter_weights.linears[weight] for part in _split(delta)]
+            array = (bindings.LoraSlice * len(slices))(*slices)
+            self._table[modules.number(weight)] = self._keep(
+                bindings.LoraSlices(slices=self._keep(array), count=len(slices))
+            )
 
-    def _piece(self, delta: Delta) -> abi.Piece:
+    def _slice(self, delta: Delta) -> bindings.LoraSlice:
         rank, inputs = delta.down.shape
-        ranks, depth = rank + -rank % abi.RANK_BLOCK, abi.padded(inputs)
+        ranks, depth = rank + -rank % RANK_BLOCK, abi.padded(inputs)
         down = functional.pad(delta.down, (0, depth - inputs, 0, ranks - rank))
-        down = down.view(ranks // abi.RANK_BLOCK, abi.RANK_BLOCK, depth // abi.ALIGN, abi.ALIGN).transpose(1, 2)
+        down = down.view(ranks // RANK_BLOCK, RANK_BLOCK, depth // ALIGN, ALIGN).transpose(1, 2)
         up = None
         if delta.up is not None:
-            up = functional.pad(delta.up, (0, ranks - rank, 0, -delta.width % abi.ALIGN))
-            up = up.reshape(len(up) // abi.ALIGN, abi.ALIGN, ranks).transpose(1, 2)
-        return abi.Piece(*map(self._store, (down, up, delta.keep, delta.shift)), ranks, delta.column, delta.width)
+            up = functional.pad(delta.up, (0, ranks - rank, 0, -delta.width % ALIGN))
+            up = up.reshape(len(up) // ALIGN, ALIGN, ranks).transpose(1, 2)
+        return bindings.LoraSlice(
+            down=self._store(down),
+            up=self._store(up),
+            keep=self._store(delta.keep),
+            shift=self._store(delta.shift),
+            rank=ranks,
+            column=delta.column,
+            width=delta.width,
+        )
 
     def _store(self, values: Tensor | None) -> int | None:
         if values is None:

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits
-from shardline.backends.cpu import abi
-from shardline.backends.cpu.adapter import PackedAdapter, Sites
+from shardline.backends.cpu import abi, bindings
+from shardline.backends.cpu.adapter import ModuleIds, PackedAdapter
+from shardline.backends.cpu.bindings import ALIGN
 from shardline.backends.cpu.inputs import Inputs
-from shardline.backends.cpu.packing import Packed, Packer
+from shardline.backends.cpu.packing import PackedWeight, Packer
 from shardline.backends.cpu.recorder import Buffer, Recorder, paged
 from shardline.backends.cpu.sampler import Sampler
 from shardline.backends.cpu.spans import Span, Spans
@@ -21,7 +22,7 @@ from shardline.quantization.matrix import Quantized
 
 class CpuBackend:
     device = torch.device("cpu")
-    # Products are at full speed well before this, and a longer chunk would only stall the other streams.
+    # Matmuls are at full speed well before this, and a longer chunk would only stall the other streams.
     prefill_tokens = 256
 
     def __init__(self, dtype: torch.dtype, level: str | None, threads: int) -> None:
@@ -31,23 +32,23 @@ class CpuBackend:
         self._engine = abi.Engine(level, dtype, threads)
         self._level = level
         self._packer = Packer(self._engine, dtype)
-        self._sites = Sites()
+        self._modules = ModuleIds()
         self._sampler = Sampler(self._engine)
 
-    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
         return self._packer.pack(parts, shape, bias)
 
     def page_bytes(self, cache: CacheShape) -> int:
         return cache.slots * self._engine.slot_bytes(cache)
 
     def compile(
-        self, forward: Callable[[Ops[Buffer, Packed]], Buffer], cache: CacheShape, pages: int, limits: Limits
+        self, forward: Callable[[Ops[Buffer, PackedWeight]], Buffer], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        inputs = Inputs(limits, Spans.teams_for(self._engine.threads, cache.kv_heads))
-        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._sites, cache, pages, self._engine))
+        inputs = Inputs(limits, Spans.prefix_groups_for(self._engine.threads, cache.kv_heads))
+        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._modules, cache, pages, self._engine))
 
-    def adapter(self, adapter_weights: AdapterWeights[Packed]) -> PackedAdapter:
-        return PackedAdapter(adapter_weights, self._sites)
+    def adapter(self, adapter_weights: AdapterWeights[PackedWeight]) -> PackedAdapter:
+        return PackedAdapter(adapter_weights, self._modules)
 
     def image_kv(self, keys: Tensor, values: Tensor) -> Tensor:
         """Pages like the cache's, in order. The steps have our engine, so this brings its own."""
@@ -55,13 +56,15 @@ class CpuBackend:
         shape, width = CacheShape(slots, kv_heads, head_size), 2 * kv_heads * head_size
         table = torch.arange(-(-tokens // PAGE_TOKENS), dtype=torch.int32)
         state = torch.zeros(len(table) * self.page_bytes(shape), dtype=torch.uint8)
-        engine, rows, spans = abi.Engine(self._level, self.dtype, 1), abi.Rows(tokens), Spans(tokens)
+        engine, rows, spans = abi.Engine(self._level, self.dtype, 1), bindings.Rows(count=tokens), Spans(tokens)
         spans.fill([[Span(0, tokens, 0, 0, 0)]])
         for slot in range(slots):
-            both = functional.pad(torch.cat([keys[slot], values[slot]], 1).flatten(1).float(), (0, -width % abi.ALIGN))
-            target = paged(abi.Matrix(both.data_ptr(), addressof(rows), width), spans, shape, 0, engine)
+            both = functional.pad(torch.cat([keys[slot], values[slot]], 1).flatten(1).float(), (0, -width % ALIGN))
+            target = paged(
+                bindings.Matrix(data=both.data_ptr(), rows=addressof(rows), width=width), spans, shape, 0, engine
+            )
             target.tables, target.cache = table.data_ptr(), state.data_ptr() + slot * engine.slot_bytes(shape)
-            engine.run(abi.Program([abi.CacheWrite(target, None)]))
+            engine.run(abi.Program([bindings.WriteKV(paged=target)]))
         return state
 
     def upload(self, values: Tensor) -> Tensor:
@@ -73,7 +76,11 @@ class CpuBackend:
 
 class _Replay:
     def __init__(
-        self, engine: abi.Engine, forward: Callable[[Ops[Buffer, Packed]], Buffer], inputs: Inputs, recorder: Recorder
+        self,
+        engine: abi.Engine,
+        forward: Callable[[Ops[Buffer, PackedWeight]], Buffer],
+        inputs: Inputs,
+        recorder: Recorder,
     ) -> None:
         self._engine = engine
         self._inputs = inputs
@@ -90,6 +97,6 @@ class _Replay:
                 self._engine.run(segment)
             else:
                 segment()
-        if (count := self._result.rows.abi.count) not in self._views:
+        if (count := self._result.rows.struct.count) not in self._views:
             self._views[count] = self._result.memory[:count, : self._result.width]
         return self._views[count]

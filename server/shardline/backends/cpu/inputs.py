@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, Limits, Row
-from shardline.backends.cpu import abi
-from shardline.backends.cpu.spans import Span, Spans, teams
+from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, ImageKV, Limits, Row
+from shardline.backends.cpu import abi, bindings
+from shardline.backends.cpu.spans import Span, Spans, prefix_groups
 
 # Rows that one adapter task holds.
 _RUN_ROWS = 32
@@ -24,7 +24,7 @@ class Rows:
     def __init__(self, most: int) -> None:
         self.most = most
         self._adapters, self._runs = np.zeros(most, np.uint64), np.zeros(2 * most, np.uint32)
-        self.abi = abi.Rows(0, self._adapters.ctypes.data, self._runs.ctypes.data, 0)
+        self.struct = bindings.Rows(adapters=self._adapters.ctypes.data, runs=self._runs.ctypes.data)
 
     def fill(self, count: int, adapted: Iterable[tuple[int, int, Any]]) -> None:
         if count > self.most:
@@ -37,21 +37,21 @@ class Rows:
                 runs += (first, min(_RUN_ROWS, end - first))
         if runs:
             self._adapters[:count], self._runs[: len(runs)] = adapters, runs
-        self.abi.count, self.abi.run_count = count, len(runs) // 2
+        self.struct.count, self.struct.run_count = count, len(runs) // 2
 
 
 class Inputs:
-    def __init__(self, limits: Limits, wanted_teams: int) -> None:
+    def __init__(self, limits: Limits, wanted_groups: int) -> None:
         self.limits = limits
-        self._wanted_teams = wanted_teams
+        self._wanted_groups = wanted_groups
         self.token_rows, self.logit_rows = Rows(limits.tokens), Rows(limits.rows)
         self.tokens = np.zeros(limits.tokens, np.uint32)
         self.positions = np.zeros(limits.tokens, np.uint32)
         self.logit_tokens = np.zeros(limits.tokens, np.uint32)
         self.spans, self.cross_spans = Spans(limits.tokens), Spans(limits.tokens)
         self.flags = np.zeros(limits.tokens, np.uint8)
-        # Pairs of an address and a key count. Each gaze has a token, and views an image at most once.
-        self.views = np.zeros(2 * limits.tokens * _MAX_IMAGES, np.uint64)
+        # Each cross-attention span has a token, and sees an image at most once.
+        self.images = np.zeros(limits.tokens * _MAX_IMAGES, np.dtype(bindings.ImageKV))
         self.embeddings = torch.empty(0)  # a recording that takes them puts its buffer here
         self._tables: dict[int, NDArray[np.uint32]] = {}
         self._angles: list[tuple[Frequencies, NDArray[np.float32]]] = []
@@ -77,29 +77,30 @@ class Inputs:
         for frequencies, angles in self._angles:
             angles[:count] = batch.angles(frequencies)
 
-        self.spans.fill(teams(batch.rows, self._wanted_teams))
+        self.spans.fill(prefix_groups(batch.rows, self._wanted_groups))
         for group, buffer in self._tables.items():
             joined = array("I")
             for row in batch.rows:
                 joined += row.tables[group]
             buffer[: len(joined)] = joined
-        seeing = [row for row in batch.rows if row.multimodal]
-        if seeing or self._had_images:
-            self._fill_images(seeing)
-        self._had_images = bool(seeing)
+        multimodal = [row for row in batch.rows if row.multimodal]
+        if multimodal or self._had_images:
+            self._fill_images(multimodal)
+        self._had_images = bool(multimodal)
 
     def _fill_images(self, rows: list[Row]) -> None:
         self.flags[:] = 0
         spans = []
-        views: list[int] = []
+        images: list[ImageKV] = []
         for row in rows:
             for token, values in row.multimodal.embeddings if row.multimodal else ():
                 tokens = slice(row.first + token, row.first + token + len(values))
                 self.embeddings[tokens], self.flags[tokens] = values, EMBEDDED
             for tokens, cross_span in row.cross_attention_spans():
-                first_view = len(views) // 2
-                views += (word for view in cross_span.images for word in (view.state.data_ptr(), view.keys))
-                spans.append([Span(tokens.start, tokens.stop - tokens.start, 0, first_view, len(views) // 2)])
+                first_image = len(images)
+                images += cross_span.images
+                spans.append([Span(tokens.start, tokens.stop - tokens.start, 0, first_image, len(images))])
                 self.flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
-        self.views[: len(views)] = views
+        self.images["pages"][: len(images)] = [image.state.data_ptr() for image in images]
+        self.images["keys"][: len(images)] = [image.keys for image in images]
         self.cross_spans.fill(spans)

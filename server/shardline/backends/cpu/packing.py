@@ -9,33 +9,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.backends.cpu import abi
+from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.arena import Arena
+from shardline.backends.cpu.bindings import ALIGN, STREAMS
 from shardline.quantization.matrix import BLOCK, Quantized
 
 # Rows are converted a slice at a time, so that no second copy of a large tensor exists.
 _SLICE_VALUES = 1 << 22
-_SQUEEZED = abi.CODES.index("squeezed")
-# Squeezing pays while fewer than one weight in so many is an exception.
-_WEIGHTS_AN_EXCEPTION = 200
-# An exception's index has 24 bits.
-_MOST_SQUEEZED_COLUMNS = 2**24 // abi.ALIGN
-# A longer group is cut up, and its scale repeated, so that the streams take turns often enough.
+_PACKED_BF16 = bindings.WeightType.PACKED_BF16
+# PackedWeight bfloat16 pays while fewer than one weight in so many is an outlier.
+_WEIGHTS_PER_OUTLIER = 200
+# An outlier's index has 24 bits.
+_MAX_PACKED_BF16_COLUMNS = 2**24 // ALIGN
+# A longer group is cut up, and its scale repeated, so that the streams alternate often enough.
 _MOST_GROUP_BLOCKS = 4
 
 
 @dataclass(frozen=True)
-class Band:
-    """Consecutive outputs of one form."""
+class Partition:
+    """Consecutive outputs of one format."""
 
-    weight: abi.Weight
+    weight: bindings.Weight
     first: int
     order: Tensor | None  # owns `weight.order`
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    bands: list[Band]
+class PackedWeight:
+    partitions: list[Partition]
     outputs: int
     inputs: int
     bias: Tensor | None  # float32, padded
@@ -48,73 +49,87 @@ class Packer:
         self._engine = engine
         self._dtype = dtype
         # Without a skew, all would compete for the same sets of the cache.
-        self._streams = [Arena(skew_lines=17 * index) for index in range(abi.STREAMS)]
+        self._streams = [Arena(skew_lines=17 * index) for index in range(STREAMS)]
         self._kept: list[object] = []
-        self._squeezes = engine.lay_out(abi.Weight(columns=abi.ALIGN, code=_SQUEEZED))
+        self._has_packed_bf16 = engine.lay_out(bindings.Weight(columns=ALIGN, weight_type=_PACKED_BF16))
 
-    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Packed:
+    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
         outputs, inputs = shape
-        bands: list[Band] = []
-        keys = np.zeros(outputs // abi.ALIGN, np.dtype(abi.Key))  # for each strip that is squeezed
+        partitions: list[Partition] = []
+        codebooks = np.zeros(outputs // ALIGN, np.dtype(bindings.Codebook))  # for each N-block in packed bfloat16
         first = 0
-        for part in _in_whole_strips(parts, inputs, self._dtype):
+        for part in _in_whole_n_blocks(parts, inputs, self._dtype):
             if first + part.shape[0] > outputs:
                 raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
             if isinstance(part, Quantized):
-                band = _describe(part, first)
+                partition = _describe(part, first)
             else:
-                own_keys = keys[first // abi.ALIGN :]
-                # Once a part cannot be squeezed, no later one is: each band costs a barrier.
-                squeezing = all(band.weight.code == _SQUEEZED for band in bands) and self._survey(part, own_keys)
-                code = _SQUEEZED if squeezing else abi.CODES.index("dense")
-                band = Band(abi.Weight(columns=inputs, code=code, keys=own_keys.ctypes.data), first, None)
-            if not bands or not _alike(band, bands[-1]):
-                self._close(bands)
-                self._engine.lay_out(band.weight)
+                own_codebooks = codebooks[first // ALIGN :]
+                # Once a part is plain, so are all later ones: each partition costs a barrier.
+                packs = all(
+                    partition.weight.weight_type == _PACKED_BF16 for partition in partitions
+                ) and self._build_codebooks(part, own_codebooks)
+                weight_type = _PACKED_BF16 if packs else bindings.WeightType.DENSE
+                weight = bindings.Weight(columns=inputs, weight_type=weight_type, codebooks=own_codebooks.ctypes.data)
+                partition = Partition(weight, first, None)
+            if not partitions or not _same_format(partition, partitions[-1]):
+                self._close(partitions)
+                self._engine.lay_out(partition.weight)
                 # Room for all later parts, which are nearly always like this one.
-                size = band.weight.stream_bytes(outputs - first)
-                band.weight.streams[:] = [stream.reserve(size) for stream in self._streams]
-                bands.append(band)
-            self._append(bands[-1].weight, part)
+                size = _stream_bytes(partition.weight, outputs - first)
+                partition.weight.streams[:] = [stream.reserve(size) for stream in self._streams]
+                partitions.append(partition)
+            self._append(partitions[-1].weight, part)
             first += part.shape[0]
-        self._close(bands)
-        self._kept.append(keys)
+        self._close(partitions)
+        self._kept.append(codebooks)
         if first != outputs:
             raise ValueError(f"{first} rows do not fill {shape}")
-        padding = (0, abi.padded(outputs) + abi.ALIGN - outputs)
-        return Packed(bands, outputs, inputs, None if bias is None else functional.pad(bias, padding))
+        padding = (0, abi.padded(outputs) + ALIGN - outputs)
+        return PackedWeight(partitions, outputs, inputs, None if bias is None else functional.pad(bias, padding))
 
-    def _survey(self, part: Tensor, keys: NDArray[np.void]) -> bool:
-        """Whether to squeeze `part`. If so, its leading `keys` are ready."""
+    def _build_codebooks(self, part: Tensor, codebooks: NDArray[np.void]) -> bool:
+        """Whether to keep `part` in packed bfloat16. If so, its leading `codebooks` are ready."""
         rows, columns = part.shape
-        whole = rows % abi.ALIGN == columns % abi.ALIGN == 0 and columns <= _MOST_SQUEEZED_COLUMNS
-        if not (self._squeezes and whole):
+        whole = rows % ALIGN == columns % ALIGN == 0 and columns <= _MAX_PACKED_BF16_COLUMNS
+        if not (self._has_packed_bf16 and whole):
             return False
-        keys = keys[: rows // abi.ALIGN]
-        self._engine.run(abi.Program([abi.Survey(part.data_ptr(), len(keys), columns, keys.ctypes.data)]))
-        counts = keys["count"]
-        if counts.sum() * _WEIGHTS_AN_EXCEPTION > part.numel():
+        codebooks = codebooks[: rows // ALIGN]
+        build = bindings.BuildCodebooks(
+            values=part.data_ptr(), n_blocks=len(codebooks), columns=columns, codebooks=codebooks.ctypes.data
+        )
+        self._engine.run(abi.Program([build]))
+        counts = codebooks["count"]
+        if counts.sum() * _WEIGHTS_PER_OUTLIER > part.numel():
             return False
-        self._kept.append(exceptions := np.empty(counts.sum() + 1, np.uint32))
-        keys["exceptions"] = exceptions.ctypes.data + exceptions.itemsize * (counts.cumsum() - counts)
+        self._kept.append(outliers := np.empty(counts.sum() + 1, np.uint32))
+        codebooks["outliers"] = outliers.ctypes.data + outliers.itemsize * (counts.cumsum() - counts)
         return True
 
-    def _close(self, bands: list[Band]) -> None:
-        for stream in self._streams if bands else ():
-            stream.take(bands[-1].weight.stream_bytes(bands[-1].weight.outputs), torch.uint8)
+    def _close(self, partitions: list[Partition]) -> None:
+        for stream in self._streams if partitions else ():
+            stream.take(_stream_bytes(partitions[-1].weight, partitions[-1].weight.outputs), torch.uint8)
 
-    def _append(self, weight: abi.Weight, part: Tensor | Quantized) -> None:
-        given = [part] if isinstance(part, Tensor) else [part.codes, part.scales, part.zeros]
-        arrays = [array.contiguous() for array in given if isinstance(array, Tensor)]
-        source = abi.Source(*(array.data_ptr() for array in arrays), first=weight.outputs, rows=part.shape[0])
-        self._engine.run(abi.Program([abi.Pack(source, weight)]))
+    def _append(self, weight: bindings.Weight, part: Tensor | Quantized) -> None:
+        given = [part, None, None] if isinstance(part, Tensor) else [part.codes, part.scales, part.zeros]
+        arrays = [array.contiguous() if isinstance(array, Tensor) else None for array in given]
+        values, scales, zeros = (None if array is None else array.data_ptr() for array in arrays)
+        source = bindings.SourceRows(
+            values=values, scales=scales, zeros=zeros, first=weight.outputs, rows=part.shape[0]
+        )
+        self._engine.run(abi.Program([bindings.PackWeight(source=source, weight=weight)]))
         weight.outputs += source.rows
 
 
-def _in_whole_strips(
+def _stream_bytes(weight: bindings.Weight, outputs: int) -> int:
+    chunks = abi.padded(outputs) // ALIGN * weight.chunks
+    return -(-chunks // STREAMS) * weight.chunk_bytes
+
+
+def _in_whole_n_blocks(
     parts: Iterable[Tensor | Quantized], inputs: int, dtype: torch.dtype
 ) -> Iterator[Tensor | Quantized]:
-    """Plain rows come contiguous, in `dtype`, and as many as fill strips, but for the last."""
+    """Plain rows come contiguous, in `dtype`, and as many as fill N-blocks, but for the last."""
     left_over: list[Tensor] = []
     for part in parts:
         if part.shape[1] != inputs:
@@ -126,7 +141,7 @@ def _in_whole_strips(
             continue
         for piece in part.split(abi.padded(_SLICE_VALUES // inputs + 1)):
             rows = torch.cat([*left_over, piece.to(dtype)]) if left_over else piece.to(dtype).contiguous()
-            whole = len(rows) // abi.ALIGN * abi.ALIGN
+            whole = len(rows) // ALIGN * ALIGN
             left_over = [rows[whole:].clone()] if whole < len(rows) else []
             if whole:
                 yield rows[:whole]
@@ -153,22 +168,22 @@ def _in_short_groups(part: Quantized) -> Quantized:
     return replace(part, scales=part.scales[:, sources], zeros=zeros, group=group)
 
 
-def _describe(part: Quantized, first: int) -> Band:
-    """A band of the part's form, with no outputs as yet."""
+def _describe(part: Quantized, first: int) -> Partition:
+    """A partition of the part's format, with no outputs as yet."""
     order = None if part.order is None else part.order.to(torch.int32).contiguous()
-    weight = abi.Weight(
+    weight = bindings.Weight(
         columns=part.codes.shape[1],
         order=None if order is None else order.data_ptr(),
         group=part.group,
-        code=abi.CODES.index(part.code),
-        scales=abi.DTYPES.index(part.scales.dtype),
+        weight_type=bindings.WeightType[part.code.upper()],
+        scales=abi.DTYPES[part.scales.dtype],
         zero=-1 if isinstance(part.zeros, Tensor) else part.zeros,
     )
-    return Band(weight, first, order)
+    return Partition(weight, first, order)
 
 
-def _alike(one: Band, other: Band) -> bool:
-    forms = [(w.code, w.columns, w.group, w.scales, w.zero) for w in (one.weight, other.weight)]
+def _same_format(one: Partition, other: Partition) -> bool:
+    formats = [(w.weight_type, w.columns, w.group, w.scales, w.zero) for w in (one.weight, other.weight)]
     if one.order is None or other.order is None:
-        return forms[0] == forms[1] and one.order is other.order
-    return forms[0] == forms[1] and torch.equal(one.order, other.order)
+        return formats[0] == formats[1] and one.order is other.order
+    return formats[0] == formats[1] and torch.equal(one.order, other.order)

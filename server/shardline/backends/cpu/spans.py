@@ -1,14 +1,15 @@
-"""Cuts a step's rows into the attention kernels' tasks."""
+"""Cuts a step's rows into the attention kernels' tasks. A prefix group is rows that may share their first pages."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from ctypes import c_size_t
+from ctypes import c_size_t, c_uint32
 from typing import NamedTuple
 
 import numpy as np
 
 from shardline.backends.batch import PAGE_TOKENS, Row
-from shardline.backends.cpu.abi import BLOCK_KEYS
+from shardline.backends.cpu import bindings, ffi
+from shardline.backends.cpu.bindings import BLOCK_KEYS
 
 # Queries that one task holds: enough to reuse a block of keys, few enough to stay in the L1 cache.
 _QUERIES_PER_TASK = 96
@@ -26,42 +27,48 @@ class Span(NamedTuple):
     end: int
 
 
+ffi.check_fields(bindings.Span, Span._fields, c_uint32)
+
+
 class Spans:
     def __init__(self, most: int) -> None:
-        self.words, self.teams = np.zeros(len(Span._fields) * most, np.uint32), np.zeros(most + 1, np.uint32)
-        self.team_count = c_size_t()
+        self.words, self.prefix_groups = np.zeros(len(Span._fields) * most, np.uint32), np.zeros(most + 1, np.uint32)
+        self.prefix_group_count = c_size_t()
         self.queries_per_token = 1
 
     @staticmethod
-    def teams_for(threads: int, kv_heads: int) -> int:
-        """How many keep all threads busy."""
+    def prefix_groups_for(threads: int, kv_heads: int) -> int:
+        """How many prefix groups keep all threads busy."""
         return -(-threads * _TASKS_PER_THREAD // kv_heads)
 
     @property
     def _tokens_per_task(self) -> int:
         return max(1, _QUERIES_PER_TASK // self.queries_per_token)
 
-    def fill(self, teams: Iterable[Sequence[Span]]) -> None:
-        """Each team is cut into tasks as its size requires."""
+    def fill(self, groups: Iterable[Sequence[Span]]) -> None:
+        """Each prefix group is cut into tasks as its size requires."""
         words: list[int] = []
         starts, most = [], self._tokens_per_task
-        for team in teams:
+        for group in groups:
             room = 0
-            for row, tokens, position, table, end in team:
+            for row, tokens, position, table, end in group:
                 for skip in range(0, tokens, most):
                     if (count := min(most, tokens - skip)) > room:
                         starts.append(len(words) // len(Span._fields))
                         room = most
                     words += (row + skip, count, position + skip, table, end)
                     room -= count
-        self.words[: len(words)], self.teams[: len(starts) + 1] = words, [*starts, len(words) // len(Span._fields)]
-        self.team_count.value = len(starts)
+        self.words[: len(words)], self.prefix_groups[: len(starts) + 1] = (
+            words,
+            [*starts, len(words) // len(Span._fields)],
+        )
+        self.prefix_group_count.value = len(starts)
 
 
-def teams(rows: Sequence[Row], wanted: int) -> Iterator[Sequence[Span]]:
-    """Rows whose first block of keys is in the same pages go together, as far as that leaves `wanted` teams.
+def prefix_groups(rows: Sequence[Row], wanted: int) -> Iterator[Sequence[Span]]:
+    """Rows whose first block of keys is in the same pages go together, as far as that leaves `wanted` groups.
 
-    The kernels find out how much a team really shares, which may differ from one cache group to the next.
+    The kernels find out how much a group really shares, which may differ from one cache group to the next.
     """
     sharing: defaultdict[int, list[Span]] = defaultdict(list)
     table = 0
@@ -77,7 +84,7 @@ def teams(rows: Sequence[Row], wanted: int) -> Iterator[Sequence[Span]]:
 
 
 def _spans(row: Row, table: int) -> list[Span]:
-    """A row, cut where its tokens begin or cease to see each other both ways."""
+    """A row, cut where its tokens begin or cease to attend bidirectionally."""
     spans, position = [], row.position
     offset = row.first - row.position
     for bidirectional in row.multimodal.bidirectional if row.multimodal else ():

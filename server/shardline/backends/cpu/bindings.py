@@ -1,0 +1,377 @@
+"""The C interface of `server/kernels`. Written by scripts/generate-bindings: do not edit."""
+
+import ctypes
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from shardline.backends.cpu.ffi import Pointer, field, function, struct
+
+
+ALIGN = 32
+BLOCK_KEYS = 256
+PAGE_TOKENS = 32
+RANK_BLOCK = 4
+STREAMS = 4
+
+
+@struct(size=32)
+class FusedRows(ctypes.Structure):
+    __slots__ = ()
+    ops: Pointer = field(ctypes.c_void_p, offset=0)
+    count: int = field(ctypes.c_size_t, offset=8)
+    rows: Pointer = field(ctypes.c_void_p, offset=16)
+    rows_per_task: int = field(ctypes.c_size_t, offset=24)
+
+
+@struct(size=32)
+class BuildCodebooks(ctypes.Structure):
+    __slots__ = ()
+    values: Pointer = field(ctypes.c_void_p, offset=0)
+    n_blocks: int = field(ctypes.c_size_t, offset=8)
+    columns: int = field(ctypes.c_size_t, offset=16)
+    codebooks: Pointer = field(ctypes.c_void_p, offset=24)
+
+
+@struct(size=40)
+class SourceRows(ctypes.Structure):
+    __slots__ = ()
+    values: Pointer = field(ctypes.c_void_p, offset=0)
+    scales: Pointer = field(ctypes.c_void_p, offset=8)
+    zeros: Pointer = field(ctypes.c_void_p, offset=16)
+    first: int = field(ctypes.c_size_t, offset=24)
+    rows: int = field(ctypes.c_size_t, offset=32)
+
+
+class WeightType(IntEnum):
+    DENSE = 0
+    PACKED_BF16 = 1
+    INT4 = 2
+    INT8 = 3
+    NF4 = 4
+    FP8 = 5
+
+
+class Dtype(IntEnum):
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+
+
+@struct(size=120)
+class Weight(ctypes.Structure):
+    __slots__ = ()
+    format: Any = field(ctypes.c_void_p * 2, offset=0)
+    chunks: int = field(ctypes.c_size_t, offset=16)
+    chunk_bytes: int = field(ctypes.c_size_t, offset=24)
+    streams: ctypes.Array[Any] = field(ctypes.c_void_p * 4, offset=32)
+    codebooks: Pointer = field(ctypes.c_void_p, offset=64)
+    outputs: int = field(ctypes.c_size_t, offset=72)
+    columns: int = field(ctypes.c_size_t, offset=80)
+    order: Pointer = field(ctypes.c_void_p, offset=88)
+    group: int = field(ctypes.c_size_t, offset=96)
+    weight_type: int = field(ctypes.c_uint32, offset=104)
+    scales: int = field(ctypes.c_uint32, offset=108)
+    zero: int = field(ctypes.c_int32, offset=112)
+
+
+@struct(size=160)
+class PackWeight(ctypes.Structure):
+    __slots__ = ()
+    source: SourceRows = field(SourceRows, offset=0)
+    weight: Weight = field(Weight, offset=40)
+
+
+@struct(size=24)
+class Matrix(ctypes.Structure):
+    __slots__ = ()
+    data: Pointer = field(ctypes.c_void_p, offset=0)
+    rows: Pointer = field(ctypes.c_void_p, offset=8)
+    width: int = field(ctypes.c_size_t, offset=16)
+
+
+@struct(size=176)
+class Linear(ctypes.Structure):
+    __slots__ = ()
+    packed_input: Pointer = field(ctypes.c_void_p, offset=0)
+    weight: Weight = field(Weight, offset=8)
+    bias: Pointer = field(ctypes.c_void_p, offset=128)
+    first: int = field(ctypes.c_size_t, offset=136)
+    out: Matrix = field(Matrix, offset=144)
+    next: Pointer = field(ctypes.c_void_p, offset=168)
+
+
+@struct(size=56)
+class Lora(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    module: int = field(ctypes.c_size_t, offset=24)
+    out: Matrix = field(Matrix, offset=32)
+
+
+@struct(size=48)
+class Sample(ctypes.Structure):
+    __slots__ = ()
+    logits: Matrix = field(Matrix, offset=0)
+    params: Pointer = field(ctypes.c_void_p, offset=24)
+    tokens: Pointer = field(ctypes.c_void_p, offset=32)
+    logprobs: Pointer = field(ctypes.c_void_p, offset=40)
+
+
+@struct(size=120)
+class PagedKV(ctypes.Structure):
+    __slots__ = ()
+    qkv: Matrix = field(Matrix, offset=0)
+    cos_sin: Matrix = field(Matrix, offset=24)
+    spans: Pointer = field(ctypes.c_void_p, offset=48)
+    prefix_groups: Pointer = field(ctypes.c_void_p, offset=56)
+    prefix_group_count: Pointer = field(ctypes.c_void_p, offset=64)
+    tables: Pointer = field(ctypes.c_void_p, offset=72)
+    cache: Pointer = field(ctypes.c_void_p, offset=80)
+    page_bytes: int = field(ctypes.c_size_t, offset=88)
+    heads: int = field(ctypes.c_size_t, offset=96)
+    kv_heads: int = field(ctypes.c_size_t, offset=104)
+    head_size: int = field(ctypes.c_size_t, offset=112)
+
+
+@struct(size=128)
+class WriteKV(ctypes.Structure):
+    __slots__ = ()
+    paged: PagedKV = field(PagedKV, offset=0)
+    key_norm: Pointer = field(ctypes.c_void_p, offset=120)
+
+
+@struct(size=168)
+class AttentionArgs(ctypes.Structure):
+    __slots__ = ()
+    paged: PagedKV = field(PagedKV, offset=0)
+    query_norm: Pointer = field(ctypes.c_void_p, offset=120)
+    window: int = field(ctypes.c_size_t, offset=128)
+    scale: float = field(ctypes.c_float, offset=136)
+    soft_cap: float = field(ctypes.c_float, offset=140)
+    out: Matrix = field(Matrix, offset=144)
+
+
+@struct(size=184)
+class Attention(ctypes.Structure):
+    __slots__ = ()
+    args: AttentionArgs = field(AttentionArgs, offset=0)
+    logit_tokens: Pointer = field(ctypes.c_void_p, offset=168)
+    logit_rows: Pointer = field(ctypes.c_void_p, offset=176)
+
+
+@struct(size=184)
+class CrossAttention(ctypes.Structure):
+    __slots__ = ()
+    args: AttentionArgs = field(AttentionArgs, offset=0)
+    images: Pointer = field(ctypes.c_void_p, offset=168)
+    offset: int = field(ctypes.c_size_t, offset=176)
+
+
+@struct(size=184)
+class Embed(ctypes.Structure):
+    __slots__ = ()
+    table: Weight = field(Weight, offset=0)
+    first: int = field(ctypes.c_size_t, offset=120)
+    ids: Pointer = field(ctypes.c_void_p, offset=128)
+    offset: int = field(ctypes.c_size_t, offset=136)
+    module: int = field(ctypes.c_size_t, offset=144)
+    scale: float = field(ctypes.c_float, offset=152)
+    out: Matrix = field(Matrix, offset=160)
+
+
+@struct(size=152)
+class PackInput(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    weight: Weight = field(Weight, offset=24)
+    packed_input: Pointer = field(ctypes.c_void_p, offset=144)
+
+
+@struct(size=72)
+class Add(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    y: Matrix = field(Matrix, offset=24)
+    out: Matrix = field(Matrix, offset=48)
+
+
+@struct(size=56)
+class Gather(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    index: Pointer = field(ctypes.c_void_p, offset=24)
+    out: Matrix = field(Matrix, offset=32)
+
+
+@struct(size=96)
+class MaskedAxpby(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    y: Matrix = field(Matrix, offset=24)
+    flags: Pointer = field(ctypes.c_void_p, offset=48)
+    flag: int = field(ctypes.c_uint8, offset=56)
+    keep: float = field(ctypes.c_float, offset=60)
+    scale: float = field(ctypes.c_float, offset=64)
+    out: Matrix = field(Matrix, offset=72)
+
+
+@struct(size=56)
+class Norm(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    weights: Pointer = field(ctypes.c_void_p, offset=24)
+    out: Matrix = field(Matrix, offset=32)
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+    SOFT_CAP = 4
+
+
+@struct(size=56)
+class Activate(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    function: int = field(ctypes.c_uint32, offset=24)
+    cap: float = field(ctypes.c_float, offset=28)
+    out: Matrix = field(Matrix, offset=32)
+
+
+@struct(size=56)
+class CosSin(ctypes.Structure):
+    __slots__ = ()
+    angles: Matrix = field(Matrix, offset=0)
+    scale: float = field(ctypes.c_float, offset=24)
+    out: Matrix = field(Matrix, offset=32)
+
+
+OPERATIONS = (
+    FusedRows,
+    BuildCodebooks,
+    PackWeight,
+    Linear,
+    Lora,
+    Sample,
+    WriteKV,
+    Attention,
+    CrossAttention,
+)
+
+
+ROW_OPERATIONS = (
+    Embed,
+    PackInput,
+    Add,
+    Gather,
+    MaskedAxpby,
+    Norm,
+    Activate,
+    CosSin,
+)
+
+
+@struct(size=16)
+class LoraSlices(ctypes.Structure):
+    __slots__ = ()
+    slices: Pointer = field(ctypes.c_void_p, offset=0)
+    count: int = field(ctypes.c_size_t, offset=8)
+
+
+class Level(IntEnum):
+    PORTABLE = 0
+    AVX2 = 1
+    AVX512 = 2
+    AVX512_VNNI = 3
+    AVX512_BF16 = 4
+
+
+class Library:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.shardline_best_level: Callable[[], int] = function(
+            library.shardline_best_level, ctypes.c_uint32
+        )
+        self.shardline_engine_new: Callable[[int, int, int], Pointer] = function(
+            library.shardline_engine_new, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_size_t
+        )
+        self.shardline_engine_free: Callable[[Pointer], None] = function(
+            library.shardline_engine_free, None, ctypes.c_void_p
+        )
+        self.shardline_lay_out: Callable[[Pointer, Pointer], None] = function(
+            library.shardline_lay_out, None, ctypes.c_void_p, ctypes.c_void_p
+        )
+        self.shardline_head_bytes: Callable[[Pointer, int], int] = function(
+            library.shardline_head_bytes, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t
+        )
+        self.shardline_run: Callable[[Pointer, Pointer, int], None] = function(
+            library.shardline_run, None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+        )
+
+
+@struct(size=32)
+class Rows(ctypes.Structure):
+    __slots__ = ()
+    count: int = field(ctypes.c_size_t, offset=0)
+    adapters: Pointer = field(ctypes.c_void_p, offset=8)
+    runs: Pointer = field(ctypes.c_void_p, offset=16)
+    run_count: int = field(ctypes.c_size_t, offset=24)
+
+
+@struct(size=32)
+class Codebook(ctypes.Structure):
+    __slots__ = ()
+    table: ctypes.Array[Any] = field(ctypes.c_uint8 * 16, offset=0)
+    outliers: Pointer = field(ctypes.c_void_p, offset=16)
+    count: int = field(ctypes.c_size_t, offset=24)
+
+
+@struct(size=24)
+class SamplingParams(ctypes.Structure):
+    __slots__ = ()
+    temperature: float = field(ctypes.c_float, offset=0)
+    top_k: int = field(ctypes.c_uint32, offset=4)
+    top_p: float = field(ctypes.c_float, offset=8)
+    typical_p: float = field(ctypes.c_float, offset=12)
+    uniform: float = field(ctypes.c_double, offset=16)
+
+
+@struct(size=20)
+class Span(ctypes.Structure):
+    __slots__ = ()
+    row: int = field(ctypes.c_uint32, offset=0)
+    tokens: int = field(ctypes.c_uint32, offset=4)
+    position: int = field(ctypes.c_uint32, offset=8)
+    table: int = field(ctypes.c_uint32, offset=12)
+    end: int = field(ctypes.c_uint32, offset=16)
+
+
+@struct(size=32)
+class NormWeights(ctypes.Structure):
+    __slots__ = ()
+    weight: Pointer = field(ctypes.c_void_p, offset=0)
+    bias: Pointer = field(ctypes.c_void_p, offset=8)
+    module: int = field(ctypes.c_size_t, offset=16)
+    eps: float = field(ctypes.c_float, offset=24)
+    centered: bool = field(ctypes.c_bool, offset=28)
+
+
+@struct(size=16)
+class ImageKV(ctypes.Structure):
+    __slots__ = ()
+    pages: Pointer = field(ctypes.c_void_p, offset=0)
+    keys: int = field(ctypes.c_size_t, offset=8)
+
+
+@struct(size=56)
+class LoraSlice(ctypes.Structure):
+    __slots__ = ()
+    down: Pointer = field(ctypes.c_void_p, offset=0)
+    up: Pointer = field(ctypes.c_void_p, offset=8)
+    keep: Pointer = field(ctypes.c_void_p, offset=16)
+    shift: Pointer = field(ctypes.c_void_p, offset=24)
+    rank: int = field(ctypes.c_size_t, offset=32)
+    column: int = field(ctypes.c_size_t, offset=40)
+    width: int = field(ctypes.c_size_t, offset=48)
