@@ -12,19 +12,19 @@ from torch import Tensor
 
 PAGE_TOKENS = 32
 
-# The radians by which each pair of a head turns per position, given a row's `rope_length`.
+# The radians by which each pair of a head rotates per position, given a row's `rope_length`.
 Frequencies = Callable[[int], NDArray[np.float32]]
 
 
 class ImageKV(NamedTuple):
-    """The leading keys of an image's state, which the back end made."""
+    """The leading keys of an image's KV, which the back end made."""
 
     state: Any
     keys: int
 
 
 class CrossAttentionSpan(NamedTuple):
-    """What the positions from `start` on attend to in cross-attention layers, until the next gaze."""
+    """What the positions from `start` on attend to in cross-attention layers, until the next span."""
 
     start: int
     images: Sequence[ImageKV]

@@ -51,7 +51,7 @@ class AttentionSettings:
 
 @dataclass(frozen=True)
 class Delta:
-    """A change to some outputs of a product: `keep * outputs + x @ down.T @ up.T + shift`."""
+    """A change to some outputs of a linear layer: `keep * outputs + x @ down.T @ up.T + shift`."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor | None  # [outputs, rank]; without it, `down` leads straight to the outputs
@@ -115,10 +115,10 @@ class Ops(Protocol[Value, Weight_contra]):
         """Puts each row's image embeddings in place of its tokens'."""
 
     def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
-        """Attends to what each token's gaze views. The result for a token without one is arbitrary."""
+        """Attends to the images of each token's `CrossAttentionSpan`. The result for a token in none is arbitrary."""
 
     def add_gated(self, x: Value, y: Value, scale: float, after_image: bool) -> Value:
-        """`x + scale * y` for the tokens that have a gaze, or a `after_image` one; `x` for the others."""
+        """`x + scale * y` for tokens in a `CrossAttentionSpan`, `x` for others. `after_image` takes only such spans."""
 
     def logit_tokens(self, x: Value) -> Value:
         """Keeps the tokens whose logits are wanted. Later operations take only values of those."""

@@ -36,7 +36,7 @@ class _RowPlan:
 
 
 class PagedAttention:
-    """Attention for one step's layers that share a page table and a reach."""
+    """Attention for one step's layers that share a page table and a mask."""
 
     def __init__(self, batch: Batch, group: int, mask: AttentionMask, device: torch.device) -> None:
         self._rows = []

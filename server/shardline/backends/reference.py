@@ -39,10 +39,10 @@ class Matrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         x = x.to(self.dtype)
-        products = [
+        outputs = [
             part.multiply(x) if isinstance(part, PackedMatrix) else functional.linear(x, part) for part in self.parts
         ]
-        return (products[0] if len(products) == 1 else torch.cat(products, -1)).float()
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)).float()
 
     def look_up(self, ids: Tensor) -> Tensor:
         rows = torch.empty(len(ids), self.parts[0].shape[1], device=ids.device)
@@ -85,7 +85,7 @@ class ReferenceBackend:
     ) -> Forward:
         shape = (cache.slots, 2, pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
         slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
-        return lambda batch: forward(StepOps(batch, slots, self.device))
+        return lambda batch: forward(ReferenceOps(batch, slots, self.device))
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> AdapterWeights[Matrix]:
         return adapter_weights
@@ -97,12 +97,12 @@ class ReferenceBackend:
         return values.to(self.device)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
-        tokens = [_draw(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
+        tokens = [_sample(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
         return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-class StepOps:
-    """Activations are float32; only products are taken in the weights' dtype."""
+class ReferenceOps:
+    """Activations are float32; only matmuls are taken in the weights' dtype."""
 
     def __init__(self, batch: Batch, slots: Sequence[LayerCache], device: torch.device) -> None:
         self._batch = batch
@@ -118,14 +118,14 @@ class StepOps:
         return self._look_up(table, [position + offset for position in self._batch.positions])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        product = weight.multiply(x)
+        out = weight.multiply(x)
         if weight.bias is not None:
-            product += weight.bias
+            out += weight.bias
         for start, end, adapter in self._adapted:
             for delta in adapter.linears.get(weight, ()):
-                outputs = product[start:end, delta.column : delta.column + delta.width]
+                outputs = out[start:end, delta.column : delta.column + delta.width]
                 outputs[:] = delta.apply(x[start:end], outputs)
-        return product
+        return out
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
@@ -171,7 +171,7 @@ class StepOps:
         heads = self._prepare(queries.unflatten(-1, (-1, cache.head_size)), settings.query_norm, None)
         result = torch.zeros_like(heads)
         for tokens, cross_span in (pair for row in self._batch.rows for pair in row.cross_attention_spans()):
-            seen = torch.cat([view.state[settings.slot, :, : view.keys] for view in cross_span.images], 1)
+            seen = torch.cat([image.state[settings.slot, :, : image.keys] for image in cross_span.images], 1)
             q, k, v = (x.float().transpose(0, 1)[None] for x in (heads[tokens], *seen))
             attended = functional.scaled_dot_product_attention(q, k, v, scale=settings.scale, enable_gqa=True)
             result[tokens] = attended[0].transpose(0, 1)
@@ -217,22 +217,22 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
     return x if norm.bias is None else x + norm.bias
 
 
-def _draw(scores: Tensor, draw: Draw) -> int:
+def _sample(scores: Tensor, draw: Draw) -> int:
     if draw.temperature == 0:
         return int(scores.argmax())
     scores.sub_(scores.max()).div_(draw.temperature)
     if 0 < draw.top_k < len(scores):
         scores[scores < scores.topk(draw.top_k).values[-1]] = -torch.inf
     if draw.top_p:
-        _keep_best(scores, scores, draw.top_p)
+        _keep_top(scores, scores, draw.top_p)
     if draw.typical_p:
         expected = (scores.softmax(-1) * scores).nansum()
-        _keep_best(scores, -(scores - expected).abs(), draw.typical_p)
+        _keep_top(scores, -(scores - expected).abs(), draw.typical_p)
     cumulative = scores.double().softmax(-1).cumsum(-1)
     return min(int(torch.searchsorted(cumulative, cumulative[-1] * draw.uniform, right=True)), len(scores) - 1)
 
 
-def _keep_best(scores: Tensor, ranks: Tensor, mass: float) -> None:
+def _keep_top(scores: Tensor, ranks: Tensor, mass: float) -> None:
     """Keeps the fewest highest-ranked tokens that reach `mass`, and all that tie with the last of them."""
     ordered, order = ranks.sort(descending=True)
     before = int((scores.double().softmax(-1)[order].cumsum(-1) < mass).sum())

@@ -1,4 +1,4 @@
-"""Compiles what the launchers would launch on each common card, and prints each kernel's shared memory.
+"""Compiles what the launchers would launch on each common GPU, and prints each kernel's shared memory.
 
 A process of its own, since Triton either interprets or compiles. Triton asks the driver only for its target.
 Some variants are compiled for sm_86 alone, unless --all is given.
@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shardline.backends.cuda import weights
-from shardline.backends.cuda.kernels import adapters, attention, products, rows, sampling
+from shardline.backends.cuda.kernels import attention, lora, matmul, rowwise, sampling
 from shardline.backends.interface import AttentionSettings, Norm
 from shardline.quantization.matrix import Quantized
 
@@ -52,24 +52,24 @@ def packed(code, group, zeros):
 def launch_each_kernel():
     """At a real model's sizes."""
     x, words, vector = empty(64, WIDTH), empty(64, dtype=torch.int64), empty(WIDTH, dtype=torch.float32)
-    rows.normalize(x.float(), x, Norm(vector, vector, 1e-5, True), words, 0, HALF)
-    rows.activate(x, "gelu", True)
-    adapters.adapt_product(x, x, words, 0, 16)
-    adapters.adapt_rows(x, words, words, 0)
-    products.multiply(x, packed("int4", 128, None), None, False)
-    products.unpack(packed("nf4", 64, 0), words, HALF)
+    rowwise.normalize(x.float(), x, Norm(vector, vector, 1e-5, True), words, 0, HALF)
+    rowwise.activate(x, "gelu", True)
+    lora.apply_lora(x, x, words, 0, 16)
+    lora.replace_embeddings(x, words, words, 0)
+    matmul.matmul(x, packed("int4", 128, None), None, False)
+    matmul.dequantize(packed("nf4", 64, 0), words, HALF)
     sampling.sample(empty(1, 128256, dtype=torch.float32), empty(1, 5, dtype=torch.float64))
     q, cache, pages, words, tile, settings = attend(128, 14, HALF, torch.float8_e4m3fn, decoding=True)
-    attention.turn_and_write(q, q[:, :2], q[:, :2], empty(1, 128, dtype=torch.float32), cache, pages)
-    attention.attend_to_images(q, words, words, tile, 2, settings)
+    attention.rope_and_write_kv(q, q[:, :2], q[:, :2], empty(1, 128, dtype=torch.float32), cache, pages)
+    attention.cross_attend(q, words, words, tile, 2, settings)
 
 
-def launch_other_forms():
+def launch_other_formats():
     """The other codes, and the largest tiles."""
     x = empty(1, WIDTH)
     for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0)):
-        products.multiply(x, packed(*form), None, False)
-    products.multiply(x, x, x[0], True)
+        matmul.matmul(x, packed(*form), None, False)
+    matmul.matmul(x, x, x[0], True)
     attend(256, 4, torch.float16, torch.float16, decoding=False, cap=50.0)
 
 
@@ -84,7 +84,7 @@ def main():
         triton.runtime.driver.set_active(Driver(capability))
         launch_each_kernel()
         if capability == 86 or "--all" in sys.argv:  # the least shared memory, and no instructions for fp8
-            launch_other_forms()
+            launch_other_formats()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings
-from shardline.backends.cuda.survey import Survey
+from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.interface import CacheShape
 from shardline.backends.reference import ReferenceBackend
 from shardline.quantization.matrix import Quantized
@@ -24,7 +24,7 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 if not GPU:
     sys.path.insert(0, str(Path(__file__).with_name("doubles")))
-    from pretend import PretendRuntime
+    from fake_runtime import FakeRuntime
 
 # The interpreter computes masked lanes too, and has no arithmetic for bfloat16.
 MARKS = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]
@@ -35,7 +35,7 @@ randn, norm, attention = (partial(case, device=DEVICE) for case in (cases.randn,
 
 
 def runtime():
-    return Runtime(DEVICE) if GPU else PretendRuntime()
+    return Runtime(DEVICE) if GPU else FakeRuntime()
 
 
 def quantized(code, outputs, inputs, group, zeros=0, shuffled=False):
@@ -64,8 +64,8 @@ class Unchecked(CudaBackend):
         self.settings = Settings(dtype, cache_dtype or dtype, deterministic, self._runtime.multiprocessors, **flash)
 
     def compile(self, forward, cache, pages, limits):
-        self._survey = Survey(forward, cache)
-        self.program = Program(forward, self._survey, pages, self.settings, self._runtime)
+        self._trace = ShapeTrace(forward, cache)
+        self.program = Program(forward, self._trace, pages, self.settings, self._runtime)
         self.program.cache.view(torch.uint8).fill_(0xFF)  # NaN in every dtype
         return self.program
 

@@ -15,8 +15,8 @@ from shardline.backends.batch import CrossAttentionSpan, ImageKV, Limits, Multim
 from shardline.backends.cuda import flash
 from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.graphs import graph_sizes
-from shardline.backends.cuda.kernels import adapters, products, rows
 from shardline.backends.cuda.kernels import attention as attention_kernels
+from shardline.backends.cuda.kernels import lora, matmul, rowwise
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta, Draw
@@ -128,7 +128,7 @@ def test_graph_sizes_end_at_the_largest_step():
 
 
 def test_a_flashinfer_that_disagrees_gives_way_to_triton(monkeypatch, warnings):
-    monkeypatch.setattr(flash, "_left", lambda settings: settings.window or -1)  # one key too many
+    monkeypatch.setattr(flash, "_window_left", lambda settings: settings.window or -1)  # one key too many
     pair = Pair(CudaBackend(runtime(), torch.float16, graphs=()), **attention(1, 1, 64, window=37))
     assert pair.ours.backend.name == "cuda (Triton attention, no graphs)"
     [line] = warnings
@@ -173,16 +173,16 @@ def test_an_image_mask_that_does_not_compile_costs_flashinfer_nothing_else(windo
 
 
 def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings):
-    activate = rows.activate
-    monkeypatch.setattr(rows, "activate", lambda x, _, gated: activate(x, "relu", gated))
+    activate = rowwise.activate
+    monkeypatch.setattr(rowwise, "activate", lambda x, _, gated: activate(x, "relu", gated))
     for module, name in (
-        (rows, "normalize"),
-        (adapters, "adapt_rows"),
-        (products, "multiply"),
+        (rowwise, "normalize"),
+        (lora, "replace_embeddings"),
+        (matmul, "matmul"),
         (attention_kernels, "attend"),
     ):
         monkeypatch.setattr(module, name, fail)
-    monkeypatch.setattr("shardline.backends.cuda.check.sample", fail)
+    monkeypatch.setattr("shardline.backends.cuda.self_check.sample", fail)
     case, first = attention(2, 1, 16, rotary=16, normed=True), norm(64)
     attend = case["body"]
     case["body"] = lambda ops, x, weight: ops.activate(
@@ -190,7 +190,7 @@ def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings
     )
     pair = Pair(CudaBackend(runtime(), torch.float32), weight=[quantized("int4", 64, 64, 32, None, True)], **case)
     backend = pair.ours.backend
-    fallen = ", ".join(f"torch {kernel}" for kernel in ("activation", "adapter", "norm", "product", "sampling"))
+    fallen = ", ".join(f"torch {kernel}" for kernel in ("activation", "adapter", "linear", "norm", "sampling"))
     assert backend.name == f"cuda (torch attention, no graphs, {fallen})"
     assert (
         "The norm kernel fails its self-check, so plain torch takes its place: RuntimeError: no C compiler\n"

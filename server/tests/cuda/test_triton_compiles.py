@@ -1,4 +1,4 @@
-"""Every kernel compiles to machine code for each common card, and fits its shared memory."""
+"""Every kernel compiles to machine code for each common GPU, and fits its shared memory."""
 
 import json
 import os

@@ -5,7 +5,7 @@ import torch
 from cases import images
 from rig import DEVICE, HALVES, MARKS, VOCABULARY, Pair, Rig, Unchecked, attention, norm, quantized, randn
 
-from shardline.backends.cuda.weights import UNPACKING_ROWS
+from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
 from shardline.backends.interface import AdapterWeights, CacheShape, Delta, Draw
 from shardline.backends.reference import ReferenceBackend
 
@@ -53,7 +53,7 @@ FORMS = {
 def test_packed_weights_match_as_a_product_and_as_a_table(dtype, form):
     parts = FORMS[form]()
     pair = Pair(Unchecked(dtype), 200, linear, parts, randn(97).to(dtype).float())
-    for count in (3, 20, UNPACKING_ROWS):
+    for count in (3, 20, DEQUANTIZE_ROWS):
         pair.assert_same([(0, 0, count)])
     Pair(Unchecked(dtype), 200, lambda ops, x, _: x, table=parts).assert_same([(0, 0, 40)], tolerance=2e-3)
 

@@ -13,20 +13,20 @@ from torch import Tensor
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
-from shardline.backends.cuda.check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of
 from shardline.backends.cuda.graphs import Graphs, graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of
 from shardline.backends.cuda.step import KERNELS, Settings
-from shardline.backends.cuda.survey import Model, Survey
+from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
 from shardline.quantization.matrix import Quantized
 
-# A graph's products have other shapes than the same step's without one, and rounding grows through the layers.
+# A graph's matmuls have other shapes than the same step's without one, and rounding grows through the layers.
 _GRAPH_TOLERANCE = 0.3
 
 
@@ -34,7 +34,7 @@ class CudaBackend:
     """Serves one model, which may be compiled again with another cache."""
 
     prefill_tokens = 4096
-    _survey: Survey
+    _trace: ShapeTrace
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class CudaBackend:
         self.dtype = dtype
         self._runtime = runtime
         self._graphs = graphs
-        self._plain = ReferenceBackend(dtype, runtime.device)
+        self._reference = ReferenceBackend(dtype, runtime.device)
         self._settings = Settings(dtype, cache_dtype or dtype, deterministic, runtime.multiprocessors)
         self._checked = False
 
@@ -63,11 +63,11 @@ class CudaBackend:
         return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self._settings.cache_dtype.itemsize
 
     def compile(self, forward: Model, cache: CacheShape, pages: int, limits: Limits) -> Forward:
-        self._survey = Survey(forward, cache)
+        self._trace = ShapeTrace(forward, cache)
         with self._runtime.current():
             if not self._checked:
                 self._settings, self._checked = self._check(), True
-            program = Program(forward, self._survey, pages, self._settings, self._runtime)
+            program = Program(forward, self._trace, pages, self._settings, self._runtime)
             graphs = self._capture(program, limits)
         self.name = _name(self._settings, graphs is not None)
         run = graphs or program
@@ -79,10 +79,10 @@ class CudaBackend:
         return step
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> PackedAdapter:
-        return PackedAdapter(adapter_weights, self._survey.sites, self.device)
+        return PackedAdapter(adapter_weights, self._trace.modules, self.device)
 
     def image_kv(self, keys: Tensor, values: Tensor) -> Tensor:
-        return self._plain.image_kv(keys, values).contiguous()
+        return self._reference.image_kv(keys, values).contiguous()
 
     def upload(self, values: Tensor) -> Tensor:
         with self._runtime.current():
@@ -90,7 +90,7 @@ class CudaBackend:
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         if "sampling" not in self._settings.kernels:
-            return self._plain.sample(logits, draws)
+            return self._reference.sample(logits, draws)
         if logits.stride(1) != 1 or len(logits) != len(draws):
             raise ValueError("the logits are not this back end's, or not one row for each draw")
         with self._runtime.current():
@@ -100,22 +100,24 @@ class CudaBackend:
     def _check(self) -> Settings:
         settings = self._settings
         needless = "--deterministic is given" if settings.deterministic else None
-        needless = needless or flash.unsupported(self._survey.cache.head_size, self.dtype)
+        needless = needless or flash.unsupported(self._trace.cache.head_size, self.dtype)
         # Ranks on other hosts may have other packages.
-        lacking = None if needless else _anywhere(flash.missing())
+        lacking = None if needless else _on_any_rank(flash.missing())
         if needless or lacking:
-            _tell("WARNING" if lacking else "INFO", f"Attention runs in Triton, not FlashInfer: {needless or lacking}")
+            _log_once(
+                "WARNING" if lacking else "INFO", f"Attention runs in Triton, not FlashInfer: {needless or lacking}"
+            )
         else:
-            _tell("INFO", "Checking FlashInfer's kernels, which take minutes to compile on a first start")
-            settings = replace(settings, flashinfer=True, flash_mask=flash.suits_mask(self._survey))
-        own = SelfCheck(self._survey, settings, self._runtime).failures()
+            _log_once("INFO", "Checking FlashInfer's kernels, which take minutes to compile on a first start")
+            settings = replace(settings, flashinfer=True, flash_mask=flash.supports_image_mask(self._trace))
+        own = SelfCheck(self._trace, settings, self._runtime).failures()
         names = sorted({*KERNELS, FLASHINFER, FLASH_MASK})
-        failures = {name: reason for name in names if (reason := _anywhere(own.get(name)))}
+        failures = {name: reason for name in names if (reason := _on_any_rank(own.get(name)))}
         for name, reason in failures.items():
             if settings.deterministic:
                 raise Problem(f"--deterministic needs the {name} kernel, which fails here: {reason}", "Remove the flag")
             what, instead = (f"The {name} kernel", "plain torch") if name in KERNELS else (name, "Triton")
-            _tell("WARNING", f"{what} fails its self-check, so {instead} takes its place: {reason}")
+            _log_once("WARNING", f"{what} fails its self-check, so {instead} takes its place: {reason}")
         flashinfer = settings.flashinfer and FLASHINFER not in failures
         flash_mask = settings.flash_mask and FLASH_MASK not in failures
         return replace(settings, flashinfer=flashinfer, flash_mask=flash_mask, kernels=KERNELS - failures.keys())
@@ -130,23 +132,23 @@ class CudaBackend:
             graphs = Graphs(program, sizes, limits)
             # The largest first, whose memory the others then share.
             for size, adapted in product(reversed(sizes), (True, False)):
-                failure = failure or _anywhere(failure_of(graphs.rehearse(size, adapted)))
-            failure = failure or _anywhere(self._replay_failure(program, graphs, min(3, sizes[-1], limits.length)))
+                failure = failure or _on_any_rank(failure_of(graphs.warm_up(size, adapted)))
+            failure = failure or _on_any_rank(self._replay_failure(program, graphs, min(3, sizes[-1], limits.length)))
             if failure is None:
                 return graphs
-        _tell("WARNING", f"CUDA graphs are off, which slows decoding: {failure}")
+        _log_once("WARNING", f"CUDA graphs are off, which slows decoding: {failure}")
         self._graphs = ()
         return None
 
     def _replay_failure(self, program: Program, graphs: Graphs, count: int) -> str | None:
         """On pages that hold nothing yet."""
-        tables = [array("I", [group]) for group in range(max(1, len(self._survey.groups)))]
+        tables = [array("I", [group]) for group in range(max(1, len(self._trace.groups)))]
         batch = Batch([Row(0, count, 0, tables)], range(1, count + 1), range(count), range(count))
         found, expected = graphs(batch), program(batch)
         return failure_of(lambda: compare(found, expected, _GRAPH_TOLERANCE))
 
 
-def _anywhere(failure: str | None) -> str | None:
+def _on_any_rank(failure: str | None) -> str | None:
     """The first of all ranks' failures. They must give up the same things, or their collectives would not match."""
     if not dist.is_initialized():
         return failure
@@ -155,7 +157,7 @@ def _anywhere(failure: str | None) -> str | None:
     return next(filter(None, failures), None)
 
 
-def _tell(level: str, message: str) -> None:
+def _log_once(level: str, message: str) -> None:
     """Once for all ranks, which agree."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         logger.log(level, message)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from shardline.backends.batch import PAGE_TOKENS
-from shardline.backends.cuda.inputs import Indices, Layout, counted_off
+from shardline.backends.cuda.inputs import Indices, Layout, ragged_arange
 from shardline.backends.cuda.runtime import Runtime
-from shardline.backends.cuda.survey import Survey
+from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.interface import AttentionSettings
 
 # Given queries, a layer's cache and its settings.
@@ -45,10 +45,10 @@ def unsupported(head_size: int, dtype: torch.dtype) -> str | None:
     return "it has no kernel for float32" if dtype == torch.float32 else None
 
 
-def suits_mask(survey: Survey) -> bool:
+def supports_image_mask(trace: ShapeTrace) -> bool:
     """The image mask takes no cap, and is slow to compile. Only Gemma 3 needs it, whose windows tell it apart."""
-    windowed = any(settings.window for settings in survey.groups)
-    return survey.embeds_images and windowed and not any(settings.soft_cap for settings in survey.groups)
+    windowed = any(settings.window for settings in trace.groups)
+    return trace.embeds_images and windowed and not any(settings.soft_cap for settings in trace.groups)
 
 
 class _Paging(NamedTuple):
@@ -62,12 +62,12 @@ class _Paging(NamedTuple):
 
 class FlashInfer:
     def __init__(
-        self, survey: Survey, runtime: Runtime, dtype: torch.dtype, cache_dtype: torch.dtype, masks: bool
+        self, trace: ShapeTrace, runtime: Runtime, dtype: torch.dtype, cache_dtype: torch.dtype, masks: bool
     ) -> None:
         import flashinfer  # optional, and slow to import
 
         self._library = flashinfer
-        self._survey = survey
+        self._trace = trace
         self._runtime = runtime
         self._masks = masks
         self._dtypes = {"q_data_type": dtype, "kv_data_type": cache_dtype}
@@ -78,11 +78,11 @@ class FlashInfer:
 
     def reserve(self, pages: int) -> None:
         """For the graphs, whose tokens together read at most so many pages of a group."""
-        self._graph_pages = {group: self._integers(pages) for group in range(len(self._survey.groups))}
+        self._graph_pages = {group: self._integers(pages) for group in range(len(self._trace.groups))}
 
     def plan(self, layout: Layout, graph: bool = False) -> Attend | None:
         """None if the step needs a mask that FlashInfer lacks. The result holds until the next plan."""
-        inputs, sizes, groups = layout.inputs, layout.sizes, self._survey.groups
+        inputs, sizes, groups = layout.inputs, layout.sizes, self._trace.groups
         bidirectional = bool((inputs.last_keys != inputs.positions).any())
         if bidirectional and not self._masks:
             return None
@@ -127,7 +127,7 @@ class FlashInfer:
         return self._wrappers[key].run
 
     def _prefill(self, layout: Layout, first: int, settings: AttentionSettings, bidirectional: bool) -> Any:
-        key, size = ("both ways" if bidirectional else "prefill", settings.group), self._survey.cache.head_size
+        key, size = ("bidirectional" if bidirectional else "prefill", settings.group), self._trace.cache.head_size
         if key not in self._wrappers:
             self._wrappers[key] = (
                 self._library.BatchPrefillWithCausalBidirectionalRangesWrapper(
@@ -146,26 +146,31 @@ class FlashInfer:
         # Beside the causal window, each token sees from itself to its last key.
         ranges = np.stack([layout.inputs.positions, layout.inputs.last_keys], 1)[first:]
         placed = self._uploaded(ranges - paging.dropped_tokens.repeat(sizes)[:, None])
-        return lambda q, cache, **more: wrapper.run(q, cache, placed, causal_window_left=_left(settings), **more)
+        return lambda q, cache, **more: wrapper.run(q, cache, placed, causal_window_left=_window_left(settings), **more)
 
     def _paging(self, layout: Layout, rows: slice, settings: AttentionSettings) -> _Paging:
         inputs, sizes = layout.inputs, layout.sizes
         firsts = (sizes.cumsum() - sizes)[rows]
         positions = inputs.positions[firsts]
         lasts = positions + sizes[rows] - 1
-        dropped = np.maximum(positions - _left(settings), 0) // PAGE_TOKENS if settings.window else 0 * positions
+        dropped = np.maximum(positions - _window_left(settings), 0) // PAGE_TOKENS if settings.window else 0 * positions
         counts = lasts // PAGE_TOKENS + 1 - dropped
-        entries = (inputs.first_entries[firsts] + dropped).repeat(counts) + counted_off(counts)
-        pages = inputs.words[entries * len(self._survey.groups) + settings.group]
+        entries = (inputs.table_starts[firsts] + dropped).repeat(counts) + ragged_arange(counts)
+        pages = inputs.words[entries * len(self._trace.groups) + settings.group]
         return _Paging(np.concatenate([[0], counts.cumsum()]), pages, lasts % PAGE_TOKENS + 1, dropped * PAGE_TOKENS)
 
     def _plan_arguments(self, paging: _Paging, settings: AttentionSettings) -> tuple[object, ...]:
         """A plan reads the starts and lengths on the host, but would wait for its copy of pages from there."""
         arrays = self._pinned(paging.starts), self._uploaded(paging.pages), self._pinned(paging.last_page_tokens)
-        return *arrays, settings.heads, self._survey.cache.kv_heads, self._survey.cache.head_size, PAGE_TOKENS
+        return *arrays, settings.heads, self._trace.cache.kv_heads, self._trace.cache.head_size, PAGE_TOKENS
 
     def _options(self, settings: AttentionSettings) -> dict[str, object]:
-        return {"sm_scale": 1.0, "window_left": _left(settings), "logits_soft_cap": settings.soft_cap, **self._dtypes}
+        return {
+            "sm_scale": 1.0,
+            "window_left": _window_left(settings),
+            "logits_soft_cap": settings.soft_cap,
+            **self._dtypes,
+        }
 
     def _pinned(self, values: Indices) -> Tensor:
         return self._runtime.pinned(torch.from_numpy(values.astype(np.int32)))
@@ -177,6 +182,6 @@ class FlashInfer:
         return self._workspace.new_zeros(count, dtype=torch.int32)
 
 
-def _left(settings: AttentionSettings) -> int:
+def _window_left(settings: AttentionSettings) -> int:
     """FlashInfer's window does not count the token's own key."""
     return settings.window - 1 if settings.window else -1

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits
-from shardline.backends.cuda.program import Program, ranks_of
+from shardline.backends.cuda.program import Program, lora_ranks
 from shardline.backends.cuda.step import Step
 
 # In a graph each token reads its sequence's keys by itself. That suits drafts, but not prompts.
 _LONGEST_ROW = 8
-# Of the adapters of one product together, as queries, keys and values of rank 128.
+# Of the adapters of one linear layer together, as queries, keys and values of rank 128.
 _RANKS = 384
-_VIEW_WORDS = 3 * 16  # for each token
+_IMAGE_WORDS = 3 * 16  # for each token
 _LARGEST_DEFAULT = 256
 _NOTHING = Batch([], [], [], [])
 
@@ -39,17 +39,17 @@ class Graphs:
         pages = most * -(-limits.length // PAGE_TOKENS)
         if program.flash:
             program.flash.reserve(pages)
-        words = pages * len(program.survey.groups) + most * _VIEW_WORDS
+        words = pages * len(program.trace.groups) + most * _IMAGE_WORDS
         room = len(program.lay_out(_NOTHING, most).packed()) + 8 * words
         self._packed = torch.zeros(room, dtype=torch.uint8, device=device)
-        self._logits = torch.zeros(most, program.survey.width, device=device)
+        self._logits = torch.zeros(most, program.trace.width, device=device)
 
-    def rehearse(self, size: int, adapted: bool) -> Callable[[], None]:
+    def warm_up(self, size: int, adapted: bool) -> Callable[[], None]:
         """Runs a step of padding, which compiles its kernels, and gives what then captures it."""
         program, layout = self._program, self._program.lay_out(_NOTHING, size)
         self._send(layout.packed())
         inputs, flash = layout.views(self._packed), program.flash.plan(layout, graph=True) if program.flash else None
-        parts = program.settings, program.survey, program.cache, _NOTHING, layout, inputs, _RANKS if adapted else None
+        parts = program.settings, program.trace, program.cache, _NOTHING, layout, inputs, _RANKS if adapted else None
         logits = self._logits[:size]
 
         def run() -> None:
@@ -62,7 +62,7 @@ class Graphs:
         return capture
 
     def __call__(self, batch: Batch) -> Tensor:
-        index, ranks = bisect_left(self._sizes, len(batch.tokens)), ranks_of(batch)
+        index, ranks = bisect_left(self._sizes, len(batch.tokens)), lora_ranks(batch)
         prompting = any(
             row.size > _LONGEST_ROW or (row.multimodal and (row.multimodal.embeddings or row.multimodal.bidirectional))
             for row in batch.rows

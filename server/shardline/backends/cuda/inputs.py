@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.backends.batch import Batch
-from shardline.backends.cuda.kernels.adapters import RUN_TOKENS
 from shardline.backends.cuda.kernels.attention import Tile
-from shardline.backends.cuda.survey import Survey
+from shardline.backends.cuda.kernels.lora import RUN_TOKENS
+from shardline.backends.cuda.trace import ShapeTrace
 
 Array = TypeVar("Array")
 Indices = NDArray[np.int64]
@@ -28,7 +28,7 @@ class Inputs(NamedTuple, Generic[Array]):
     tokens: Array
     positions: Array
     last_keys: Array  # the last position that each token sees
-    first_entries: Array  # where its sequence's page table starts
+    table_starts: Array  # where its sequence's page table starts
     flags: Array
     adapters: Array  # addresses
     runs: Array
@@ -38,7 +38,7 @@ class Inputs(NamedTuple, Generic[Array]):
     spans: Array
     cross_spans: Array
     angles: Array  # float32, [tokens, the pairs of all ropes]
-    words: Array  # the page tables, as [entries, groups], and then the gazes' views
+    words: Array  # the page tables, as [entries, groups], and then the cross-attention spans' images
 
 
 @dataclass(frozen=True)
@@ -64,99 +64,104 @@ class Layout:
 
 
 def lay_out(
-    batch: Batch, survey: Survey, dtype: torch.dtype, invariant: bool, spare_page: int, padded: int | None = None
+    batch: Batch,
+    trace: ShapeTrace,
+    dtype: torch.dtype,
+    batch_invariant: bool,
+    spare_page: int,
+    padded: int | None = None,
 ) -> Layout:
     """If `padded` to that many tokens, the others are the first token of a sequence on the `spare_page`."""
     real = len(batch.tokens)
     count, logits = padded or real, padded or len(batch.logit_tokens)
     row_sizes = np.array([row.size for row in batch.rows], np.int64)
     sizes = np.ones(count, np.int64) if padded else row_sizes
-    decoding = len(sizes) == count and not invariant
+    decoding = len(sizes) == count and not batch_invariant
 
     tile = cross_tile = None
     spans = np.zeros((0, 2), np.int64)
-    if survey.groups:
-        tile = Tile.of(survey.groups[0].heads // survey.cache.kv_heads, survey.cache.head_size, dtype, decoding)
-        spans = _cut(sizes, tile.tokens)
+    if trace.groups:
+        tile = Tile.of(trace.groups[0].heads // trace.cache.kv_heads, trace.cache.head_size, dtype, decoding)
+        spans = _split_rows(sizes, tile.tokens)
     # Entry 0 is the padding's.
     lengths = np.array([1, *(len(row.tables[0]) for row in batch.rows)], np.int64)
-    entries = np.full((lengths.sum(), len(survey.groups)), spare_page, np.int64)
-    for group in range(len(survey.groups)):
+    entries = np.full((lengths.sum(), len(trace.groups)), spare_page, np.int64)
+    for group in range(len(trace.groups)):
         entries[1:, group] = np.frombuffer(b"".join(row.tables[group] for row in batch.rows), np.uint32)
 
-    positions = _filled(batch.positions, count)
+    positions = _zero_padded(batch.positions, count)
     last_keys = positions.copy()
     for row in batch.rows:
         for span in row.multimodal.bidirectional if row.multimodal else ():
             last_keys[row.first + span.start - row.position :][: len(span)] = span[-1]
 
     flags = np.zeros(count, np.int64)
-    views: list[int] = []
-    cross_attention_spans: list[tuple[int, int, int, int]] = []
-    if survey.cross is not None:
-        shape, settings = survey.cross
+    images: list[int] = []
+    tiles: list[tuple[int, int, int, int]] = []
+    if trace.cross is not None:
+        shape, settings = trace.cross
         cross_tile = Tile.of(settings.heads // shape.kv_heads, shape.head_size, dtype, decoding)
         for tokens, cross_span in (pair for row in batch.rows for pair in row.cross_attention_spans()):
             flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
-            start = entries.size + len(views)
-            views += (
-                word for view in cross_span.images for word in (view.state.data_ptr(), view.state.shape[2], view.keys)
+            start = entries.size + len(images)
+            images += (
+                word
+                for image in cross_span.images
+                for word in (image.state.data_ptr(), image.state.shape[2], image.keys)
             )
             for first in range(tokens.start, tokens.stop, cross_tile.tokens):
-                cross_attention_spans.append(
-                    (first, min(cross_tile.tokens, tokens.stop - first), start, entries.size + len(views))
-                )
-    cross_spans = np.zeros((padded or len(cross_attention_spans), 4), np.int64)
-    cross_spans[: len(cross_attention_spans)] = np.reshape(cross_attention_spans, (-1, 4))
+                tiles.append((first, min(cross_tile.tokens, tokens.stop - first), start, entries.size + len(images)))
+    cross_spans = np.zeros((padded or len(tiles), 4), np.int64)
+    cross_spans[: len(tiles)] = np.reshape(tiles, (-1, 4))
 
     angles = np.zeros((count, 0), np.float32)
-    if survey.ropes:
-        known = np.concatenate([batch.angles(rope) for rope in survey.ropes], 1)
+    if trace.ropes:
+        known = np.concatenate([batch.angles(rope) for rope in trace.ropes], 1)
         angles = np.zeros((count, known.shape[1]), np.float32)
         angles[:real] = known
 
     inputs = Inputs[NDArray[Any]](
-        _filled(batch.tokens, count),
+        _zero_padded(batch.tokens, count),
         positions,
         last_keys,
-        _filled(lengths.cumsum()[:-1].repeat(row_sizes), count),
+        _zero_padded(lengths.cumsum()[:-1].repeat(row_sizes), count),
         flags,
         *_adapted(batch.adapted(logits=False), count, padded),
-        _filled(batch.logit_tokens, logits),
+        _zero_padded(batch.logit_tokens, logits),
         *_adapted(batch.adapted(logits=True), logits, padded),
         spans,
         cross_spans,
         angles,
-        np.concatenate([entries.reshape(-1), np.array(views, np.int64)]),
+        np.concatenate([entries.reshape(-1), np.array(images, np.int64)]),
     )
     return Layout(inputs, sizes, tile, cross_tile)
 
 
-def counted_off(counts: Indices) -> Indices:
+def ragged_arange(counts: Indices) -> Indices:
     """0 to `count - 1` for each of `counts`, joined."""
     result: Indices = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
     return result
 
 
-def _filled(values: Sequence[int] | Indices, count: int) -> Indices:
+def _zero_padded(values: Sequence[int] | Indices, count: int) -> Indices:
     result = np.zeros(count, np.int64)
     result[: len(values)] = values
     return result
 
 
-def _cut(sizes: Indices, most: int) -> Indices:
-    """First token and count of each piece of the rows."""
-    pieces = -(-sizes // most)
-    skipped = counted_off(pieces) * most
-    firsts = (sizes.cumsum() - sizes).repeat(pieces) + skipped
-    return np.stack([firsts, np.minimum(most, sizes.repeat(pieces) - skipped)], 1)
+def _split_rows(sizes: Indices, most: int) -> Indices:
+    """First token and count of each tile of the rows."""
+    tiles = -(-sizes // most)
+    skipped = ragged_arange(tiles) * most
+    firsts = (sizes.cumsum() - sizes).repeat(tiles) + skipped
+    return np.stack([firsts, np.minimum(most, sizes.repeat(tiles) - skipped)], 1)
 
 
-def _adapted(stretches: Iterable[tuple[int, int, Any]], count: int, padded: int | None) -> tuple[Indices, Indices]:
+def _adapted(adapted: Iterable[tuple[int, int, Any]], count: int, padded: int | None) -> tuple[Indices, Indices]:
     """Each token's adapter, and the runs, which gather an adapter's tokens wherever they lie."""
     adapters, size = np.zeros(count, np.int64), RUN_TOKENS.value
     tokens: defaultdict[int, list[int]] = defaultdict(list)
-    for start, end, adapter in stretches:
+    for start, end, adapter in adapted:
         adapters[start:end] = adapter.address
         tokens[adapter.address] += range(start, end)
     found = [

@@ -8,36 +8,36 @@ from shardline.backends.cuda.flash import FlashInfer
 from shardline.backends.cuda.inputs import Layout, lay_out
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings, Step
-from shardline.backends.cuda.survey import Model, Survey
+from shardline.backends.cuda.trace import Model, ShapeTrace
 
 
 class Program:
-    def __init__(self, model: Model, survey: Survey, pages: int, settings: Settings, runtime: Runtime) -> None:
-        self.survey = survey
+    def __init__(self, model: Model, trace: ShapeTrace, pages: int, settings: Settings, runtime: Runtime) -> None:
+        self.trace = trace
         self.settings = settings
         self.runtime = runtime
         self.flash = None
-        if settings.flashinfer and survey.groups:
-            self.flash = FlashInfer(survey, runtime, settings.dtype, settings.cache_dtype, settings.flash_mask)
+        if settings.flashinfer and trace.groups:
+            self.flash = FlashInfer(trace, runtime, settings.dtype, settings.cache_dtype, settings.flash_mask)
         self._model = model
         self._spare_page = pages  # where padding writes
-        shape = survey.cache.slots, 2, pages + 1, PAGE_TOKENS, survey.cache.kv_heads, survey.cache.head_size
+        shape = trace.cache.slots, 2, pages + 1, PAGE_TOKENS, trace.cache.kv_heads, trace.cache.head_size
         self.cache = torch.empty(shape, dtype=settings.cache_dtype, device=runtime.device)
 
     def __call__(self, batch: Batch) -> Tensor:
         layout = self.lay_out(batch)
         inputs = layout.views(self.runtime.upload(layout.packed()))
         flash = self.flash.plan(layout) if self.flash else None
-        step = Step(self.settings, self.survey, self.cache, batch, layout, inputs, ranks_of(batch), flash)
+        step = Step(self.settings, self.trace, self.cache, batch, layout, inputs, lora_ranks(batch), flash)
         return self.run(step).float()
 
     def lay_out(self, batch: Batch, padded: int | None = None) -> Layout:
-        return lay_out(batch, self.survey, self.settings.dtype, self.settings.deterministic, self._spare_page, padded)
+        return lay_out(batch, self.trace, self.settings.dtype, self.settings.deterministic, self._spare_page, padded)
 
     def run(self, step: Step) -> Tensor:
         result: Tensor = self._model(step).tensor
         return result
 
 
-def ranks_of(batch: Batch) -> int | None:
+def lora_ranks(batch: Batch) -> int | None:
     return max((row.adapter.ranks for row in batch.rows if row.adapter is not None), default=None)

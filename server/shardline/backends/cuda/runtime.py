@@ -16,7 +16,7 @@ class Runtime:
         # Triton warns that this default will change.
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
         gpu = torch.cuda.get_device_properties(device)
-        # FlashInfer would compile for every visible card, and fail on one that is left out for its age.
+        # FlashInfer would compile for every visible GPU, and fail on one that is left out for its age.
         os.environ.setdefault("FLASHINFER_CUDA_ARCH_LIST", f"{gpu.major}.{gpu.minor}")
         # It runs the ninja that was installed with it, by name, and the environment need not be activated.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
@@ -24,7 +24,7 @@ class Runtime:
         self.multiprocessors: int = gpu.multi_processor_count
 
     def current(self) -> AbstractContextManager[object]:
-        """The current card is a thread's own, and Triton launches on it."""
+        """The current GPU is a thread's own, and Triton launches on it."""
         return torch.cuda.device(self.device)
 
     def pinned(self, values: Tensor) -> Tensor:

@@ -10,15 +10,15 @@ from torch import Tensor
 from shardline.backends.batch import Batch, Frequencies
 from shardline.backends.cuda.flash import Attend
 from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
-from shardline.backends.cuda.kernels import adapters, attention, rows
-from shardline.backends.cuda.survey import Survey
+from shardline.backends.cuda.kernels import attention, lora, rowwise
+from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm
 from shardline.backends.paged import LayerCache
-from shardline.backends.reference import StepOps
+from shardline.backends.reference import ReferenceOps
 
 # The Triton kernels, as the self-check and its warnings name them. Plain torch can stand in for each.
-KERNELS = frozenset({"norm", "activation", "product", "adapter", "attention", "cross-attention", "sampling"})
+KERNELS = frozenset({"norm", "activation", "linear", "adapter", "attention", "cross-attention", "sampling"})
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Settings:
 
 
 class Value:
-    """A sum is put off, since the norm that follows can take it along. Sums are float32."""
+    """A residual sum is deferred, so that the norm that follows can fuse it. Sums are float32."""
 
     def __init__(self, x: Tensor, y: Tensor | None = None) -> None:
         self.x, self.y = x, y
@@ -48,7 +48,7 @@ class Value:
 @dataclass
 class Step:
     settings: Settings
-    survey: Survey
+    trace: ShapeTrace
     cache: Tensor  # [slots, 2, pages, page tokens, kv heads, head size]
     batch: Batch  # for image embeddings and for plain torch, neither of which is in a graph
     layout: Layout
@@ -66,34 +66,34 @@ class Step:
 
     def linear(self, x: Value, weight: Matrix) -> Value:
         narrow = x.tensor.to(self.settings.dtype)
-        product = weight.multiply(narrow, self.settings.deterministic, self._has("product"))
+        out = weight.multiply(narrow, self.settings.deterministic, self._has("linear"))
         if self.ranks is not None and self._has("adapter"):
             runs = self.inputs.logit_runs if self._logits else self.inputs.runs
-            adapters.adapt_product(narrow, product, runs, self.survey.sites["product", weight], self.ranks)
+            lora.apply_lora(narrow, out, runs, self.trace.modules["linear", weight], self.ranks)
         elif self.ranks is not None:
             for start, end, adapter in self.batch.adapted(self._logits):
                 for delta in adapter.linears.get(weight, ()):
-                    outputs = product[start:end, delta.column : delta.column + delta.width]
+                    outputs = out[start:end, delta.column : delta.column + delta.width]
                     outputs[:] = delta.apply(narrow[start:end], outputs)
-        return Value(product)
+        return Value(out)
 
     def add(self, x: Value, y: Value) -> Value:
         return Value(x.tensor, y.tensor)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         if not self._has("norm"):
-            return Value(self._plain.norm(x.tensor.float(), norm).to(self.settings.dtype))
+            return Value(self._reference.norm(x.tensor.float(), norm).to(self.settings.dtype))
         # Another variant of the kernel might sum in another order.
         adapted = self.ranks is not None or self.settings.deterministic
         own = (self.inputs.logit_adapters if self._logits else self.inputs.adapters) if adapted else None
-        normed, x.x = rows.normalize(x.x, x.y, norm, own, self.survey.sites["norm", norm], self.settings.dtype)
+        normed, x.x = rowwise.normalize(x.x, x.y, norm, own, self.trace.modules["norm", norm], self.settings.dtype)
         x.y = None
         return Value(normed)
 
     def activate(self, x: Value, function: Activation, gated: bool) -> Value:
         if not self._has("activation"):
-            return Value(self._plain.activate(x.tensor.float(), function, gated))
-        return Value(rows.activate(x.tensor, function, gated))
+            return Value(self._reference.activate(x.tensor.float(), function, gated))
+        return Value(rowwise.activate(x.tensor, function, gated))
 
     def soft_cap(self, x: Value, cap: float) -> Value:
         return Value((x.tensor.float() / cap).tanh_().mul_(cap))
@@ -108,16 +108,16 @@ class Step:
         inputs, tile, cache = self.inputs, self.layout.tile, self.cache[settings.slot]
         cos_sin_values = None if cos_sin is None else cos_sin.tensor
         if tile is None or not (self.flash or self._has("attention")):
-            return Value(self._plain.attention(qkv.tensor.float(), cos_sin_values, settings))
+            return Value(self._reference.attention(qkv.tensor.float(), cos_sin_values, settings))
         kv_heads, size = cache.shape[-2:]
         q, k, v = (
             qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, size)).split([settings.heads, kv_heads, kv_heads], 1)
         )
         q, k = self._norm_heads(q, settings.query_norm), self._norm_heads(k, settings.key_norm)
         pages = attention.Pages(
-            inputs.positions, inputs.first_entries, inputs.words, len(self.survey.groups), settings.group
+            inputs.positions, inputs.table_starts, inputs.words, len(self.trace.groups), settings.group
         )
-        q = attention.turn_and_write(q, k, v, cos_sin_values, cache, pages)
+        q = attention.rope_and_write_kv(q, k, v, cos_sin_values, cache, pages)
         if self.flash:
             return Value(self.flash(q, cache, settings).flatten(1))
         out = attention.attend(
@@ -126,17 +126,17 @@ class Step:
         return Value(out.flatten(1))
 
     def embed_images(self, x: Value) -> Value:
-        seeing = any(row.multimodal and row.multimodal.embeddings for row in self.batch.rows)
-        return Value(self._plain.embed_images(x.tensor)) if seeing else x
+        has_images = any(row.multimodal and row.multimodal.embeddings for row in self.batch.rows)
+        return Value(self._reference.embed_images(x.tensor)) if has_images else x
 
     def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
         inputs, tile = self.inputs, self.layout.cross_tile
         if tile is None or not self._has("cross-attention"):
-            return Value(self._plain.cross_attention(queries.tensor.float(), cache, settings))
+            return Value(self._reference.cross_attention(queries.tensor.float(), cache, settings))
         q = queries.tensor.to(self.settings.dtype).unflatten(1, (-1, cache.head_size))
         q = self._norm_heads(q, settings.query_norm)
         return Value(
-            attention.attend_to_images(q, inputs.words, inputs.cross_spans, tile, cache.kv_heads, settings).flatten(1)
+            attention.cross_attend(q, inputs.words, inputs.cross_spans, tile, cache.kv_heads, settings).flatten(1)
         )
 
     def add_gated(self, x: Value, y: Value, scale: float, after_image: bool) -> Value:
@@ -146,7 +146,7 @@ class Step:
     def logit_tokens(self, x: Value) -> Value:
         self._logits = True
         if not self._has("norm"):  # plain torch keeps track of the rows' adapters itself
-            return Value(self._plain.logit_tokens(x.tensor))
+            return Value(self._reference.logit_tokens(x.tensor))
         wanted = self.inputs.logit_tokens
         return Value(x.x.index_select(0, wanted), None if x.y is None else x.y.index_select(0, wanted))
 
@@ -156,8 +156,8 @@ class Step:
         return Value(result)
 
     @cached_property
-    def _plain(self) -> StepOps:
-        return StepOps(self.batch, [LayerCache(*slot) for slot in self.cache.flatten(2, 3)], self.cache.device)
+    def _reference(self) -> ReferenceOps:
+        return ReferenceOps(self.batch, [LayerCache(*slot) for slot in self.cache.flatten(2, 3)], self.cache.device)
 
     def _has(self, kernel: str) -> bool:
         return kernel in self.settings.kernels
@@ -166,9 +166,9 @@ class Step:
         return heads if norm is None else self.norm(Value(heads), norm).tensor.contiguous()
 
     def _look_up(self, table: Matrix, ids: Tensor) -> Tensor:
-        found = table.look_up(ids, self._has("product"))
+        found = table.look_up(ids, self._has("linear"))
         if self.ranks is not None and self._has("adapter"):
-            adapters.adapt_rows(found, ids, self.inputs.adapters, self.survey.sites["table", table])
+            lora.replace_embeddings(found, ids, self.inputs.adapters, self.trace.modules["embedding", table])
         elif self.ranks is not None:
             for start, end, adapter in self.batch.adapted(logits=False):
                 if table in adapter.embeddings:

@@ -7,26 +7,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.backends.cuda.kernels import products
-from shardline.backends.cuda.kernels.products import WIDEST_TILE, Packed
+from shardline.backends.cuda.kernels import matmul
+from shardline.backends.cuda.kernels.matmul import WIDEST_TILE, QuantizedWeight
 from shardline.quantization.matrix import NF4, Quantized
 
-Part = Tensor | Packed
+Part = Tensor | QuantizedWeight
 
-# From this many rows on, a product is bound by arithmetic, at which cuBLAS is better, and no longer by memory.
-UNPACKING_ROWS = 192
-_PLAIN_ROWS = 2048  # that torch dequantizes at once
+# From this many rows on, a matmul is bound by arithmetic, at which cuBLAS is better, and no longer by memory.
+DEQUANTIZE_ROWS = 192
+_TORCH_ROWS = 2048  # that torch dequantizes at once
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    parts: tuple[Part, ...]  # of its rows; neighbours differ in form
+    parts: tuple[Part, ...]  # of its rows; neighbours differ in format
     biases: tuple[Tensor | None, ...]
     shape: tuple[int, int]
     dtype: torch.dtype
 
-    def multiply(self, x: Tensor, invariant: bool, kernels: bool) -> Tensor:
-        results = [_multiply(x, *pair, invariant, kernels) for pair in zip(self.parts, self.biases, strict=True)]
+    def multiply(self, x: Tensor, batch_invariant: bool, kernels: bool) -> Tensor:
+        results = [_multiply(x, *pair, batch_invariant, kernels) for pair in zip(self.parts, self.biases, strict=True)]
         return results[0] if len(results) == 1 else torch.cat(results, 1)
 
     def look_up(self, ids: Tensor, kernels: bool) -> Tensor:
@@ -40,11 +40,11 @@ class Matrix:
 
 
 def pack(parts: Iterable[Tensor | Quantized], bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> Matrix:
-    """Neighbours of one form are joined, so that one launch serves them."""
+    """Neighbours of one format are joined, so that one launch serves them."""
     runs: list[list[Part]] = []
     for part in parts:
         placed = part.to(device, dtype).contiguous() if isinstance(part, Tensor) else _pack(part, device)
-        if not runs or not _alike(runs[-1][0], placed):
+        if not runs or not _same_format(runs[-1][0], placed):
             runs.append([])
         runs[-1].append(placed)
     # At once: part by part would leave torch a free block of every size, and later weights scattered among them.
@@ -55,14 +55,14 @@ def pack(parts: Iterable[Tensor | Quantized], bias: Tensor | None, dtype: torch.
     return Matrix(tuple(joined), tuple(biases), (sum(sizes), inputs), dtype)
 
 
-def _pack(matrix: Quantized, device: torch.device) -> Packed:
+def _pack(matrix: Quantized, device: torch.device) -> QuantizedWeight:
     columns = matrix.codes.shape[1]
     padding = -columns % WIDEST_TILE
     codes = functional.pad(matrix.codes.to(device), (0, padding))
     if matrix.code in ("int4", "nf4"):
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     order = None if matrix.order is None else matrix.order.to(device, torch.int64)
-    return Packed(
+    return QuantizedWeight(
         code=matrix.code,
         codes=codes.contiguous(),
         scales=matrix.scales.to(device).T.contiguous(),
@@ -75,16 +75,16 @@ def _pack(matrix: Quantized, device: torch.device) -> Packed:
     )
 
 
-def _alike(upper: Part, lower: Part) -> bool:
+def _same_format(upper: Part, lower: Part) -> bool:
     if isinstance(upper, Tensor) or isinstance(lower, Tensor):
         return isinstance(upper, Tensor) and isinstance(lower, Tensor)
-    return _form(upper) == _form(lower) and (
+    return _format(upper) == _format(lower) and (
         upper.order is None or lower.order is None or torch.equal(upper.order, lower.order)
     )
 
 
 def _join(parts: list[Part]) -> Part:
-    if not (packed := [part for part in parts if isinstance(part, Packed)]):
+    if not (packed := [part for part in parts if isinstance(part, QuantizedWeight)]):
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
     zeros = [part.zeros for part in packed if isinstance(part.zeros, Tensor)]
     return replace(
@@ -95,35 +95,35 @@ def _join(parts: list[Part]) -> Part:
     )
 
 
-def _form(part: Packed) -> tuple[object, ...]:
+def _format(part: QuantizedWeight) -> tuple[object, ...]:
     zero = part.zeros if isinstance(part.zeros, int) else None
     return part.code, part.group, part.columns, part.scales.dtype, zero, part.order is None
 
 
-def _multiply(x: Tensor, part: Part, bias: Tensor | None, invariant: bool, kernels: bool) -> Tensor:
+def _multiply(x: Tensor, part: Part, bias: Tensor | None, batch_invariant: bool, kernels: bool) -> Tensor:
     if isinstance(part, Tensor):
-        return products.multiply(x, part, bias, True) if invariant and kernels else functional.linear(x, part, bias)
+        return matmul.matmul(x, part, bias, True) if batch_invariant and kernels else functional.linear(x, part, bias)
     if part.order is not None:
         x = functional.pad(x, (0, 1)).index_select(1, part.order)
     if not kernels:
-        slices = torch.arange(len(part), device=x.device).split(_PLAIN_ROWS)
-        product = torch.cat([functional.linear(x, _dequantize(part, ids).to(x.dtype)) for ids in slices], 1)
-        return product if bias is None else product + bias
-    if invariant or len(x) < UNPACKING_ROWS:
-        return products.multiply(x, part, bias, invariant)
-    return functional.linear(x, products.unpack(part, None, x.dtype), bias)
+        slices = torch.arange(len(part), device=x.device).split(_TORCH_ROWS)
+        out = torch.cat([functional.linear(x, _dequantize(part, ids).to(x.dtype)) for ids in slices], 1)
+        return out if bias is None else out + bias
+    if batch_invariant or len(x) < DEQUANTIZE_ROWS:
+        return matmul.matmul(x, part, bias, batch_invariant)
+    return functional.linear(x, matmul.dequantize(part, None, x.dtype), bias)
 
 
 def _look_up(part: Part, ids: Tensor, dtype: torch.dtype, kernels: bool) -> Tensor:
     if isinstance(part, Tensor):
         return part.index_select(0, ids)
-    rows = products.unpack(part, ids, dtype) if kernels else _dequantize(part, ids).to(dtype)
+    rows = matmul.dequantize(part, ids, dtype) if kernels else _dequantize(part, ids).to(dtype)
     if part.order is None:
         return rows
     return rows.new_zeros(len(ids), part.inputs + 1).index_copy_(1, part.order, rows)[:, :-1].contiguous()
 
 
-def _dequantize(part: Packed, ids: Tensor) -> Tensor:
+def _dequantize(part: QuantizedWeight, ids: Tensor) -> Tensor:
     codes = part.codes[ids]
     if part.code in ("int4", "nf4"):
         codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)

@@ -2,7 +2,7 @@
 
 import warnings
 
-from pretend import PretendRuntime
+from fake_runtime import FakeRuntime
 
 from shardline.backends import selection
 from shardline.backends.cuda.backend import CudaBackend
@@ -10,7 +10,7 @@ from shardline.backends.cuda.backend import CudaBackend
 
 def choose_backend(options, stored, native, local_rank=None):
     dtype, cache_dtype = selection.DTYPES[options.dtype], selection.CACHE_DTYPES.get(options.kv_cache_dtype)
-    return CudaBackend(PretendRuntime(), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
+    return CudaBackend(FakeRuntime(), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
 
 
 selection.choose_backend = choose_backend

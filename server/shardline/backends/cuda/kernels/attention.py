@@ -1,4 +1,4 @@
-"""Rope fused with the cache's write, and paged attention for any head size, window, cap and image mask."""
+"""RoPE fused with the KV cache's write, and paged attention for any head size, window, cap and image mask."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.backends.batch import PAGE_TOKENS
-from shardline.backends.cuda.kernels.numbers import from_fp8, tanh, to_fp8
+from shardline.backends.cuda.kernels.numerics import from_fp8, tanh, to_fp8
 from shardline.backends.interface import AttentionSettings
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
@@ -16,7 +16,7 @@ _FP8_EXPONENTS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 _NO_WINDOW = 2**30
 _WRITTEN_TOKENS = 16
 _MOST_SPLITS = 16
-# The peak before any key. It is finite, so that a block in which a query sees nothing changes none of its bits.
+# The maximum before any key. It is finite, so that a block in which a query sees nothing changes none of its bits.
 _FLOOR = tl.constexpr(-1e30)
 
 
@@ -24,7 +24,7 @@ class Pages(NamedTuple):
     """Where a step's tokens lie in one cache group."""
 
     positions: Tensor
-    first_entries: Tensor  # of each token's sequence
+    table_starts: Tensor  # of each token's sequence
     entries: Tensor  # one page for each of `groups`
     groups: int
     group: int
@@ -40,19 +40,19 @@ class Tile(NamedTuple):
     decoding: bool
 
     @staticmethod
-    def of(sharing: int, head_size: int, dtype: torch.dtype, decoding: bool) -> "Tile":
-        """`sharing` query heads have one key head. The tile fits the 99 KiB of shared memory of sm_86 and sm_89."""
+    def of(group_size: int, head_size: int, dtype: torch.dtype, decoding: bool) -> "Tile":
+        """`group_size` query heads have one key head. The tile fits the 99 KiB of shared memory of sm_86 and sm_89."""
         size = max(16, triton.next_power_of_2(head_size))
         keys = min(64, max(16, 16384 // (size * dtype.itemsize)))
-        queries = max(16 if decoding else min(64, 2 * keys), triton.next_power_of_2(sharing))
-        return Tile(queries, keys, size, 1 if decoding else queries // sharing, decoding)
+        queries = max(16 if decoding else min(64, 2 * keys), triton.next_power_of_2(group_size))
+        return Tile(queries, keys, size, 1 if decoding else queries // group_size, decoding)
 
 
-def turn_and_write(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor | None, cache: Tensor, pages: Pages) -> Tensor:
-    """Gives the turned queries. Heads are [tokens, heads, size], and `cache` is [2, pages, tokens, kv heads, size]."""
+def rope_and_write_kv(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor | None, cache: Tensor, pages: Pages) -> Tensor:
+    """Gives the rotated queries. Heads are [tokens, heads, size], and `cache` is [2, pages, tokens, kv heads, size]."""
     count, heads, size = q.shape
     out, (keys, values, exponent) = q.new_empty(q.shape), _bytes(cache)
-    _turn_and_write[triton.cdiv(count, _WRITTEN_TOKENS), heads + k.shape[1]](
+    _rope_and_write_kv[triton.cdiv(count, _WRITTEN_TOKENS), heads + k.shape[1]](
         *(q, k, v, cos_sin, out, keys, values, *pages, count, q.stride(0), k.stride(0), v.stride(0), heads, k.shape[1]),
         *(
             size,
@@ -75,7 +75,7 @@ def attend(
     settings: AttentionSettings,
     multiprocessors: int,
 ) -> Tensor:
-    """`spans` holds first tokens and counts. A decoding tile's keys are split until the card is full."""
+    """`spans` holds first tokens and counts. A decoding tile's keys are split until the GPU is full."""
     (count, heads, size), kv_heads = q.shape, cache.shape[3]
     splits = min(_MOST_SPLITS, max(1, 2 * multiprocessors // (count * kv_heads))) if tile.decoding else 1
     out, (keys, values, exponent) = torch.empty_like(q), _bytes(cache)
@@ -91,15 +91,15 @@ def attend(
     return out
 
 
-def attend_to_images(
+def cross_attend(
     q: Tensor, words: Tensor, spans: Tensor, tile: Tile, kv_heads: int, settings: AttentionSettings
 ) -> Tensor:
-    """A span is a first token, a count, and the start and end of its views among `words`.
+    """A span is a first token, a count, and the start and end of its images among `words`.
 
-    A view is three words: the address of [slots, 2, tokens, kv heads, size], those tokens, and how many are seen.
+    An image is three words: the address of [slots, 2, tokens, kv heads, size], those tokens, and how many are seen.
     """
     out = torch.zeros_like(q)
-    _attend_to_images[len(spans), kv_heads](
+    _cross_attend[len(spans), kv_heads](
         q, out, spans, words, settings.slot, settings.scale, q.shape[1], kv_heads, q.shape[2], *tile[:3], num_stages=2
     )
     return out
@@ -113,26 +113,26 @@ def _bytes(cache: Tensor) -> tuple[Tensor, Tensor, int]:
 
 
 @triton.jit
-def _places(entries, first_entries, groups, group, positions, wanted):
+def _places(entries, table_starts, groups, group, positions, wanted):
     return (
-        tl.load(entries + (first_entries + positions // _PAGE) * groups + group, wanted, 0) * _PAGE + positions % _PAGE
+        tl.load(entries + (table_starts + positions // _PAGE) * groups + group, wanted, 0) * _PAGE + positions % _PAGE
     )
 
 
 @triton.jit
-def _turned(head, cos_sin, tokens, columns, inside, PAIRS: tl.constexpr):
+def _rotated(head, cos_sin, tokens, columns, inside, PAIRS: tl.constexpr):
     values = tl.load(head + columns, inside, 0.0).to(tl.float32)
     if cos_sin is not None:
-        cos_sin_values, pair = inside & (columns < 2 * PAIRS), cos_sin + tokens * 2 * PAIRS + columns % PAIRS
-        partners = tl.load(head + (columns + PAIRS) % (2 * PAIRS), cos_sin_values, 0.0).to(tl.float32)
+        rotated, pair = inside & (columns < 2 * PAIRS), cos_sin + tokens * 2 * PAIRS + columns % PAIRS
+        partners = tl.load(head + (columns + PAIRS) % (2 * PAIRS), rotated, 0.0).to(tl.float32)
         partners = tl.where(columns < PAIRS, -partners, partners)
-        values = values * tl.load(pair, cos_sin_values, 1.0) + partners * tl.load(pair + PAIRS, cos_sin_values, 0.0)
+        values = values * tl.load(pair, rotated, 1.0) + partners * tl.load(pair + PAIRS, rotated, 0.0)
     return values
 
 
 @triton.jit(do_not_specialize=["groups", "group", "count"])
-def _turn_and_write(
-    q, k, v, cos_sin, out, keys, values, positions, first_entries, entries, groups, group, count,
+def _rope_and_write_kv(
+    q, k, v, cos_sin, out, keys, values, positions, table_starts, entries, groups, group, count,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, EXPONENT: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -141,15 +141,15 @@ def _turn_and_write(
     live = tokens < count
     inside = live & (columns < SIZE)
     if head < HEADS:
-        query = _turned(q + tokens * Q_STRIDE + head * SIZE, cos_sin, tokens, columns, inside, PAIRS)
+        query = _rotated(q + tokens * Q_STRIDE + head * SIZE, cos_sin, tokens, columns, inside, PAIRS)
         tl.store(out + (tokens * HEADS + head) * SIZE + columns, query, inside)
     else:
         offset = (head - HEADS) * SIZE
-        key = _turned(k + tokens * K_STRIDE + offset, cos_sin, tokens, columns, inside, PAIRS)
+        key = _rotated(k + tokens * K_STRIDE + offset, cos_sin, tokens, columns, inside, PAIRS)
         value = tl.load(v + tokens * V_STRIDE + offset + columns, inside, 0.0)
         if EXPONENT:
             key, value = to_fp8(key, EXPONENT), to_fp8(value.to(tl.float32), EXPONENT)
-        own, position = tl.load(first_entries + tokens, live, 0), tl.load(positions + tokens, live, 0)
+        own, position = tl.load(table_starts + tokens, live, 0), tl.load(positions + tokens, live, 0)
         target = _places(entries, own, groups, group, position, live) * KV_HEADS * SIZE + offset + columns
         tl.store(keys + target, key, inside)
         tl.store(values + target, value, inside)
@@ -158,28 +158,28 @@ def _turn_and_write(
 @triton.jit
 def _queries(span, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr):
     """For each of a tile's queries: its token, which repeats the span's last where it is not live, and its head."""
-    SHARING: tl.constexpr = HEADS // KV_HEADS
+    GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
     index, count = tl.arange(0, QUERIES), tl.load(span + 1)
-    tokens = tl.load(span) + tl.maximum(tl.minimum(index // SHARING, count - 1), 0)
-    return tokens, tokens * HEADS + tl.program_id(1) * SHARING + index % SHARING, index // SHARING < count
+    tokens = tl.load(span) + tl.maximum(tl.minimum(index // GROUP_SIZE, count - 1), 0)
+    return tokens, tokens * HEADS + tl.program_id(1) * GROUP_SIZE + index % GROUP_SIZE, index // GROUP_SIZE < count
 
 
 @triton.jit
-def _fold(query, key, value, visible, scale, peak, total, result, CAP: tl.constexpr):
-    """One more block of keys in a running softmax."""
+def _online_softmax(query, key, value, visible, scale, max_score, total, result, CAP: tl.constexpr):
+    """One more block of keys in a online softmax."""
     scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
     if CAP > 0:
         scores = tanh(scores / CAP) * CAP
     scores = tl.where(visible, scores, -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-    result = tl.dot(shares.to(value.dtype), value, result * decay[:, None], input_precision="ieee")
-    return higher, total * decay + tl.sum(shares, 1), result
+    new_max = tl.maximum(max_score, tl.max(scores, 1))
+    probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(max_score - new_max)
+    result = tl.dot(probs.to(value.dtype), value, result * rescale[:, None], input_precision="ieee")
+    return new_max, total * rescale + tl.sum(probs, 1), result
 
 
 @triton.jit(do_not_specialize=["groups", "group", "window"])
 def _attend(
-    q, keys, values, out, weights, spans, last_keys, positions, first_entries, entries, groups, group, window, scale,
+    q, keys, values, out, weights, spans, last_keys, positions, table_starts, entries, groups, group, window, scale,
     CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, EXPONENT: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -189,9 +189,9 @@ def _attend(
     query = tl.load(q + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
     first = tl.maximum(tl.load(positions + tokens).to(tl.int32) + 1 - window, 0)
     last = tl.load(last_keys + tokens).to(tl.int32)
-    start, end, own = tl.min(first), tl.max(last) + 1, tl.load(first_entries + tl.load(span))
+    start, end, own = tl.min(first), tl.max(last) + 1, tl.load(table_starts + tl.load(span))
 
-    peak, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    max_score, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
     result = tl.zeros((QUERIES, COLUMNS), tl.float32)
     for block in range(start // KEYS + split, tl.cdiv(end, KEYS), splits):
         at = block * KEYS + tl.arange(0, KEYS)
@@ -203,13 +203,13 @@ def _attend(
         if EXPONENT:
             key, value = from_fp8(key, EXPONENT).to(query.dtype), from_fp8(value, EXPONENT).to(query.dtype)
         visible = (at[None, :] >= first[:, None]) & (at[None, :] <= last[:, None])
-        peak, total, result = _fold(query, key, value, visible, scale, peak, total, result, CAP)
+        max_score, total, result = _online_softmax(query, key, value, visible, scale, max_score, total, result, CAP)
 
-    total = tl.where(total == 0, 1.0, total)  # a split without keys, whose peak leaves it no weight
+    total = tl.where(total == 0, 1.0, total)  # a split without keys, whose maximum leaves it no weight
     target = heads * splits + split
     tl.store(out + target[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))
     if weights is not None:
-        tl.store(weights + target, peak + tl.log(total), live)
+        tl.store(weights + target, max_score + tl.log(total), live)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -217,16 +217,16 @@ def _merge(parts, weights, out, splits, SIZE: tl.constexpr, SPLITS: tl.constexpr
     index, columns = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
     places, present = tl.program_id(0) * splits + index, index < splits
     logs = tl.load(weights + places, present, -float("inf"))
-    shares = tl.exp(logs - tl.max(logs))
+    probs = tl.exp(logs - tl.max(logs))
     values = tl.load(
         parts + places[:, None] * SIZE + columns[None, :], present[:, None] & (columns[None, :] < SIZE), 0.0
     )
-    merged = tl.sum(values * shares[:, None], 0) / tl.sum(shares)
+    merged = tl.sum(values * probs[:, None], 0) / tl.sum(probs)
     tl.store(out + tl.program_id(0) * SIZE + columns, merged, columns < SIZE)
 
 
 @triton.jit(do_not_specialize=["slot"])
-def _attend_to_images(
+def _cross_attend(
     q, out, spans, words, slot, scale, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -234,16 +234,18 @@ def _attend_to_images(
     _, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES)
     columns = tl.arange(0, COLUMNS)[None, :]
     query = tl.load(q + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
-    peak, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    max_score, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
     result = tl.zeros((QUERIES, COLUMNS), tl.float32)
-    for view in range(tl.load(span + 2), tl.load(span + 3), 3):
-        state = tl.multiple_of(tl.load(words + view).to(tl.pointer_type(q.dtype.element_ty)), 16)
-        half, seen = tl.load(words + view + 1) * KV_HEADS * SIZE, tl.load(words + view + 2).to(tl.int32)
+    for image in range(tl.load(span + 2), tl.load(span + 3), 3):
+        state = tl.multiple_of(tl.load(words + image).to(tl.pointer_type(q.dtype.element_ty)), 16)
+        half, seen = tl.load(words + image + 1) * KV_HEADS * SIZE, tl.load(words + image + 2).to(tl.int32)
         for first in range(0, seen, KEYS):
             at = first + tl.arange(0, KEYS)
             source = state + 2 * slot * half + (at[:, None] * KV_HEADS + tl.program_id(1)) * SIZE + columns
             inside = (at[:, None] < seen) & (columns < SIZE)
             key, value = tl.load(source, inside, 0.0), tl.load(source + half, inside, 0.0)
-            peak, total, result = _fold(query, key, value, at[None, :] < seen, scale, peak, total, result, 0.0)
+            max_score, total, result = _online_softmax(
+                query, key, value, at[None, :] < seen, scale, max_score, total, result, 0.0
+            )
     total = tl.where(total == 0, 1.0, total)
     tl.store(out + heads[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))

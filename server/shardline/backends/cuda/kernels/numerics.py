@@ -1,4 +1,4 @@
-"""Arithmetic that not every card has an instruction for."""
+"""Arithmetic that not every GPU has an instruction for."""
 
 import triton
 import triton.language as tl

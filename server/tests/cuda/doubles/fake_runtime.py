@@ -1,4 +1,4 @@
-"""Stands in for `ops/cuda/runtime.py` on the CPU."""
+"""Stands in for `backends/cuda/runtime.py` on the CPU."""
 
 from contextlib import nullcontext
 
@@ -31,7 +31,7 @@ def _hurry_the_interpreter():
 _hurry_the_interpreter()
 
 
-class PretendRuntime:
+class FakeRuntime:
     """A replay calls the captured function again. It gets no arguments, and may neither upload nor wait."""
 
     device = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Products with packed weights, and with plain ones in an order that no batch changes."""
+"""Matmuls with quantized weights, and with plain ones in an order that no batch changes."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.backends.cuda.kernels.numbers import from_fp8
+from shardline.backends.cuda.kernels.numerics import from_fp8
 from shardline.quantization.matrix import Code
 
 WIDEST_TILE = 128
@@ -16,7 +16,7 @@ _FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedWeight:
     """A `Quantized` on the device. Its columns are padded to whole tiles, and no tile spans two groups."""
 
     code: Code
@@ -37,25 +37,27 @@ class Packed:
         return math.gcd(self.group, WIDEST_TILE)
 
 
-def multiply(x: Tensor, weight: Tensor | Packed, bias: Tensor | None, invariant: bool) -> Tensor:
-    """`x` has the weight's columns. With `invariant`, one tile shape serves every count of rows."""
+def matmul(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, batch_invariant: bool) -> Tensor:
+    """`x` has the weight's columns. With `batch_invariant`, one tile shape serves every count of rows."""
     out = x.new_empty(len(x), len(weight))
-    rows, outputs = (_FEW_ROWS, 32) if len(x) <= _FEW_ROWS and not invariant else (64, 64)
-    _multiply[triton.cdiv(len(x), rows), triton.cdiv(len(weight), outputs)](
+    rows, outputs = (_FEW_ROWS, 32) if len(x) <= _FEW_ROWS and not batch_invariant else (64, 64)
+    _matmul[triton.cdiv(len(x), rows), triton.cdiv(len(weight), outputs)](
         x, bias, out, len(x), *_arguments(weight), rows, outputs, num_stages=2 if x.itemsize == 4 else 3
     )
     return out
 
 
-def unpack(weight: Packed, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: QuantizedWeight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Those rows, or all, with the weight's columns."""
     count = len(weight if ids is None else ids)
     out = weight.codes.new_empty(count, weight.columns, dtype=dtype)
-    _unpack[triton.cdiv(count, 32), triton.cdiv(weight.columns, weight.tile)](ids, out, count, *_arguments(weight), 32)
+    _dequantize[triton.cdiv(count, 32), triton.cdiv(weight.columns, weight.tile)](
+        ids, out, count, *_arguments(weight), 32
+    )
     return out
 
 
-def _arguments(weight: Tensor | Packed) -> tuple[object, ...]:
+def _arguments(weight: Tensor | QuantizedWeight) -> tuple[object, ...]:
     if isinstance(weight, Tensor):
         return weight, None, None, None, "plain", 0, weight.stride(0), *weight.shape, 64, 64
     zeros, zero = (None, weight.zeros) if isinstance(weight.zeros, int) else (weight.zeros, 0)
@@ -85,7 +87,7 @@ def _codes(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _multiply(
+def _matmul(
     x, bias, out, count, weight, scales, zeros, levels,
     CODE: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
     GROUP: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -94,7 +96,7 @@ def _multiply(
     outputs = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     read = outputs % OUTPUTS  # past the last, any row will do
     rows = weight + read.to(tl.int64) * STRIDE
-    # The weights are the left operand, which tensor cores take from registers, where they are unpacked.
+    # The weights are the left operand, which tensor cores take from registers, where they are dequantized.
     total = tl.zeros((BLOCK, ROWS), tl.float32)
     for first in range(0, COLUMNS, TILE):
         columns = first + tl.arange(0, TILE)
@@ -112,7 +114,7 @@ def _multiply(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _unpack(
+def _dequantize(
     ids, out, count, weight, scales, zeros, levels,
     CODE: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
     GROUP: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,

@@ -17,7 +17,7 @@ from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings
-from shardline.backends.cuda.survey import Model, Survey
+from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import Activation, AdapterWeights, AttentionSettings, Delta, Draw, Norm, Ops
 from shardline.backends.reference import ReferenceBackend
@@ -37,7 +37,7 @@ _SEQUENCE_PAGES = 7
 FLASHINFER, FLASH_MASK = "FlashInfer", "FlashInfer's image mask"
 
 
-class Disagreement(Exception):
+class Mismatch(Exception):
     pass
 
 
@@ -46,13 +46,13 @@ def compare(found: Tensor, expected: Tensor, tolerance: float = _TOLERANCE) -> N
     finite = expected.isfinite().all(1)
     errors = ((found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6))[finite]
     if not bool((errors <= tolerance).all()):
-        raise Disagreement(f"it differs from the reference by {float(errors.max()):.0%}")
+        raise Mismatch(f"it differs from the reference by {float(errors.max()):.0%}")
 
 
 def failure_of(attempt: Callable[[], object]) -> str | None:
     try:
         attempt()
-    except Disagreement as error:
+    except Mismatch as error:
         return str(error)
     except torch.OutOfMemoryError:
         raise
@@ -64,8 +64,8 @@ def failure_of(attempt: Callable[[], object]) -> str | None:
 class SelfCheck:
     """Runs no collective, and none of the model's layers in a row: rounding has no depth to grow in."""
 
-    def __init__(self, survey: Survey, settings: Settings, runtime: Runtime) -> None:
-        self._survey = survey
+    def __init__(self, trace: ShapeTrace, settings: Settings, runtime: Runtime) -> None:
+        self._trace = trace
         self._settings = settings
         self._runtime = runtime
         self._generator = torch.Generator().manual_seed(0)
@@ -75,9 +75,9 @@ class SelfCheck:
         checks: dict[str, Callable[[], None]] = {
             "norm": self._norms,
             "activation": self._activations,
-            "product": self._products,
+            "linear": self._linears,
             "adapter": self._adapters,
-            "attention": partial(self._attentions, False, self._survey.embeds_images, _STEPS),
+            "attention": partial(self._attentions, False, self._trace.embeds_images, _STEPS),
             "cross-attention": self._cross_attention,
             "sampling": self._sampling,
         }
@@ -88,7 +88,7 @@ class SelfCheck:
         return {name: reason for name, check in checks.items() if (reason := failure_of(check))}
 
     def _norms(self) -> None:
-        norms = [site for _, site in self._survey.sites if isinstance(site, Norm)]
+        norms = [module for _, module in self._trace.modules if isinstance(module, Norm)]
         for real in {(len(norm.weight), norm.bias is None): norm for norm in norms}.values():
             self._norm(self._like(real))
 
@@ -98,39 +98,37 @@ class SelfCheck:
             self._compare("norm", model, _STEPS[2:], adapter_weights)
 
     def _activations(self) -> None:
-        for width, function, gated in self._survey.activations:
+        for width, function, gated in self._trace.activations:
             self._activation(width, function, gated)
 
     def _activation(self, width: int, function: Activation, gated: bool) -> None:
         self._compare("activation", self._on_noise(width, lambda ops, x: ops.activate(x, function, gated)), _STEPS[2:])
 
-    def _products(self) -> None:
-        steps = [*_STEPS[1:], [(0, 0, weights.UNPACKING_ROWS)]]
+    def _linears(self) -> None:
+        steps = [*_STEPS[1:], [(0, 0, weights.DEQUANTIZE_ROWS)]]
         for role, matrix in self._matrices():
             packed = any(not isinstance(part, Tensor) for part in matrix.parts)
-            if packed or (role == "product" and self._settings.deterministic):
-                self._compare("product", self._using(role, matrix), steps)
+            if packed or (role == "linear" and self._settings.deterministic):
+                self._compare("linear", self._using(role, matrix), steps)
 
     def _adapters(self) -> None:
         dtype = self._settings.dtype
         for role, matrix in self._matrices():
             (outputs, inputs), column = matrix.shape, matrix.shape[0] // 3
             adapter_weights = AdapterWeights(embeddings={matrix: self._noise(min(outputs, _TOKENS), inputs).to(dtype)})
-            if role == "product":
+            if role == "linear":
                 down, up = self._noise(8, inputs) / inputs**0.5, self._noise(outputs - column, 8)
                 delta = Delta(down.to(dtype), up.to(dtype), self._noise(len(up)), self._noise(len(up)), column)
                 adapter_weights = AdapterWeights({matrix: [delta]})
             self._compare("adapter", self._using(role, matrix), _STEPS[2:], adapter_weights)
 
     def _attentions(self, flashinfer: bool, image: bool, steps: _Steps) -> None:
-        kinds = {
-            (one.window is None, one.soft_cap, cos_sin): (one, cos_sin) for one, cos_sin in self._survey.attentions
-        }
+        kinds = {(one.window is None, one.soft_cap, cos_sin): (one, cos_sin) for one, cos_sin in self._trace.attentions}
         for real, cos_sin in kinds.values():
             self._attention(self._probing(real), cos_sin // 2, flashinfer, image, steps)
 
     def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
-        shape, frequencies = self._survey.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
+        shape, frequencies = self._trace.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
         model = self._on_noise(
             (settings.heads + 2 * shape.kv_heads) * shape.head_size,
             lambda ops, x: ops.attention(x, ops.cos_sin(lambda _: frequencies, 1) if pairs else None, settings),
@@ -139,9 +137,9 @@ class SelfCheck:
         self._compare("attention", model, steps, first_multimodal=multimodal, flashinfer=flashinfer)
 
     def _cross_attention(self) -> None:
-        if self._survey.cross is None:
+        if self._trace.cross is None:
             return
-        shape, settings = self._survey.cross[0], self._probing(self._survey.cross[1])
+        shape, settings = self._trace.cross[0], self._probing(self._trace.cross[1])
         state = self._noise(1, 2, 70, shape.kv_heads, shape.head_size).to(self._settings.dtype)
         multimodal = MultimodalInputs(
             cross_attention_spans=[
@@ -155,7 +153,7 @@ class SelfCheck:
 
     def _sampling(self) -> None:
         draws = [Draw(0, 0, 0, 0, 0), Draw(0.7, 20, 0.9, 0.9, 0.6)]
-        found = 3 * self._noise(len(draws), self._survey.width)
+        found = 3 * self._noise(len(draws), self._trace.width)
         expected = found.clone()
         ours = sample(found, self._runtime.upload(torch.tensor(draws, dtype=torch.float64)))
         tokens, logprobs = ReferenceBackend(torch.float32, self._runtime.device).sample(expected, draws)
@@ -171,16 +169,18 @@ class SelfCheck:
         first_multimodal: MultimodalInputs | None = None,
         flashinfer: bool = False,
     ) -> None:
-        survey = Survey(model, replace(self._survey.cache, slots=1))
+        trace = ShapeTrace(model, replace(self._trace.cache, slots=1))
         adapter = (
-            None if adapter_weights is None else PackedAdapter(adapter_weights, survey.sites, self._runtime.device)
+            None if adapter_weights is None else PackedAdapter(adapter_weights, trace.modules, self._runtime.device)
         )
         fast = replace(self._settings, kernels={kernel}, flashinfer=flashinfer)
         ours, plain = (
-            Program(model, survey, 2 * _SEQUENCE_PAGES, settings, self._runtime)
+            Program(model, trace, 2 * _SEQUENCE_PAGES, settings, self._runtime)
             for settings in (fast, replace(fast, kernels=set(), flashinfer=False))
         )
-        tokens = min(site.shape[0] for role, site in survey.sites if role == "table" and isinstance(site, Matrix))
+        tokens = min(
+            module.shape[0] for role, module in trace.modules if role == "embedding" and isinstance(module, Matrix)
+        )
         for index, parts in enumerate(steps):
             batch = _probe(parts, min(tokens, _TOKENS), adapter, first_multimodal if index == 0 else None)
             compare(ours(batch), plain(batch))
@@ -188,15 +188,15 @@ class SelfCheck:
     def _matrices(self) -> Iterator[tuple[str, Matrix]]:
         """One of each role, shape and form."""
         seen = set()
-        for role, site in self._survey.sites:
-            if isinstance(site, Matrix):
-                forms = tuple(None if isinstance(part, Tensor) else (part.code, part.group) for part in site.parts)
-                if (kind := (role, site.shape, forms)) not in seen:
+        for role, module in self._trace.modules:
+            if isinstance(module, Matrix):
+                formats = tuple(None if isinstance(part, Tensor) else (part.code, part.group) for part in module.parts)
+                if (kind := (role, module.shape, formats)) not in seen:
                     seen.add(kind)
-                    yield role, site
+                    yield role, module
 
     def _using(self, role: str, matrix: Matrix) -> Model:
-        if role == "product":
+        if role == "linear":
             return self._on_noise(matrix.shape[1], lambda ops, x: ops.linear(x, matrix))
         return lambda ops: ops.embed_tokens(matrix, 1)
 
@@ -222,7 +222,7 @@ class SelfCheck:
 def _probe(
     parts: Sequence[tuple[int, int, int]], vocabulary: int, adapter: Any, multimodal: MultimodalInputs | None
 ) -> Batch:
-    """The adapter and the sight are those of sequence 0. The sequences' pages alternate, and run backwards."""
+    """Sequence 0 has the adapter and the multimodal inputs. The sequences' pages alternate, and run backwards."""
     rows: list[Row] = []
     positions: list[int] = []
     tokens: list[int] = []

@@ -10,17 +10,17 @@ from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm, Ops
 
 Model = Callable[[Ops[Any, Matrix]], Any]
-# What an adapter may change. A tied matrix is both a table and a product.
-Site = tuple[Literal["product", "table", "norm"], Matrix | Norm]
+# What an adapter may change. A tied matrix is both an embedding and a linear layer.
+Module = tuple[Literal["linear", "embedding", "norm"], Matrix | Norm]
 
 
-class Survey:
+class ShapeTrace:
     def __init__(self, model: Model, cache: CacheShape) -> None:
         self.cache = cache
-        self.sites: dict[Site, int] = {}
+        self.modules: dict[Module, int] = {}
         self.ropes: list[Frequencies] = []
         self.activations: set[tuple[int, Activation, bool]] = set()
-        self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their turns
+        self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their cos_sin
         self.cross: tuple[CacheShape, AttentionSettings] | None = None
         self.embeds_images = False
         self.width: int = model(self)
@@ -29,14 +29,14 @@ class Survey:
         self.groups = [by_group[group] for group in range(len(by_group))]
 
     def embed_tokens(self, table: Matrix, scale: float) -> int:
-        self._note(("table", table))
+        self._note(("embedding", table))
         return table.shape[1]
 
     def embed_positions(self, table: Matrix, offset: int) -> int:
         return self.embed_tokens(table, 1)
 
     def linear(self, x: int, weight: Matrix) -> int:
-        self._note(("product", weight))
+        self._note(("linear", weight))
         return weight.shape[0]
 
     def add(self, x: int, y: int) -> int:
@@ -79,5 +79,5 @@ class Survey:
     def collective(self, x: int, width: int, function: Callable[[Tensor, Tensor], None]) -> int:
         return width
 
-    def _note(self, site: Site) -> None:
-        self.sites.setdefault(site, len(self.sites))
+    def _note(self, module: Module) -> None:
+        self.modules.setdefault(module, len(self.modules))

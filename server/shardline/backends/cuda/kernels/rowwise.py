@@ -5,15 +5,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.backends.cuda.kernels.adapters import site_word
-from shardline.backends.cuda.kernels.numbers import tanh
+from shardline.backends.cuda.kernels.lora import module_word
+from shardline.backends.cuda.kernels.numerics import tanh
 from shardline.backends.interface import Activation, Norm
 
 _BLOCK = 2048  # values that a program holds, unless one row is more
 
 
 def normalize(
-    x: Tensor, y: Tensor | None, norm: Norm, adapters: Tensor | None, site: int, dtype: torch.dtype
+    x: Tensor, y: Tensor | None, norm: Norm, adapters: Tensor | None, module: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x + y` in `dtype`, and that sum in float32. `x` may be [tokens, heads, width], if it is alone."""
     width, heads = x.shape[-1], x.shape[1] if x.dim() == 3 else 1
@@ -22,7 +22,7 @@ def normalize(
     columns = triton.next_power_of_2(width)
     rows = max(1, _BLOCK // columns)
     _normalize[(triton.cdiv(len(x) * heads, rows),)](
-        *(x, y, total, out, norm.weight, norm.bias, adapters, site, len(x), norm.eps),
+        *(x, y, total, out, norm.weight, norm.bias, adapters, module, len(x), norm.eps),
         *(x.stride(0), heads, width, norm.centered, rows, columns),
         num_warps=8 if columns > _BLOCK else 4,
     )
@@ -35,9 +35,9 @@ def activate(x: Tensor, function: Activation, gated: bool) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["site", "count"])
+@triton.jit(do_not_specialize=["module", "count"])
 def _normalize(
-    x, y, total, out, weight, bias, adapters, site, count, eps,
+    x, y, total, out, weight, bias, adapters, module, count, eps,
     STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, CENTERED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -51,17 +51,17 @@ def _normalize(
     if CENTERED:
         values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
-    values *= _vector(weight, adapters, site, 0, tokens, count, columns, WIDTH)
+    values *= _vector(weight, adapters, module, 0, tokens, count, columns, WIDTH)
     if bias is not None:
-        values += _vector(bias, adapters, site, 1, tokens, count, columns, WIDTH)
+        values += _vector(bias, adapters, module, 1, tokens, count, columns, WIDTH)
     tl.store(out + dense, values, inside)
 
 
 @triton.jit
-def _vector(base, adapters, site, WORD: tl.constexpr, tokens, count, columns, WIDTH: tl.constexpr):
+def _vector(base, adapters, module, WORD: tl.constexpr, tokens, count, columns, WIDTH: tl.constexpr):
     values = tl.load(base + columns, columns < WIDTH, 0.0)
     if adapters is not None:
-        own = site_word(adapters, tokens, count, site, WORD)
+        own = module_word(adapters, tokens, count, module, WORD)
         replaced = tl.load(own.to(tl.pointer_type(tl.float32)) + columns, (own != 0) & (columns < WIDTH), 0.0)
         values = tl.where(own != 0, replaced, values)
     return values

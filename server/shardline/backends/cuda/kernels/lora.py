@@ -1,7 +1,8 @@
-"""Each token's own adapter, found by address: one graph serves any mix of adapters, of any ranks.
+"""Multi-LoRA. Each token's own adapter, found by address: one graph serves any mix of adapters, of any ranks.
 
-An adapter's address leads to two words for each site of the model, which are zero where it changes nothing:
-a norm's weight and bias; a table; or a product's list of pieces and their count. `adapter.py` writes them.
+An adapter's address leads to two words for each module of the model, which are zero where it changes nothing:
+a norm's weight and bias; an embedding table; or a linear layer's list of slices and their count.
+`adapter.py` writes them.
 """
 
 import torch
@@ -11,50 +12,50 @@ from torch import Tensor
 
 # A run is an adapter's address and this many of its tokens, or -1.
 RUN_TOKENS = tl.constexpr(16)
-# A piece's words. A low-rank piece has a rank; one that leads straight to the outputs has dense inputs.
-DOWN, UP, KEEP, SHIFT, RANK, FIRST_RANK, DENSE_INPUTS, COLUMN, WIDTH, PIECE_WORDS = map(tl.constexpr, range(10))
+# A slice's words. A low-rank slice has a rank; one that leads straight to the outputs has dense inputs.
+DOWN, UP, KEEP, SHIFT, RANK, FIRST_RANK, DENSE_INPUTS, COLUMN, WIDTH, SLICE_WORDS = map(tl.constexpr, range(10))
 
 # The inputs are split, so that one token still keeps many multiprocessors busy.
 _MOST_SPLITS, _SPLIT_INPUTS = 8, 256
-_LANES = tl.constexpr(3)  # pieces side by side: queries, keys and values
+_LANES = tl.constexpr(3)  # slices side by side: queries, keys and values
 _RANKS = tl.constexpr(16)
 _INPUTS = tl.constexpr(64)
 _OUTPUTS = tl.constexpr(128)
 
 
-def adapt_product(x: Tensor, product: Tensor, runs: Tensor, site: int, ranks: int) -> None:
-    """Changes `product` in place. No adapter's pieces at this site have more than `ranks` together."""
-    inputs, outputs = x.shape[1], product.shape[1]
+def apply_lora(x: Tensor, out: Tensor, runs: Tensor, module: int, ranks: int) -> None:
+    """Changes `out` in place. No adapter's slices at this module have more than `ranks` together."""
+    inputs, outputs = x.shape[1], out.shape[1]
     splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(inputs, _SPLIT_INPUTS)))
     low = x.new_empty(len(x), splits, ranks, dtype=torch.float32)
-    _shrink[len(runs), splits, _LANES.value](x, low, runs, site, ranks, inputs, splits)
+    _shrink[len(runs), splits, _LANES.value](x, low, runs, module, ranks, inputs, splits)
     _expand[len(runs), triton.cdiv(outputs, _OUTPUTS.value)](
-        x, low, product, runs, site, ranks, inputs, outputs, splits, num_stages=2
+        x, low, out, runs, module, ranks, inputs, outputs, splits, num_stages=2
     )
 
 
-def adapt_rows(rows: Tensor, ids: Tensor, adapters: Tensor, site: int) -> None:
+def replace_embeddings(rows: Tensor, ids: Tensor, adapters: Tensor, module: int) -> None:
     """Replaces the looked-up rows of the tokens whose adapter has a table of its own."""
     count, width = rows.shape
-    _replace[triton.cdiv(count, RUN_TOKENS.value), triton.cdiv(width, _OUTPUTS.value)](
-        rows, ids, adapters, site, count, width
+    _replace_embeddings[triton.cdiv(count, RUN_TOKENS.value), triton.cdiv(width, _OUTPUTS.value)](
+        rows, ids, adapters, module, count, width
     )
 
 
 @triton.jit
-def site_word(adapters, tokens, count, site, WORD: tl.constexpr):
+def module_word(adapters, tokens, count, module, WORD: tl.constexpr):
     adapter = tl.load(adapters + tokens, tokens < count, 0)
-    return tl.load(adapter.to(tl.pointer_type(tl.int64)) + 2 * site + WORD, adapter != 0, 0)
+    return tl.load(adapter.to(tl.pointer_type(tl.int64)) + 2 * module + WORD, adapter != 0, 0)
 
 
 @triton.jit
-def _run(runs, site):
-    """This program's tokens, and their adapter's pieces with their count."""
+def _run(runs, module):
+    """This program's tokens, and their adapter's slices with their count."""
     run = runs + tl.program_id(0) * (1 + RUN_TOKENS)
     adapter = tl.load(run)
-    words = adapter.to(tl.pointer_type(tl.int64)) + 2 * site
-    pieces, count = tl.load(words, adapter != 0, 0).to(tl.pointer_type(tl.int64)), tl.load(words + 1, adapter != 0, 0)
-    return tl.load(run + 1 + tl.arange(0, RUN_TOKENS))[:, None], pieces, count.to(tl.int32)
+    words = adapter.to(tl.pointer_type(tl.int64)) + 2 * module
+    slices, count = tl.load(words, adapter != 0, 0).to(tl.pointer_type(tl.int64)), tl.load(words + 1, adapter != 0, 0)
+    return tl.load(run + 1 + tl.arange(0, RUN_TOKENS))[:, None], slices, count.to(tl.int32)
 
 
 @triton.jit
@@ -72,16 +73,16 @@ def _times_down(x, tokens, down, rows, wanted, start, end, total, INPUTS: tl.con
     return total
 
 
-@triton.jit(do_not_specialize=["site", "ranks"])
-def _shrink(x, low, runs, site, ranks, INPUTS: tl.constexpr, SPLITS: tl.constexpr):
+@triton.jit(do_not_specialize=["module", "ranks"])
+def _shrink(x, low, runs, module, ranks, INPUTS: tl.constexpr, SPLITS: tl.constexpr):
     SHARE: tl.constexpr = (INPUTS + SPLITS * _INPUTS - 1) // (SPLITS * _INPUTS) * _INPUTS
     split = tl.program_id(1)
     start, end = split * SHARE, tl.minimum((split + 1) * SHARE, INPUTS)
-    tokens, pieces, count = _run(runs, site)
+    tokens, slices, count = _run(runs, module)
     for index in range(tl.program_id(2), count, _LANES):
-        piece = pieces + index * PIECE_WORDS
-        down, rank = _matrix(piece + DOWN, x), tl.load(piece + RANK).to(tl.int32)
-        target = low + (tokens * SPLITS + split) * ranks + tl.load(piece + FIRST_RANK)
+        part = slices + index * SLICE_WORDS
+        down, rank = _matrix(part + DOWN, x), tl.load(part + RANK).to(tl.int32)
+        target = low + (tokens * SPLITS + split) * ranks + tl.load(part + FIRST_RANK)
         for first in range(0, rank, _RANKS):
             rows = (first + tl.arange(0, _RANKS))[None, :]
             total = tl.zeros((RUN_TOKENS, _RANKS), tl.float32)
@@ -89,28 +90,28 @@ def _shrink(x, low, runs, site, ranks, INPUTS: tl.constexpr, SPLITS: tl.constexp
             tl.store(target + rows, total, (tokens >= 0) & (rows < rank))
 
 
-@triton.jit(do_not_specialize=["site", "ranks"])
-def _expand(x, low, product, runs, site, ranks, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr):
+@triton.jit(do_not_specialize=["module", "ranks"])
+def _expand(x, low, out, runs, module, ranks, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr):
     start = tl.program_id(1) * _OUTPUTS
     columns = (start + tl.arange(0, _OUTPUTS))[None, :]
-    tokens, pieces, count = _run(runs, site)
+    tokens, slices, count = _run(runs, module)
     if count == 0:
         return
-    place, inside = product + tokens * OUTPUTS + columns, (tokens >= 0) & (columns < OUTPUTS)
+    place, inside = out + tokens * OUTPUTS + columns, (tokens >= 0) & (columns < OUTPUTS)
     values = tl.load(place, inside, 0.0).to(tl.float32)
     for index in range(count):
-        piece = pieces + index * PIECE_WORDS
-        column, width = tl.load(piece + COLUMN), tl.load(piece + WIDTH)
+        part = slices + index * SLICE_WORDS
+        column, width = tl.load(part + COLUMN), tl.load(part + WIDTH)
         if (column < start + _OUTPUTS) & (start < column + width):
             rows = columns - column
             own = (rows >= 0) & (rows < width)
-            keep, shift = tl.load(piece + KEEP), tl.load(piece + SHIFT)
+            keep, shift = tl.load(part + KEEP), tl.load(part + SHIFT)
             if keep != 0:
                 values *= tl.load(keep.to(tl.pointer_type(tl.float32)) + rows, own, 1.0)
             if shift != 0:
                 values += tl.load(shift.to(tl.pointer_type(tl.float32)) + rows, own, 0.0)
-            up, rank = _matrix(piece + UP, x), tl.load(piece + RANK).to(tl.int32)
-            source = low + tokens * SPLITS * ranks + tl.load(piece + FIRST_RANK)
+            up, rank = _matrix(part + UP, x), tl.load(part + RANK).to(tl.int32)
+            source = low + tokens * SPLITS * ranks + tl.load(part + FIRST_RANK)
             for first in range(0, rank, _RANKS):
                 inner = first + tl.arange(0, _RANKS)
                 splits = tl.arange(0, SPLITS)[:, None, None] * ranks
@@ -118,16 +119,16 @@ def _expand(x, low, product, runs, site, ranks, INPUTS: tl.constexpr, OUTPUTS: t
                 left = tl.sum(tl.load((source + inner[None, :])[None, :, :] + splits, present[None, :, :], 0.0), 0)
                 right = tl.load(up + rows * rank + inner[:, None], own & (inner[:, None] < rank), 0.0)
                 values = tl.dot(left.to(right.dtype), right, values, input_precision="ieee")
-            dense = tl.load(piece + DENSE_INPUTS).to(tl.int32)
-            values = _times_down(x, tokens, _matrix(piece + DOWN, x), rows, own, 0, dense, values, INPUTS)
+            dense = tl.load(part + DENSE_INPUTS).to(tl.int32)
+            values = _times_down(x, tokens, _matrix(part + DOWN, x), rows, own, 0, dense, values, INPUTS)
     tl.store(place, values, inside)
 
 
-@triton.jit(do_not_specialize=["site", "count"])
-def _replace(rows, ids, adapters, site, count, SIZE: tl.constexpr):
+@triton.jit(do_not_specialize=["module", "count"])
+def _replace_embeddings(rows, ids, adapters, module, count, SIZE: tl.constexpr):
     tokens = (tl.program_id(0).to(tl.int64) * RUN_TOKENS + tl.arange(0, RUN_TOKENS))[:, None]
     columns = (tl.program_id(1) * _OUTPUTS + tl.arange(0, _OUTPUTS))[None, :]
-    table = site_word(adapters, tokens, count, site, 0)
+    table = module_word(adapters, tokens, count, module, 0)
     source = table.to(tl.pointer_type(rows.dtype.element_ty)) + tl.load(ids + tokens, table != 0, 0) * SIZE + columns
     replaced = (table != 0) & (columns < SIZE)
     tl.store(rows + tokens * SIZE + columns, tl.load(source, replaced), replaced)
