@@ -19,7 +19,7 @@ use crate::commands::{inspect, serve, worker_node};
 use crate::system::{log, pid1, python};
 
 fn main() -> ExitCode {
-    if let Some(code) = pid1::supervise() {
+    if let Some(code) = pid1::run_as_init() {
         return code;
     }
     let (outcome, json) = match command::parse() {
@@ -34,8 +34,8 @@ fn main() -> ExitCode {
             log::init(flags.json_output, true);
             (block_on(inspect::run(&flags, json)), flags.json_output)
         }
-        Action::Bench(words) => {
-            let failure = python::python().map(|mut python| python.arg("bench").args(words).exec());
+        Action::Bench(args) => {
+            let failure = python::python().map(|mut python| python.arg("bench").args(args).exec());
             (Err(failure.map_or_else(|problem| problem, |error| python::broken_installation(&error)).into()), false)
         }
         Action::Manual => {
@@ -46,7 +46,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(problems) => {
-            log::last_words(&problems, json);
+            log::print_problems(&problems, json);
             ExitCode::FAILURE
         }
     }

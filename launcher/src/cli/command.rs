@@ -56,7 +56,7 @@ fn command(embedded: bool) -> Command {
     let serving = |name| with_flags(Command::new(name)).mut_args(variable);
     let model = || Arg::new("model").value_name("MODEL").help("The same as --model-id");
     let json = Arg::new("json").long("json").action(ArgAction::SetTrue).help("Print the findings as JSON");
-    let words = Arg::new("words").num_args(0..).allow_hyphen_values(true).value_parser(value_parser!(OsString));
+    let args = Arg::new("words").num_args(0..).allow_hyphen_values(true).value_parser(value_parser!(OsString));
     let sagemaker_port = |port: Arg| port.env("SAGEMAKER_BIND_TO_PORT").default_value("8080");
     serving("shardline")
         .about("Serves a language model over HTTP, with the flags and routes of Text Generation Inference")
@@ -67,7 +67,7 @@ fn command(embedded: bool) -> Command {
             serving("inspect")
                 .args([model(), json])
                 .about("Say whether MODEL would start with these flags, reading no weights"),
-            Command::new("bench").about("Measure an OpenAI-compatible server").disable_help_flag(true).arg(words),
+            Command::new("bench").about("Measure an OpenAI-compatible server").disable_help_flag(true).arg(args),
             // What SageMaker passes to a container.
             serving("serve").hide(true).mut_arg("port", sagemaker_port),
             Command::new("manual").hide(true),
@@ -79,8 +79,8 @@ pub fn parse() -> Action {
     try_parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit())
 }
 
-fn try_parse(words: Vec<OsString>) -> Result<Action, clap::Error> {
-    let all = command(words.iter().any(|word| word == "--embedded")).try_get_matches_from(words)?;
+fn try_parse(args: Vec<OsString>) -> Result<Action, clap::Error> {
+    let all = command(args.iter().any(|word| word == "--embedded")).try_get_matches_from(args)?;
     let (name, matches) = all.subcommand().unwrap_or(("", &all));
     match name {
         "bench" => return Ok(Action::Bench(matches.get_many("words").into_iter().flatten().cloned().collect())),
@@ -95,8 +95,8 @@ fn try_parse(words: Vec<OsString>) -> Result<Action, clap::Error> {
         }
         flags.model_id = Some(model.clone());
     }
-    if let Some(fault) = fault(&flags) {
-        return Err(refuse(fault.into()));
+    if let Some(conflict) = conflict(&flags) {
+        return Err(refuse(conflict.into()));
     }
     flags.adapters = adapter_list::parse(&flags.lora_adapters).map_err(refuse)?;
     let mut notes = tgi_flags::review(matches).map_err(refuse)?;
@@ -113,9 +113,9 @@ fn try_parse(words: Vec<OsString>) -> Result<Action, clap::Error> {
     })
 }
 
-fn fault(flags: &Flags) -> Option<&'static str> {
+fn conflict(flags: &Flags) -> Option<&'static str> {
     let is_sendable = |key: &String| !key.is_empty() && key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-    let faults = [
+    let conflicts = [
         (
             flags.model_id.as_ref().is_none_or(String::is_empty),
             "No model is given. Pass --model-id with a hub id or a folder; --help lists the flags.",
@@ -134,5 +134,5 @@ fn fault(flags: &Flags) -> Option<&'static str> {
             "--num-shard counts the shards of all hosts, so it must be a multiple of --nnodes.",
         ),
     ];
-    faults.into_iter().find_map(|(found, fault)| found.then_some(fault))
+    conflicts.into_iter().find_map(|(found, conflict)| found.then_some(conflict))
 }

@@ -9,16 +9,19 @@ use shardline_router::config::{ImageLimits, Limit, Limits, Settings, budget};
 use shardline_router::types::proto::{AdapterSource, Watermark};
 
 /// A count that, added to another, still fits the 32 bits that the shard is told it in.
-fn at_least(least: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..1 << 31)
+fn at_least(min: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min..1 << 31)
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|factor: &f64| factor.is_finite() && *factor >= 1.0).ok_or("must be a number, 1 or more")
 }
 
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|&share: &f64| share > 0.0 && share <= 1.0).ok_or("must be above 0, and at most 1")
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|&fraction: &f64| fraction > 0.0 && fraction <= 1.0)
+        .ok_or("must be above 0, and at most 1")
 }
 
 fn bias(text: &str) -> Result<f32, &'static str> {
@@ -106,7 +109,7 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Device", value_parser = ["fp8_e4m3fn", "fp8_e5m2"])]
     kv_cache_dtype: Option<String>,
     /// The share of each GPU's memory to use [default: 1]
-    #[arg(long, env, help_heading = "Device", value_name = "SHARE", value_parser = share)]
+    #[arg(long, env, help_heading = "Device", value_name = "SHARE", value_parser = fraction)]
     cuda_memory_fraction: Option<f64>,
     /// The batch sizes to capture CUDA graphs for, as a comma list; 0 for none [default: up to 256]
     #[arg(long, env, help_heading = "Device", value_name = "SIZES", value_delimiter = ',')]
@@ -158,7 +161,7 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Generation", value_parser = BoolishValueParser::new())]
     disable_grammar_support: bool,
     /// The share of the vocabulary that a watermark favours at each token
-    #[arg(long, env, help_heading = "Generation", value_name = "SHARE", default_value = "0.5", value_parser = share)]
+    #[arg(long, env, help_heading = "Generation", value_name = "SHARE", default_value = "0.5", value_parser = fraction)]
     watermark_gamma: f64,
     /// What a watermark adds to their logits
     #[arg(long, env, help_heading = "Generation", value_name = "BIAS", default_value = "2.0", value_parser = bias)]
@@ -302,12 +305,12 @@ impl Flags {
         Duration::from_secs(self.step_timeout.into())
     }
 
-    pub fn shutdown_patience(&self) -> Duration {
+    pub fn shutdown_timeout(&self) -> Duration {
         Duration::from_secs(self.graceful_termination_timeout.into())
     }
 
     fn limits(&self) -> Limits {
-        let limit = |most, flag| Limit { most, flag };
+        let limit = |max, flag| Limit { max, flag };
         Limits {
             body_bytes: limit(self.payload_limit, "--payload-limit"),
             json_depth: limit(self.max_json_depth, "--max-json-depth"),
@@ -331,7 +334,7 @@ impl Flags {
     pub fn settings(&self) -> Settings {
         Settings {
             model_id: self.model_id.clone().unwrap_or_default(),
-            budgets: budget::Flags {
+            budgets: budget::BudgetFlags {
                 max_total_tokens: self.max_total_tokens,
                 max_input_tokens: self.max_input_tokens.or(self.max_input_length),
                 max_batch_prefill_tokens: self.max_batch_prefill_tokens,
@@ -382,7 +385,7 @@ impl Flags {
             ("cpu-threads", self.cpu_threads.map(|threads| threads.to_string())),
             ("quantize", self.quantize.clone()),
             ("kv-cache-dtype", self.kv_cache_dtype.clone()),
-            ("cuda-memory-fraction", self.cuda_memory_fraction.map(|share| share.to_string())),
+            ("cuda-memory-fraction", self.cuda_memory_fraction.map(|fraction| fraction.to_string())),
             ("cuda-graphs", (!graphs.is_empty()).then(|| graphs.join(","))),
         ];
         let switches = [

@@ -6,15 +6,14 @@ use clap::{Arg, Command};
 
 use super::{command, tgi_flags};
 
-const OPENING: &str = "# Flags
+const INTRO: &str = "# Flags
 
 This page is the output of `shardline manual`. A flag wins over its environment variable, and an empty variable is
 unset. In a variable, a switch is `true` or `false`. `LOG_LEVEL` sets how much is logged.
 ";
 
 pub fn page() -> String {
-    let (mut page, mut heading, mut command) =
-        (OPENING.to_owned(), None, command::with_flags(Command::new("shardline")));
+    let (mut page, mut heading, mut command) = (INTRO.to_owned(), None, command::with_flags(Command::new("shardline")));
     command.build();
     for arg in command.get_arguments().filter(|arg| !arg.is_hide_set() && arg.get_help_heading().is_some()) {
         if std::mem::replace(&mut heading, arg.get_help_heading()) != heading {
@@ -24,7 +23,7 @@ pub fn page() -> String {
         page += &row(arg);
     }
     page += "\n## TGI's other flags and variables\n\n| Name | What happens |\n|---|---|\n";
-    tgi_flags::verdicts().fold(page, |page, (name, verdict)| page + &format!("| `{name}` | {verdict} |\n"))
+    tgi_flags::descriptions().fold(page, |page, (name, handling)| page + &format!("| `{name}` | {handling} |\n"))
 }
 
 fn row(arg: &Arg) -> String {

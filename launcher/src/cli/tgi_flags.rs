@@ -1,28 +1,28 @@
 //! TGI's flags and variables that do nothing here. None is ignored in silence: it is noted in the log, or refused if
 //! going on without it would change the answers or expose the server.
 
-use Verdict::{Needless, Refused};
+use Handling::{Ignored, Refused};
 use clap::{Arg, ArgAction, ArgMatches};
 
-enum Verdict {
-    Needless(&'static str),
+enum Handling {
+    Ignored(&'static str),
     /// Unless it is `false`.
     Refused(&'static str),
 }
 
-const SCHEDULER: Verdict = Needless("prompts join the running batch at every step");
+const SCHEDULER: Handling = Ignored("prompts join the running batch at every step");
 const NO_TUNNEL: &str = "there is no ngrok tunnel";
 
-const FLAGS: [(&str, Verdict); 9] = [
+const FLAGS: [(&str, Handling); 9] = [
     ("weights-cache-override", Refused("give that folder as --model-id")),
     ("ngrok", Refused(NO_TUNNEL)),
-    ("ngrok-authtoken", Needless(NO_TUNNEL)),
-    ("ngrok-edge", Needless(NO_TUNNEL)),
+    ("ngrok-authtoken", Ignored(NO_TUNNEL)),
+    ("ngrok-edge", Ignored(NO_TUNNEL)),
     ("max-waiting-tokens", SCHEDULER),
     ("waiting-served-ratio", SCHEDULER),
-    ("enable-prefill-logprobs", Needless("a prompt's logprobs are always available")),
-    ("usage-stats", Needless("no usage statistics are ever sent")),
-    ("env", Needless("the start-up log already names the device, the back end and the budgets")),
+    ("enable-prefill-logprobs", Ignored("a prompt's logprobs are always available")),
+    ("usage-stats", Ignored("no usage statistics are ever sent")),
+    ("env", Ignored("the start-up log already names the device, the back end and the budgets")),
 ];
 
 const SWITCHES: [&str; 3] = ["ngrok", "enable-prefill-logprobs", "env"];
@@ -48,9 +48,9 @@ pub fn arguments() -> impl Iterator<Item = Arg> {
 /// The notes to log, or the refusal.
 pub fn review(matches: &ArgMatches) -> Result<Vec<String>, String> {
     let mut notes = Vec::new();
-    for (name, verdict) in &FLAGS {
-        match (matches.get_one::<String>(name), verdict) {
-            (Some(_), Needless(reason)) => notes.push(format!("--{name} has no effect: {reason}")),
+    for (name, handling) in &FLAGS {
+        match (matches.get_one::<String>(name), handling) {
+            (Some(_), Ignored(reason)) => notes.push(format!("--{name} has no effect: {reason}")),
             (Some(value), Refused(reason)) if value != "false" => {
                 return Err(format!("--{name} is refused: {reason}. Remove the flag, or unset {}.", variable_of(name)));
             }
@@ -62,9 +62,9 @@ pub fn review(matches: &ArgMatches) -> Result<Vec<String>, String> {
 }
 
 /// For the manual.
-pub fn verdicts() -> impl Iterator<Item = (String, String)> {
-    let flags = FLAGS.iter().map(|(name, verdict)| match verdict {
-        Needless(reason) => (format!("--{name}"), format!("Logged as needless: {reason}")),
+pub fn descriptions() -> impl Iterator<Item = (String, String)> {
+    let flags = FLAGS.iter().map(|(name, handling)| match handling {
+        Ignored(reason) => (format!("--{name}"), format!("Logged as needless: {reason}")),
         Refused(reason) => (format!("--{name}"), format!("Refused: {reason}")),
     });
     flags.chain(VARIABLES.iter().map(|&(name, reason)| (name.into(), format!("Logged as needless: {reason}"))))

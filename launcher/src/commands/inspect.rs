@@ -3,26 +3,26 @@
 use std::io::{Write, stdout};
 
 use serde_json::{Value, json};
-use shardline_router::shards::{Checked, check};
+use shardline_router::shards::{Preflight, preflight};
 use shardline_router::types::proto::Rank;
-use shardline_router::types::{Problem, size};
+use shardline_router::types::{Problem, format_bytes};
 
 use crate::cli::Flags;
-use crate::shards::{Crew, Order};
+use crate::shards::{NodeCommand, ShardGroup};
 use crate::system::Signals;
 
 pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
     let (mut signals, settings) = (Signals::listen(false)?, flags.settings());
-    let (mut crew, mut endings) = Crew::new(flags)?;
+    let (mut group, mut exits) = ShardGroup::new(flags)?;
     let inspection = async {
-        let (first, rank) = crew.begin(None, None).await?;
-        Ok(check(first, Rank { count: flags.shards(), ..rank }, &settings, true).await?)
+        let (first, rank) = group.start_first(None, None).await?;
+        Ok(preflight(first, Rank { count: flags.shards(), ..rank }, &settings, true).await?)
     };
     let checked = tokio::select! {
-        checked = endings.guard(inspection) => checked.unwrap_or_else(Checked::failed),
-        () = signals.next() => Checked::failed(Problem::new("The inspection was interrupted", "Run it again").into()),
+        checked = exits.guard(inspection) => checked.unwrap_or_else(Preflight::failed),
+        () = signals.next() => Preflight::failed(Problem::new("The inspection was interrupted", "Run it again").into()),
     };
-    crew.dismiss(Order::Exit(None)).await;
+    group.shut_down(NodeCommand::Exit(None)).await;
     let report = if as_json {
         format!("{:#}\n", to_json(&settings.model_id, &checked))
     } else {
@@ -33,7 +33,7 @@ pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
 }
 
 /// What could not be found out is null.
-fn to_json(model_id: &str, checked: &Checked) -> Value {
+fn to_json(model_id: &str, checked: &Preflight) -> Value {
     let description = &checked.description;
     let model = description.model.clone().unwrap_or_default();
     let known = |text: &str| (!text.is_empty()).then(|| text.to_owned());
@@ -55,7 +55,7 @@ fn to_json(model_id: &str, checked: &Checked) -> Value {
         "max_total_tokens": checked.budgets.as_ref().map(|budgets| budgets.total.tokens),
         "max_total_tokens_source": checked.budgets.as_ref().map(|budgets| &budgets.total.source),
         "chat_template": description.text.as_ref().and_then(|text| text.chat_template_source.as_ref()),
-        "chat_template_fault": checked.chat_fault(),
+        "chat_template_fault": checked.chat_template_error(),
         "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
         "image_fault": model.vision.as_ref().and_then(|vision| vision.fault.as_ref()),
         "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
@@ -66,7 +66,7 @@ fn to_json(model_id: &str, checked: &Checked) -> Value {
     })
 }
 
-fn to_text(model_id: &str, checked: &Checked) -> String {
+fn to_text(model_id: &str, checked: &Preflight) -> String {
     let description = &checked.description;
     let mut rows = vec![("Model", model_id.to_owned())];
     if let Some(model) = &description.model {
@@ -88,19 +88,22 @@ fn to_text(model_id: &str, checked: &Checked) -> String {
         }));
         if !description.adapters.is_empty() {
             let bytes = description.adapters.iter().map(|adapter| adapter.bytes).sum();
-            rows.push(("Adapters", format!("{} that fit the model, of {}", description.adapters.len(), size(bytes))));
+            rows.push((
+                "Adapters",
+                format!("{} that fit the model, of {}", description.adapters.len(), format_bytes(bytes)),
+            ));
         }
-        let mut memory = format!("{} for the weights", size(model.weight_bytes));
+        let mut memory = format!("{} for the weights", format_bytes(model.weight_bytes));
         if let Some(budgets) = &checked.budgets {
             rows.push(("Max total tokens", format!("{} ({})", budgets.total.tokens, budgets.total.source)));
-            memory += &format!(" and {} of cache for one request of that length", size(budgets.context_bytes));
+            memory += &format!(" and {} of cache for one request of that length", format_bytes(budgets.context_bytes));
         }
         if model.weight_bytes > 0 {
-            rows.push(("Memory", format!("{memory}; {} is free", size(model.memory_bytes))));
+            rows.push(("Memory", format!("{memory}; {} is free", format_bytes(model.memory_bytes))));
         }
     }
     let source = description.text.as_ref().and_then(|text| text.chat_template_source.as_deref());
-    rows.extend(checked.chat_fault().or(source).map(|template| ("Chat template", template.into())));
+    rows.extend(checked.chat_template_error().or(source).map(|template| ("Chat template", template.into())));
     rows.push(("Would start", if description.problems.is_empty() { "yes" } else { "no" }.into()));
     rows.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name:<18}{value}\n")).collect()
 }

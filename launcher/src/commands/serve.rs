@@ -1,4 +1,4 @@
-//! A server's life: claim the ports, start the shards, serve, restart the shards when they are lost, and shut down.
+//! A server's life: bind the ports, start the shards, serve, restart the shards when they are lost, and shut down.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -13,22 +13,22 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::cli::Flags;
-use crate::shards::Keeper;
+use crate::shards::Supervisor;
 use crate::system::{Port, Signals, SocketFolder, port};
 
 /// For open requests to get their error once the shards are given up.
-const ERROR_DELIVERY: Duration = Duration::from_secs(2);
+const ERROR_DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 /// A restart that takes this many times as long as the first start, and `--step-timeout` more, has failed.
-const RESTART_PATIENCE: u32 = 5;
+const RESTART_TIMEOUT_FACTOR: u32 = 5;
 
-/// Where clients come in.
-enum Door {
+/// The sockets that clients connect to.
+enum Listeners {
     Ports { http: Port, metrics: Option<Port> },
     Embedded(SocketFolder),
 }
 
-impl Door {
-    fn claim(flags: &Flags) -> Result<Self, Problem> {
+impl Listeners {
+    fn bind(flags: &Flags) -> Result<Self, Problem> {
         if flags.embedded {
             return SocketFolder::new(flags.shard_uds_path.as_deref()).map(Self::Embedded);
         }
@@ -36,8 +36,8 @@ impl Door {
         // `/metrics` is on the main port anyway.
         let metrics = flags.prometheus_port.filter(|&port| port == 0 || port != flags.port);
         Ok(Self::Ports {
-            http: Port::claim(SocketAddr::new(host, flags.port), "--port")?,
-            metrics: metrics.map(|port| Port::claim(SocketAddr::new(host, port), "--prometheus-port")).transpose()?,
+            http: Port::bind(SocketAddr::new(host, flags.port), "--port")?,
+            metrics: metrics.map(|port| Port::bind(SocketAddr::new(host, port), "--prometheus-port")).transpose()?,
         })
     }
 
@@ -68,27 +68,32 @@ impl Door {
 }
 
 pub async fn run(flags: &Flags) -> Result<(), Vec<Problem>> {
-    let (mut signals, door) = (Signals::listen(flags.embedded)?, Door::claim(flags)?);
+    let (mut signals, listeners) = (Signals::listen(flags.embedded)?, Listeners::bind(flags)?);
     let exporter = flags.otlp_endpoint.as_ref().map(|endpoint| Exporter::install(endpoint, &flags.otlp_service_name));
-    let (exporter, mut keeper) = (exporter.transpose()?, Keeper::new(flags).await?);
-    let outcome = serve(flags, &mut keeper, door, &mut signals).await;
+    let (exporter, mut supervisor) = (exporter.transpose()?, Supervisor::new(flags).await?);
+    let outcome = serve(flags, &mut supervisor, listeners, &mut signals).await;
     let problem = outcome.as_ref().err().and_then(|problems| problems.first().cloned());
-    keeper.shut_down(problem).await;
+    supervisor.shut_down(problem).await;
     if let Some(exporter) = exporter {
         exporter.close().await;
     }
     outcome
 }
 
-async fn serve(flags: &Flags, keeper: &mut Keeper<'_>, door: Door, signals: &mut Signals) -> Result<(), Vec<Problem>> {
+async fn serve(
+    flags: &Flags,
+    supervisor: &mut Supervisor<'_>,
+    listeners: Listeners,
+    signals: &mut Signals,
+) -> Result<(), Vec<Problem>> {
     let began = Instant::now();
     let mut server = tokio::select! {
-        started = keeper.start() => started?,
+        started = supervisor.start() => started?,
         () = signals.next() => return Ok(()),
     };
-    let patience = RESTART_PATIENCE * began.elapsed() + flags.step_timeout();
+    let restart_timeout = RESTART_TIMEOUT_FACTOR * began.elapsed() + flags.step_timeout();
     let (close, closed) = oneshot::channel();
-    let ((mut serving, _folder), mut close) = (door.open(&server, closed)?, Some(close));
+    let ((mut serving, _folder), mut close) = (listeners.open(&server, closed)?, Some(close));
     let shut_down = async {
         signals.next().await;
         info!("Shutting down once the open requests are answered; a second signal ends them at once");
@@ -96,15 +101,15 @@ async fn serve(flags: &Flags, keeper: &mut Keeper<'_>, door: Door, signals: &mut
         tokio::select! {
             _ = &mut serving => {}
             () = signals.next() => {}
-            () = sleep(flags.shutdown_patience()) => warn!("Requests are still open after --graceful-termination-timeout"),
+            () = sleep(flags.shutdown_timeout()) => warn!("Requests are still open after --graceful-termination-timeout"),
         }
     };
     let problems = tokio::select! {
         () = shut_down => return Ok(()),
-        problems = keeper.keep(&mut server, patience) => problems,
+        problems = supervisor.supervise(&mut server, restart_timeout) => problems,
     };
     problems.first().inspect(|problem| server.give_up(problem));
     drop(close);
-    let _ = timeout(ERROR_DELIVERY, serving).await;
+    let _ = timeout(ERROR_DELIVERY_TIMEOUT, serving).await;
     Err(problems)
 }

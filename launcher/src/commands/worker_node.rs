@@ -1,4 +1,4 @@
-//! The life of a host other than the first: it runs shards for that one's router, and serves nothing itself.
+//! A worker node: it runs shards for the head node's router, and serves no HTTP itself.
 
 use std::io;
 use std::time::Duration;
@@ -12,61 +12,66 @@ use tokio::time::sleep;
 use tracing::info;
 
 use crate::cli::Flags;
-use crate::shards::{Crew, Endings, Greeting, Line, Order, VERSION, receive, send};
+use crate::shards::{Connection, Exits, Handshake, NodeCommand, ShardGroup, VERSION, receive, send};
 use crate::system::Signals;
 
 const RETRY: Duration = Duration::from_millis(200);
-/// So that a first host that has vanished without a word is noticed.
+/// So that a first host that has vanished without closing the connection is noticed.
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub async fn run(flags: &Flags) -> Result<(), Vec<Problem>> {
     let mut signals = Signals::listen(false)?;
-    let greeting = Greeting::Host { index: flags.node_rank, hosts: flags.nnodes, version: VERSION.into() };
+    let handshake = Handshake::Host { index: flags.node_rank, hosts: flags.nnodes, version: VERSION.into() };
     info!("Joining the first host at {}:{}", flags.master_addr, flags.master_port);
     let joining = async {
         loop {
-            match call(flags, &greeting).await {
-                Ok(line) => break line,
+            match connect_to_head(flags, &handshake).await {
+                Ok(connection) => break connection,
                 Err(_) => sleep(RETRY).await,
             }
         }
     };
-    let mut line = tokio::select! {
-        line = joining => line,
+    let mut connection = tokio::select! {
+        connection = joining => connection,
         () = signals.next() => return Ok(()),
     };
     let mut shut_down = std::pin::pin!(async {
         signals.next().await;
         info!("Shutting down with the first host; a second signal ends the shards at once");
-        let _ = tokio::time::timeout(flags.shutdown_patience(), signals.next()).await;
+        let _ = tokio::time::timeout(flags.shutdown_timeout(), signals.next()).await;
     });
     loop {
-        let (mut crew, endings) = Crew::new(flags)?;
-        let order = tokio::select! {
-            order = obey(flags, &mut line, &mut crew, endings) => order,
-            () = &mut shut_down => Ok(Order::Exit(None)),
+        let (mut group, exits) = ShardGroup::new(flags)?;
+        let command = tokio::select! {
+            command = run_shards(flags, &mut connection, &mut group, exits) => command,
+            () = &mut shut_down => Ok(NodeCommand::Exit(None)),
         };
-        crew.dismiss(Order::Exit(None)).await;
-        match order? {
-            Order::Exit(problem) => return problem.map_or(Ok(()), |problem| Err(problem.into())),
-            _ => line = call(flags, &greeting).await.map_err(|_| leader_gone())?,
+        group.shut_down(NodeCommand::Exit(None)).await;
+        match command? {
+            NodeCommand::Exit(problem) => return problem.map_or(Ok(()), |problem| Err(problem.into())),
+            _ => connection = connect_to_head(flags, &handshake).await.map_err(|_| head_node_lost())?,
         }
     }
 }
 
-/// Runs the shards that the first host asks for, until its next order.
-async fn obey(flags: &Flags, line: &mut Line, crew: &mut Crew<'_>, mut endings: Endings) -> Result<Order, Problem> {
+/// Runs the shards that the first host asks for, until its next command.
+async fn run_shards(
+    flags: &Flags,
+    connection: &mut Connection,
+    group: &mut ShardGroup<'_>,
+    mut exits: Exits,
+) -> Result<NodeCommand, Problem> {
     let mut partial = Vec::new();
-    let (start, ranks) = match receive(line, &mut partial).await.map_err(|_| leader_gone())? {
-        Order::Spawn { start, ranks } => (start, ranks),
-        order => return Ok(order),
+    let (start, ranks) = match receive(connection, &mut partial).await.map_err(|_| head_node_lost())? {
+        NodeCommand::Spawn { start, ranks } => (start, ranks),
+        command => return Ok(command),
     };
     info!("Running shards {} to {}", ranks.start, ranks.end - 1);
-    crew.spawn(ranks.clone())?;
-    let crew = &*crew;
+    group.spawn(ranks.clone())?;
+    let group = &*group;
     let splice = |rank| async move {
-        let mut shard = crew.reach(rank).await;
-        copy_bidirectional(&mut shard, &mut call(flags, &Greeting::Shard { start, rank }).await?).await
+        let mut shard = group.connect_socket(rank).await;
+        copy_bidirectional(&mut shard, &mut connect_to_head(flags, &Handshake::Shard { start, rank }).await?).await
     };
     // Whatever ends a splice, the router sees it, and the first host decides what follows.
     let mut splices = std::pin::pin!(async {
@@ -75,21 +80,21 @@ async fn obey(flags: &Flags, line: &mut Line, crew: &mut Crew<'_>, mut endings: 
     });
     loop {
         tokio::select! {
-            order = receive(line, &mut partial) => return order.map_err(|_| leader_gone()),
-            Some(ending) = endings.0.recv() => drop(send(line, &ending).await),
+            command = receive(connection, &mut partial) => return command.map_err(|_| head_node_lost()),
+            Some(exit) = exits.0.recv() => drop(send(connection, &exit).await),
             () = &mut splices => {}
         }
     }
 }
 
-async fn call(flags: &Flags, greeting: &Greeting) -> io::Result<Line> {
+async fn connect_to_head(flags: &Flags, handshake: &Handshake) -> io::Result<Connection> {
     let mut stream = TcpStream::connect((flags.master_addr.as_str(), flags.master_port)).await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
-    send(&mut stream, greeting).await?;
+    send(&mut stream, handshake).await?;
     Ok(BufReader::new(stream))
 }
 
-fn leader_gone() -> Problem {
+fn head_node_lost() -> Problem {
     Problem::new("The host with --node-rank 0 has gone", "Its log says why")
 }

@@ -7,7 +7,7 @@ mod protocol;
 mod rendezvous;
 mod supervisor;
 
-pub use group::Crew;
-pub use monitor::Endings;
-pub use protocol::{Greeting, Line, Order, VERSION, receive, send};
-pub use supervisor::Keeper;
+pub use group::ShardGroup;
+pub use monitor::Exits;
+pub use protocol::{Connection, Handshake, NodeCommand, VERSION, receive, send};
+pub use supervisor::Supervisor;

@@ -3,59 +3,59 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use shardline_router::shards::Fault;
+use shardline_router::shards::ShardError;
 use shardline_router::types::Problem;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
-use super::protocol::Order;
+use super::protocol::NodeCommand;
 
-/// For a shard whose connection has broken to exit, and for its last words to arrive.
-const GRACE: Duration = Duration::from_secs(3);
+/// For a shard whose connection has broken to exit, and for its failure report to arrive.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Why a shard or a host is gone.
 #[derive(Deserialize, Serialize)]
-pub struct Ending {
+pub struct Exit {
     pub problem: Problem,
     /// Otherwise it only followed from something else.
-    pub is_cause: bool,
+    pub is_root_cause: bool,
 }
 
-pub struct Endings(pub mpsc::UnboundedReceiver<Ending>);
+pub struct Exits(pub mpsc::UnboundedReceiver<Exit>);
 
-impl Endings {
+impl Exits {
     /// Runs `work`, unless a shard ends first. A failure is traced to its first real cause.
-    pub async fn guard<T>(&mut self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Vec<Problem>> {
-        let mut ending = tokio::select! {
+    pub async fn guard<T>(&mut self, work: impl Future<Output = Result<T, ShardError>>) -> Result<T, Vec<Problem>> {
+        let mut exit = tokio::select! {
             biased;
-            Some(ending) = self.0.recv() => ending,
+            Some(exit) = self.0.recv() => exit,
             result = work => match result {
                 Ok(done) => return Ok(done),
-                Err(Fault::Problems(problems)) => return Err(problems),
-                Err(Fault::Lost(symptom)) => {
+                Err(ShardError::Problems(problems)) => return Err(problems),
+                Err(ShardError::Lost(symptom)) => {
                     let cause = format!("The connection to the shard broke: {symptom}");
-                    Ending { problem: Problem::new(cause, "Please report this"), is_cause: false }
+                    Exit { problem: Problem::new(cause, "Please report this"), is_root_cause: false }
                 }
             }
         };
-        while !ending.is_cause
-            && let Ok(Some(next)) = timeout(GRACE, self.0.recv()).await
+        while !exit.is_root_cause
+            && let Ok(Some(next)) = timeout(EXIT_TIMEOUT, self.0.recv()).await
         {
-            ending = next;
+            exit = next;
         }
-        Err(vec![ending.problem])
+        Err(vec![exit.problem])
     }
 }
 
-/// What a task that looks after a shard or a host is given.
-pub struct Post {
-    pub endings: mpsc::UnboundedSender<Ending>,
-    pub dismissal: watch::Receiver<Option<Order>>,
+/// The channels of a task that watches a shard or a worker node.
+pub struct Monitor {
+    pub exits: mpsc::UnboundedSender<Exit>,
+    pub shutdown: watch::Receiver<Option<NodeCommand>>,
 }
 
-impl Post {
-    /// With what to tell other hosts.
-    pub async fn dismissed(&mut self) -> Option<Order> {
-        self.dismissal.wait_for(Option::is_some).await.ok()?.clone()
+impl Monitor {
+    /// Gives the command to forward to the worker nodes.
+    pub async fn shutdown_requested(&mut self) -> Option<NodeCommand> {
+        self.shutdown.wait_for(Option::is_some).await.ok()?.clone()
     }
 }

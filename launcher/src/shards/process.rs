@@ -14,14 +14,14 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{debug, error, info, warn};
 
-use super::monitor::{Ending, Post};
+use super::monitor::{Exit, Monitor};
 use crate::cli::Flags;
 use crate::system::python::{broken_installation, python};
 
-/// For the last words of a shard that has exited to arrive.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+/// For the failure report of a shard that has exited to arrive.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How a rank exits when it only finds that the others are gone.
-const LEFT_ALONE: i32 = 75;
+const EXIT_PEERS_LOST: i32 = 75;
 
 /// A line of `shardline/report.py`.
 #[derive(Deserialize)]
@@ -31,7 +31,7 @@ enum Report {
     Failure { cause: String, remedy: String, traceback: Option<String> },
 }
 
-pub struct Process {
+pub struct ShardProcess {
     child: Child,
     /// Only where there are several.
     rank: Option<u32>,
@@ -40,7 +40,7 @@ pub struct Process {
     oom_kills: Option<u64>,
 }
 
-impl Process {
+impl ShardProcess {
     pub fn spawn(flags: &Flags, socket: &Path, rank: Option<u32>) -> Result<Self, Problem> {
         let mut command = python()?;
         command.arg("--socket").arg(socket).args(flags.shard_arguments());
@@ -49,7 +49,7 @@ impl Process {
         for (name, _) in std::env::vars_os().filter(|(name, value)| value.is_empty() && is_hub_variable(name)) {
             command.env_remove(name);
         }
-        die_with_us(&mut command);
+        kill_on_parent_death(&mut command);
 
         let (oom_kills, mut command) = (count_oom_kills(), tokio::process::Command::from(command));
         let mut child = command.kill_on_drop(true).spawn().map_err(|error| broken_installation(&error))?;
@@ -58,21 +58,21 @@ impl Process {
     }
 
     /// Reports the shard's end, or brings it about. Whatever it has started goes with it.
-    pub async fn attend(mut self, mut post: Post) {
+    pub async fn watch(mut self, mut monitor: Monitor) {
         let group = self.child.id();
         let status = tokio::select! {
             status = self.child.wait() => status.ok(),
-            _ = post.dismissed() => None,
+            _ = monitor.shutdown_requested() => None,
         };
         // SAFETY: this only sends a signal, and a group's id is not reused while it has a member.
         group.map(|group| unsafe { libc::killpg(group as i32, libc::SIGKILL) });
         let Some(status) = status else { return drop(self.child.wait().await) };
-        let mut problem = match timeout(LAST_WORDS, self.reports).await {
+        let mut problem = match timeout(REPORT_TIMEOUT, self.reports).await {
             Ok(Ok(Some(problem))) => problem,
             _ => explain_exit(status, count_oom_kills() > self.oom_kills),
         };
         self.rank.inspect(|rank| problem.cause += &format!(" (rank {rank})"));
-        let _ = post.endings.send(Ending { problem, is_cause: status.code() != Some(LEFT_ALONE) });
+        let _ = monitor.exits.send(Exit { problem, is_root_cause: status.code() != Some(EXIT_PEERS_LOST) });
     }
 }
 
@@ -81,7 +81,7 @@ fn is_hub_variable(name: &std::ffi::OsStr) -> bool {
     name.to_str().is_some_and(|name| name.starts_with("HF_") || name.starts_with("HUGGING"))
 }
 
-fn die_with_us(command: &mut Command) {
+fn kill_on_parent_death(command: &mut Command) {
     let launcher = std::process::id();
     // SAFETY: between fork and exec the closure makes only async-signal-safe calls, and allocates nothing.
     unsafe {
@@ -97,7 +97,7 @@ fn die_with_us(command: &mut Command) {
     }
 }
 
-/// The ranks have the same things to say, so only the `first` is heard below a warning.
+/// The ranks have the same things to say, so below a warning only the `first` is logged.
 async fn relay(pipe: Option<ChildStdout>, first: bool) -> Option<Problem> {
     let mut lines = BufReader::new(pipe?).split(b'\n');
     while let Ok(Some(line)) = lines.next_segment().await {
@@ -123,7 +123,7 @@ fn count_oom_kills() -> Option<u64> {
 }
 
 fn explain_exit(status: ExitStatus, oom_kill_seen: bool) -> Problem {
-    if status.code() == Some(LEFT_ALONE) {
+    if status.code() == Some(EXIT_PEERS_LOST) {
         return Problem::new("The shards lost their connection to each other", "Check the network between them");
     }
     let Some(signal) = status.signal() else {

@@ -23,7 +23,7 @@ pub fn init(json: bool, quiet: bool) {
 }
 
 /// One line for each problem. The most basic one comes last, where people look.
-pub fn last_words(problems: &[Problem], json: bool) {
+pub fn print_problems(problems: &[Problem], json: bool) {
     for problem in problems.iter().rev() {
         let line = problem.to_string().replace(char::is_control, " ");
         if json {

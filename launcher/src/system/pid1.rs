@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 /// As PID 1, stays behind to pass on signals and to reap, and gives the exit code of the child that does the work.
 /// In that child, and as any other process, returns `None` at once. To be called before any thread is started.
-pub fn supervise() -> Option<ExitCode> {
+pub fn run_as_init() -> Option<ExitCode> {
     if std::process::id() != 1 {
         return None;
     }

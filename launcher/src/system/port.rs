@@ -26,7 +26,7 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn claim(address: SocketAddr, flag: &'static str) -> Result<Self, Problem> {
+    pub fn bind(address: SocketAddr, flag: &'static str) -> Result<Self, Problem> {
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;

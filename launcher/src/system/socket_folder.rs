@@ -44,11 +44,11 @@ impl SocketFolder {
         let name = format!("{}-", name.display());
         let folder =
             tempfile::Builder::new().prefix(&name).permissions(Permissions::from_mode(0o700)).tempdir_in(parent)?;
-        // It gets its name only once it is locked, or another launch might sweep the folder away.
+        // It gets its name only once it is locked, or another launch might remove the folder as stale.
         let lock = tempfile::NamedTempFile::new_in(&folder)?;
         lock.as_file().lock()?;
         let lock = lock.persist(folder.path().join(LOCK))?;
-        sweep(parent, &name, lock.metadata()?.uid());
+        remove_stale(parent, &name, lock.metadata()?.uid());
         Ok(Self { folder, _lock: lock })
     }
 }
@@ -58,7 +58,7 @@ fn fits(prefix: &Path) -> bool {
 }
 
 /// Removes the folders of `user`'s launches that were killed.
-fn sweep(parent: &Path, name: &str, user: u32) {
+fn remove_stale(parent: &Path, name: &str, user: u32) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let ours = entry.file_name().to_string_lossy().starts_with(name)
             && entry.metadata().is_ok_and(|metadata| metadata.is_dir() && metadata.uid() == user);

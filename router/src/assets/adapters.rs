@@ -5,16 +5,16 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, Semaphore};
 
-use super::asset::{Content, Resident};
-use super::cache::Residency;
+use super::asset::{AssetSource, LoadedAsset};
+use super::cache::AssetCache;
 use crate::shards::Client;
 use crate::types::proto::{AdapterInfo, AdapterSource, LoadAdapterRequest};
-use crate::types::{Digest, Error, Invalid, lock};
+use crate::types::{Digest, Error, ValidationError, lock};
 
 /// An error names no more than this.
-const MOST_LISTED: usize = 50;
+const MAX_LISTED: usize = 50;
 /// Metrics count so many adapters by name, and the others together.
-const MOST_LABELLED: usize = 100;
+const MAX_LABELLED: usize = 100;
 
 struct Adapter {
     /// New at each registration: the files under a name may have changed.
@@ -22,38 +22,38 @@ struct Adapter {
     source: AdapterSource,
     info: AdapterInfo,
     /// Each request reads; unloading writes.
-    users: Arc<RwLock<()>>,
+    usage: Arc<RwLock<()>>,
 }
 
-/// Keeps an unload waiting.
-pub type User = OwnedRwLockReadGuard<()>;
+/// An unload waits until this is dropped.
+pub type UsageGuard = OwnedRwLockReadGuard<()>;
 
-/// A request's right to an adapter, which may not be loaded yet.
-pub struct Claim {
+/// A request's reference to an adapter, which may not be loaded yet.
+pub struct AdapterHandle {
     adapter: Arc<Adapter>,
-    user: User,
+    guard: UsageGuard,
 }
 
 /// A loaded adapter, in use.
-pub struct Lease {
-    pub resident: Arc<Resident>,
+pub struct LoadedAdapter {
+    pub asset: Arc<LoadedAsset>,
     pub digest: Digest,
     pub changes_images: bool,
-    pub user: User,
+    pub guard: UsageGuard,
 }
 
 pub struct Adapters {
-    residency: Arc<Residency>,
+    cache: Arc<AssetCache>,
     by_name: Mutex<BTreeMap<String, Arc<Adapter>>>,
     /// Names that have been registered, unloaded ones too: a request for one must not get the base model.
     /// Each has its number in the order of registration.
-    ever: Mutex<HashMap<String, usize>>,
+    ever_registered: Mutex<HashMap<String, usize>>,
     checks: Arc<Semaphore>,
 }
 
 impl Adapters {
-    pub fn new(residency: Arc<Residency>) -> Self {
-        Self { residency, by_name: Mutex::default(), ever: Mutex::default(), checks: Semaphore::new(2).into() }
+    pub fn new(cache: Arc<AssetCache>) -> Self {
+        Self { cache, by_name: Mutex::default(), ever_registered: Mutex::default(), checks: Semaphore::new(2).into() }
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -63,39 +63,40 @@ impl Adapters {
     /// The names that open requests have asked for.
     pub fn in_use(&self) -> Vec<String> {
         let by_name = self.by_name();
-        let used = by_name.iter().filter(|(_, adapter)| Arc::strong_count(&adapter.users) > 1);
+        let used = by_name.iter().filter(|(_, adapter)| Arc::strong_count(&adapter.usage) > 1);
         used.map(|(name, _)| name.clone()).collect()
     }
 
-    pub fn ever_had(&self, name: &str) -> bool {
-        lock(&self.ever).contains_key(name)
+    pub fn was_registered(&self, name: &str) -> bool {
+        lock(&self.ever_registered).contains_key(name)
     }
 
     pub fn label(&self, name: Option<&str>) -> String {
-        let is_labelled = |name: &str| lock(&self.ever).get(name).is_some_and(|&number| number < MOST_LABELLED);
+        let is_labelled =
+            |name: &str| lock(&self.ever_registered).get(name).is_some_and(|&number| number < MAX_LABELLED);
         name.map_or("", |name| if is_labelled(name) { name } else { "(other)" }).chars().take(200).collect()
     }
 
     /// For one that the shard has checked.
-    pub fn register(&self, name: &str, source: AdapterSource, info: AdapterInfo) -> Result<(), Invalid> {
+    pub fn register(&self, name: &str, source: AdapterSource, info: AdapterInfo) -> Result<(), ValidationError> {
         let mut by_name = self.by_name();
         if name.is_empty() || by_name.contains_key(name) {
-            return Err(Invalid::parameter("lora_name", "a name that is not in use", format!("{name:?}")));
+            return Err(ValidationError::parameter("lora_name", "a name that is not in use", format!("{name:?}")));
         }
-        let mut ever = lock(&self.ever);
-        let number = ever.len();
-        ever.entry(name.into()).or_insert(number);
-        by_name.insert(name.into(), Arc::new(Adapter { key: rand::random(), source, info, users: Arc::default() }));
+        let mut ever_registered = lock(&self.ever_registered);
+        let number = ever_registered.len();
+        ever_registered.entry(name.into()).or_insert(number);
+        by_name.insert(name.into(), Arc::new(Adapter { key: rand::random(), source, info, usage: Arc::default() }));
         Ok(())
     }
 
     /// Checks, registers and loads one. If any of that fails, nothing is left of it.
     pub async fn add(&self, name: &str, source: AdapterSource) -> Result<(), Error> {
         let check = |mut client: Client, source| async move { client.check_adapter(source).await };
-        let info = self.residency.link.ask(&self.checks, source.clone(), check).await?;
-        Invalid::if_problem(info.problem.clone())?;
+        let info = self.cache.connection.call_first(&self.checks, source.clone(), check).await?;
+        ValidationError::if_problem(info.problem.clone())?;
         self.register(name, source, info)?;
-        let loaded = self.load(self.claim(name)?).await.map(drop);
+        let loaded = self.load(self.acquire(name)?).await.map(drop);
         if loaded.is_err() {
             self.remove(name).await?;
         }
@@ -103,38 +104,38 @@ impl Adapters {
     }
 
     /// New requests are refused at once. It returns when the open ones have ended.
-    pub async fn remove(&self, name: &str) -> Result<(), Invalid> {
+    pub async fn remove(&self, name: &str) -> Result<(), ValidationError> {
         let removed = self.by_name().remove(name);
         let adapter = removed.ok_or_else(|| self.unknown(name))?;
-        let _alone = adapter.users.write().await;
-        self.residency.evict(&adapter.key);
+        let _exclusive = adapter.usage.write().await;
+        self.cache.evict(&adapter.key);
         Ok(())
     }
 
-    pub fn claim(&self, name: &str) -> Result<Claim, Invalid> {
+    pub fn acquire(&self, name: &str) -> Result<AdapterHandle, ValidationError> {
         let adapter = self.by_name().get(name).cloned();
-        let user = adapter.as_ref().and_then(|adapter| adapter.users.clone().try_read_owned().ok());
-        adapter.zip(user).map(|(adapter, user)| Claim { adapter, user }).ok_or_else(|| self.unknown(name))
+        let guard = adapter.as_ref().and_then(|adapter| adapter.usage.clone().try_read_owned().ok());
+        adapter.zip(guard).map(|(adapter, guard)| AdapterHandle { adapter, guard }).ok_or_else(|| self.unknown(name))
     }
 
-    pub async fn load(&self, Claim { adapter, user }: Claim) -> Result<Lease, Error> {
-        let pin = self.residency.pin(&[(adapter.key, adapter.info.bytes)]).await.remove(0);
+    pub async fn load(&self, AdapterHandle { adapter, guard }: AdapterHandle) -> Result<LoadedAdapter, Error> {
+        let pin = self.cache.pin(&[(adapter.key, adapter.info.bytes)]).await.remove(0);
         let request = LoadAdapterRequest {
             id: pin.id,
             source: Some(adapter.source.clone()),
             checked: Some(adapter.info.clone()),
         };
-        let resident = Resident::new(pin, Content::Adapter(request));
-        Ok(Lease { digest: resident.load().await?, resident, changes_images: adapter.info.changes_images, user })
+        let asset = LoadedAsset::new(pin, AssetSource::Adapter(request));
+        Ok(LoadedAdapter { digest: asset.load().await?, asset, changes_images: adapter.info.changes_images, guard })
     }
 
-    fn unknown(&self, name: &str) -> Invalid {
+    fn unknown(&self, name: &str) -> ValidationError {
         let by_name = self.by_name();
-        let mut known = format!("{:?}", by_name.keys().take(MOST_LISTED).collect::<Vec<_>>());
-        if by_name.len() > MOST_LISTED {
+        let mut known = format!("{:?}", by_name.keys().take(MAX_LISTED).collect::<Vec<_>>());
+        if by_name.len() > MAX_LISTED {
             known += " and the others in /v1/models";
         }
-        Invalid::Adapter { given: name.chars().take(200).collect(), known }
+        ValidationError::Adapter { given: name.chars().take(200).collect(), known }
     }
 
     fn by_name(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Adapter>>> {

@@ -5,82 +5,82 @@ use std::sync::{Arc, OnceLock};
 use tonic::Status;
 
 use super::cache::Pin;
-use crate::shards::{Ranks, limited};
+use crate::shards::{ShardedClient, with_permit};
 use crate::telemetry::metrics;
 use crate::types::proto::{EncodeImageRequest, LoadAdapterRequest};
-use crate::types::{Digest, Error, Invalid, proto};
+use crate::types::{Digest, Error, ValidationError, proto};
 
-pub enum Content {
+pub enum AssetSource {
     Adapter(LoadAdapterRequest),
-    /// With the adapter that changes how it is seen.
-    Image(proto::Image, Option<Arc<Resident>>),
+    /// With the adapter that changes the vision tower, if any.
+    Image(proto::Image, Option<Arc<LoadedAsset>>),
 }
 
-pub struct Resident {
+pub struct LoadedAsset {
     pub pin: Pin,
-    content: Content,
+    source: AssetSource,
     /// What it was when the request began.
     digest: OnceLock<Digest>,
 }
 
-impl Resident {
-    pub fn new(pin: Pin, content: Content) -> Arc<Self> {
-        Arc::new(Self { pin, content, digest: OnceLock::new() })
+impl LoadedAsset {
+    pub fn new(pin: Pin, source: AssetSource) -> Arc<Self> {
+        Arc::new(Self { pin, source, digest: OnceLock::new() })
     }
 
     /// Loads it unless the shards that are up have it. Once begun, that runs to its end even if the request leaves.
     pub async fn load(self: &Arc<Self>) -> Result<Digest, Error> {
-        let residency = &self.pin.residency;
-        if let Some(digest) = residency.link.epoch().and_then(|epoch| self.pin.slot.digest(epoch)) {
-            return self.unchanged(digest);
+        let cache = &self.pin.cache;
+        if let Some(digest) = cache.connection.epoch().and_then(|epoch| self.pin.load_state.digest(epoch)) {
+            return self.check_digest(digest);
         }
         let this = self.clone();
-        limited(&residency.loaders, async move {
+        with_permit(&cache.loaders, async move {
             let this = &this;
-            this.pin.residency.link.call(|ranks| async move { this.load_on(&ranks).await }).await?
+            this.pin.cache.connection.call(|ranks| async move { this.load_on(&ranks).await }).await?
         })
         .await
     }
 
     /// The outer error is the shards'.
-    pub async fn load_on(&self, ranks: &Ranks) -> Result<Result<Digest, Error>, Status> {
-        if let Content::Image(_, Some(adapter)) = &self.content
+    pub async fn load_on(&self, ranks: &ShardedClient) -> Result<Result<Digest, Error>, Status> {
+        if let AssetSource::Image(_, Some(adapter)) = &self.source
             && let Err(error) = adapter.send(ranks).await?
         {
             return Ok(Err(error));
         }
-        Ok(self.send(ranks).await?.and_then(|digest| self.unchanged(digest)))
+        Ok(self.send(ranks).await?.and_then(|digest| self.check_digest(digest)))
     }
 
-    fn unchanged(&self, digest: Digest) -> Result<Digest, Error> {
+    fn check_digest(&self, digest: Digest) -> Result<Digest, Error> {
         match *self.digest.get_or_init(|| digest) == digest {
             true => Ok(digest),
             false => Err(Error::Generation("the adapter's files changed before the shard was restarted".into())),
         }
     }
 
-    async fn send(&self, ranks: &Ranks) -> Result<Result<Digest, Error>, Status> {
-        let slot = &self.pin.slot;
-        let _alone = slot.loading.lock().await;
-        if let Some(digest) = slot.digest(ranks.epoch) {
+    async fn send(&self, ranks: &ShardedClient) -> Result<Result<Digest, Error>, Status> {
+        let load_state = &self.pin.load_state;
+        let _exclusive = load_state.loading.lock().await;
+        if let Some(digest) = load_state.digest(ranks.epoch) {
             return Ok(Ok(digest));
         }
-        let answers = match &self.content {
-            Content::Adapter(request) => {
+        let responses = match &self.source {
+            AssetSource::Adapter(request) => {
                 metrics::adapter_loaded();
-                ranks.each(|mut client| async move { client.load_adapter(request.clone()).await }).await?
+                ranks.broadcast(|mut client| async move { client.load_adapter(request.clone()).await }).await?
             }
-            Content::Image(image, adapter) => {
+            AssetSource::Image(image, adapter) => {
                 metrics::image_encoded();
                 let (id, adapter) = (self.pin.id, adapter.as_ref().map(|adapter| adapter.pin.id));
                 let request = &|| EncodeImageRequest { id, image: Some(image.clone()), adapter };
-                ranks.each(|mut client| async move { client.encode_image(request()).await }).await?
+                ranks.broadcast(|mut client| async move { client.encode_image(request()).await }).await?
             }
         };
-        Ok(match (answers.iter().find_map(|answer| answer.problem.as_ref()), &self.content) {
-            (Some(problem), Content::Adapter(_)) => Err(Error::Generation(problem.to_string())),
-            (Some(problem), Content::Image(..)) => Err(Invalid::Refused(problem.to_string()).into()),
-            (None, _) => Ok(slot.fill(ranks.epoch, blake3::hash(&answers[0].digest).into())),
+        Ok(match (responses.iter().find_map(|response| response.problem.as_ref()), &self.source) {
+            (Some(problem), AssetSource::Adapter(_)) => Err(Error::Generation(problem.to_string())),
+            (Some(problem), AssetSource::Image(..)) => Err(ValidationError::Refused(problem.to_string()).into()),
+            (None, _) => Ok(load_state.set_loaded(ranks.epoch, blake3::hash(&responses[0].digest).into())),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! What the shard keeps loaded for requests: adapters, or encoded images.
+//! An LRU cache of the adapters, or of the encoded images, that the shards hold.
 //!
 //! A request pins what it needs. What nobody pins stays until its memory is wanted, least recently used first.
 
@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore};
 
-use crate::shards::Link;
+use crate::shards::ShardConnection;
 use crate::types::{Digest, lock};
 
-/// For so long, a request that waits for memory is passed by those that need only what is in use anyway.
-const MAY_PASS_FOR: Duration = Duration::from_secs(30);
+/// For so long, a request that waits for memory is bypassed by those that need only what is in use anyway.
+const MAX_BYPASS_TIME: Duration = Duration::from_secs(30);
 
 /// What the cache needs of the engine.
 pub trait AssetTracker: Send + Sync {
@@ -27,23 +27,23 @@ struct Entry {
     bytes: u64,
     pins: usize,
     last_used: u64,
-    slot: Arc<Slot>,
+    load_state: Arc<LoadState>,
 }
 
 /// Whether the shards have an entry. They lose all of them in a restart.
 #[derive(Default)]
-pub struct Slot {
+pub struct LoadState {
     /// The shards' epoch, and the digest that loading gave.
     loaded: Mutex<Option<(u64, Digest)>>,
     pub loading: tokio::sync::Mutex<()>,
 }
 
-impl Slot {
+impl LoadState {
     pub fn digest(&self, epoch: u64) -> Option<Digest> {
         lock(&self.loaded).filter(|(loaded_in, _)| *loaded_in == epoch).map(|(_, digest)| digest)
     }
 
-    pub fn fill(&self, epoch: u64, digest: Digest) -> Digest {
+    pub fn set_loaded(&self, epoch: u64, digest: Digest) -> Digest {
         lock(&self.loaded).insert((epoch, digest)).1
     }
 }
@@ -52,33 +52,41 @@ impl Slot {
 struct State {
     entries: HashMap<Digest, Entry>,
     clock: u64,
-    turn_since: Option<Instant>,
+    waiting_since: Option<Instant>,
 }
 
-pub struct Residency {
+pub struct AssetCache {
     tracker: Arc<dyn AssetTracker>,
-    pub link: Link,
+    pub connection: ShardConnection,
     budget: u64,
     state: Mutex<State>,
-    /// Requests pin in order of arrival, so that one which has to wait for memory is not passed forever.
-    turn: tokio::sync::Mutex<()>,
+    /// Requests pin in order of arrival, so that one which has to wait for memory does not starve.
+    queue_head: tokio::sync::Mutex<()>,
     unpinned: Notify,
     pub loaders: Arc<Semaphore>,
 }
 
 /// Keeps an entry from being dropped.
 pub struct Pin {
-    pub residency: Arc<Residency>,
+    pub cache: Arc<AssetCache>,
     key: Digest,
     /// What the shard knows it by.
     pub id: u64,
-    pub slot: Arc<Slot>,
+    pub load_state: Arc<LoadState>,
 }
 
-impl Residency {
-    pub fn new(tracker: Arc<dyn AssetTracker>, link: Link, budget: u64, loaders: usize) -> Arc<Self> {
-        let (state, turn, unpinned) = Default::default();
-        Arc::new(Self { tracker, link, budget, state, turn, unpinned, loaders: Arc::new(Semaphore::new(loaders)) })
+impl AssetCache {
+    pub fn new(tracker: Arc<dyn AssetTracker>, connection: ShardConnection, budget: u64, loaders: usize) -> Arc<Self> {
+        let (state, queue_head, unpinned) = Default::default();
+        Arc::new(Self {
+            tracker,
+            connection,
+            budget,
+            state,
+            queue_head,
+            unpinned,
+            loaders: Arc::new(Semaphore::new(loaders)),
+        })
     }
 
     /// All at once, so that two requests never hold a part each. What exceeds the whole budget waits to be alone.
@@ -86,8 +94,8 @@ impl Residency {
         if let Some(pins) = self.try_pin(wanted, false) {
             return pins;
         }
-        let _turn = self.turn.lock().await;
-        self.state().turn_since = Some(Instant::now());
+        let _head = self.queue_head.lock().await;
+        self.state().waiting_since = Some(Instant::now());
         loop {
             if let Some(pins) = self.try_pin(wanted, true) {
                 return pins;
@@ -105,12 +113,12 @@ impl Residency {
         }
     }
 
-    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)], has_turn: bool) -> Option<Vec<Pin>> {
+    fn try_pin(self: &Arc<Self>, wanted: &[(Digest, u64)], is_queue_head: bool) -> Option<Vec<Pin>> {
         let mut state = self.state();
-        let State { entries, clock, turn_since } = &mut *state;
+        let State { entries, clock, waiting_since } = &mut *state;
         let all_pinned = wanted.iter().all(|(key, _)| entries.get(key).is_some_and(|entry| entry.pins > 0));
-        let may_pass = all_pinned && turn_since.is_some_and(|since| since.elapsed() < MAY_PASS_FOR);
-        if !has_turn && !may_pass {
+        let may_bypass = all_pinned && waiting_since.is_some_and(|since| since.elapsed() < MAX_BYPASS_TIME);
+        if !is_queue_head && !may_bypass {
             return None;
         }
         let distinct: HashMap<Digest, u64> = wanted.iter().copied().collect();
@@ -136,10 +144,10 @@ impl Residency {
         *clock += 1;
         let pin = |&(key, bytes): &(Digest, u64)| {
             let fresh =
-                || Entry { id: self.tracker.new_asset_id(), bytes, pins: 0, last_used: 0, slot: Arc::default() };
+                || Entry { id: self.tracker.new_asset_id(), bytes, pins: 0, last_used: 0, load_state: Arc::default() };
             let entry = entries.entry(key).or_insert_with(fresh);
             (entry.pins, entry.last_used) = (entry.pins + 1, *clock);
-            Pin { residency: self.clone(), key, id: entry.id, slot: entry.slot.clone() }
+            Pin { cache: self.clone(), key, id: entry.id, load_state: entry.load_state.clone() }
         };
         Some(wanted.iter().map(pin).collect())
     }
@@ -151,10 +159,10 @@ impl Residency {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        if let Some(entry) = self.residency.state().entries.get_mut(&self.key) {
+        if let Some(entry) = self.cache.state().entries.get_mut(&self.key) {
             entry.pins -= 1;
         }
-        // Only the request whose turn it is waits, and a permit is kept for it.
-        self.residency.unpinned.notify_one();
+        // Only the head of the queue waits, and a permit is kept for it.
+        self.cache.unpinned.notify_one();
     }
 }

@@ -7,17 +7,17 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use futures_util::future::try_join_all;
 use tokio::sync::Semaphore;
 
-use super::adapters::Lease;
-use super::asset::{Content, Resident};
-use super::cache::Residency;
+use super::adapters::LoadedAdapter;
+use super::asset::{AssetSource, LoadedAsset};
+use super::cache::AssetCache;
 use crate::config::ImageLimits;
 use crate::shards::Client;
 use crate::types::proto::{FetchImageRequest, Span, Vision};
-use crate::types::{Digest, Error, Invalid, JobImage, proto};
+use crate::types::{Digest, Error, JobImage, ValidationError, proto};
 
 /// Calls to the shard at once. A fetch mostly waits; a decoded photo takes hundreds of megabytes.
-const FETCHES: usize = 32;
-const DECODES: usize = 2;
+const MAX_FETCHES: usize = 32;
+const MAX_DECODES: usize = 2;
 
 /// An image that the shard has looked at.
 pub struct Image {
@@ -27,38 +27,42 @@ pub struct Image {
 }
 
 pub struct Images {
-    residency: Arc<Residency>,
+    cache: Arc<AssetCache>,
     limits: ImageLimits,
     fetches: Arc<Semaphore>,
     decodes: Arc<Semaphore>,
 }
 
 impl Images {
-    pub fn new(residency: Arc<Residency>, limits: ImageLimits) -> Self {
-        Self { residency, limits, fetches: Semaphore::new(FETCHES).into(), decodes: Semaphore::new(DECODES).into() }
+    pub fn new(cache: Arc<AssetCache>, limits: ImageLimits) -> Self {
+        Self { cache, limits, fetches: Semaphore::new(MAX_FETCHES).into(), decodes: Semaphore::new(MAX_DECODES).into() }
     }
 
     pub async fn read(&self, urls: Vec<String>) -> Result<Vec<Image>, Error> {
         if urls.len() > self.limits.max_count {
             let rule = format!("at most {} (--max-images)", self.limits.max_count);
-            return Err(Invalid::parameter("images", rule, urls.len()).into());
+            return Err(ValidationError::parameter("images", rule, urls.len()).into());
         }
         try_join_all(urls.into_iter().map(|url| self.read_one(url))).await
     }
 
     /// Has the shard encode those that it does not hold yet.
-    pub async fn encode(&self, images: Vec<Image>, adapter: Option<&Lease>) -> Result<Vec<Arc<Resident>>, Error> {
+    pub async fn encode(
+        &self,
+        images: Vec<Image>,
+        adapter: Option<&LoadedAdapter>,
+    ) -> Result<Vec<Arc<LoadedAsset>>, Error> {
         let adapter = adapter.filter(|adapter| adapter.changes_images);
-        let salt = adapter.map_or([0; 32], |adapter| adapter.digest);
-        let key = |image: &Image| (blake3::keyed_hash(&salt, &image.digest).into(), image.info.bytes);
-        let pins = self.residency.pin(&images.iter().map(key).collect::<Vec<_>>()).await;
-        let content = |image: Image| Content::Image(image.source, adapter.map(|adapter| adapter.resident.clone()));
-        let residents: Vec<_> =
-            images.into_iter().zip(pins).map(|(image, pin)| Resident::new(pin, content(image))).collect();
-        for resident in &residents {
-            resident.load().await?;
+        let cache_salt = adapter.map_or([0; 32], |adapter| adapter.digest);
+        let key = |image: &Image| (blake3::keyed_hash(&cache_salt, &image.digest).into(), image.info.bytes);
+        let pins = self.cache.pin(&images.iter().map(key).collect::<Vec<_>>()).await;
+        let content = |image: Image| AssetSource::Image(image.source, adapter.map(|adapter| adapter.asset.clone()));
+        let assets: Vec<_> =
+            images.into_iter().zip(pins).map(|(image, pin)| LoadedAsset::new(pin, content(image))).collect();
+        for asset in &assets {
+            asset.load().await?;
         }
-        Ok(residents)
+        Ok(assets)
     }
 
     async fn read_one(&self, url: String) -> Result<Image, Error> {
@@ -68,31 +72,31 @@ impl Images {
         } else {
             let request = FetchImageRequest { url, allow_private, max_bytes: max_bytes as u64 };
             let fetch = |mut client: Client, request| async move { client.fetch_image(request).await };
-            let fetched = self.residency.link.ask(&self.fetches, request, fetch).await?;
-            Invalid::if_problem(fetched.problem)?;
+            let fetched = self.cache.connection.call_first(&self.fetches, request, fetch).await?;
+            ValidationError::if_problem(fetched.problem)?;
             (fetched.data, None)
         };
 
         let hashed = tokio::task::spawn_blocking(move || {
             let data = url.map_or(Ok(data), |url| decode_data_url(&url))?;
-            Ok::<_, Invalid>((Digest::from(blake3::hash(&data)), data))
+            Ok::<_, ValidationError>((Digest::from(blake3::hash(&data)), data))
         });
         let (digest, data) = hashed.await??;
         if data.len() > max_bytes {
             let rule = format!("at most {max_bytes} bytes (--max-image-bytes)");
-            return Err(Invalid::parameter("image", rule, data.len()).into());
+            return Err(ValidationError::parameter("image", rule, data.len()).into());
         }
         let source = proto::Image { data, digest: digest.into(), max_pixels };
         let inspect = |mut client: Client, image| async move { client.inspect_image(image).await };
-        let mut info = self.residency.link.ask(&self.decodes, source.clone(), inspect).await?;
-        Invalid::if_problem(info.problem.take())?;
+        let mut info = self.cache.connection.call_first(&self.decodes, source.clone(), inspect).await?;
+        ValidationError::if_problem(info.problem.take())?;
         Ok(Image { source, digest, info })
     }
 }
 
 /// Whatever type it claims: the bytes decide. Line breaks, missing padding and the URL-safe alphabet pass.
-fn decode_data_url(url: &str) -> Result<Vec<u8>, Invalid> {
-    let invalid = |given: String| Invalid::parameter("image", "a URL like data:image/png;base64,DATA", given);
+fn decode_data_url(url: &str) -> Result<Vec<u8>, ValidationError> {
+    let invalid = |given: String| ValidationError::parameter("image", "a URL like data:image/png;base64,DATA", given);
     let (_, text) = url.split_once(";base64,").ok_or_else(|| invalid("one without `;base64,`".into()))?;
     let standard = |byte| match byte {
         b'-' => b'+',
@@ -105,24 +109,24 @@ fn decode_data_url(url: &str) -> Result<Vec<u8>, Invalid> {
 }
 
 /// Puts each image's expansion in the place of its placeholder.
-pub fn expand(text: &str, images: &[Image], vision: &Vision) -> Result<String, Invalid> {
+pub fn expand(text: &str, images: &[Image], vision: &Vision) -> Result<String, ValidationError> {
     let between: Vec<&str> = text.split(&vision.placeholder).collect();
     if between.len() != images.len() + 1 {
         let rule = format!("a prompt with one {} for each of its {} images", vision.placeholder, images.len());
-        return Err(Invalid::parameter("inputs", rule, between.len() - 1));
+        return Err(ValidationError::parameter("inputs", rule, between.len() - 1));
     }
     let expansions = images.iter().map(|image| image.info.expansion.as_str()).chain([""]);
     Ok(between.into_iter().zip(expansions).flat_map(<[&str; 2]>::from).collect())
 }
 
 /// Finds the positions that each image fills. Its `id` is left for encoding to give.
-pub fn place(prompt: &[u32], images: &[Image], vision: &Vision) -> Result<Vec<JobImage>, Invalid> {
+pub fn place(prompt: &[u32], images: &[Image], vision: &Vision) -> Result<Vec<JobImage>, ValidationError> {
     let positions = (0..).zip(prompt).filter(|(_, token)| **token == vision.token_id).map(|(position, _)| position);
     let positions: Vec<u32> = positions.collect();
     let expected: usize = images.iter().map(|image| image.info.tokens as usize).sum();
     if positions.len() != expected {
         let rule = format!("a prompt with just the {expected} image tokens of its images, none typed in or truncated");
-        return Err(Invalid::parameter("inputs", rule, positions.len()));
+        return Err(ValidationError::parameter("inputs", rule, positions.len()));
     }
     let mut rest = &positions[..];
     let place = |image: &Image| {

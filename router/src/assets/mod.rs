@@ -5,7 +5,7 @@ mod asset;
 mod cache;
 pub mod images;
 
-pub use adapters::{Adapters, Claim, User};
-pub use asset::Resident;
-pub use cache::{AssetTracker, Residency};
+pub use adapters::{AdapterHandle, Adapters, UsageGuard};
+pub use asset::LoadedAsset;
+pub use cache::{AssetCache, AssetTracker};
 pub use images::{Image, Images};

@@ -2,18 +2,20 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::types::Invalid;
+use crate::types::ValidationError;
 
 /// Without the nulls that clients send for absent keys, which templates would take for present.
-pub fn message(mut message: Map<String, Value>) -> Result<Map<String, Value>, Invalid> {
+pub fn normalize_message(mut message: Map<String, Value>) -> Result<Map<String, Value>, ValidationError> {
     message.retain(|key, value| !value.is_null() && (key != "tool_calls" || *value != json!([])));
     if !message.get("role").is_some_and(Value::is_string) {
-        return Err(Invalid::parameter("messages[].role", "a string", kind(message.get("role"))));
+        return Err(ValidationError::parameter("messages[].role", "a string", kind(message.get("role"))));
     }
     match message.get("content") {
         Some(Value::String(_) | Value::Array(_)) => {}
         None if message["role"] == "assistant" => drop(message.insert("content".into(), "".into())),
-        other => return Err(Invalid::parameter("messages[].content", "a string or a list of parts", kind(other))),
+        other => {
+            return Err(ValidationError::parameter("messages[].content", "a string or a list of parts", kind(other)));
+        }
     }
     Ok(message)
 }

@@ -6,6 +6,6 @@ mod reasoning_parser;
 mod tool_parser;
 mod tools;
 
-pub use messages::message;
+pub use messages::normalize_message;
 pub use parser::{ChatParser, Delta, ToolCallDelta};
-pub use tools::{Calling, ToolChoice, choose, function};
+pub use tools::{ToolChoice, ToolMode, normalize_function, resolve_tool_choice};

@@ -1,9 +1,9 @@
 //! Tells a thinking model's reasoning from its answer, as the text streams.
 
-use crate::text::tags::{CLOSE, OPEN, begun};
+use crate::text::tags::{THINK_CLOSE, THINK_OPEN, partial_tag_len};
 
 #[derive(PartialEq)]
-enum Place {
+enum State {
     /// Reasoning may yet be opened.
     Start,
     Reasoning,
@@ -12,50 +12,50 @@ enum Place {
     Answer,
 }
 
-pub struct ReasoningSplitter {
-    place: Place,
+pub struct ReasoningParser {
+    state: State,
     /// What may turn out to be a tag, or the white space around one.
-    held: String,
+    buffer: String,
     has_reasoned: bool,
 }
 
-impl ReasoningSplitter {
+impl ReasoningParser {
     /// `opened` if the prompt ends with the opening tag.
     pub fn new(opened: bool) -> Self {
-        Self { place: if opened { Place::Reasoning } else { Place::Start }, held: String::new(), has_reasoned: false }
+        Self { state: if opened { State::Reasoning } else { State::Start }, buffer: String::new(), has_reasoned: false }
     }
 
-    /// The reasoning and the answer that are certain by now. With `last`, nothing stays held.
+    /// The reasoning and the answer that are certain by now. With `last`, nothing stays buffered.
     pub fn push(&mut self, text: &str, last: bool) -> (String, String) {
-        self.held += text;
+        self.buffer += text;
         let mut reasoning = String::new();
-        if self.place == Place::Start {
-            let start = self.held.trim_start();
-            if let Some(rest) = start.strip_prefix(OPEN) {
-                (self.held, self.place) = (rest.into(), Place::Reasoning);
-            } else if last || !OPEN.starts_with(start) {
-                self.place = Place::Answer;
+        if self.state == State::Start {
+            let start = self.buffer.trim_start();
+            if let Some(rest) = start.strip_prefix(THINK_OPEN) {
+                (self.buffer, self.state) = (rest.into(), State::Reasoning);
+            } else if last || !THINK_OPEN.starts_with(start) {
+                self.state = State::Answer;
             }
         }
-        if self.place == Place::Reasoning {
+        if self.state == State::Reasoning {
             if !self.has_reasoned {
-                self.held = self.held.trim_start().into();
+                self.buffer = self.buffer.trim_start().into();
             }
-            if let Some((before, after)) = self.held.split_once(CLOSE) {
-                (reasoning, self.held, self.place) = (before.trim_end().into(), after.into(), Place::Between);
+            if let Some((before, after)) = self.buffer.split_once(THINK_CLOSE) {
+                (reasoning, self.buffer, self.state) = (before.trim_end().into(), after.into(), State::Between);
             } else {
-                let certain = self.held.len() - if last { 0 } else { begun(&self.held, CLOSE) };
-                reasoning = self.held.drain(..self.held[..certain].trim_end().len()).collect();
+                let certain = self.buffer.len() - if last { 0 } else { partial_tag_len(&self.buffer, THINK_CLOSE) };
+                reasoning = self.buffer.drain(..self.buffer[..certain].trim_end().len()).collect();
             }
             self.has_reasoned |= !reasoning.is_empty();
         }
-        if self.place == Place::Between {
-            self.held = self.held.trim_start().into();
-            if !self.held.is_empty() {
-                self.place = Place::Answer;
+        if self.state == State::Between {
+            self.buffer = self.buffer.trim_start().into();
+            if !self.buffer.is_empty() {
+                self.state = State::Answer;
             }
         }
-        (reasoning, if self.place == Place::Answer { std::mem::take(&mut self.held) } else { String::new() })
+        (reasoning, if self.state == State::Answer { std::mem::take(&mut self.buffer) } else { String::new() })
     }
 }
 
@@ -66,8 +66,8 @@ mod tests {
     use super::*;
 
     fn split(opened: bool, pieces: &[&str]) -> (String, String) {
-        let mut splitter = ReasoningSplitter::new(opened);
-        pieces.iter().enumerate().map(|(index, piece)| splitter.push(piece, index + 1 == pieces.len())).unzip()
+        let mut reasoning_parser = ReasoningParser::new(opened);
+        pieces.iter().enumerate().map(|(index, piece)| reasoning_parser.push(piece, index + 1 == pieces.len())).unzip()
     }
 
     #[test]

@@ -9,134 +9,136 @@
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::text::tags::begun;
+use crate::text::tags::partial_tag_len;
 use crate::types::JsonScanner;
 
-const OPENERS: [&str; 3] = ["<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"];
-const CLOSER: &str = "</tool_call>";
+const START_TAGS: [&str; 3] = ["<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"];
+const END_TAG: &str = "</tool_call>";
 /// A name ends at the first of these.
 const AFTER_NAME: [&str; 2] = ["[CALL_ID]", "[ARGS]"];
 /// More than this before a call's JSON, and it is none.
-const LONGEST_LEAD: usize = 256;
+const MAX_PREFIX_BYTES: usize = 256;
 
 /// Whether a special token is part of a format, and so has to be passed in as text.
 pub fn is_marker(token: &str) -> bool {
-    OPENERS.contains(&token) || AFTER_NAME.contains(&token) || token == CLOSER
+    START_TAGS.contains(&token) || AFTER_NAME.contains(&token) || token == END_TAG
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Call {
+pub struct ToolCall {
     pub name: String,
     /// A JSON object, as the model wrote it.
     pub arguments: String,
 }
 
 #[derive(Deserialize)]
-struct Spelled<'a> {
+struct RawCall<'a> {
     name: String,
     #[serde(borrow, alias = "parameters")]
     arguments: Option<&'a RawValue>,
 }
 
-enum Place {
+enum State {
     Text,
-    /// Where a call may begin: at the start, or after an opener or a call.
-    Lead,
-    /// In the JSON that begins at this byte of what is held.
+    /// Where a call may begin: at the start, or after a start tag or a call.
+    Prefix,
+    /// In the JSON that begins at this byte of the buffer.
     Json(usize, JsonScanner),
 }
 
-pub struct CallFinder {
+pub struct ToolCallParser {
     names: Vec<String>,
-    place: Place,
-    held: String,
-    /// Whether what is held directly follows a call, so that it may just be closing that.
+    state: State,
+    buffer: String,
+    /// Whether the buffer directly follows a call, so that it may just be closing that.
     after_call: bool,
 }
 
-impl CallFinder {
+impl ToolCallParser {
     pub fn new(names: Vec<String>) -> Self {
-        Self { names, place: Place::Lead, held: String::new(), after_call: false }
+        Self { names, state: State::Prefix, buffer: String::new(), after_call: false }
     }
 
-    /// The text and the calls that are certain by now. With `last`, nothing stays held.
-    pub fn push(&mut self, text: &str, last: bool) -> (String, Vec<Call>) {
+    /// The text and the calls that are certain by now. With `last`, nothing stays buffered.
+    pub fn push(&mut self, text: &str, last: bool) -> (String, Vec<ToolCall>) {
         let (mut content, mut calls) = (String::new(), Vec::new());
         for character in text.chars() {
-            self.held.push(character);
-            match self.place {
-                Place::Json(start, ref mut scanner) => {
+            self.buffer.push(character);
+            match self.state {
+                State::Json(start, ref mut scanner) => {
                     // No byte of a wider character means anything to the scanner.
                     if scanner.push(u8::try_from(character).unwrap_or(u8::MAX)) == 0 {
-                        let call = self.call(&self.held[..start], &self.held[start..]);
+                        let call = self.call(&self.buffer[..start], &self.buffer[start..]);
                         if call.is_some() {
-                            (self.place, self.after_call) = (Place::Lead, true);
-                            self.held.clear();
+                            (self.state, self.after_call) = (State::Prefix, true);
+                            self.buffer.clear();
                         } else {
-                            self.give_up(&mut content);
+                            self.flush_as_text(&mut content);
                         }
                         calls.extend(call);
                     }
                 }
-                Place::Lead if character == '{' => {
+                State::Prefix if character == '{' => {
                     let mut scanner = JsonScanner::default();
                     scanner.push(b'{');
-                    self.place = Place::Json(self.held.len() - 1, scanner);
+                    self.state = State::Json(self.buffer.len() - 1, scanner);
                 }
-                Place::Lead if self.may_lead_to_call() => {}
-                Place::Lead => {
+                State::Prefix if self.may_precede_call() => {}
+                State::Prefix => {
                     // Words after a call are text, but the call's own closing is not.
                     if self.after_call {
-                        self.held = after_closing(&self.held).into();
+                        self.buffer = after_closing(&self.buffer).into();
                     }
-                    (self.place, self.after_call) = (Place::Text, false);
+                    (self.state, self.after_call) = (State::Text, false);
                     self.release_text(&mut content);
                 }
-                Place::Text => self.release_text(&mut content),
+                State::Text => self.release_text(&mut content),
             }
         }
         if last {
-            self.give_up(&mut content);
+            self.flush_as_text(&mut content);
         }
         (content, calls)
     }
 
-    /// Holds what may be an opener, and the white space before it.
+    /// Holds what may be a start tag, and the white space before it.
     fn release_text(&mut self, content: &mut String) {
-        let whole = OPENERS.iter().find(|opener| self.held.ends_with(*opener));
-        let opening = whole.map(|opener| opener.len()).or(OPENERS.iter().map(|tag| begun(&self.held, tag)).max());
-        let before = &self.held[..self.held.len() - opening.unwrap_or(0)];
-        let certain = if before.len() > LONGEST_LEAD { before } else { before.trim_end() }.len();
-        content.extend(self.held.drain(..certain));
+        let whole = START_TAGS.iter().find(|tag| self.buffer.ends_with(*tag));
+        let opening =
+            whole.map(|tag| tag.len()).or(START_TAGS.iter().map(|tag| partial_tag_len(&self.buffer, tag)).max());
+        let before = &self.buffer[..self.buffer.len() - opening.unwrap_or(0)];
+        let certain = if before.len() > MAX_PREFIX_BYTES { before } else { before.trim_end() }.len();
+        content.extend(self.buffer.drain(..certain));
         if whole.is_some() {
-            self.place = Place::Lead;
+            self.state = State::Prefix;
         }
     }
 
-    fn give_up(&mut self, content: &mut String) {
-        *content += if self.after_call { after_closing(&self.held) } else { &self.held };
-        (self.place, self.after_call) = (Place::Text, false);
-        self.held.clear();
+    fn flush_as_text(&mut self, content: &mut String) {
+        *content += if self.after_call { after_closing(&self.buffer) } else { &self.buffer };
+        (self.state, self.after_call) = (State::Text, false);
+        self.buffer.clear();
     }
 
-    fn may_lead_to_call(&self) -> bool {
-        let rest = past_markers(&self.held);
+    fn may_precede_call(&self) -> bool {
+        let rest = past_markers(&self.buffer);
         let is_name = |name: &String| name.starts_with(rest) || rest.strip_prefix(name).is_some_and(may_follow_name);
-        let in_marker = OPENERS.iter().chain([&CLOSER]).any(|marker| begun(&self.held, marker) >= rest.len());
-        self.held.len() <= LONGEST_LEAD
-            && (in_marker || (self.held.contains(OPENERS[1]) && self.names.iter().any(is_name)))
+        let in_marker =
+            START_TAGS.iter().chain([&END_TAG]).any(|marker| partial_tag_len(&self.buffer, marker) >= rest.len());
+        self.buffer.len() <= MAX_PREFIX_BYTES
+            && (in_marker || (self.buffer.contains(START_TAGS[1]) && self.names.iter().any(is_name)))
     }
 
-    fn call(&self, lead: &str, json: &str) -> Option<Call> {
-        let (name, arguments) = match past_markers(lead).split('[').next().map(str::trim) {
-            Some("") => serde_json::from_str(json).ok().map(|Spelled { name, arguments }| (name, arguments))?,
+    fn call(&self, prefix: &str, json: &str) -> Option<ToolCall> {
+        let (name, arguments) = match past_markers(prefix).split('[').next().map(str::trim) {
+            Some("") => serde_json::from_str(json).ok().map(|RawCall { name, arguments }| (name, arguments))?,
             name => (name?.to_owned(), Some(serde_json::from_str(json).ok()?)),
         };
         // Some models write the arguments as a string of JSON.
         let written = arguments.map_or("{}", RawValue::get);
         let arguments = serde_json::from_str::<String>(written).unwrap_or_else(|_| written.into());
         let is_object = arguments.starts_with('{') && serde_json::from_str::<&RawValue>(&arguments).is_ok();
-        (is_object && self.names.contains(&name)).then_some(Call { name, arguments })
+        (is_object && self.names.contains(&name)).then_some(ToolCall { name, arguments })
     }
 }
 
@@ -147,7 +149,7 @@ fn may_follow_name(text: &str) -> bool {
 /// Without the leading markers and the punctuation of a list of calls.
 fn past_markers(mut text: &str) -> &str {
     loop {
-        let marker = OPENERS.iter().chain([&CLOSER]).find_map(|marker| text.strip_prefix(marker));
+        let marker = START_TAGS.iter().chain([&END_TAG]).find_map(|marker| text.strip_prefix(marker));
         match marker.or(text.strip_prefix(|c: char| c.is_whitespace() || "[],;".contains(c))) {
             Some(rest) => text = rest,
             None => return text,
@@ -157,7 +159,7 @@ fn past_markers(mut text: &str) -> &str {
 
 fn after_closing(text: &str) -> &str {
     let text = text.trim_start();
-    text.strip_prefix(CLOSER).unwrap_or(text).trim_start_matches(|c: char| c.is_whitespace() || "],;".contains(c))
+    text.strip_prefix(END_TAG).unwrap_or(text).trim_start_matches(|c: char| c.is_whitespace() || "],;".contains(c))
 }
 
 #[cfg(test)]
@@ -167,9 +169,10 @@ mod tests {
     use super::*;
 
     fn find(pieces: &[&str]) -> (String, Vec<String>) {
-        let (mut finder, mut found) = (CallFinder::new(vec!["f".into(), "get".into()]), (String::new(), Vec::new()));
+        let (mut tool_parser, mut found) =
+            (ToolCallParser::new(vec!["f".into(), "get".into()]), (String::new(), Vec::new()));
         for (index, piece) in pieces.iter().enumerate() {
-            let (content, calls) = finder.push(piece, index + 1 == pieces.len());
+            let (content, calls) = tool_parser.push(piece, index + 1 == pieces.len());
             found.0 += &content;
             found.1.extend(calls.into_iter().map(|call| call.name + &call.arguments));
         }
@@ -211,7 +214,7 @@ mod tests {
     #[test]
     fn any_text_ends_with_its_calls_or_unchanged() {
         let parts =
-            [&OPENERS[..], &[CLOSER, r#"{"name":"f"}"#, "{", "}", "\"", "\\", "[", "<", " ", "é", "f", "[ARGS]"]];
+            [&START_TAGS[..], &[END_TAG, r#"{"name":"f"}"#, "{", "}", "\"", "\\", "[", "<", " ", "é", "f", "[ARGS]"]];
         let (mut random, parts, mut with_calls) = (StdRng::seed_from_u64(0), parts.concat(), 0);
         for _ in 0..5000 {
             let pieces: Vec<_> = (0..8).map(|_| parts[random.random_range(0..parts.len())]).collect();

@@ -1,16 +1,16 @@
 //! Token budgets: from the flags, else from the model's context length, lowered by nothing but memory.
 
 use crate::types::proto::{CacheLayout, Model};
-use crate::types::{Problem, size};
+use crate::types::{Problem, format_bytes};
 
-/// The cache takes this share of spare memory; the rest is for other processes and the page cache.
-const USUAL_SHARE: f64 = 0.5;
-/// It takes up to this share to hold one whole context, or when a flag asks for it.
-const LARGEST_SHARE: f64 = 0.9;
+/// The KV cache takes this fraction of spare memory; the rest is for other processes and the page cache.
+const DEFAULT_MEMORY_FRACTION: f64 = 0.5;
+/// It takes up to this fraction to hold one whole context, or when a flag asks for it.
+const MAX_MEMORY_FRACTION: f64 = 0.9;
 
 /// What the user set.
 #[derive(Clone, Default)]
-pub struct Flags {
+pub struct BudgetFlags {
     pub max_total_tokens: Option<usize>,
     pub max_input_tokens: Option<usize>,
     pub max_batch_prefill_tokens: Option<usize>,
@@ -19,7 +19,7 @@ pub struct Flags {
     pub max_concurrent_requests: usize,
 }
 
-impl Flags {
+impl BudgetFlags {
     pub fn rows(&self) -> usize {
         self.max_batch_size.unwrap_or(usize::MAX).min(self.max_concurrent_requests)
     }
@@ -51,7 +51,7 @@ pub struct Budgets {
 }
 
 impl Budgets {
-    pub fn new(flags: &Flags, model: &Model, layout: &CacheLayout) -> Result<Self, Problem> {
+    pub fn new(flags: &BudgetFlags, model: &Model, layout: &CacheLayout) -> Result<Self, Problem> {
         let prefill = match flags.max_batch_prefill_tokens {
             Some(tokens) => Budget::new(tokens, "--max-batch-prefill-tokens"),
             None => Budget::new(model.prefill_tokens as usize, "the back end's default"),
@@ -62,15 +62,15 @@ impl Budgets {
             }
             _ => prefill,
         };
-        let room = Room { layout, chunk: prefill.tokens };
-        let mut total = wanted_total(flags, model)?;
+        let sizer = CacheSizer { layout, chunk: prefill.tokens };
+        let mut total = requested_total(flags, model)?;
         // A GPU is ours alone, as far as --cuda-memory-fraction says.
-        let share = if model.device.starts_with("cuda") { LARGEST_SHARE } else { USUAL_SHARE };
-        let (pages, cache) = room.size_cache(flags, total.tokens, share)?;
+        let fraction = if model.device.starts_with("cuda") { MAX_MEMORY_FRACTION } else { DEFAULT_MEMORY_FRACTION };
+        let (pages, cache) = sizer.size_cache(flags, total.tokens, fraction)?;
 
-        let lowered = room.pages_for(total.tokens) > pages;
+        let lowered = sizer.pages_for(total.tokens) > pages;
         if lowered {
-            total = room.lower(flags, total.tokens, pages)?;
+            total = sizer.lower(flags, total.tokens, pages)?;
         }
         let input = match flags.max_input_tokens {
             Some(tokens) if tokens >= total.tokens => {
@@ -87,7 +87,7 @@ impl Budgets {
         };
         let rows = flags.rows();
         let lowered_by_memory = lowered && flags.max_batch_total_tokens.is_none();
-        let context_bytes = room.pages_for(total.tokens) as u64 * layout.page_bytes;
+        let context_bytes = sizer.pages_for(total.tokens) as u64 * layout.page_bytes;
         Ok(Self { total, input, prefill, cache, lowered_by_memory, context_bytes, pages, rows })
     }
 
@@ -101,8 +101,8 @@ impl Budgets {
     }
 }
 
-/// Max total tokens before memory has its say.
-pub fn wanted_total(flags: &Flags, model: &Model) -> Result<Budget, Problem> {
+/// Max total tokens, before free memory lowers it.
+pub fn requested_total(flags: &BudgetFlags, model: &Model) -> Result<Budget, Problem> {
     match (flags.max_total_tokens, &model.context) {
         (Some(tokens), Some(context)) if tokens > context.limit as usize => Err(Problem::new(
             format!(
@@ -125,12 +125,12 @@ pub fn wanted_total(flags: &Flags, model: &Model) -> Result<Budget, Problem> {
     }
 }
 
-struct Room<'a> {
+struct CacheSizer<'a> {
     layout: &'a CacheLayout,
     chunk: usize,
 }
 
-impl Room<'_> {
+impl CacheSizer<'_> {
     fn pages_for(&self, tokens: usize) -> usize {
         self.layout.peak_pages(tokens, self.chunk)
     }
@@ -140,20 +140,20 @@ impl Room<'_> {
         tokens.div_ceil(self.layout.page_tokens as usize).saturating_mul(self.layout.groups.len())
     }
 
-    fn pages_in(&self, share: f64) -> usize {
-        ((self.layout.spare_bytes as f64 * share) as u64 / self.layout.page_bytes).min(u32::MAX.into()) as usize
+    fn pages_in(&self, fraction: f64) -> usize {
+        ((self.layout.spare_bytes as f64 * fraction) as u64 / self.layout.page_bytes).min(u32::MAX.into()) as usize
     }
 
     fn size_of(&self, pages: usize) -> String {
-        size(self.layout.page_bytes.saturating_mul(pages as u64))
+        format_bytes(self.layout.page_bytes.saturating_mul(pages as u64))
     }
 
     fn at_most(&self) -> String {
-        format!("{} is left for it", self.size_of(self.pages_in(LARGEST_SHARE)))
+        format!("{} is left for it", self.size_of(self.pages_in(MAX_MEMORY_FRACTION)))
     }
 
-    fn size_cache(&self, flags: &Flags, total: usize, share: f64) -> Result<(usize, Budget), Problem> {
-        let largest = self.pages_in(LARGEST_SHARE);
+    fn size_cache(&self, flags: &BudgetFlags, total: usize, fraction: f64) -> Result<(usize, Budget), Problem> {
+        let largest = self.pages_in(MAX_MEMORY_FRACTION);
         if let Some(tokens) = flags.max_batch_total_tokens {
             let pages = self.pages_for_all(tokens);
             if pages > largest {
@@ -166,15 +166,18 @@ impl Room<'_> {
             return Ok((pages, Budget::new(tokens, "--max-batch-total-tokens")));
         }
         let useful = self.pages_for_all(total).saturating_mul(flags.max_concurrent_requests);
-        let pages = self.pages_in(share).min(useful).max(self.pages_for(total)).min(largest);
+        let pages = self.pages_in(fraction).min(useful).max(self.pages_for(total)).min(largest);
         let tokens = pages / self.layout.groups.len() * self.layout.page_tokens as usize;
-        let source =
-            format!("a cache of {}, from {} of spare memory", self.size_of(pages), size(self.layout.spare_bytes));
+        let source = format!(
+            "a cache of {}, from {} of spare memory",
+            self.size_of(pages),
+            format_bytes(self.layout.spare_bytes)
+        );
         Ok((pages, Budget::new(tokens, source)))
     }
 
     /// The longest sequence that fits `pages`, where `wanted` does not.
-    fn lower(&self, flags: &Flags, wanted: usize, pages: usize) -> Result<Budget, Problem> {
+    fn lower(&self, flags: &BudgetFlags, wanted: usize, pages: usize) -> Result<Budget, Problem> {
         let page_tokens = self.layout.page_tokens as usize;
         let lengths = (1..=wanted / page_tokens).map(|count| count * page_tokens);
         let fits = lengths.take_while(|&tokens| self.pages_for(tokens) <= pages).last();
@@ -222,29 +225,29 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     /// A model of 128,000 positions whose pages of 32 tokens take 1 MiB in each group.
-    fn resolve(flags: Flags, spare_mib: u64, windows: &[Option<u32>]) -> Result<Budgets, Problem> {
+    fn resolve(flags: BudgetFlags, spare_mib: u64, windows: &[Option<u32>]) -> Result<Budgets, Problem> {
         let context = Context { length: 128_000, source: "max_position_embeddings".into(), limit: 128_000 };
         let model = Model { context: Some(context), prefill_tokens: 256, ..Model::default() };
         let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
         let layout = CacheLayout { page_tokens: 32, page_bytes: MIB, groups, spare_bytes: spare_mib * MIB };
-        Budgets::new(&Flags { max_concurrent_requests: 128, ..flags }, &model, &layout)
+        Budgets::new(&BudgetFlags { max_concurrent_requests: 128, ..flags }, &model, &layout)
     }
 
     #[test]
     fn with_no_flags_the_budgets_are_the_context() {
-        let budgets = resolve(Flags::default(), 20_000, &[None]).unwrap();
+        let budgets = resolve(BudgetFlags::default(), 20_000, &[None]).unwrap();
         assert_eq!((budgets.total.tokens, budgets.input.tokens, budgets.pages), (128_000, 127_999, 10_000));
     }
 
     #[test]
     fn the_cache_grows_past_its_usual_share_to_hold_one_context() {
-        let budgets = resolve(Flags::default(), 5_000, &[None]).unwrap();
+        let budgets = resolve(BudgetFlags::default(), 5_000, &[None]).unwrap();
         assert_eq!((budgets.total.tokens, budgets.pages), (128_000, 4_000));
     }
 
     #[test]
     fn memory_lowers_the_default_and_gives_the_numbers() {
-        let budgets = resolve(Flags::default(), 1_000, &[None]).unwrap();
+        let budgets = resolve(BudgetFlags::default(), 1_000, &[None]).unwrap();
         assert_eq!((budgets.total.tokens, budgets.input.tokens), (900 * 32, 900 * 32 - 1));
         assert!(budgets.lowered_by_memory);
         for part in ["128000 tokens need 3.9 GiB", "900.0 MiB", "--max-total-tokens"] {
@@ -254,23 +257,28 @@ mod tests {
 
     #[test]
     fn windows_let_a_long_context_fit_little_memory() {
-        assert_eq!(resolve(Flags::default(), 200, &[Some(4096)]).unwrap().total.tokens, 128_000);
+        assert_eq!(resolve(BudgetFlags::default(), 200, &[Some(4096)]).unwrap().total.tokens, 128_000);
     }
 
     #[test]
     fn a_flag_is_refused_rather_than_lowered() {
         let refusal = |flags| resolve(flags, 1_000, &[None]).unwrap_err().to_string();
-        let none = Flags::default;
-        assert!(refusal(Flags { max_total_tokens: Some(100_000), ..none() }).contains("to 28800"));
-        assert!(refusal(Flags { max_total_tokens: Some(128_001), ..none() }).contains("128000 positions"));
-        assert!(refusal(Flags { max_input_tokens: Some(50_000), ..none() }).contains("28800"));
-        assert!(refusal(Flags { max_batch_total_tokens: Some(64_000), ..none() }).contains("2.0 GiB"));
-        let both = Flags { max_total_tokens: Some(4096), max_batch_total_tokens: Some(2048), ..none() };
+        let none = BudgetFlags::default;
+        assert!(refusal(BudgetFlags { max_total_tokens: Some(100_000), ..none() }).contains("to 28800"));
+        assert!(refusal(BudgetFlags { max_total_tokens: Some(128_001), ..none() }).contains("128000 positions"));
+        assert!(refusal(BudgetFlags { max_input_tokens: Some(50_000), ..none() }).contains("28800"));
+        assert!(refusal(BudgetFlags { max_batch_total_tokens: Some(64_000), ..none() }).contains("2.0 GiB"));
+        let both = BudgetFlags { max_total_tokens: Some(4096), max_batch_total_tokens: Some(2048), ..none() };
         assert!(refusal(both).contains("4096 does not fit --max-batch-total-tokens 2048"));
     }
 
     #[test]
     fn a_model_without_a_context_length_gets_none_made_up() {
-        assert!(wanted_total(&Flags::default(), &Model::default()).unwrap_err().remedy.contains("--max-total-tokens"));
+        assert!(
+            requested_total(&BudgetFlags::default(), &Model::default())
+                .unwrap_err()
+                .remedy
+                .contains("--max-total-tokens")
+        );
     }
 }

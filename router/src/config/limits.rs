@@ -2,26 +2,27 @@
 
 use std::time::Duration;
 
-use crate::types::{Invalid, JsonScanner};
+use crate::types::{JsonScanner, ValidationError};
 
 #[derive(Clone, Copy)]
 pub struct Limit {
-    pub most: usize,
+    pub max: usize,
     pub flag: &'static str,
 }
 
 impl Limit {
-    pub fn check(self, what: &str, given: usize) -> Result<(), Invalid> {
-        match given > self.most {
-            true => {
-                Err(Invalid::Refused(format!("{what} must be at most {} ({}). Given: {given}", self.most, self.flag)))
-            }
+    pub fn check(self, what: &str, given: usize) -> Result<(), ValidationError> {
+        match given > self.max {
+            true => Err(ValidationError::Refused(format!(
+                "{what} must be at most {} ({}). Given: {given}",
+                self.max, self.flag
+            ))),
             false => Ok(()),
         }
     }
 
     /// Of a JSON text, valid or not, before anything recurses into it.
-    pub fn check_depth(self, json: &[u8]) -> Result<(), Invalid> {
+    pub fn check_depth(self, json: &[u8]) -> Result<(), ValidationError> {
         let mut scanner = JsonScanner::default();
         self.check("the nesting of JSON", json.iter().map(|&byte| scanner.push(byte)).max().unwrap_or(0))
     }

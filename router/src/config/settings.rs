@@ -9,7 +9,7 @@ use crate::types::proto::{AdapterSource, Watermark};
 #[derive(Clone)]
 pub struct Settings {
     pub model_id: String,
-    pub budgets: budget::Flags,
+    pub budgets: budget::BudgetFlags,
     pub limits: Limits,
     pub validation_workers: usize,
     pub speculate: usize,

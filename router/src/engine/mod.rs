@@ -12,33 +12,33 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::timeout;
 
-use streams::Streams;
-use watchdog::{STEPS_IN_FLIGHT, hang};
+use streams::StepStreams;
+use watchdog::{STEPS_IN_FLIGHT, timeout_problem};
 
-use crate::assets::{AssetTracker, Resident};
-use crate::grammar::Constraint;
-use crate::scheduler::{Config, Event, Scheduler};
-use crate::shards::{Fault, Link, Ranks};
+use crate::assets::{AssetTracker, LoadedAsset};
+use crate::grammar::GrammarState;
+use crate::scheduler::{Event, Scheduler, SchedulerConfig};
+use crate::shards::{ShardConnection, ShardError, ShardedClient};
 use crate::telemetry::metrics::{self, StepKind};
 use crate::types::proto::{Mask, Masks, StepResult};
 use crate::types::{Job, RequestId};
 
 /// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
-const RESTORES: usize = 2;
+const MAX_RELOADS: usize = 2;
 
 enum Command {
-    Add(RequestId, Box<Job>, Listener),
+    Add(RequestId, Box<Job>, RequestState),
     Cancel(RequestId),
-    DropResident(u64),
+    EvictAsset(u64),
 }
 
-struct Listener {
+struct RequestState {
     events: UnboundedSender<Event>,
-    /// Let go when the job ends, however late its events are read.
-    residents: Vec<Arc<Resident>>,
+    /// Released when the job ends, however late its events are read.
+    assets: Vec<Arc<LoadedAsset>>,
     /// Times that the shards have failed while loading those again.
-    failed_restores: usize,
-    constraint: Option<Box<Constraint>>,
+    failed_reloads: usize,
+    constraint: Option<Box<GrammarState>>,
 }
 
 pub struct Engine {
@@ -47,14 +47,14 @@ pub struct Engine {
 }
 
 /// A request's events. Dropping it cancels the request.
-pub struct Ticket {
+pub struct RequestHandle {
     id: RequestId,
     /// Bounded by the request's own token budget, so a slow reader holds nobody up.
     events: UnboundedReceiver<Event>,
     commands: UnboundedSender<Command>,
 }
 
-impl Ticket {
+impl RequestHandle {
     /// `None` if the shards are gone for good.
     pub async fn next(&mut self) -> Option<Event> {
         self.events.recv().await
@@ -65,29 +65,34 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         self.cancel();
     }
 }
 
 impl Engine {
-    /// The future runs the loop, through restarts, until the link is given up.
-    pub fn new(link: Link, config: Config, step_timeout: Duration) -> (Self, impl Future<Output = ()>) {
+    /// The future runs the loop, through restarts, until the shards are given up.
+    pub fn new(
+        connection: ShardConnection,
+        config: SchedulerConfig,
+        step_timeout: Duration,
+    ) -> (Self, impl Future<Output = ()>) {
         let (commands, inbox) = unbounded_channel();
-        let (listeners, unchecked, in_flight) = Default::default();
-        let state = Loop { scheduler: Scheduler::new(config), inbox, listeners, unchecked, in_flight, step_timeout };
-        (Self { commands, next_id: AtomicU64::new(0) }, state.run(link))
+        let (requests, to_reload, in_flight) = Default::default();
+        let state =
+            EngineLoop { scheduler: Scheduler::new(config), inbox, requests, to_reload, in_flight, step_timeout };
+        (Self { commands, next_id: AtomicU64::new(0) }, state.run(connection))
     }
 
-    pub fn submit(&self, job: Job, residents: Vec<Arc<Resident>>, constraint: Option<Constraint>) -> Ticket {
+    pub fn submit(&self, job: Job, assets: Vec<Arc<LoadedAsset>>, constraint: Option<GrammarState>) -> RequestHandle {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = unbounded_channel();
         let job = Box::new(Job { constrained: constraint.is_some(), ..job });
-        let listener = Listener { events: sender, residents, failed_restores: 0, constraint: constraint.map(Box::new) };
-        // If the loop has ended, the listener is dropped here and the ticket says so.
-        let _ = self.commands.send(Command::Add(id, job, listener));
-        Ticket { id, events, commands: self.commands.clone() }
+        let request = RequestState { events: sender, assets, failed_reloads: 0, constraint: constraint.map(Box::new) };
+        // If the loop has ended, the sender is dropped here and the handle says so.
+        let _ = self.commands.send(Command::Add(id, job, request));
+        RequestHandle { id, events, commands: self.commands.clone() }
     }
 }
 
@@ -97,129 +102,133 @@ impl AssetTracker for Engine {
     }
 
     fn evict(&self, id: u64) {
-        let _ = self.commands.send(Command::DropResident(id));
+        let _ = self.commands.send(Command::EvictAsset(id));
     }
 }
 
 /// A step whose result has not come back.
-struct Sent {
+struct InFlightStep {
     /// `None` if it computes nothing.
     kind: Option<StepKind>,
     /// Until its masks are sent: each sampling row's run, and its draft.
     unmasked: Option<Vec<(u64, Vec<u32>)>>,
 }
 
-struct Loop {
+struct EngineLoop {
     scheduler: Scheduler,
     inbox: UnboundedReceiver<Command>,
-    listeners: HashMap<RequestId, Listener>,
+    requests: HashMap<RequestId, RequestState>,
     /// Requests whose adapters and images may have been loaded before a restart.
-    unchecked: Vec<RequestId>,
-    in_flight: VecDeque<Sent>,
+    to_reload: Vec<RequestId>,
+    in_flight: VecDeque<InFlightStep>,
     step_timeout: Duration,
 }
 
-impl Loop {
-    async fn run(mut self, link: Link) {
+impl EngineLoop {
+    async fn run(mut self, connection: ShardConnection) {
         let cause = loop {
             tokio::select! {
-                Some(command) = self.inbox.recv() => self.obey(command),
-                up = link.up() => match up {
+                Some(command) = self.inbox.recv() => self.handle_command(command),
+                up = connection.up() => match up {
                     Ok(ranks) => {
                         tokio::select! {
-                            Err(fault) = self.drive(&ranks, &link) => link.lower(ranks.epoch, fault),
-                            _ = link.lost(ranks.epoch) => {}
+                            Err(error) = self.run_steps(&ranks, &connection) => connection.set_down(ranks.epoch, error),
+                            _ = connection.lost(ranks.epoch) => {}
                         }
                         self.in_flight.drain(..).filter_map(|sent| sent.kind).for_each(metrics::step_failed);
-                        self.scheduler.start_over();
-                        self.unchecked = self.listeners.keys().copied().collect();
-                        link.set_on_trial(true);
+                        self.scheduler.reset_after_crash();
+                        self.to_reload = self.requests.keys().copied().collect();
+                        connection.set_isolating(true);
                     }
                     Err(cause) => break cause,
                 }
             }
-            self.end_turn();
+            self.publish_state();
         };
-        for listener in self.listeners.values() {
-            let _ = listener.events.send(Event::Failed(cause.clone()));
+        for request in self.requests.values() {
+            let _ = request.events.send(Event::Failed(cause.clone()));
         }
     }
 
     /// Runs steps on `ranks` until they fail.
-    async fn drive(&mut self, ranks: &Ranks, link: &Link) -> Result<Infallible, Fault> {
-        let mut streams = Streams::open(ranks, self.step_timeout).await?;
-        let mut on_trial = true;
+    async fn run_steps(
+        &mut self,
+        ranks: &ShardedClient,
+        connection: &ShardConnection,
+    ) -> Result<Infallible, ShardError> {
+        let mut streams = StepStreams::open(ranks, self.step_timeout).await?;
+        let mut isolating = true;
         loop {
             while let Ok(command) = self.inbox.try_recv() {
-                self.obey(command);
+                self.handle_command(command);
             }
-            self.restore_residents(ranks).await?;
+            self.reload_assets(ranks).await?;
             self.send_work(&mut streams).await;
             // Only a restart makes suspects, so once there are none the queue need not be searched again.
-            if on_trial && !self.scheduler.has_suspects() {
-                on_trial = false;
-                link.set_on_trial(false);
+            if isolating && !self.scheduler.has_suspects() {
+                isolating = false;
+                connection.set_isolating(false);
             }
-            self.end_turn();
+            self.publish_state();
             tokio::select! {
                 biased;
-                result = streams.result() => self.take_in(result?),
-                Some(command) = self.inbox.recv() => self.obey(command),
+                result = streams.result() => self.process_result(result?),
+                Some(command) = self.inbox.recv() => self.handle_command(command),
             }
         }
     }
 
-    fn take_in(&mut self, result: StepResult) {
+    fn process_result(&mut self, result: StepResult) {
         let began = Instant::now();
         if let Some(kind) = self.in_flight.pop_front().and_then(|sent| sent.kind) {
             metrics::step_done(kind, &result);
             self.scheduler.complete(result.outputs);
-            metrics::results_taken_in(kind, began.elapsed());
+            metrics::results_processed(kind, began.elapsed());
         }
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Add(id, job, listener) => {
-                self.unchecked.push(id);
-                self.listeners.insert(id, listener);
+            Command::Add(id, job, request) => {
+                self.to_reload.push(id);
+                self.requests.insert(id, request);
                 self.scheduler.add(id, *job);
             }
-            Command::DropResident(id) => self.scheduler.drop_resident(id),
+            Command::EvictAsset(id) => self.scheduler.evict_asset(id),
             Command::Cancel(id) => {
-                self.listeners.remove(&id);
+                self.requests.remove(&id);
                 self.scheduler.cancel(id);
             }
         }
     }
 
     /// Takes no time unless there has been a restart.
-    async fn restore_residents(&mut self, ranks: &Ranks) -> Result<(), Fault> {
-        for id in std::mem::take(&mut self.unchecked) {
-            let Some(listener) = self.listeners.get_mut(&id) else { continue };
-            if listener.failed_restores == RESTORES {
+    async fn reload_assets(&mut self, ranks: &ShardedClient) -> Result<(), ShardError> {
+        for id in std::mem::take(&mut self.to_reload) {
+            let Some(request) = self.requests.get_mut(&id) else { continue };
+            if request.failed_reloads == MAX_RELOADS {
                 self.scheduler.fail(id, "the shard dies whenever it loads this request's image or adapter".into());
                 continue;
             }
             // Counted in advance, as a crash drops this future.
-            listener.failed_restores += 1;
-            for resident in &listener.residents {
-                let loaded = timeout(self.step_timeout, resident.load_on(ranks))
+            request.failed_reloads += 1;
+            for asset in &request.assets {
+                let loaded = timeout(self.step_timeout, asset.load_on(ranks))
                     .await
-                    .map_err(|_| hang(self.step_timeout, None))??;
+                    .map_err(|_| timeout_problem(self.step_timeout, None))??;
                 if let Err(error) = loaded {
                     self.scheduler.fail(id, error.cause());
                     break;
                 }
             }
-            listener.failed_restores = 0;
+            request.failed_reloads = 0;
         }
         Ok(())
     }
 
     /// A step's masks need the tokens of all steps before it, and have to precede the next step: with two steps
     /// in flight, both hold once it is the older.
-    async fn send_work(&mut self, streams: &mut Streams) {
+    async fn send_work(&mut self, streams: &mut StepStreams) {
         loop {
             if let Some(rows) = self.in_flight.front_mut().and_then(|sent| sent.unmasked.take()) {
                 let masks = self.masks(rows).await;
@@ -231,7 +240,7 @@ impl Loop {
                 return;
             };
             let sampling = step.rows.iter().filter(|row| row.sample).map(|row| (row.sequence, row.draft.clone()));
-            self.in_flight.push_back(Sent {
+            self.in_flight.push_back(InFlightStep {
                 kind: StepKind::of(&step).inspect(|&kind| metrics::step_sent(kind, &step, began.elapsed())),
                 unmasked: step.awaits_masks.then(|| sampling.collect()),
             });
@@ -242,14 +251,14 @@ impl Loop {
     async fn masks(&mut self, rows: Vec<(u64, Vec<u32>)>) -> Masks {
         let work = rows.into_iter().filter_map(|(run, draft)| {
             let id = self.scheduler.request_of(run)?;
-            Some((id, run, self.listeners.get(&id)?.constraint.as_ref()?.masks(draft)))
+            Some((id, run, self.requests.get(&id)?.constraint.as_ref()?.masks(draft)))
         });
         let work: Vec<_> = work.collect();
         if work.is_empty() {
             return Masks::default();
         }
         // The grammars need the last step's tokens, and the clients need not wait for the masks.
-        self.deliver();
+        self.send_events();
         let computed = tokio::task::spawn_blocking(|| {
             work.into_iter().map(|(id, run, compute)| (id, run, compute())).collect::<Vec<_>>()
         });
@@ -265,22 +274,22 @@ impl Loop {
     }
 
     /// The gauges come first, so that a client which has its answer does not find its request still in them.
-    fn end_turn(&mut self) {
+    fn publish_state(&mut self) {
         metrics::scheduler_state(&self.scheduler.stats());
-        self.deliver();
+        self.send_events();
     }
 
-    fn deliver(&mut self) {
+    fn send_events(&mut self) {
         for (id, event) in self.scheduler.events() {
             let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
-            if let Some(listener) = self.listeners.get(&id) {
-                if let (Event::Token(token, _), Some(constraint)) = (&event, &listener.constraint) {
+            if let Some(request) = self.requests.get(&id) {
+                if let (Event::Token(token, _), Some(constraint)) = (&event, &request.constraint) {
                     constraint.push(token.id);
                 }
-                let _ = listener.events.send(event);
+                let _ = request.events.send(event);
             }
             if is_last {
-                self.listeners.remove(&id);
+                self.requests.remove(&id);
             }
         }
     }

@@ -10,34 +10,34 @@ use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Status;
 
-use super::watchdog::{Watch, hang};
-use crate::shards::{Fault, Ranks};
+use super::watchdog::{Watchdog, timeout_problem};
+use crate::shards::{ShardError, ShardedClient};
 use crate::types::proto::{Masks, Step, StepResult, Work, work};
 
-pub struct Streams {
+pub struct StepStreams {
     senders: Vec<UnboundedSender<Work>>,
     /// Each with its rank.
     results: SelectAll<BoxStream<'static, (usize, Result<StepResult, Status>)>>,
-    watch: Watch,
+    watchdog: Watchdog,
     checks: Interval,
     /// Whether the next result is a heartbeat's. One is sent only when no step is in flight.
     heartbeat_due: bool,
 }
 
-impl Streams {
-    pub async fn open(ranks: &Ranks, step_timeout: Duration) -> Result<Self, Fault> {
+impl StepStreams {
+    pub async fn open(ranks: &ShardedClient, step_timeout: Duration) -> Result<Self, ShardError> {
         let (senders, mut receivers): (_, VecDeque<_>) = ranks.clients.iter().map(|_| unbounded_channel()).unzip();
-        let watch = Watch::new(ranks.clients.len(), step_timeout, Instant::now());
-        let mut checks = interval(watch.period());
+        let watchdog = Watchdog::new(ranks.clients.len(), step_timeout, Instant::now());
+        let mut checks = interval(watchdog.period());
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut streams = Self { senders, results: SelectAll::new(), watch, checks, heartbeat_due: false };
+        let mut streams = Self { senders, results: SelectAll::new(), watchdog, checks, heartbeat_due: false };
         // A shard answers the call only with its first result.
         streams.send_heartbeat();
-        let opened = ranks.each(|mut client| {
+        let opened = ranks.broadcast(|mut client| {
             let work = stream::iter(receivers.pop_front()).flat_map(UnboundedReceiverStream::new);
             async move { client.run(work).await }
         });
-        let opened = timeout(step_timeout, opened).await.map_err(|_| hang(step_timeout, None))??;
+        let opened = timeout(step_timeout, opened).await.map_err(|_| timeout_problem(step_timeout, None))??;
         streams.results.extend(opened.into_iter().enumerate().map(|(rank, results)| {
             let closed = stream::iter([Err(Status::aborted("the shard closed its stream"))]);
             results.chain(closed).map(move |result| (rank, result)).boxed()
@@ -46,7 +46,7 @@ impl Streams {
     }
 
     pub fn send_step(&mut self, step: Step) {
-        self.watch.step_sent(Instant::now());
+        self.watchdog.step_sent(Instant::now());
         self.send(work::Kind::Step(step));
     }
 
@@ -55,21 +55,21 @@ impl Streams {
     }
 
     /// The result of the oldest step in flight. Fails if a rank breaks off or hangs. Safe to cancel.
-    pub async fn result(&mut self) -> Result<StepResult, Fault> {
+    pub async fn result(&mut self) -> Result<StepResult, ShardError> {
         loop {
             tokio::select! {
                 biased;
                 Some((rank, result)) = self.results.next() => {
                     let result = result?;
-                    self.watch.result_came(rank, Instant::now());
+                    self.watchdog.result_received(rank, Instant::now());
                     // All ranks sample the same tokens.
                     if rank == 0 && !std::mem::take(&mut self.heartbeat_due) {
                         return Ok(result);
                     }
                 }
                 _ = self.checks.tick() => {
-                    self.watch.check(Instant::now())?;
-                    if self.watch.is_idle() {
+                    self.watchdog.check(Instant::now())?;
+                    if self.watchdog.is_idle() {
                         self.send_heartbeat();
                     }
                 }

@@ -9,8 +9,8 @@ use llguidance::{Matcher, ParserFactory, regex_to_lark};
 use serde_json::{Value, json};
 
 use crate::config::Limits;
-use crate::text::Text;
-use crate::types::{Digest, Grammar, Invalid, lock};
+use crate::text::Tokenizer;
+use crate::types::{Digest, Grammar, ValidationError, lock};
 
 /// Room for the deepest recursion that the default cost allows, many times over. It is only address space.
 pub const STACK_BYTES: usize = 256 << 20;
@@ -18,24 +18,24 @@ const CACHED_GRAMMARS: usize = 64;
 /// Between JSON's tokens. Unbounded, a model that is unsure what to write can fill its whole context with it.
 const WHITESPACE: &str = r"\x20|\n[\x20\t]{0,32}";
 /// What llguidance says when one of its limits ends its work.
-const LIMIT_WORDS: [&str; 6] = ["fuel", "too many", "too big", "too large", "too complex", "max"];
+const LIMIT_KEYWORDS: [&str; 6] = ["fuel", "too many", "too big", "too large", "too complex", "max"];
 
 impl Grammar {
     /// llguidance's form of it.
-    fn source(&self, limits: &Limits) -> Result<TopLevelGrammar, Invalid> {
+    fn source(&self, limits: &Limits) -> Result<TopLevelGrammar, ValidationError> {
         let schemas = match self {
             Self::Schema(schema) => vec![schema],
             Self::Regex(_) => vec![],
-            Self::Calls { functions, .. } => functions.iter().map(|(_, schema)| schema).collect(),
+            Self::ToolCalls { functions, .. } => functions.iter().map(|(_, schema)| schema).collect(),
         };
         limits.grammar_cost.check("a schema's cost", schemas.into_iter().map(cost).fold(0, usize::saturating_add))?;
         Ok(match self {
             Self::Schema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
             // As in a schema's patterns, `\d` and `\w` are ASCII, or a phone number could have any script's digits.
             Self::Regex(pattern) => TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(pattern, "dw"))),
-            Self::Calls { functions, several } => {
+            Self::ToolCalls { functions, parallel } => {
                 let calls: Vec<_> = (0..functions.len()).map(|index| format!("call{index}")).collect();
-                let more = if *several { r#"(", " call)*"# } else { "" };
+                let more = if *parallel { r#"(", " call)*"# } else { "" };
                 let mut lark = format!("start: \"[\" call {more} \"]\"\ncall: {}\n", calls.join(" | "));
                 // Each schema is a document of its own, so its `$ref`s keep their meaning.
                 for (call, (name, schema)) in calls.iter().zip(functions) {
@@ -68,14 +68,15 @@ fn cost(schema: &Value) -> usize {
     }
 }
 
-fn with_options(schema: &Value) -> Result<Value, Invalid> {
+fn with_options(schema: &Value) -> Result<Value, ValidationError> {
     let mut schema = if *schema == true { json!({}) } else { schema.clone() };
-    let fields = schema.as_object_mut().ok_or_else(|| Invalid::Grammar("a JSON schema must be an object".into()))?;
+    let fields =
+        schema.as_object_mut().ok_or_else(|| ValidationError::Grammar("a JSON schema must be an object".into()))?;
     fields.insert("x-guidance".into(), json!({"whitespace_pattern": WHITESPACE}));
     Ok(schema)
 }
 
-pub struct Grammars {
+pub struct GrammarCompiler {
     /// Built for the first grammar: it takes a noticeable part of a start.
     factory: OnceLock<Result<ParserFactory, String>>,
     vocab_size: u32,
@@ -83,20 +84,25 @@ pub struct Grammars {
     cache: Mutex<VecDeque<(Digest, Matcher)>>,
 }
 
-impl Grammars {
+impl GrammarCompiler {
     pub fn new(vocab_size: u32) -> Self {
         Self { factory: OnceLock::new(), vocab_size, cache: Mutex::default() }
     }
 
     /// For a worker thread with a stack of `STACK_BYTES`. The result is at the grammar's start.
-    pub fn compile(&self, grammar: &Grammar, text: &Text, limits: &Limits) -> Result<Matcher, Invalid> {
+    pub fn compile(
+        &self,
+        grammar: &Grammar,
+        tokenizer: &Tokenizer,
+        limits: &Limits,
+    ) -> Result<Matcher, ValidationError> {
         if !limits.grammars {
-            return Err(Invalid::Refused("grammars are turned off by --disable-grammar-support".into()));
+            return Err(ValidationError::Refused("grammars are turned off by --disable-grammar-support".into()));
         }
         let source = grammar.source(limits)?;
-        let spelled = serde_json::to_vec(&source).unwrap_or_default();
-        limits.grammar_bytes.check("a grammar's size", spelled.len())?;
-        let key: Digest = blake3::hash(&spelled).into();
+        let serialized = serde_json::to_vec(&source).unwrap_or_default();
+        limits.grammar_bytes.check("a grammar's size", serialized.len())?;
+        let key: Digest = blake3::hash(&serialized).into();
         let cached = {
             let mut cache = lock(&self.cache);
             let found = cache.iter().position(|(cached, _)| *cached == key).and_then(|index| cache.remove(index));
@@ -106,11 +112,12 @@ impl Grammars {
             return Ok(matcher);
         }
 
-        let factory = self.factory.get_or_init(|| factory(text, self.vocab_size, limits.grammar_cost.most as u64));
-        let factory = factory.as_ref().map_err(|fault| Invalid::Refused(format!("no grammar can be used: {fault}")))?;
+        let factory = self.factory.get_or_init(|| factory(tokenizer, self.vocab_size, limits.grammar_cost.max as u64));
+        let factory =
+            factory.as_ref().map_err(|fault| ValidationError::Refused(format!("no grammar can be used: {fault}")))?;
         let mut matcher = Matcher::new(factory.create_parser(source));
         // Also finds a grammar that nothing satisfies.
-        matcher.compute_mask_or_eos().map_err(|error| Invalid::Grammar(explain(&error)))?;
+        matcher.compute_mask_or_eos().map_err(|error| ValidationError::Grammar(explain(&error)))?;
         let mut cache = lock(&self.cache);
         cache.push_back((key, matcher.clone()));
         if cache.len() > CACHED_GRAMMARS {
@@ -120,15 +127,15 @@ impl Grammars {
     }
 }
 
-fn factory(text: &Text, vocab_size: u32, cost: u64) -> Result<ParserFactory, String> {
-    let ends: Vec<u32> = text.ends(true).filter(|&id| id < vocab_size).collect();
-    let first_end = *ends.first().ok_or("the model has no token that ends an answer")?;
-    let mut tokens = text.token_bytes();
+fn factory(tokenizer: &Tokenizer, vocab_size: u32, cost: u64) -> Result<ParserFactory, String> {
+    let eos_tokens: Vec<u32> = tokenizer.eos_tokens(true).filter(|&id| id < vocab_size).collect();
+    let first_eos = *eos_tokens.first().ok_or("the model has no token that ends an answer")?;
+    let mut tokens = tokenizer.token_bytes();
     tokens.resize(vocab_size as usize, Vec::new());
-    for &end in &ends {
+    for &end in &eos_tokens {
         tokens[end as usize] = [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<end {end}>").as_bytes()].concat();
     }
-    let trie = TokTrie::from(&TokRxInfo::new(vocab_size, first_end), &tokens).with_eos_tokens(&ends);
+    let trie = TokTrie::from(&TokRxInfo::new(vocab_size, first_eos), &tokens).with_eos_tokens(&eos_tokens);
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
     let limits = factory.quiet().limits_mut();
@@ -148,6 +155,7 @@ fn factory(text: &Text, vocab_size: u32, cost: u64) -> Result<ParserFactory, Str
 pub fn explain(error: &impl ToString) -> String {
     let message: String =
         error.to_string().split_whitespace().collect::<Vec<_>>().join(" ").chars().take(500).collect();
-    let is_limit = message.to_lowercase().split('"').step_by(2).any(|own| LIMIT_WORDS.iter().any(|w| own.contains(w)));
+    let is_limit =
+        message.to_lowercase().split('"').step_by(2).any(|own| LIMIT_KEYWORDS.iter().any(|w| own.contains(w)));
     if is_limit { format!("{message} (its cost is limited by --max-grammar-cost)") } else { message }
 }

@@ -8,15 +8,15 @@ use llguidance::toktrie::SimpleVob;
 use super::compiler::explain;
 use crate::types::lock;
 
-/// One answer's place in its grammar.
-pub struct Constraint {
-    state: Arc<Mutex<State>>,
+/// One answer's state in its grammar.
+pub struct GrammarState {
+    state: Arc<Mutex<MatcherState>>,
     /// Tokens that `state` has yet to take. That is left to the thread that computes the next mask.
-    unseen: Arc<Mutex<Vec<u32>>>,
+    pending_tokens: Arc<Mutex<Vec<u32>>>,
 }
 
 #[derive(Clone)]
-struct State {
+struct MatcherState {
     matcher: Matcher,
     /// Whether `matcher` has a lexer of its own yet. In a shared one, one answer could use up another's limits.
     own: bool,
@@ -24,33 +24,36 @@ struct State {
     begins_after: Option<u32>,
 }
 
-impl Constraint {
+impl GrammarState {
     pub fn new(matcher: Matcher, begins_after: Option<u32>) -> Self {
-        Self { state: Arc::new(Mutex::new(State { matcher, own: false, begins_after })), unseen: Arc::default() }
+        Self {
+            state: Arc::new(Mutex::new(MatcherState { matcher, own: false, begins_after })),
+            pending_tokens: Arc::default(),
+        }
     }
 
     pub fn push(&self, token: u32) {
-        lock(&self.unseen).push(token);
+        lock(&self.pending_tokens).push(token);
     }
 
     /// The work of finding what may come next, and after each token of `draft` that may.
     pub fn masks(&self, draft: Vec<u32>) -> impl FnOnce() -> Result<Vec<Vec<u8>>, String> + Send + use<> {
-        let (state, unseen) = (self.state.clone(), self.unseen.clone());
+        let (state, pending_tokens) = (self.state.clone(), self.pending_tokens.clone());
         move || {
             let mut state = lock(&state);
             if !std::mem::replace(&mut state.own, true) {
                 state.matcher = state.matcher.deep_clone();
             }
-            let unseen = std::mem::take(&mut *lock(&unseen));
-            unseen.into_iter().try_for_each(|token| state.take(token))?;
+            let pending_tokens = std::mem::take(&mut *lock(&pending_tokens));
+            pending_tokens.into_iter().try_for_each(|token| state.accept_token(token))?;
             let mut masks = vec![state.mask()?];
             let mut ahead = None;
             for token in draft {
-                let ahead: &mut State = ahead.get_or_insert_with(|| state.clone());
-                if !masks.last().is_some_and(|mask| mask.is_allowed(token)) || ahead.is_end(token) {
+                let ahead: &mut MatcherState = ahead.get_or_insert_with(|| state.clone());
+                if !masks.last().is_some_and(|mask| mask.is_allowed(token)) || ahead.is_eos(token) {
                     break;
                 }
-                ahead.take(token)?;
+                ahead.accept_token(token)?;
                 masks.push(ahead.mask()?);
             }
             Ok(masks.iter().map(|mask| mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect()).collect())
@@ -58,8 +61,8 @@ impl Constraint {
     }
 }
 
-impl State {
-    fn take(&mut self, token: u32) -> Result<(), String> {
+impl MatcherState {
+    fn accept_token(&mut self, token: u32) -> Result<(), String> {
         match self.begins_after {
             Some(last) => self.begins_after = (token != last).then_some(last),
             None => self.matcher.consume_token(token).map_err(failure)?,
@@ -67,7 +70,7 @@ impl State {
         Ok(())
     }
 
-    fn is_end(&self, token: u32) -> bool {
+    fn is_eos(&self, token: u32) -> bool {
         self.matcher.tok_env().is_ok_and(|tokens| tokens.tok_trie().eos_tokens().contains(&token))
     }
 

@@ -3,5 +3,5 @@
 mod compiler;
 mod constraint;
 
-pub use compiler::{Grammars, STACK_BYTES};
-pub use constraint::Constraint;
+pub use compiler::{GrammarCompiler, STACK_BYTES};
+pub use constraint::GrammarState;

@@ -9,11 +9,11 @@ use serde_json::{Value, json};
 use tracing::info;
 use utoipa::ToSchema;
 
-use super::app::App;
+use super::app::AppState;
 use super::body::Body;
-use super::response::Refusals;
+use super::response::ErrorResponses;
 use crate::types::proto::AdapterSource;
-use crate::types::{Error, Invalid};
+use crate::types::{Error, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 pub struct Load {
@@ -28,28 +28,32 @@ pub struct Unload {
 
 /// Register and load an adapter; needs --enable-adapter-api
 #[utoipa::path(post, path = "/v1/load_lora_adapter", tag = "Adapters", request_body = Load,
-    responses((status = 200, body = Object), Refusals))]
-pub async fn load(State(app): State<Arc<App>>, Body(body): Body<Load>) -> Result<Json<Value>, Error> {
+    responses((status = 200, body = Object), ErrorResponses))]
+pub async fn load(State(app): State<Arc<AppState>>, Body(body): Body<Load>) -> Result<Json<Value>, Error> {
     check_enabled(&app)?;
     if body.lora_name == app.settings.model_id {
-        return Err(Invalid::parameter("lora_name", "a name that is not in use", "the base model's").into());
+        return Err(ValidationError::parameter("lora_name", "a name that is not in use", "the base model's").into());
     }
-    app.generator.intake.adapters.add(&body.lora_name, AdapterSource { path: body.lora_path, revision: None }).await?;
+    app.generator
+        .preprocessor
+        .adapters
+        .add(&body.lora_name, AdapterSource { path: body.lora_path, revision: None })
+        .await?;
     info!(name = ?body.lora_name, "Adapter loaded");
     Ok(Json(json!({"loaded": body.lora_name})))
 }
 
 /// Remove an adapter once its open requests have ended; needs --enable-adapter-api
 #[utoipa::path(post, path = "/v1/unload_lora_adapter", tag = "Adapters", request_body = Unload,
-    responses((status = 200, body = Object), Refusals))]
-pub async fn unload(State(app): State<Arc<App>>, Body(body): Body<Unload>) -> Result<Json<Value>, Error> {
+    responses((status = 200, body = Object), ErrorResponses))]
+pub async fn unload(State(app): State<Arc<AppState>>, Body(body): Body<Unload>) -> Result<Json<Value>, Error> {
     check_enabled(&app)?;
-    app.generator.intake.adapters.remove(&body.lora_name).await?;
+    app.generator.preprocessor.adapters.remove(&body.lora_name).await?;
     info!(name = ?body.lora_name, "Adapter unloaded");
     Ok(Json(json!({"unloaded": body.lora_name})))
 }
 
-fn check_enabled(app: &App) -> Result<(), Invalid> {
-    let refusal = || Invalid::Refused("this route needs a server started with --enable-adapter-api".into());
+fn check_enabled(app: &AppState) -> Result<(), ValidationError> {
+    let refusal = || ValidationError::Refused("this route needs a server started with --enable-adapter-api".into());
     app.settings.adapter_api.then_some(()).ok_or_else(refusal)
 }

@@ -5,12 +5,12 @@ use tokio::sync::Semaphore;
 
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
-use crate::shards::Link;
+use crate::shards::ShardConnection;
 use crate::types::proto::Model;
 
-pub struct App {
+pub struct AppState {
     pub generator: Generator,
-    pub link: Link,
+    pub connection: ShardConnection,
     /// A permit for each byte of the large bodies that are not parsed yet.
     pub bodies: Semaphore,
     pub settings: Settings,

@@ -10,21 +10,21 @@ use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::app::App;
+use super::app::AppState;
 use crate::config::Limit;
 use crate::types::Error;
 
 /// A larger body is parsed away from the threads that stream.
-const PARSED_IN_PLACE: usize = 64 << 10;
+const MAX_INLINE_BYTES: usize = 64 << 10;
 
-type Refusal = (StatusCode, String);
+type BodyError = (StatusCode, String);
 
 pub struct Body<T>(pub T);
 
-impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Body<T> {
+impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<AppState>> for Body<T> {
     type Rejection = Response;
 
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Response> {
+    async fn from_request(request: Request, app: &Arc<AppState>) -> Result<Self, Response> {
         Self::read(request, app).await.map_err(|refusal| match refusal {
             (StatusCode::TOO_MANY_REQUESTS, why) => Error::Overloaded(why).into_response(),
             plain => plain.into_response(),
@@ -33,7 +33,7 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<App>> for Body<T> {
 }
 
 impl<T: DeserializeOwned + Send + 'static> Body<T> {
-    async fn read(request: Request, app: &App) -> Result<Self, Refusal> {
+    async fn read(request: Request, app: &AppState) -> Result<Self, BodyError> {
         let limits = &app.settings.limits;
         let kind = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
         let kind = kind.unwrap_or_default().trim().to_ascii_lowercase();
@@ -49,7 +49,7 @@ impl<T: DeserializeOwned + Send + 'static> Body<T> {
             tokio::time::timeout(limits.client_timeout, receive(request, limits.body_bytes, &app.bodies))
                 .await
                 .map_err(late)??;
-        let (small, depth) = (bytes.len() <= PARSED_IN_PLACE, limits.json_depth);
+        let (small, depth) = (bytes.len() <= MAX_INLINE_BYTES, limits.json_depth);
         let parse = move || {
             depth.check_depth(&bytes).map_err(|deep| (StatusCode::BAD_REQUEST, deep.to_string()))?;
             Json::from_bytes(&bytes).map(|Json(body)| Self(body)).map_err(|wrong| (wrong.status(), wrong.body_text()))
@@ -57,7 +57,7 @@ impl<T: DeserializeOwned + Send + 'static> Body<T> {
         if small {
             return parse();
         }
-        let parsed = app.generator.intake.on_worker(move |_| Ok(parse())).await;
+        let parsed = app.generator.preprocessor.on_worker(move |_| Ok(parse())).await;
         parsed.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?
     }
 }
@@ -66,7 +66,7 @@ async fn receive(
     request: Request,
     limit: Limit,
     room: &Semaphore,
-) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), Refusal> {
+) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), BodyError> {
     let check =
         |size| limit.check("The body's size", size).map_err(|large| (StatusCode::PAYLOAD_TOO_LARGE, large.to_string()));
     let announced = request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
@@ -76,7 +76,7 @@ async fn receive(
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(|error| (StatusCode::BAD_REQUEST, format!("The body broke off: {error}")))?;
         check(bytes.len() + chunk.len())?;
-        if bytes.len() + chunk.len() > PARSED_IN_PLACE {
+        if bytes.len() + chunk.len() > MAX_INLINE_BYTES {
             let full = |_| (StatusCode::TOO_MANY_REQUESTS, "too many large bodies are being read at once".into());
             let permit = room.try_acquire_many(chunk.len() as u32).map_err(full)?;
             match &mut taken {

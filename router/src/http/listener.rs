@@ -14,23 +14,23 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tracing::warn;
 
 /// After a failure to accept, most likely for want of file descriptors.
-const PAUSE: Duration = Duration::from_millis(500);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(500);
 
 pub trait Listener: Send + Sync + 'static {
     type Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static;
 
-    /// The connection is to break if what is written to it stays unread for `patience`.
-    fn next(&self, patience: Duration) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+    /// The connection is to break if what is written to it stays unread for `client_timeout`.
+    fn next(&self, client_timeout: Duration) -> impl Future<Output = io::Result<Self::Stream>> + Send;
 }
 
 impl Listener for TcpListener {
     type Stream = TcpStream;
 
-    async fn next(&self, patience: Duration) -> io::Result<TcpStream> {
+    async fn next(&self, client_timeout: Duration) -> io::Result<TcpStream> {
         let (stream, _) = self.accept().await?;
         // A token is a few bytes, and must not wait for the next one.
         let _ = stream.set_nodelay(true);
-        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(patience));
+        let _ = SockRef::from(&stream).set_tcp_user_timeout(Some(client_timeout));
         Ok(stream)
     }
 }
@@ -45,14 +45,19 @@ impl Listener for UnixListener {
 }
 
 /// Until `shutdown`, and then until the open requests are answered.
-pub async fn serve(routes: Router, listener: impl Listener, patience: Duration, shutdown: impl Future<Output = ()>) {
+pub async fn serve(
+    routes: Router,
+    listener: impl Listener,
+    client_timeout: Duration,
+    shutdown: impl Future<Output = ()>,
+) {
     let (open, mut shutdown) = (GracefulShutdown::new(), std::pin::pin!(shutdown));
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(patience);
+    http.timer(TokioTimer::new()).header_read_timeout(client_timeout);
     loop {
         tokio::select! {
             () = &mut shutdown => break,
-            accepted = listener.next(patience) => match accepted {
+            accepted = listener.next(client_timeout) => match accepted {
                 Ok(stream) => {
                     let service = TowerToHyperService::new(routes.clone());
                     tokio::spawn(open.watch(http.serve_connection(TokioIo::new(stream), service)));
@@ -60,7 +65,7 @@ pub async fn serve(routes: Router, listener: impl Listener, patience: Duration, 
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     warn!("Cannot accept a connection: {error}");
-                    tokio::time::sleep(PAUSE).await;
+                    tokio::time::sleep(ACCEPT_BACKOFF).await;
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! What the dialects' replies share: errors, timing headers and event streams.
+//! What the APIs' responses share: errors, timing headers and event streams.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -16,11 +16,11 @@ use serde_json::{Value, json};
 use utoipa::openapi::{Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Type};
 use utoipa::{IntoResponses, ToSchema, openapi};
 
-use super::app::App;
-use crate::pipeline::{Generation, Piece};
-use crate::types::{Error, Summary};
+use super::app::AppState;
+use crate::pipeline::{Generation, TokenOutput};
+use crate::types::{Error, RequestStats};
 
-const WORDED_IN_PLACE: usize = 512;
+const MAX_INLINE_TOKENS: usize = 512;
 
 #[derive(Serialize, ToSchema)]
 pub struct ErrorBody {
@@ -56,7 +56,7 @@ impl IntoResponse for Error {
 }
 
 /// OpenAI's clients show only an error's `message`, and TGI's need the error to be a string. A header marks the former.
-pub async fn reword_for_openai(request: Request, next: Next) -> Response {
+pub async fn reshape_errors_for_openai(request: Request, next: Next) -> Response {
     let is_openai = request.headers().contains_key("x-stainless-lang");
     let response = next.run(request).await;
     if !is_openai || response.status().as_u16() < 400 {
@@ -73,9 +73,9 @@ pub async fn reword_for_openai(request: Request, next: Next) -> Response {
 }
 
 /// For the OpenAPI document: how any POST can fail.
-pub struct Refusals;
+pub struct ErrorResponses;
 
-impl IntoResponses for Refusals {
+impl IntoResponses for ErrorResponses {
     fn responses() -> BTreeMap<String, RefOr<openapi::Response>> {
         const JSON: &str = "application/json";
         const TEXT: &str = "text/plain";
@@ -105,7 +105,7 @@ impl IntoResponses for Refusals {
 }
 
 /// The headers of every generating route, for a prompt of so many `characters`.
-pub fn compute_headers(app: &App, characters: usize) -> HeaderMap {
+pub fn compute_headers(app: &AppState, characters: usize) -> HeaderMap {
     let mut headers = HeaderMap::new();
     let device = HeaderValue::from_static(if app.model.device == "cpu" { "cpu" } else { "gpu+optimized" });
     let given = app.settings.compute_type.as_ref().and_then(|name| name.parse().ok());
@@ -114,28 +114,28 @@ pub fn compute_headers(app: &App, characters: usize) -> HeaderMap {
     headers
 }
 
-/// Words a reply about so many `tokens`. For a long one, this thread first hands its streams to another.
-pub fn wording<T>(tokens: usize, work: impl FnOnce() -> T) -> T {
-    if tokens > WORDED_IN_PLACE { tokio::task::block_in_place(work) } else { work() }
+/// Runs `work`, which serializes so many `tokens`. For many, this thread first hands its tasks to another.
+pub fn run_blocking<T>(tokens: usize, work: impl FnOnce() -> T) -> T {
+    if tokens > MAX_INLINE_TOKENS { tokio::task::block_in_place(work) } else { work() }
 }
 
-pub fn whole(mut headers: HeaderMap, summary: &Summary, body: impl Serialize) -> Response {
+pub fn json(mut headers: HeaderMap, stats: &RequestStats, body: impl Serialize) -> Response {
     let milliseconds = |time: Duration| HeaderValue::from(time.as_millis() as u64);
-    if let Ok(seconds) = summary.total.as_secs_f64().to_string().parse() {
+    if let Ok(seconds) = stats.total.as_secs_f64().to_string().parse() {
         headers.insert("x-compute-time", seconds);
     }
-    headers.insert("x-total-time", milliseconds(summary.total));
-    headers.insert("x-validation-time", milliseconds(summary.validation));
-    headers.insert("x-queue-time", milliseconds(summary.queue));
-    headers.insert("x-inference-time", milliseconds(summary.inference));
-    headers.insert("x-time-per-token", milliseconds(summary.per_token()));
-    headers.insert("x-prompt-tokens", summary.prompt_tokens.into());
-    headers.insert("x-generated-tokens", summary.generated_tokens.into());
-    wording(summary.prompt_tokens + summary.generated_tokens, || (headers, Json(body)).into_response())
+    headers.insert("x-total-time", milliseconds(stats.total));
+    headers.insert("x-validation-time", milliseconds(stats.validation));
+    headers.insert("x-queue-time", milliseconds(stats.queue));
+    headers.insert("x-inference-time", milliseconds(stats.inference));
+    headers.insert("x-time-per-token", milliseconds(stats.per_token()));
+    headers.insert("x-prompt-tokens", stats.prompt_tokens.into());
+    headers.insert("x-generated-tokens", stats.generated_tokens.into());
+    run_blocking(stats.prompt_tokens + stats.generated_tokens, || (headers, Json(body)).into_response())
 }
 
-/// A generation's pieces, or the error that kept it from starting.
-pub fn pieces(started: Result<Generation, Error>) -> impl Stream<Item = Result<Piece, Error>> + Send {
+/// A generation's tokens, or the error that kept it from starting.
+pub fn token_stream(started: Result<Generation, Error>) -> impl Stream<Item = Result<TokenOutput, Error>> + Send {
     stream::unfold(Some(started), |state| async {
         match state? {
             Ok(mut generation) => Some((generation.next().await?, Some(Ok(generation)))),
@@ -149,7 +149,7 @@ pub fn event(data: &impl Serialize) -> Event {
     Event::default().data(serde_json::to_string(data).unwrap_or_default())
 }
 
-pub fn streamed(mut headers: HeaderMap, events: impl Stream<Item = Event> + Send + 'static) -> Response {
+pub fn sse(mut headers: HeaderMap, events: impl Stream<Item = Event> + Send + 'static) -> Response {
     headers.insert("x-accel-buffering", HeaderValue::from_static("no"));
     (headers, Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())).into_response()
 }

@@ -1,16 +1,17 @@
-//! TGI's `grammar` and OpenAI's `response_format`, in each of their spellings.
+//! TGI's `grammar` and OpenAI's `response_format`, in each of their forms.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::config::Limits;
-use crate::types::{Grammar, Invalid};
+use crate::types::{Grammar, ValidationError};
 
 /// What the answer must be.
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-pub enum Format {
+#[schema(as = Format)]
+pub enum ResponseFormat {
     Text,
     /// `value` is a JSON schema, or a string that holds one. Without it, any object.
     Json {
@@ -34,21 +35,21 @@ pub struct NamedSchema {
     schema: Value,
 }
 
-impl Format {
-    pub fn grammar(self, limits: &Limits) -> Result<Option<Grammar>, Invalid> {
+impl ResponseFormat {
+    pub fn grammar(self, limits: &Limits) -> Result<Option<Grammar>, ValidationError> {
         let schema = match self {
             Self::Text => return Ok(None),
             Self::Regex { value } => return Ok(Some(Grammar::Regex(value))),
             Self::Json { value } | Self::JsonObject { value } => value.unwrap_or_else(|| json!({"type": "object"})),
             Self::JsonSchema { json_schema, value } => {
-                json_schema.or(value).ok_or_else(|| Invalid::Grammar("`json_schema` is missing".into()))?.schema
+                json_schema.or(value).ok_or_else(|| ValidationError::Grammar("`json_schema` is missing".into()))?.schema
             }
         };
         let Value::String(text) = schema else { return Ok(Some(Grammar::Schema(schema))) };
         limits.grammar_bytes.check("a grammar's size", text.len())?;
         limits.json_depth.check_depth(text.as_bytes())?;
-        let schema =
-            serde_json::from_str(&text).map_err(|error| Invalid::Grammar(format!("it is not JSON: {error}")))?;
+        let schema = serde_json::from_str(&text)
+            .map_err(|error| ValidationError::Grammar(format!("it is not JSON: {error}")))?;
         Ok(Some(Grammar::Schema(schema)))
     }
 }

@@ -14,7 +14,7 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use super::app::App;
+use super::app::AppState;
 use super::listener::{self, Listener};
 use super::openai::{chat, completions};
 use super::{adapters, response, sagemaker_vertex, status, tgi, tokenize};
@@ -22,23 +22,23 @@ use crate::telemetry::traces;
 
 const DOCUMENT: &str = "/api-doc/openapi.json";
 
-pub async fn serve(app: Arc<App>, listener: impl Listener, shutdown: impl Future<Output = ()>) {
-    let patience = app.settings.limits.client_timeout;
-    listener::serve(routes(app), listener, patience, shutdown).await;
+pub async fn serve(app: Arc<AppState>, listener: impl Listener, shutdown: impl Future<Output = ()>) {
+    let client_timeout = app.settings.limits.client_timeout;
+    listener::serve(routes(app), listener, client_timeout, shutdown).await;
 }
 
 /// For a port that has nothing else.
-pub async fn serve_metrics(app: Arc<App>, listener: impl Listener) {
-    let patience = app.settings.limits.client_timeout;
+pub async fn serve_metrics(app: Arc<AppState>, listener: impl Listener) {
+    let client_timeout = app.settings.limits.client_timeout;
     let routes = Router::new().route("/metrics", get(status::metrics)).with_state(app);
-    listener::serve(routes, listener, patience, std::future::pending()).await;
+    listener::serve(routes, listener, client_timeout, std::future::pending()).await;
 }
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Shardline", description = "The routes of Text Generation Inference, and OpenAI's"),
     paths(
-        tgi::generate, tgi::generate_stream, tgi::either, tokenize::tokenize, tokenize::chat_tokenize,
+        tgi::generate, tgi::generate_stream, tgi::compat_generate, tokenize::tokenize, tokenize::chat_tokenize,
         sagemaker_vertex::invocations, sagemaker_vertex::vertex, chat::chat, completions::complete, status::models,
         adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
     ),
@@ -56,9 +56,9 @@ fn documentation() -> SwaggerUi {
     SwaggerUi::new("/docs").url(DOCUMENT, document).config(Config::default().validator_url("none"))
 }
 
-fn routes(app: Arc<App>) -> Router {
+fn routes(app: Arc<AppState>) -> Router {
     Router::new()
-        .route("/", post(tgi::either).get(status::health))
+        .route("/", post(tgi::compat_generate).get(status::health))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
         .route("/tokenize", post(tokenize::tokenize))
@@ -79,13 +79,13 @@ fn routes(app: Arc<App>) -> Router {
         .merge(documentation())
         .layer(middleware::from_fn(continue_trace))
         .layer(middleware::from_fn_with_state(app.clone(), authorize))
-        .layer(middleware::from_fn(response::reword_for_openai))
+        .layer(middleware::from_fn(response::reshape_errors_for_openai))
         .layer(cors(&app.settings.cors_allow_origins))
         .with_state(app)
 }
 
 /// With `--api-key`, every POST needs it. GETs stay open, for probes and scrapers.
-async fn authorize(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
+async fn authorize(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     if let Some(key) = app.settings.api_key.as_ref().filter(|_| request.method() == Method::POST) {
         let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let matches = |given: &str| bool::from(given.as_bytes().ct_eq(key.as_bytes()));

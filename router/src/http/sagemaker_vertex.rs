@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::app::App;
+use super::app::AppState;
 use super::body::Body;
 use super::openai::chat::ChatRequest;
 use super::openai::completions::CompletionRequest;
 use super::openai::{chat, completions};
-use super::response::{Refusals, ServerEvent};
+use super::response::{ErrorResponses, ServerEvent};
 use super::tgi::{self, GenerateRequest};
-use crate::telemetry::refuse;
-use crate::types::{Error, Invalid};
+use crate::telemetry::reject;
+use crate::types::{Error, ValidationError};
 
 /// Told apart by `inputs`, `messages` or `prompt`, in that order.
 #[derive(Deserialize, ToSchema)]
@@ -52,11 +52,11 @@ impl TryFrom<Map<String, Value>> for AnyRequest {
 /// SageMaker's route: `/`, chat or completions, by the body's shape
 #[utoipa::path(post, path = "/invocations", tag = "TGI", request_body = AnyRequest, responses(
     (status = 200, description = "That route's answer", content((Value = "application/json"), (ServerEvent = "text/event-stream"))),
-    Refusals,
+    ErrorResponses,
 ))]
-pub async fn invocations(app: State<Arc<App>>, Body(body): Body<AnyRequest>) -> Result<Response, Error> {
+pub async fn invocations(app: State<Arc<AppState>>, Body(body): Body<AnyRequest>) -> Result<Response, Error> {
     match body {
-        AnyRequest::Generate(body) => tgi::either(app, Body(body)).await,
+        AnyRequest::Generate(body) => tgi::compat_generate(app, Body(body)).await,
         AnyRequest::Chat(body) => chat::chat(app, Body(body)).await,
         AnyRequest::Complete(body) => completions::complete(app, Body(body)).await,
     }
@@ -78,23 +78,23 @@ const VERTEX: &str = "/vertex";
 
 /// Vertex AI's route: several requests, and the text of each
 #[utoipa::path(post, path = "/vertex", tag = "TGI", request_body = Instances,
-    responses((status = 200, body = Predictions), Refusals))]
-pub async fn vertex(State(app): State<Arc<App>>, Body(body): Body<Instances>) -> Result<Json<Predictions>, Error> {
+    responses((status = 200, body = Predictions), ErrorResponses))]
+pub async fn vertex(State(app): State<Arc<AppState>>, Body(body): Body<Instances>) -> Result<Json<Predictions>, Error> {
     let count = body.instances.len();
     let checked = app.settings.limits.prompts.check("the number of `instances`", count).map_err(Error::BatchSize);
-    checked.and(app.generator.could_hold(count).map_err(Error::from)).map_err(|error| refuse(VERTEX, error))?;
+    checked.and(app.generator.check_capacity(count).map_err(Error::from)).map_err(|error| reject(VERTEX, error))?;
     if count == 0 {
-        return Err(refuse(VERTEX, Invalid::parameter("instances", "at least one", 0)));
+        return Err(reject(VERTEX, ValidationError::parameter("instances", "at least one", 0)));
     }
     let predictions = try_join_all(body.instances.into_iter().map(|instance| predict(&app, instance))).await?;
     Ok(Json(Predictions { predictions }))
 }
 
-async fn predict(app: &Arc<App>, instance: AnyRequest) -> Result<String, Error> {
+async fn predict(app: &Arc<AppState>, instance: AnyRequest) -> Result<String, Error> {
     match instance {
         AnyRequest::Generate(body) => tgi::text(app.clone(), VERTEX, body).await,
         AnyRequest::Chat(body) => {
-            let (answer, _) = body.translate(app).map_err(|error| refuse(VERTEX, error))?.answer(app).await?;
+            let (answer, _) = body.translate(app).map_err(|error| reject(VERTEX, error))?.answer(app).await?;
             let message = answer.choices.into_iter().find_map(|choice| choice.message);
             let text = message.and_then(|message| match message.tool_calls {
                 Some(calls) => serde_json::to_string(&calls).ok(),
@@ -102,8 +102,9 @@ async fn predict(app: &Arc<App>, instance: AnyRequest) -> Result<String, Error> 
             });
             Ok(text.unwrap_or_default())
         }
-        AnyRequest::Complete(_) => {
-            Err(refuse(VERTEX, Invalid::parameter("instances[]", "a body with `inputs` or `messages`", "`prompt`")))
-        }
+        AnyRequest::Complete(_) => Err(reject(
+            VERTEX,
+            ValidationError::parameter("instances[]", "a body with `inputs` or `messages`", "`prompt`"),
+        )),
     }
 }

@@ -7,47 +7,55 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
-use super::app::App;
+use super::app::AppState;
 use super::listener::Listener;
 use super::routes;
-use crate::assets::{Adapters, Images, Residency};
+use crate::assets::{Adapters, AssetCache, Images};
 use crate::config::{Budgets, Settings, budget};
 use crate::engine::Engine;
-use crate::grammar::Grammars;
-use crate::pipeline::{Generator, Intake, Validator};
+use crate::grammar::GrammarCompiler;
+use crate::pipeline::{Generator, Preprocessor, Validator};
 use crate::scheduler;
-use crate::shards::{Checked, Client, EXTRA_LOGITS, Fault, Link, Ranks, describe, load, warm_up};
+use crate::shards::{
+    Client, EXTRA_LOGITS, Preflight, ShardConnection, ShardError, ShardedClient, describe, load, warm_up,
+};
 use crate::telemetry::metrics;
-use crate::text::Text;
+use crate::text::Tokenizer;
 use crate::types::proto::{AdapterInfo, Description, Model, Rank, StepLimits};
-use crate::types::{Error, Problem, size};
+use crate::types::{Error, Problem, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
 
 /// Bodies that are being read or wait to be parsed may take the memory of so many of the largest.
-const BODIES_HELD: usize = 16;
+const MAX_BUFFERED_BODIES: usize = 16;
 
 const ADAPTER_LOADERS: usize = 2;
 const PRELOADED_ADAPTERS: usize = 16;
 
 pub struct Server {
-    app: Arc<App>,
+    app: Arc<AppState>,
     limits: StepLimits,
     epoch: u64,
 }
 
 impl Server {
     /// `clients` has every rank, of which the first was `checked` without a problem.
-    pub async fn start(checked: Checked, clients: Vec<Client>, rank: &Rank, settings: Settings) -> Result<Self, Fault> {
-        let Checked { description, budgets, text } = checked;
+    pub async fn start(
+        checked: Preflight,
+        clients: Vec<Client>,
+        rank: &Rank,
+        settings: Settings,
+    ) -> Result<Self, ShardError> {
+        let Preflight { description, budgets, tokenizer } = checked;
         let Description { problems, model, text: source, adapters: checked, .. } = description;
-        let (Some(mut model), Some(text), Some(estimate), true) = (model, text, budgets, problems.is_empty()) else {
-            return Err(Fault::Problems(problems));
+        let (Some(mut model), Some(tokenizer), Some(estimate), true) = (model, tokenizer, budgets, problems.is_empty())
+        else {
+            return Err(ShardError::Problems(problems));
         };
-        let ranks = Ranks { clients: clients.into(), epoch: 0 };
+        let ranks = ShardedClient { clients: clients.into(), epoch: 0 };
         describe(&ranks, 1, rank, &settings, &model).await?;
-        announce(&model, &text, source.and_then(|text| text.chat_template_source));
+        log_model(&model, &tokenizer, source.and_then(|text| text.chat_template_source));
 
         let loading = Instant::now();
         // A slice of a prompt cannot end inside an image whose tokens all see each other.
@@ -56,10 +64,10 @@ impl Server {
         let limits = StepLimits {
             max_tokens: (estimate.prefill.tokens + estimate.rows) as u32,
             max_rows: (estimate.rows + extra_logits.min(estimate.prefill.tokens)) as u32,
-            max_length: budget::wanted_total(&settings.budgets, &model)?.tokens as u32,
+            max_length: budget::requested_total(&settings.budgets, &model)?.tokens as u32,
         };
         let layout = load(&ranks, limits).await?;
-        info!("Loaded {} of weights in {:.1?}", size(model.weight_bytes), loading.elapsed());
+        info!("Loaded {} of weights in {:.1?}", format_bytes(model.weight_bytes), loading.elapsed());
         let budgets = Budgets::new(&settings.budgets, &model, &layout)?;
         for (name, budget) in budgets.named() {
             info!("{name}: {} ({})", budget.tokens, budget.source);
@@ -73,7 +81,7 @@ impl Server {
             .map_err(|error| Problem::new(format!("Metrics cannot be set up: {error}"), "Please report this"))?;
         // By default, adapters and images may each take a quarter of what the cache leaves.
         let share = layout.spare_bytes.saturating_sub(budgets.pages as u64 * layout.page_bytes) / 4;
-        let config = scheduler::Config {
+        let config = scheduler::SchedulerConfig {
             layout,
             pages: budgets.pages,
             prefill_tokens: budgets.prefill.tokens,
@@ -85,42 +93,44 @@ impl Server {
         let validator = Validator {
             max_input_tokens: budgets.input.tokens,
             max_total_tokens: budgets.total.tokens,
-            always_clamps: settings.embedded,
+            clamp_max_new_tokens: settings.embedded,
             vocab_size: model.vocab_size,
             watermark: settings.watermark,
             limits: settings.limits.clone(),
         };
-        let link = Link::new(ranks);
-        let (engine, running) = Engine::new(link.clone(), config, settings.step_timeout);
+        let connection = ShardConnection::new(ranks);
+        let (engine, running) = Engine::new(connection.clone(), config, settings.step_timeout);
         let engine = Arc::new(engine);
         tokio::spawn(running);
 
-        let residency = |bytes, loaders| Residency::new(engine.clone(), link.clone(), bytes, loaders);
+        let cache = |bytes, loaders| AssetCache::new(engine.clone(), connection.clone(), bytes, loaders);
         let adapter_bytes = settings.max_adapter_bytes.unwrap_or(share);
-        let adapters = Adapters::new(residency(adapter_bytes, ADAPTER_LOADERS));
+        let adapters = Adapters::new(cache(adapter_bytes, ADAPTER_LOADERS));
         tokio::select! {
             registered = register(&adapters, &settings, checked, adapter_bytes) => registered?,
-            fault = link.lost(0) => return Err(fault),
+            fault = connection.lost(0) => return Err(fault),
         }
-        let intake = Intake {
-            text: Arc::new(text),
+        let preprocessor = Preprocessor {
+            tokenizer: Arc::new(tokenizer),
             validator,
             vision: model.vision.clone(),
             adapters,
-            images: Images::new(
-                residency(settings.max_encoded_image_bytes.unwrap_or(share), 1),
-                settings.images.clone(),
-            ),
-            grammars: Grammars::new(model.vocab_size),
+            images: Images::new(cache(settings.max_encoded_image_bytes.unwrap_or(share), 1), settings.images.clone()),
+            grammars: GrammarCompiler::new(model.vocab_size),
             markdown_images: model.vision.is_some() && !settings.embedded,
             prefix_caching: settings.prefix_caching,
             compilers: Arc::new(Semaphore::new(settings.validation_workers)),
             workers: Arc::new(Semaphore::new(settings.validation_workers)),
         };
-        let generator = Generator::new(engine, intake, settings.budgets.max_concurrent_requests);
-        let bodies =
-            Semaphore::new(settings.limits.body_bytes.most.saturating_mul(BODIES_HELD).min(Semaphore::MAX_PERMITS));
-        Ok(Self { app: Arc::new(App { generator, link, bodies, settings, model, budgets, metrics }), limits, epoch: 0 })
+        let generator = Generator::new(engine, preprocessor, settings.budgets.max_concurrent_requests);
+        let bodies = Semaphore::new(
+            settings.limits.body_bytes.max.saturating_mul(MAX_BUFFERED_BODIES).min(Semaphore::MAX_PERMITS),
+        );
+        Ok(Self {
+            app: Arc::new(AppState { generator, connection, bodies, settings, model, budgets, metrics }),
+            limits,
+            epoch: 0,
+        })
     }
 
     pub fn shards(&self) -> u32 {
@@ -128,30 +138,30 @@ impl Server {
     }
 
     /// Ends when the router sees the shards fail.
-    pub async fn lost(&self) -> Fault {
-        self.app.link.lost(self.epoch).await
+    pub async fn lost(&self) -> ShardError {
+        self.app.connection.lost(self.epoch).await
     }
 
     /// Has requests wait for new shards.
     pub fn suspend(&self) {
-        self.app.link.lower(self.epoch, Fault::Lost("it has ended".into()));
+        self.app.connection.set_down(self.epoch, ShardError::Lost("it has ended".into()));
     }
 
     /// Brings new shards to where the lost ones started, and has the open requests go on.
-    pub async fn resume(&mut self, clients: Vec<Client>, rank: &Rank) -> Result<(), Fault> {
-        let ranks = Ranks { clients: clients.into(), epoch: self.epoch + 1 };
+    pub async fn resume(&mut self, clients: Vec<Client>, rank: &Rank) -> Result<(), ShardError> {
+        let ranks = ShardedClient { clients: clients.into(), epoch: self.epoch + 1 };
         describe(&ranks, 0, rank, &self.app.settings, &self.app.model).await?;
         load(&ranks, self.limits).await?;
         warm_up(&ranks, self.app.budgets.pages).await?;
         self.epoch = ranks.epoch;
-        self.app.link.raise(ranks);
+        self.app.connection.set_up(ranks);
         metrics::shards_restarted();
         Ok(())
     }
 
     /// Fails every open request, and those to come.
     pub fn give_up(&self, cause: &Problem) {
-        self.app.link.give_up(cause.cause.clone());
+        self.app.connection.give_up(cause.cause.clone());
     }
 
     /// Serves until `shutdown`, and then until the open requests are answered.
@@ -184,14 +194,14 @@ impl Server {
     }
 }
 
-fn announce(model: &Model, text: &Text, template_source: Option<String>) {
+fn log_model(model: &Model, tokenizer: &Tokenizer, template_source: Option<String>) {
     info!("Model: {}, {} implementation; {}", model.family, model.implementation, model.layout);
     info!("Device {}, back end {}, dtype {}", model.device, model.backend, model.dtype);
     model.quantization.iter().for_each(|how| info!("Quantization: {how}"));
     if model.shards > 1 {
         info!("Split over {} shards", model.shards);
     }
-    match (text.template.fault(), template_source) {
+    match (tokenizer.template.error(), template_source) {
         (Some(fault), _) => warn!("Chat is off: {fault}"),
         (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
     }
@@ -215,7 +225,7 @@ async fn register(
         let preload = async {
             adapters.register(name, source.clone(), info)?;
             if index < PRELOADED_ADAPTERS && total <= budget {
-                adapters.load(adapters.claim(name)?).await?;
+                adapters.load(adapters.acquire(name)?).await?;
             }
             Ok(())
         };
@@ -225,7 +235,12 @@ async fn register(
         })?;
     }
     if !settings.adapters.is_empty() {
-        info!("Adapters: {}, of {} in all; up to {} stay loaded", settings.adapters.len(), size(total), size(budget));
+        info!(
+            "Adapters: {}, of {} in all; up to {} stay loaded",
+            settings.adapters.len(),
+            format_bytes(total),
+            format_bytes(budget)
+        );
     }
     if settings.adapter_api && settings.api_key.is_none() && !settings.embedded {
         warn!("--enable-adapter-api without --api-key lets anyone who reaches the port load adapters");

@@ -9,14 +9,14 @@ use axum::response::{Html, IntoResponse, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::app::App;
+use super::app::AppState;
 use super::response::ErrorBody;
 use crate::telemetry;
 
 /// Readiness: whether the shards are up. Also at `/ping` and `/`
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = ErrorBody)))]
-pub async fn health(State(app): State<Arc<App>>) -> Response {
-    if app.link.epoch().is_some() {
+pub async fn health(State(app): State<Arc<AppState>>) -> Response {
+    if app.connection.epoch().is_some() {
         return StatusCode::OK.into_response();
     }
     let body = ErrorBody { error: "unhealthy".into(), error_type: "healthcheck" };
@@ -60,24 +60,24 @@ struct Info<'a> {
 
 /// The model, the limits, and how it runs
 #[utoipa::path(get, path = "/info", tag = "Status", responses((status = 200, body = Info)))]
-pub async fn info(State(app): State<Arc<App>>) -> Response {
-    let App { settings, model, budgets, .. } = &*app;
+pub async fn info(State(app): State<Arc<AppState>>) -> Response {
+    let AppState { settings, model, budgets, .. } = &*app;
     let info = Info {
         model_id: &settings.model_id,
         model_sha: model.sha.as_deref(),
         model_pipeline_tag: model.pipeline_tag.as_deref(),
         max_concurrent_requests: settings.budgets.max_concurrent_requests,
-        max_best_of: settings.limits.best_of.most,
-        max_stop_sequences: settings.limits.stops.most,
+        max_best_of: settings.limits.best_of.max,
+        max_stop_sequences: settings.limits.stops.max,
         max_input_tokens: budgets.input.tokens,
         max_total_tokens: budgets.total.tokens,
         validation_workers: settings.validation_workers,
-        max_client_batch_size: settings.limits.prompts.most,
+        max_client_batch_size: settings.limits.prompts.max,
         router: "text-generation-router",
         version: env!("CARGO_PKG_VERSION"),
         sha: None,
         docker_label: settings.docker_label.as_deref(),
-        max_top_n_tokens: settings.limits.top_tokens.most,
+        max_top_n_tokens: settings.limits.top_tokens.max,
         max_batch_prefill_tokens: budgets.prefill.tokens,
         max_batch_total_tokens: budgets.cache.tokens,
         model_family: &model.family,
@@ -111,17 +111,17 @@ struct ModelEntry {
 
 /// The model and its adapters
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, body = Models)))]
-pub async fn models(State(app): State<Arc<App>>) -> Json<Models> {
+pub async fn models(State(app): State<Arc<AppState>>) -> Json<Models> {
     let base = &app.settings.model_id;
     let entry = |id, parent| ModelEntry { id, object: "model", created: 0, owned_by: base.clone(), parent };
-    let adapters = app.generator.intake.adapters.names().into_iter().map(|name| entry(name, Some(base.clone())));
+    let adapters = app.generator.preprocessor.adapters.names().into_iter().map(|name| entry(name, Some(base.clone())));
     Json(Models { object: "list", data: std::iter::once(entry(base.clone(), None)).chain(adapters).collect() })
 }
 
 /// Prometheus metrics
 #[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
-pub async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    let (ready, adapters) = (app.link.epoch().is_some(), &app.generator.intake.adapters);
+pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
+    let (ready, adapters) = (app.connection.epoch().is_some(), &app.generator.preprocessor.adapters);
     let text = telemetry::metrics::render(&app.metrics, ready, adapters.names().len(), &adapters.in_use());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
 }

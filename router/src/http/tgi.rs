@@ -9,15 +9,15 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::app::App;
+use super::app::AppState;
 use super::body::Body;
-use super::response::{self, Refusals, ServerEvent};
-use super::response_format::Format;
+use super::response::{self, ErrorResponses, ServerEvent};
+use super::response_format::ResponseFormat;
 use crate::config::Limits;
-use crate::pipeline::{Answer, Generation, Piece, count};
-use crate::telemetry::refuse;
-use crate::text::Text;
-use crate::types::{Error, FinishReason, Invalid, Parameters, Prompt, Request, Summary};
+use crate::pipeline::{Generation, GenerationOutput, TokenOutput, count};
+use crate::telemetry::reject;
+use crate::text::Tokenizer;
+use crate::types::{Error, FinishReason, Parameters, Prompt, Request, RequestStats, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 pub struct GenerateRequest {
@@ -55,13 +55,13 @@ pub struct GenerateParameters {
     /// Give the prompt's tokens and logprobs, in `details.prefill`.
     decoder_input_details: Option<bool>,
     watermark: Option<bool>,
-    grammar: Option<Format>,
+    grammar: Option<ResponseFormat>,
     adapter_id: Option<String>,
 }
 
 impl GenerateParameters {
     /// With the number of answers to generate.
-    fn translate(self, limits: &Limits, streamed: bool) -> Result<(Parameters, usize), Invalid> {
+    fn translate(self, limits: &Limits, streamed: bool) -> Result<(Parameters, usize), ValidationError> {
         let sample = self.do_sample == Some(true)
             || self.temperature.is_some_and(|temperature| temperature != 1.0)
             || self.top_k.is_some()
@@ -69,13 +69,13 @@ impl GenerateParameters {
             || self.typical_p.is_some();
         let best_of = count("best_of", self.best_of, 1, None)?.unwrap_or(1);
         limits.best_of.check("`best_of`", best_of)?;
-        let obstacles = [(!sample, "greedy decoding"), (self.seed.is_some(), "`seed`"), (streamed, "streaming")];
-        if let Some((_, obstacle)) = obstacles.iter().find(|(present, _)| *present && best_of > 1) {
-            return Err(Invalid::together("`best_of` above 1", obstacle));
+        let conflicts = [(!sample, "greedy decoding"), (self.seed.is_some(), "`seed`"), (streamed, "streaming")];
+        if let Some((_, conflict)) = conflicts.iter().find(|(present, _)| *present && best_of > 1) {
+            return Err(ValidationError::incompatible("`best_of` above 1", conflict));
         }
-        let score_prompt = self.decoder_input_details == Some(true);
-        if score_prompt && streamed {
-            return Err(Invalid::together("`decoder_input_details`", "streaming"));
+        let wants_prompt_logprobs = self.decoder_input_details == Some(true);
+        if wants_prompt_logprobs && streamed {
+            return Err(ValidationError::incompatible("`decoder_input_details`", "streaming"));
         }
         let parameters = Parameters {
             sample,
@@ -91,7 +91,7 @@ impl GenerateParameters {
             max_new_tokens: self.max_new_tokens,
             truncate: self.truncate,
             top_n_tokens: self.top_n_tokens,
-            score_prompt,
+            wants_prompt_logprobs,
             stop: self.stop.unwrap_or_default(),
             keep_stop: true,
             adapter: self.adapter_id,
@@ -110,18 +110,19 @@ struct Token {
 }
 
 impl Token {
-    fn of(piece: &Piece) -> Self {
+    fn of(output: &TokenOutput) -> Self {
         Self {
-            id: piece.token.id,
-            text: piece.token_text.clone(),
-            logprob: piece.token.logprob,
-            special: piece.special,
+            id: output.token.id,
+            text: output.token_text.clone(),
+            logprob: output.token.logprob,
+            special: output.special,
         }
     }
 
-    fn top_of(piece: &Piece, text: &Text) -> Vec<Self> {
-        let token = |id, logprob| Self { id, text: text.spell(id), logprob, special: text.is_special(id) };
-        piece.token.top.iter().map(|candidate| token(candidate.id, candidate.logprob)).collect()
+    fn top_of(output: &TokenOutput, tokenizer: &Tokenizer) -> Vec<Self> {
+        let token =
+            |id, logprob| Self { id, text: tokenizer.token_text(id), logprob, special: tokenizer.is_special(id) };
+        output.token.top.iter().map(|candidate| token(candidate.id, candidate.logprob)).collect()
     }
 }
 
@@ -133,26 +134,28 @@ struct PrefillToken {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Ending {
+#[schema(as = Ending)]
+struct FinishDetails {
     finish_reason: &'static str,
     generated_tokens: usize,
     /// Null if greedy.
     seed: Option<u64>,
 }
 
-impl Ending {
-    fn of(summary: &Summary) -> Self {
-        let finish_reason = match summary.reason {
+impl FinishDetails {
+    fn of(stats: &RequestStats) -> Self {
+        let finish_reason = match stats.reason {
             FinishReason::Length => "length",
             FinishReason::EosToken => "eos_token",
             FinishReason::StopSequence => "stop_sequence",
         };
-        Self { finish_reason, generated_tokens: summary.generated_tokens, seed: summary.seed }
+        Self { finish_reason, generated_tokens: stats.generated_tokens, seed: stats.seed }
     }
 }
 
 #[derive(Serialize, ToSchema)]
-struct Generated {
+#[schema(as = Generated)]
+struct GenerateResponse {
     generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details>,
@@ -161,39 +164,47 @@ struct Generated {
 #[derive(Serialize, ToSchema)]
 struct Details {
     #[serde(flatten)]
-    tokens: Tokens,
+    tokens: SequenceDetails,
     /// The answers that lost.
     #[serde(skip_serializing_if = "Option::is_none")]
-    best_of_sequences: Option<Vec<Rival>>,
+    best_of_sequences: Option<Vec<BestOfSequence>>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Rival {
+#[schema(as = Rival)]
+struct BestOfSequence {
     generated_text: String,
     #[serde(flatten)]
-    tokens: Tokens,
+    tokens: SequenceDetails,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Tokens {
+#[schema(as = Tokens)]
+struct SequenceDetails {
     #[serde(flatten)]
-    ending: Ending,
+    finish: FinishDetails,
     prefill: Vec<PrefillToken>,
     tokens: Vec<Token>,
     #[serde(skip_serializing_if = "Option::is_none")]
     top_tokens: Option<Vec<Vec<Token>>>,
 }
 
-impl Tokens {
-    fn of(Answer { opening, pieces, summary }: &Answer, prefill: bool, text: &Text) -> Self {
-        let logprobs = std::iter::once(None).chain(pieces[0].scores.iter().map(|token| Some(token.logprob)));
-        let prompt = opening.tokens.iter().zip(logprobs).filter(|_| prefill);
-        let tops = || pieces.iter().map(|piece| Token::top_of(piece, text)).collect();
+impl SequenceDetails {
+    fn of(
+        GenerationOutput { prompt, outputs, stats }: &GenerationOutput,
+        prefill: bool,
+        tokenizer: &Tokenizer,
+    ) -> Self {
+        let logprobs = std::iter::once(None).chain(outputs[0].prompt_logprobs.iter().map(|token| Some(token.logprob)));
+        let tokens = prompt.tokens.iter().zip(logprobs).filter(|_| prefill);
+        let tops = || outputs.iter().map(|output| Token::top_of(output, tokenizer)).collect();
         Self {
-            ending: Ending::of(summary),
-            prefill: prompt.map(|(&id, logprob)| PrefillToken { id, text: text.spell(id), logprob }).collect(),
-            tokens: pieces.iter().map(Token::of).collect(),
-            top_tokens: (!pieces[0].token.top.is_empty()).then(tops),
+            finish: FinishDetails::of(stats),
+            prefill: tokens
+                .map(|(&id, logprob)| PrefillToken { id, text: tokenizer.token_text(id), logprob })
+                .collect(),
+            tokens: outputs.iter().map(Token::of).collect(),
+            top_tokens: (!outputs[0].token.top.is_empty()).then(tops),
         }
     }
 }
@@ -211,13 +222,13 @@ pub struct StreamEvent {
 #[derive(Serialize, ToSchema)]
 struct StreamDetails {
     #[serde(flatten)]
-    ending: Ending,
+    finish: FinishDetails,
     input_length: usize,
 }
 
-/// A request under way, and how to word its answer.
-struct Call {
-    app: Arc<App>,
+/// A request under way, and what its response is to hold.
+struct GenerateCall {
+    app: Arc<AppState>,
     characters: usize,
     details: bool,
     prefill: bool,
@@ -226,8 +237,14 @@ struct Call {
     started: Result<Vec<Generation>, Error>,
 }
 
-impl Call {
-    async fn start(app: Arc<App>, route: &'static str, body: GenerateRequest, full_text: bool, streamed: bool) -> Self {
+impl GenerateCall {
+    async fn start(
+        app: Arc<AppState>,
+        route: &'static str,
+        body: GenerateRequest,
+        full_text: bool,
+        streamed: bool,
+    ) -> Self {
         let wire = body.parameters.unwrap_or(GenerateParameters { do_sample: Some(true), ..Default::default() });
         let (characters, prefill) = (body.inputs.chars().count(), wire.decoder_input_details == Some(true));
         let details = prefill || wire.details == Some(true);
@@ -236,87 +253,94 @@ impl Call {
             Ok((parameters, count)) => {
                 app.generator.start(route, Request { prompt: Prompt::Text(body.inputs), parameters }, count).await
             }
-            Err(invalid) => Err(refuse(route, invalid)),
+            Err(invalid) => Err(reject(route, invalid)),
         };
         Self { app, characters, details, prefill, text, started }
     }
 
-    async fn answer(self) -> Result<(Generated, Summary), Error> {
+    async fn answer(self) -> Result<(GenerateResponse, RequestStats), Error> {
         let Self { app, details, prefill, text, started, .. } = self;
-        let mut rivals = try_join_all(started?.into_iter().map(Generation::finish)).await?;
-        Answer::rank(&mut rivals);
-        let (size, best) = (Answer::size_of(&rivals), rivals.remove(0));
-        let tokens = |answer| Tokens::of(answer, prefill, &app.generator.intake.text);
-        let rival = |answer| Rival { tokens: tokens(answer), generated_text: text.clone() + &answer.text() };
+        let mut candidates = try_join_all(started?.into_iter().map(Generation::finish)).await?;
+        GenerationOutput::rank(&mut candidates);
+        let (size, best) = (GenerationOutput::total_tokens(&candidates), candidates.remove(0));
+        let tokens = |answer| SequenceDetails::of(answer, prefill, &app.generator.preprocessor.tokenizer);
+        let best_of_sequence =
+            |answer| BestOfSequence { tokens: tokens(answer), generated_text: text.clone() + &answer.text() };
         let details = details.then(|| {
-            response::wording(size, || Details {
+            response::run_blocking(size, || Details {
                 tokens: tokens(&best),
-                best_of_sequences: (!rivals.is_empty()).then(|| rivals.iter().map(rival).collect()),
+                best_of_sequences: (!candidates.is_empty()).then(|| candidates.iter().map(best_of_sequence).collect()),
             })
         });
-        Ok((Generated { generated_text: text + &best.text(), details }, best.summary))
+        Ok((GenerateResponse { generated_text: text + &best.text(), details }, best.stats))
     }
 
-    async fn whole<T: Serialize>(self, wrap: fn(Generated) -> T) -> Result<Response, Error> {
+    async fn respond<T: Serialize>(self, wrap: fn(GenerateResponse) -> T) -> Result<Response, Error> {
         let headers = response::compute_headers(&self.app, self.characters);
-        let (generated, summary) = self.answer().await?;
-        Ok(response::whole(headers, &summary, wrap(generated)))
+        let (generated, stats) = self.answer().await?;
+        Ok(response::json(headers, &stats, wrap(generated)))
     }
 
     /// Errors are events too: the status is 200 regardless.
     fn streamed(self) -> Response {
         let Self { app, characters, details, mut text, started, .. } = self;
         let headers = response::compute_headers(&app, characters);
-        let events = response::pieces(started.map(|mut one| one.remove(0))).enumerate().map(move |(index, piece)| {
-            let piece = match piece {
-                Ok(piece) => piece,
-                Err(error) => return response::event(&error.body()),
-            };
-            text += &piece.text;
-            let summary = piece.summary.as_ref();
-            response::event(&StreamEvent {
-                index: index + 1,
-                token: Token::of(&piece),
-                top_tokens: Some(Token::top_of(&piece, &app.generator.intake.text)).filter(|top| !top.is_empty()),
-                generated_text: summary.map(|_| std::mem::take(&mut text)),
-                details: summary
-                    .filter(|_| details)
-                    .map(|summary| StreamDetails { ending: Ending::of(summary), input_length: summary.prompt_tokens }),
-            })
-        });
-        response::streamed(headers, events)
+        let events =
+            response::token_stream(started.map(|mut one| one.remove(0))).enumerate().map(move |(index, output)| {
+                let output = match output {
+                    Ok(output) => output,
+                    Err(error) => return response::event(&error.body()),
+                };
+                text += &output.text;
+                let stats = output.stats.as_ref();
+                response::event(&StreamEvent {
+                    index: index + 1,
+                    token: Token::of(&output),
+                    top_tokens: Some(Token::top_of(&output, &app.generator.preprocessor.tokenizer))
+                        .filter(|top| !top.is_empty()),
+                    generated_text: stats.map(|_| std::mem::take(&mut text)),
+                    details: stats.filter(|_| details).map(|stats| StreamDetails {
+                        finish: FinishDetails::of(stats),
+                        input_length: stats.prompt_tokens,
+                    }),
+                })
+            });
+        response::sse(headers, events)
     }
 }
 
 /// What `/generate` would give as `generated_text`.
-pub async fn text(app: Arc<App>, route: &'static str, body: GenerateRequest) -> Result<String, Error> {
-    Ok(Call::start(app, route, body, false, false).await.answer().await?.0.generated_text)
+pub async fn text(app: Arc<AppState>, route: &'static str, body: GenerateRequest) -> Result<String, Error> {
+    Ok(GenerateCall::start(app, route, body, false, false).await.answer().await?.0.generated_text)
 }
 
 /// Generate text
 #[utoipa::path(post, path = "/generate", tag = "TGI", request_body = GenerateRequest,
-    responses((status = 200, body = Generated), Refusals))]
-pub async fn generate(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Result<Response, Error> {
-    Call::start(app, "/generate", body, false, false).await.whole(|answer| answer).await
+    responses((status = 200, body = GenerateResponse), ErrorResponses))]
+pub async fn generate(State(app): State<Arc<AppState>>, Body(body): Body<GenerateRequest>) -> Result<Response, Error> {
+    GenerateCall::start(app, "/generate", body, false, false).await.respond(|answer| answer).await
 }
 
 /// Generate text, with an event for each token
 #[utoipa::path(post, path = "/generate_stream", tag = "TGI", request_body = GenerateRequest, responses(
     (status = 200, description = "Each event's data is a StreamEvent or an ErrorBody", body = ServerEvent, content_type = "text/event-stream"),
-    Refusals,
+    ErrorResponses,
 ))]
-pub async fn generate_stream(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Response {
-    Call::start(app, "/generate_stream", body, false, true).await.streamed()
+pub async fn generate_stream(State(app): State<Arc<AppState>>, Body(body): Body<GenerateRequest>) -> Response {
+    GenerateCall::start(app, "/generate_stream", body, false, true).await.streamed()
 }
 
 /// Stands in for the hub's text-generation pipeline, which repeats the prompt and answers with a list
-#[utoipa::path(post, path = "/", tag = "TGI", request_body = GenerateRequest, responses(
-    (status = 200, content((Vec<Generated> = "application/json"), (ServerEvent = "text/event-stream"))),
-    Refusals,
+#[utoipa::path(post, path = "/", operation_id = "either", tag = "TGI", request_body = GenerateRequest, responses(
+    (status = 200, content((Vec<GenerateResponse> = "application/json"), (ServerEvent = "text/event-stream"))),
+    ErrorResponses,
 ))]
-pub async fn either(State(app): State<Arc<App>>, Body(body): Body<GenerateRequest>) -> Result<Response, Error> {
+pub async fn compat_generate(
+    State(app): State<Arc<AppState>>,
+    Body(body): Body<GenerateRequest>,
+) -> Result<Response, Error> {
     let full_text = app.model.pipeline_tag.as_deref().is_none_or(|tag| tag == "text-generation");
     let stream = body.stream == Some(true);
-    let call = Call::start(app, "/", body, full_text, stream).await;
-    if stream { Ok(call.streamed()) } else { call.whole(|answer| [answer]).await }
+    let call = GenerateCall::start(app, "/", body, full_text, stream).await;
+    if stream { Ok(call.streamed()) } else { call.respond(|answer| [answer]).await }
 }

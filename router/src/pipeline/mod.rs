@@ -5,6 +5,6 @@ mod preprocessor;
 mod prompt;
 mod validation;
 
-pub use generation::{Answer, Generation, Generator, Piece};
-pub use preprocessor::{Intake, Opening};
+pub use generation::{Generation, GenerationOutput, Generator, TokenOutput};
+pub use preprocessor::{Preprocessor, TokenizedPrompt};
 pub use validation::{Validator, count};

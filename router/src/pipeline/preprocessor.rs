@@ -5,21 +5,21 @@ use std::sync::Arc;
 use llguidance::Matcher;
 use tokio::sync::Semaphore;
 
-use super::prompt::{self, Composed};
+use super::prompt::{self, RenderedPrompt};
 use super::validation::Validator;
-use crate::assets::{Adapters, Claim, Image, Images, Resident, User, images};
-use crate::grammar::Grammars;
-use crate::text::{StopMatcher, Text, tags};
+use crate::assets::{AdapterHandle, Adapters, Image, Images, LoadedAsset, UsageGuard, images};
+use crate::grammar::GrammarCompiler;
+use crate::text::{StopMatcher, Tokenizer, tags};
 use crate::types::proto::Vision;
 use crate::types::{Error, Job, Prompt, Request};
 
-pub struct Intake {
-    pub text: Arc<Text>,
+pub struct Preprocessor {
+    pub tokenizer: Arc<Tokenizer>,
     pub validator: Validator,
     pub vision: Option<Vision>,
     pub adapters: Adapters,
     pub images: Images,
-    pub grammars: Grammars,
+    pub grammars: GrammarCompiler,
     /// Whether `![](URL)` in a text is an image.
     pub markdown_images: bool,
     pub prefix_caching: bool,
@@ -28,8 +28,8 @@ pub struct Intake {
     pub compilers: Arc<Semaphore>,
 }
 
-/// A prompt as the model reads it.
-pub struct Opening {
+/// A prompt after templating and tokenization.
+pub struct TokenizedPrompt {
     pub tokens: Vec<u32>,
     /// Empty if it was given as tokens.
     pub text: String,
@@ -38,84 +38,84 @@ pub struct Opening {
 }
 
 /// What decides an answer's text, beside its job.
-pub struct Rules {
-    pub opening: Arc<Opening>,
+pub struct OutputConfig {
+    pub prompt: Arc<TokenizedPrompt>,
     pub stops: StopMatcher,
     pub grammar: Option<Matcher>,
     pub grammar_begins_after: Option<u32>,
 }
 
 /// A valid request, whose adapter and images may not be loaded yet.
-pub struct Accepted {
+pub struct ValidRequest {
     job: Job,
-    rules: Rules,
-    adapter: Option<Claim>,
+    output_config: OutputConfig,
+    adapter: Option<AdapterHandle>,
     images: Vec<Image>,
 }
 
 /// A job, with what must stay loaded while it runs.
-pub struct Ready {
+pub struct LoadedRequest {
     pub job: Job,
-    pub rules: Rules,
-    pub residents: Vec<Arc<Resident>>,
-    pub adapter: Option<User>,
+    pub output_config: OutputConfig,
+    pub assets: Vec<Arc<LoadedAsset>>,
+    pub adapter: Option<UsageGuard>,
 }
 
-impl Intake {
-    pub async fn accept(self: &Arc<Self>, Request { prompt, parameters }: Request) -> Result<Accepted, Error> {
+impl Preprocessor {
+    pub async fn validate(self: &Arc<Self>, Request { prompt, parameters }: Request) -> Result<ValidRequest, Error> {
         let valid = self.validator.check(&parameters)?;
-        let adapter = parameters.adapter.as_deref().map(|name| self.adapters.claim(name)).transpose()?;
+        let adapter = parameters.adapter.as_deref().map(|name| self.adapters.acquire(name)).transpose()?;
         let (is_chat, special) = (matches!(prompt, Prompt::Chat(_)), prompt.needs_special_tokens());
         let (given, text, images) = match prompt {
             Prompt::Tokens(tokens) => (tokens, String::new(), Vec::new()),
             prompt => {
-                let (text, images) = self.spell_out(prompt).await?;
+                let (text, images) = self.render(prompt).await?;
                 (Vec::new(), text, images)
             }
         };
         let (grammar, constrained) = (parameters.grammar.clone(), parameters.grammar.is_some());
-        let tokenized = self.on_worker(move |Self { text: tokenizer, validator, vision, .. }| {
+        let tokenized = self.on_worker(move |Self { tokenizer, validator, vision, .. }| {
             let encode = || tokenizer.encode(&text, special, valid.truncate, validator.max_input_tokens);
             let tokens = if text.is_empty() { given } else { encode()? };
-            // A grammar's mask lets any of the model's ends come.
-            let ends = tokenizer.ends(is_chat || constrained).filter(|_| !parameters.ignore_eos);
-            let mut job = validator.job(valid, tokens, ends)?;
+            // A grammar's mask lets any of the model's EOS tokens come.
+            let eos_tokens = tokenizer.eos_tokens(is_chat || constrained).filter(|_| !parameters.ignore_eos);
+            let mut job = validator.job(valid, tokens, eos_tokens)?;
             if let Some(vision) = vision.as_ref().filter(|_| !images.is_empty()) {
                 job.images = images::place(&job.prompt, &images, vision)?;
                 job.indivisible_images = vision.indivisible_tokens > 0;
             }
             // Reasoning that the template has opened comes before the grammar, if one token marks its end.
-            let opened = is_chat && text.trim_end().ends_with(tags::OPEN);
-            let grammar_begins_after = tokenizer.id_of(tags::CLOSE).filter(|_| opened);
+            let opened = is_chat && text.trim_end().ends_with(tags::THINK_OPEN);
+            let grammar_begins_after = tokenizer.token_id(tags::THINK_CLOSE).filter(|_| opened);
             let reasoning = opened && (!constrained || grammar_begins_after.is_some());
-            let rules = Rules {
-                opening: Arc::new(Opening { tokens: job.prompt.clone(), text, reasoning }),
+            let output_config = OutputConfig {
+                prompt: Arc::new(TokenizedPrompt { tokens: job.prompt.clone(), text, reasoning }),
                 stops: StopMatcher::new(parameters.stop, parameters.keep_stop),
                 grammar: None,
                 grammar_begins_after,
             };
-            Ok(Accepted { job, rules, adapter, images })
+            Ok(ValidRequest { job, output_config, adapter, images })
         });
-        let mut accepted = tokenized.await?;
+        let mut validated = tokenized.await?;
         // Last, as it can cost the most.
         if let Some(grammar) = grammar {
-            let compile = move |Self { grammars, text, validator, .. }: &Self| {
-                Ok(grammars.compile(&grammar, text, &validator.limits)?)
+            let compile = move |Self { grammars, tokenizer, validator, .. }: &Self| {
+                Ok(grammars.compile(&grammar, tokenizer, &validator.limits)?)
             };
-            accepted.rules.grammar = Some(self.on(&self.compilers, compile).await?);
+            validated.output_config.grammar = Some(self.run_blocking(&self.compilers, compile).await?);
         }
-        Ok(accepted)
+        Ok(validated)
     }
 
     /// The text that is tokenized: templated, and with each image as its tokens.
-    pub async fn spell_out(self: &Arc<Self>, prompt: Prompt) -> Result<(String, Vec<Image>), Error> {
-        let Composed { text, image_urls } = match prompt {
+    pub async fn render(self: &Arc<Self>, prompt: Prompt) -> Result<(String, Vec<Image>), Error> {
+        let RenderedPrompt { text, image_urls } = match prompt {
             Prompt::Text(text) if !self.markdown_images => return Ok((text, Vec::new())),
             prompt => {
-                let compose = |Self { text, vision, markdown_images, .. }: &Self| {
-                    prompt::compose(prompt, text, vision.as_ref(), *markdown_images)
+                let render = |Self { tokenizer, vision, markdown_images, .. }: &Self| {
+                    prompt::render(prompt, tokenizer, vision.as_ref(), *markdown_images)
                 };
-                self.on_worker(compose).await?
+                self.on_worker(render).await?
             }
         };
         let Some(vision) = self.vision.as_ref().filter(|_| !image_urls.is_empty()) else {
@@ -126,28 +126,28 @@ impl Intake {
     }
 
     /// May wait for memory.
-    pub async fn load(&self, accepted: Accepted) -> Result<Ready, Error> {
-        let Accepted { mut job, rules, adapter, images } = accepted;
+    pub async fn load(&self, validated: ValidRequest) -> Result<LoadedRequest, Error> {
+        let ValidRequest { mut job, output_config, adapter, images } = validated;
         let adapter = match adapter {
-            Some(claim) => Some(self.adapters.load(claim).await?),
+            Some(handle) => Some(self.adapters.load(handle).await?),
             None => None,
         };
-        let mut residents =
+        let mut assets =
             if images.is_empty() { Vec::new() } else { self.images.encode(images, adapter.as_ref()).await? };
-        if let Some(lease) = &adapter {
-            (job.adapter, job.salt) = (Some(lease.resident.pin.id), lease.digest);
+        if let Some(loaded) = &adapter {
+            (job.adapter, job.cache_salt) = (Some(loaded.asset.pin.id), loaded.digest);
         }
-        for (image, resident) in job.images.iter_mut().zip(&residents) {
-            image.id = resident.pin.id;
+        for (image, asset) in job.images.iter_mut().zip(&assets) {
+            image.id = asset.pin.id;
             if self.vision.as_ref().is_some_and(|vision| vision.seen_by_all) {
-                job.salt = blake3::keyed_hash(&job.salt, &image.digest).into();
+                job.cache_salt = blake3::keyed_hash(&job.cache_salt, &image.digest).into();
             }
         }
         if !self.prefix_caching {
-            job.salt = rand::random();
+            job.cache_salt = rand::random();
         }
-        residents.extend(adapter.as_ref().map(|lease| lease.resident.clone()));
-        Ok(Ready { job, rules, residents, adapter: adapter.map(|lease| lease.user) })
+        assets.extend(adapter.as_ref().map(|loaded| loaded.asset.clone()));
+        Ok(LoadedRequest { job, output_config, assets, adapter: adapter.map(|loaded| loaded.guard) })
     }
 
     /// Runs text work, which can take seconds, away from the threads that stream.
@@ -155,18 +155,18 @@ impl Intake {
         self: &Arc<Self>,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        self.on(&self.workers, work).await
+        self.run_blocking(&self.workers, work).await
     }
 
-    async fn on<T: Send + 'static>(
+    async fn run_blocking<T: Send + 'static>(
         self: &Arc<Self>,
         workers: &Arc<Semaphore>,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (intake, worker) = (self.clone(), workers.clone().acquire_owned().await);
+        let (preprocessor, worker) = (self.clone(), workers.clone().acquire_owned().await);
         let finished = tokio::task::spawn_blocking(move || {
             let _busy = worker;
-            work(&intake)
+            work(&preprocessor)
         });
         finished.await?
     }

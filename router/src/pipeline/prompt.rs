@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::text::{ChatTemplate, Text, conversation};
+use crate::text::{ChatTemplate, Tokenizer, conversation};
 use crate::types::proto::Vision;
-use crate::types::{Conversation, Error, Invalid, Prompt};
+use crate::types::{Conversation, Error, Prompt, ValidationError};
 
 #[derive(Debug, PartialEq)]
 enum Part<'a> {
@@ -13,12 +13,17 @@ enum Part<'a> {
 }
 
 /// With the model's markup in the place of each image.
-pub struct Composed {
+pub struct RenderedPrompt {
     pub text: String,
     pub image_urls: Vec<String>,
 }
 
-pub fn compose(prompt: Prompt, text: &Text, vision: Option<&Vision>, markdown: bool) -> Result<Composed, Error> {
+pub fn render(
+    prompt: Prompt,
+    tokenizer: &Tokenizer,
+    vision: Option<&Vision>,
+    markdown: bool,
+) -> Result<RenderedPrompt, Error> {
     let mut image_urls = Vec::new();
     let text = match prompt {
         Prompt::Text(inputs) => {
@@ -26,14 +31,14 @@ pub fn compose(prompt: Prompt, text: &Text, vision: Option<&Vision>, markdown: b
             take_images(&parts, vision, &mut image_urls)?;
             join(&parts, vision)
         }
-        Prompt::Tokens(tokens) => text.decode(&tokens),
-        Prompt::Chat(chat) => return from_chat(chat, &text.template, vision, markdown),
-        Prompt::Marked(prompt, urls) => {
+        Prompt::Tokens(tokens) => tokenizer.decode(&tokens),
+        Prompt::Chat(chat) => return from_chat(chat, &tokenizer.template, vision, markdown),
+        Prompt::WithImages(prompt, urls) => {
             take_images(&urls.iter().map(|url| Part::Image(url)).collect::<Vec<_>>(), vision, &mut image_urls)?;
-            compose(*prompt, text, None, false)?.text
+            render(*prompt, tokenizer, None, false)?.text
         }
     };
-    Ok(Composed { text, image_urls })
+    Ok(RenderedPrompt { text, image_urls })
 }
 
 fn from_chat(
@@ -41,8 +46,8 @@ fn from_chat(
     template: &ChatTemplate,
     vision: Option<&Vision>,
     markdown: bool,
-) -> Result<Composed, Error> {
-    conversation::fit(&mut chat, template);
+) -> Result<RenderedPrompt, Error> {
+    conversation::adapt_to_template(&mut chat, template);
     let (mut messages, mut image_urls) = (Vec::new(), Vec::new());
     for message in &chat.messages {
         let parts = parts_of(&message["content"], markdown)?;
@@ -61,10 +66,10 @@ fn from_chat(
             message.iter().map(|(key, value)| (key.clone(), if key == "content" { &content } else { value }.clone()));
         messages.push(fields.collect());
     }
-    Ok(Composed { text: template.render(messages, &chat)?, image_urls })
+    Ok(RenderedPrompt { text: template.render(messages, &chat)?, image_urls })
 }
 
-fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, Invalid> {
+fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, ValidationError> {
     let Some(given) = content.as_array() else { return Ok(split(content.as_str().unwrap_or_default(), markdown)) };
     let mut parts = Vec::new();
     for part in given {
@@ -72,7 +77,13 @@ fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, Invalid> {
         match (part["type"].as_str(), part["text"].as_str(), url) {
             (Some("text"), Some(text), _) => parts.extend(split(text, markdown)),
             (Some("image_url"), _, Some(url)) => parts.push(Part::Image(url)),
-            _ => return Err(Invalid::parameter("messages[].content[]", "a `text` or an `image_url` part", "another")),
+            _ => {
+                return Err(ValidationError::parameter(
+                    "messages[].content[]",
+                    "a `text` or an `image_url` part",
+                    "another",
+                ));
+            }
         }
     }
     Ok(parts)
@@ -95,13 +106,15 @@ fn split(text: &str, markdown: bool) -> Vec<Part<'_>> {
 }
 
 /// Whether there were any.
-fn take_images(parts: &[Part], vision: Option<&Vision>, urls: &mut Vec<String>) -> Result<bool, Invalid> {
+fn take_images(parts: &[Part], vision: Option<&Vision>, urls: &mut Vec<String>) -> Result<bool, ValidationError> {
     let before = urls.len();
     urls.extend(
         parts.iter().filter_map(|part| if let Part::Image(url) = part { Some((*url).to_owned()) } else { None }),
     );
     match vision.map_or(Some("this is a model of text alone"), |vision| vision.fault.as_deref()) {
-        Some(fault) if urls.len() > before => Err(Invalid::Refused(format!("images cannot be served: {fault}"))),
+        Some(fault) if urls.len() > before => {
+            Err(ValidationError::Refused(format!("images cannot be served: {fault}")))
+        }
         _ => Ok(urls.len() > before),
     }
 }
@@ -132,11 +145,11 @@ mod tests {
         let (mut random, pieces) = (StdRng::seed_from_u64(0), ["![](", "data:", "http://", ")", "!", "é", "("]);
         for _ in 0..3000 {
             let text: String = (0..12).map(|_| pieces[random.random_range(0..pieces.len())]).collect();
-            let spelled = split(&text, true).into_iter().map(|part| match part {
+            let formatted = split(&text, true).into_iter().map(|part| match part {
                 Text(text) => text.to_owned(),
                 Image(url) => format!("![]({url})"),
             });
-            assert_eq!(spelled.collect::<String>(), text);
+            assert_eq!(formatted.collect::<String>(), text);
         }
     }
 }

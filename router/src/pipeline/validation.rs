@@ -2,7 +2,7 @@
 
 use crate::config::Limits;
 use crate::types::proto::{Sampling, Watermark};
-use crate::types::{Invalid, Job, Parameters};
+use crate::types::{Job, Parameters, ValidationError};
 
 /// TGI's clients ask for more new tokens than fit, and expect an answer as long as this many do.
 const MIN_ROOM_FOR_CLAMPING: usize = 1024;
@@ -10,79 +10,84 @@ const MIN_ROOM_FOR_CLAMPING: usize = 1024;
 pub struct Validator {
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,
-    pub always_clamps: bool,
+    pub clamp_max_new_tokens: bool,
     pub vocab_size: u32,
     pub watermark: Watermark,
     pub limits: Limits,
 }
 
-pub struct Valid {
+pub struct ValidParameters {
     sampling: Sampling,
     max_new_tokens: Option<usize>,
     pub truncate: Option<usize>,
     stop_token_ids: Vec<u32>,
-    scores_prompt: bool,
+    wants_prompt_logprobs: bool,
 }
 
 impl Validator {
     /// Checks all that does not depend on the prompt.
-    pub fn check(&self, parameters: &Parameters) -> Result<Valid, Invalid> {
+    pub fn check(&self, parameters: &Parameters) -> Result<ValidParameters, ValidationError> {
         self.check_stops(parameters)?;
         let sampling = self.sampling(parameters)?;
         let max_new_tokens = count("max_new_tokens", parameters.max_new_tokens, 1, None)?;
         count("min_tokens", parameters.min_tokens, 0, max_new_tokens)?;
         if parameters.grammar.is_some() && (parameters.ignore_eos || sampling.min_tokens > 0) {
-            return Err(Invalid::together(
+            return Err(ValidationError::incompatible(
                 "a grammar, which decides where the answer ends,",
                 "`ignore_eos` or `min_tokens`",
             ));
         }
-        Ok(Valid {
+        Ok(ValidParameters {
             sampling,
             max_new_tokens,
             truncate: count("truncate", parameters.truncate, 1, Some(self.max_input_tokens))?,
             stop_token_ids: parameters.stop_token_ids.clone(),
-            scores_prompt: parameters.score_prompt,
+            wants_prompt_logprobs: parameters.wants_prompt_logprobs,
         })
     }
 
-    pub fn job(&self, valid: Valid, prompt: Vec<u32>, ends: impl Iterator<Item = u32>) -> Result<Job, Invalid> {
-        let Valid { mut sampling, max_new_tokens: asked, stop_token_ids, scores_prompt, .. } = valid;
+    pub fn job(
+        &self,
+        valid: ValidParameters,
+        prompt: Vec<u32>,
+        eos_tokens: impl Iterator<Item = u32>,
+    ) -> Result<Job, ValidationError> {
+        let ValidParameters { mut sampling, max_new_tokens: asked, stop_token_ids, wants_prompt_logprobs, .. } = valid;
         if prompt.is_empty() {
-            return Err(Invalid::Empty);
+            return Err(ValidationError::Empty);
         }
         if prompt.len() > self.max_input_tokens {
-            return Err(Invalid::InputLength { limit: self.max_input_tokens, given: prompt.len() });
+            return Err(ValidationError::InputLength { limit: self.max_input_tokens, given: prompt.len() });
         }
         self.check_tokens("inputs", prompt.iter().copied())?;
         let room = self.max_total_tokens - prompt.len();
-        if let Some(new) = asked.filter(|&new| !self.always_clamps && new.min(MIN_ROOM_FOR_CLAMPING) > room) {
-            return Err(Invalid::TotalLength { limit: self.max_total_tokens, input: prompt.len(), new });
+        if let Some(new) = asked.filter(|&new| !self.clamp_max_new_tokens && new.min(MIN_ROOM_FOR_CLAMPING) > room) {
+            return Err(ValidationError::TotalLength { limit: self.max_total_tokens, input: prompt.len(), new });
         }
-        let eos_ids: Vec<u32> = ends.chain(stop_token_ids).collect();
+        let eos_ids: Vec<u32> = eos_tokens.chain(stop_token_ids).collect();
         if sampling.min_tokens > 0 {
             sampling.end_ids = eos_ids.clone();
         }
         let max_new_tokens = asked.unwrap_or(room).min(room);
-        Ok(Job { prompt, max_new_tokens, eos_ids, sampling, scores_prompt, ..Job::default() })
+        Ok(Job { prompt, max_new_tokens, eos_ids, sampling, wants_prompt_logprobs, ..Job::default() })
     }
 
-    fn check_tokens(&self, name: &'static str, mut tokens: impl Iterator<Item = u32>) -> Result<(), Invalid> {
+    fn check_tokens(&self, name: &'static str, mut tokens: impl Iterator<Item = u32>) -> Result<(), ValidationError> {
         let beyond = tokens.find(|&token| token >= self.vocab_size);
-        beyond.map_or(Ok(()), |given| Err(Invalid::Token { name, last: self.vocab_size - 1, given }))
+        beyond.map_or(Ok(()), |given| Err(ValidationError::Token { name, last: self.vocab_size - 1, given }))
     }
 
-    fn check_stops(&self, Parameters { stop, stop_token_ids, .. }: &Parameters) -> Result<(), Invalid> {
+    fn check_stops(&self, Parameters { stop, stop_token_ids, .. }: &Parameters) -> Result<(), ValidationError> {
         self.limits.stops.check("the number of `stop` sequences", stop.len())?;
         self.limits.stops.check("the number of `stop_token_ids`", stop_token_ids.len())?;
         self.check_tokens("stop_token_ids", stop_token_ids.iter().copied())?;
         stop.iter().try_for_each(|stop| match stop.is_empty() {
-            true => Err(Invalid::parameter("stop", "sequences that are not empty", "\"\"")),
+            true => Err(ValidationError::parameter("stop", "sequences that are not empty", "\"\"")),
             false => self.limits.stop_bytes.check("a `stop` sequence's size", stop.len()),
         })
     }
 
-    fn sampling(&self, parameters: &Parameters) -> Result<Sampling, Invalid> {
+    fn sampling(&self, parameters: &Parameters) -> Result<Sampling, ValidationError> {
         let positive = |name, value| number(name, value, "strictly positive", |value| value > 0.0);
         let share = |name, value| number(name, value, "> 0.0 and < 1.0", |value| value > 0.0 && value < 1.0);
         let penalty = |name, value| number(name, value, ">= -2.0 and <= 2.0", |value| value.abs() <= 2.0);
@@ -104,7 +109,7 @@ impl Validator {
                 .unwrap_or(0.0),
             frequency_penalty: penalty("frequency_penalty", parameters.frequency_penalty)?.unwrap_or(0.0),
             presence_penalty: penalty("presence_penalty", parameters.presence_penalty)?.unwrap_or(0.0),
-            logit_bias: parameters.logit_bias.iter().map(bias).collect::<Result<_, Invalid>>()?,
+            logit_bias: parameters.logit_bias.iter().map(bias).collect::<Result<_, ValidationError>>()?,
             min_tokens: count("min_tokens", parameters.min_tokens, 0, Some(self.max_total_tokens))?.unwrap_or(0) as u32,
             end_ids: Vec::new(),
             temperature: if parameters.sample { temperature } else { 0.0 },
@@ -119,9 +124,14 @@ impl Validator {
 }
 
 /// Narrows without reaching zero, which the shard reads as "off", or infinity.
-fn number(name: &'static str, value: Option<f64>, rule: &str, holds: fn(f64) -> bool) -> Result<Option<f32>, Invalid> {
+fn number(
+    name: &'static str,
+    value: Option<f64>,
+    rule: &str,
+    holds: fn(f64) -> bool,
+) -> Result<Option<f32>, ValidationError> {
     match value {
-        Some(value) if !holds(value) => Err(Invalid::parameter(name, rule, value)),
+        Some(value) if !holds(value) => Err(ValidationError::parameter(name, rule, value)),
         Some(value) if value > 0.0 => Ok(Some((value as f32).clamp(f32::MIN_POSITIVE, f32::MAX))),
         value => Ok(value.map(|value| value as f32)),
     }
@@ -130,13 +140,13 @@ fn number(name: &'static str, value: Option<f64>, rule: &str, holds: fn(f64) -> 
 pub fn count(
     name: &'static str,
     value: Option<i64>,
-    least: usize,
-    most: Option<usize>,
-) -> Result<Option<usize>, Invalid> {
+    min: usize,
+    max: Option<usize>,
+) -> Result<Option<usize>, ValidationError> {
     let Some(given) = value else { return Ok(None) };
-    match (usize::try_from(given), most) {
-        (Ok(value), _) if value >= least && most.is_none_or(|most| value <= most) => Ok(Some(value)),
-        (_, Some(most)) => Err(Invalid::parameter(name, format!(">= {least} and <= {most}"), given)),
-        (_, None) => Err(Invalid::parameter(name, format!(">= {least}"), given)),
+    match (usize::try_from(given), max) {
+        (Ok(value), _) if value >= min && max.is_none_or(|max| value <= max) => Ok(Some(value)),
+        (_, Some(max)) => Err(ValidationError::parameter(name, format!(">= {min} and <= {max}"), given)),
+        (_, None) => Err(ValidationError::parameter(name, format!(">= {min}"), given)),
     }
 }

@@ -1,6 +1,6 @@
-//! Decides what each step computes. A pure state machine: no I/O, no clock.
+//! Continuous batching: decides what each step computes. A pure state machine: no I/O, no clock.
 //!
-//! Requests are served in order of arrival, and when pages run out the youngest gives way. The cache holds
+//! Requests are served in order of arrival, and when pages run out the youngest is preempted. The cache holds
 //! any one sequence, so the oldest always advances and none starves.
 
 mod ngram;
@@ -12,21 +12,21 @@ mod simulation;
 
 use std::collections::VecDeque;
 
-use page_pool::Pages;
-use sequence::{Run, Sequence};
+use page_pool::PagePool;
+use sequence::{RunningSequence, Sequence};
 
 use crate::types::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
 use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
 
-/// After a crash, what it may have come from runs alone for so many tokens: a prompt's last, and decoded ones.
-/// It is also the blame for a crash while alone. Twice that, so two with no token between, fails a request.
-const PROBATION: usize = 3;
-/// While a step has under this share of a prompt chunk's tokens, reading the weights takes most of its time, and
-/// drafted tokens ride along nearly free.
-const DRAFTING_SHARE: usize = 16;
+/// After a crash, each request that was in flight is a suspect, and generates so many tokens alone. A crash while
+/// alone adds as much to its crash score. At twice that, so after two with no token between, the request fails.
+const ISOLATION_TOKENS: usize = 3;
+/// While a step has fewer tokens than a prefill chunk divided by this, reading the weights takes most of its time,
+/// and drafted tokens are nearly free.
+const DRAFT_BUDGET_DIVISOR: usize = 16;
 
 #[derive(Clone)]
-pub struct Config {
+pub struct SchedulerConfig {
     pub layout: CacheLayout,
     pub pages: usize,
     /// Prompt tokens in a step. Decoded tokens come on top.
@@ -47,17 +47,17 @@ pub enum Event {
     },
     Preempted,
     /// The prompt's logprobs from its second token on, just before the first generated token.
-    Scored(Vec<Token>),
+    PromptLogprobs(Vec<Token>),
     Token(Token, Option<FinishReason>),
     Failed(String),
 }
 
 pub struct Scheduler {
-    config: Config,
-    pages: Pages,
+    config: SchedulerConfig,
+    pages: PagePool,
     /// Both oldest first.
     waiting: VecDeque<Sequence>,
-    running: Vec<Run>,
+    running: Vec<RunningSequence>,
     next_run: u64,
     /// Steps with rows.
     sent: u64,
@@ -69,8 +69,8 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(config: Config) -> Self {
-        let pages = Pages::new(config.pages);
+    pub fn new(config: SchedulerConfig) -> Self {
+        let pages = PagePool::new(config.pages);
         Self {
             config,
             pages,
@@ -103,35 +103,38 @@ impl Scheduler {
     }
 
     /// For a new shard, which has nothing in its cache. What the old one died under becomes suspect.
-    pub fn start_over(&mut self) {
+    pub fn reset_after_crash(&mut self) {
         let completed = std::mem::replace(&mut self.completed, self.sent);
         let alone = self.running.iter().filter(|run| run.last_step > completed).count() == 1;
-        for Run { mut sequence, last_step, .. } in std::mem::take(&mut self.running) {
+        for RunningSequence { mut sequence, last_step, .. } in std::mem::take(&mut self.running) {
             if last_step > completed {
-                (sequence.probation, sequence.blame) = (PROBATION, sequence.blame + if alone { PROBATION } else { 0 });
+                (sequence.isolated_tokens, sequence.crash_score) =
+                    (ISOLATION_TOKENS, sequence.crash_score + if alone { ISOLATION_TOKENS } else { 0 });
             }
-            match sequence.blame < 2 * PROBATION {
+            match sequence.crash_score < 2 * ISOLATION_TOKENS {
                 true => self.enqueue(sequence),
                 false => {
                     self.fail(sequence.id, "the shard dies whenever it runs this request; its log says how".into())
                 }
             }
         }
-        self.pages = Pages::new(self.config.pages);
+        self.pages = PagePool::new(self.config.pages);
         self.finished.clear();
     }
 
-    /// Has the next step tell the shard to let go of an adapter or an image.
-    pub fn drop_resident(&mut self, id: u64) {
+    /// Has the next step tell the shard to free an adapter or an image.
+    pub fn evict_asset(&mut self, id: u64) {
         self.dropped.push(id);
     }
 
     /// The next step, which may be asked for before the last one's result is in.
     pub fn schedule(&mut self) -> Option<Step> {
-        let Config { prefill_tokens: mut budget, extra_logits: mut logits, speculate, rope_switch, .. } = self.config;
-        let mut draft_room = self.draft_room();
+        let SchedulerConfig { prefill_tokens: mut budget, extra_logits: mut logits, speculate, rope_switch, .. } =
+            self.config;
+        let mut draft_budget = self.draft_budget();
         // A draft starts from the last token, so it is worth waiting for that.
-        let will_draft = |run: &Run| run.in_flight > 0 && !run.sequence.draft(draft_room, rope_switch).is_empty();
+        let will_draft =
+            |run: &RunningSequence| run.in_flight > 0 && !run.sequence.draft(draft_budget, rope_switch).is_empty();
         if self.running.iter().any(will_draft) {
             return None;
         }
@@ -146,11 +149,11 @@ impl Scheduler {
         let is_cleared = |waiting: &VecDeque<Sequence>| waiting.front().is_some_and(|sequence| !sequence.is_suspect());
         while index < self.running.len() || (!closed && budget > 0 && is_cleared(&self.waiting) && self.admit()) {
             let run = &mut self.running[index];
-            let scoring = run.sequence.is_scoring() && run.in_flight == 0;
+            let scoring = run.sequence.needs_prompt_logprobs() && run.in_flight == 0;
             let decoding = run.remaining() == 1;
             let room = if decoding { 1 } else { run.remaining().min(budget) };
             let reach = if scoring { room.min(logits + 1) } else { room };
-            let count = run.sequence.last_break(run.computed + reach).saturating_sub(run.computed);
+            let count = run.sequence.chunk_boundary(run.computed + reach).saturating_sub(run.computed);
             // Short of an image that must come whole, the rest of the budget goes unused, or younger prompts
             // would be read, and take pages, ahead of this one.
             let spent = if decoding {
@@ -161,11 +164,11 @@ impl Scheduler {
                 room
             };
             budget -= spent;
-            if count == 0 || run.sequence.outgrows_rope(run.expected_length(), rope_switch) {
+            if count == 0 || run.sequence.crosses_rope_switch(run.expected_length(), rope_switch) {
                 index += 1;
                 continue;
             }
-            run.tables.slide(run.computed, &mut self.pages);
+            run.tables.free_outside_window(run.computed, &mut self.pages);
             if !run.tables.grow(run.computed + count, &mut self.pages) {
                 closed = true;
                 // The youngest has no row in this step yet. If that is this very run, its token comes back first.
@@ -179,17 +182,17 @@ impl Scheduler {
                 }
                 continue;
             }
-            let most = if decoding && run.in_flight == 0 { speculate.min(draft_room) } else { 0 };
-            let mut draft = run.sequence.draft(most, rope_switch).to_vec();
+            let max = if decoding && run.in_flight == 0 { speculate.min(draft_budget) } else { 0 };
+            let mut draft = run.sequence.draft(max, rope_switch).to_vec();
             if !run.tables.grow(run.computed + count + draft.len(), &mut self.pages) {
                 draft.clear();
             }
-            draft_room -= draft.len();
+            draft_budget -= draft.len();
             logits -= if scoring { count - 1 } else { 0 };
             let row = run.advance(count, draft, self.sent + 1);
             step.awaits_masks |= row.sample && run.sequence.constrained;
             step.rows.push(row);
-            run.publish(self.config.layout.page_tokens as usize, &mut self.pages);
+            run.cache_full_pages(self.config.layout.page_tokens as usize, &mut self.pages);
             index += 1;
         }
         self.sent += u64::from(!step.rows.is_empty());
@@ -198,7 +201,7 @@ impl Scheduler {
         (step != Step::default()).then_some(step)
     }
 
-    /// Takes in the result of a step with rows. What it holds for runs that have ended since is dropped.
+    /// Processes the result of a step with rows. What it holds for runs that have ended since is dropped.
     pub fn complete(&mut self, outputs: Vec<Output>) {
         self.completed += 1;
         for output in outputs {
@@ -211,8 +214,8 @@ impl Scheduler {
             }
             run.scores.extend(output.scores);
             let Some(accepted) = output.tokens.len().checked_sub(1) else { continue };
-            if run.sequence.is_scoring() {
-                self.events.push((id, Event::Scored(std::mem::take(&mut run.scores))));
+            if run.sequence.needs_prompt_logprobs() {
+                self.events.push((id, Event::PromptLogprobs(std::mem::take(&mut run.scores))));
             }
             (run.in_flight, run.computed) = (run.in_flight - 1, run.computed + accepted);
             let mut over = false;
@@ -223,10 +226,10 @@ impl Scheduler {
                     self.events.push((id, Event::Token(token, finish)));
                 }
             }
-            run.publish(self.config.layout.page_tokens as usize, &mut self.pages);
+            run.cache_full_pages(self.config.layout.page_tokens as usize, &mut self.pages);
             if over {
                 self.end(index);
-            } else if run.sequence.outgrows_rope(run.sequence.tokens.len(), self.config.rope_switch) {
+            } else if run.sequence.crosses_rope_switch(run.sequence.tokens.len(), self.config.rope_switch) {
                 self.preempt(index);
             }
         }
@@ -262,28 +265,28 @@ impl Scheduler {
         self.running.iter().position(|run| run.sequence.is_suspect())
     }
 
-    /// For the drafts of all rows of the next step. There is none while anything waits or reads its prompt.
-    fn draft_room(&self) -> usize {
-        let Config { prefill_tokens, extra_logits, speculate, .. } = self.config;
+    /// For the drafts of all rows of the next step. There is none while anything waits or is in prefill.
+    fn draft_budget(&self) -> usize {
+        let SchedulerConfig { prefill_tokens, extra_logits, speculate, .. } = self.config;
         let busy = !self.waiting.is_empty() || self.running.iter().any(|run| run.remaining() > 1);
-        let cheap = (prefill_tokens / DRAFTING_SHARE).max(speculate + 1).min(prefill_tokens);
+        let cheap = (prefill_tokens / DRAFT_BUDGET_DIVISOR).max(speculate + 1).min(prefill_tokens);
         if speculate == 0 || busy { 0 } else { cheap.saturating_sub(self.running.len()).min(extra_logits) }
     }
 
     /// Starts the oldest waiting sequence, if all that it has to compute will fit.
     fn admit(&mut self) -> bool {
-        let Config { layout, prefill_tokens, max_rows, rope_switch, .. } = &self.config;
+        let SchedulerConfig { layout, prefill_tokens, max_rows, rope_switch, .. } = &self.config;
         let Some(sequence) = self.waiting.front_mut().filter(|_| self.running.len() < *max_rows) else { return false };
-        sequence.settle_rope(*rope_switch);
+        sequence.update_rope_length(*rope_switch);
         let (length, tables) = (sequence.tokens.len(), sequence.find_prefix(layout, &self.pages));
-        let held_by_others = tables.held().filter(|&page| !self.pages.is_idle(page)).count();
+        let held_by_others = tables.held().filter(|&page| !self.pages.is_evictable(page)).count();
         if layout.peak_pages(length, *prefill_tokens) > self.pages.available() + held_by_others {
             return false;
         }
         let Some(sequence) = self.waiting.pop_front() else { return false };
-        tables.claim(&mut self.pages);
+        tables.acquire(&mut self.pages);
         self.events.push((sequence.id, Event::Admitted { cached_tokens: tables.capacity() }));
-        self.running.push(Run::new(self.next_run, sequence, tables));
+        self.running.push(RunningSequence::new(self.next_run, sequence, tables));
         self.next_run += 1;
         true
     }

@@ -1,8 +1,8 @@
 //! A request's tokens, which outlive any pages, and its present run on the shard.
 
-use super::ngram::Drafter;
-use super::page_pool::Pages;
-use super::page_tables::Tables;
+use super::ngram::NgramProposer;
+use super::page_pool::PagePool;
+use super::page_tables::PageTables;
 use crate::types::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start, Token};
 use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
 
@@ -15,25 +15,25 @@ pub struct Sequence {
     eos_ids: Vec<u32>,
     sampling: Sampling,
     adapter: Option<u64>,
-    salt: Digest,
+    cache_salt: Digest,
     images: Vec<JobImage>,
     indivisible_images: bool,
     rope_length: u32,
     /// Of the leading whole pages of `tokens`, each chained to the one before.
-    digests: Vec<Digest>,
-    scores_prompt: bool,
+    page_hashes: Vec<Digest>,
+    wants_prompt_logprobs: bool,
     pub constrained: bool,
-    drafter: Option<Drafter>,
+    proposer: Option<NgramProposer>,
     /// The tokens that it still has to generate alone, because the shard has died under it.
-    pub probation: usize,
+    pub isolated_tokens: usize,
     /// Rises with each crash that nothing else can have caused, and falls with each token.
-    pub blame: usize,
+    pub crash_score: usize,
 }
 
 impl Sequence {
     pub fn new(id: RequestId, job: Job, speculate: bool) -> Self {
-        let mut drafter = speculate.then(Drafter::default);
-        drafter.iter_mut().for_each(|drafter| drafter.follow(&job.prompt));
+        let mut proposer = speculate.then(NgramProposer::default);
+        proposer.iter_mut().for_each(|proposer| proposer.update(&job.prompt));
         Self {
             id,
             prompt_length: job.prompt.len(),
@@ -42,24 +42,25 @@ impl Sequence {
             eos_ids: job.eos_ids,
             sampling: job.sampling,
             adapter: job.adapter,
-            salt: job.salt,
+            cache_salt: job.cache_salt,
             images: job.images,
             indivisible_images: job.indivisible_images,
             rope_length: 0,
-            digests: Vec::new(),
-            scores_prompt: job.scores_prompt,
+            page_hashes: Vec::new(),
+            wants_prompt_logprobs: job.wants_prompt_logprobs,
             constrained: job.constrained,
-            drafter,
-            probation: 0,
-            blame: 0,
+            proposer,
+            isolated_tokens: 0,
+            crash_score: 0,
         }
     }
 
     pub fn push(&mut self, token: u32) -> Option<FinishReason> {
         self.tokens.push(token);
-        self.scores_prompt = false;
-        (self.probation, self.blame) = (self.probation.saturating_sub(1), self.blame.saturating_sub(1));
-        self.drafter.iter_mut().for_each(|drafter| drafter.follow(&self.tokens));
+        self.wants_prompt_logprobs = false;
+        (self.isolated_tokens, self.crash_score) =
+            (self.isolated_tokens.saturating_sub(1), self.crash_score.saturating_sub(1));
+        self.proposer.iter_mut().for_each(|proposer| proposer.update(&self.tokens));
         if self.tokens.len() == self.max_length {
             return Some(FinishReason::Length);
         }
@@ -67,66 +68,71 @@ impl Sequence {
     }
 
     pub fn is_suspect(&self) -> bool {
-        self.probation > 0
+        self.isolated_tokens > 0
     }
 
     /// Whether its prompt's logprobs are still to be computed.
-    pub fn is_scoring(&self) -> bool {
-        self.scores_prompt
+    pub fn needs_prompt_logprobs(&self) -> bool {
+        self.wants_prompt_logprobs
     }
 
-    /// Up to `most` guesses at its next tokens, short of its last and of a change of rope.
-    pub fn draft(&self, most: usize, switch: Option<RopeSwitch>) -> &[u32] {
-        let most = most.min(self.max_length - 1 - self.tokens.len());
-        let drafter = self.drafter.as_ref().filter(|_| !self.outgrows_rope(self.tokens.len() + most, switch));
-        drafter.map_or(&[], |drafter| drafter.draft(&self.tokens, most))
+    /// Up to `max` guesses at its next tokens, short of its last and of a change of rope.
+    pub fn draft(&self, max: usize, switch: Option<RopeSwitch>) -> &[u32] {
+        let max = max.min(self.max_length - 1 - self.tokens.len());
+        let proposer = self.proposer.as_ref().filter(|_| !self.crosses_rope_switch(self.tokens.len() + max, switch));
+        proposer.map_or(&[], |proposer| proposer.draft(&self.tokens, max))
     }
 
     /// Whether a sequence of `length` needs other rope frequencies than this one's keys were computed with.
-    pub fn outgrows_rope(&self, length: usize, switch: Option<RopeSwitch>) -> bool {
+    pub fn crosses_rope_switch(&self, length: usize, switch: Option<RopeSwitch>) -> bool {
         self.rope_length == 0 && switch.is_some_and(|switch| length > switch.length as usize)
     }
 
     /// Only between runs: all keys have to be computed again afterwards.
-    pub fn settle_rope(&mut self, switch: Option<RopeSwitch>) {
-        if let Some(switch) = switch.filter(|_| self.outgrows_rope(self.tokens.len(), switch)) {
+    pub fn update_rope_length(&mut self, switch: Option<RopeSwitch>) {
+        if let Some(switch) = switch.filter(|_| self.crosses_rope_switch(self.tokens.len(), switch)) {
             self.rope_length = if switch.follows_length { self.max_length as u32 - 1 } else { switch.length + 1 };
-            self.digests.clear();
+            self.page_hashes.clear();
         }
     }
 
     /// Of the whole pages among the first `tokens` tokens.
-    pub fn digests(&mut self, tokens: usize, page_tokens: usize) -> &[Digest] {
+    pub fn page_hashes(&mut self, tokens: usize, page_tokens: usize) -> &[Digest] {
         let count = tokens.min(self.tokens.len()) / page_tokens;
-        for page in self.tokens.chunks_exact(page_tokens).take(count).skip(self.digests.len()) {
-            let mut hasher = blake3::Hasher::new_keyed(self.digests.last().unwrap_or(&self.salt));
+        for page in self.tokens.chunks_exact(page_tokens).take(count).skip(self.page_hashes.len()) {
+            let mut hasher = blake3::Hasher::new_keyed(self.page_hashes.last().unwrap_or(&self.cache_salt));
             for word in [self.rope_length].iter().chain(page) {
                 hasher.update(&word.to_le_bytes());
             }
             // All images have the same tokens. One counts from the page where it starts; the chain does the rest.
             let starts_here = |image: &&JobImage| {
-                image.spans.iter().any(|span| span.start as usize / page_tokens == self.digests.len())
+                image.spans.iter().any(|span| span.start as usize / page_tokens == self.page_hashes.len())
             };
             for image in self.images.iter().filter(starts_here) {
                 hasher.update(&image.digest);
             }
-            self.digests.push(hasher.finalize().into());
+            self.page_hashes.push(hasher.finalize().into());
         }
-        &self.digests[..count]
+        &self.page_hashes[..count]
     }
 
-    /// The nearest place at or before `position` where computing can stop.
-    pub fn last_break(&self, position: usize) -> usize {
+    /// The last position up to `position` where a chunk can end.
+    pub fn chunk_boundary(&self, position: usize) -> usize {
         let mut spans = self.images.iter().filter(|_| self.indivisible_images).flat_map(|image| &image.spans);
         let inside = spans.find(|span| (span.start as usize..span.end as usize).contains(&position));
         inside.map_or(position, |span| span.start as usize)
     }
 
-    /// Its longest cached start. Tokens whose logits are needed, as the last one's are, are always computed.
-    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &Pages) -> Tables {
-        let reusable = if self.scores_prompt { 0 } else { self.tokens.len() - 1 };
-        let count = self.digests(reusable, layout.page_tokens as usize).len();
-        Tables::find_prefix(layout, &self.digests[..count], |length| self.last_break(length) == length, pool)
+    /// Its longest cached prefix. Tokens whose logits are needed, as the last one's are, are always computed.
+    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &PagePool) -> PageTables {
+        let reusable = if self.wants_prompt_logprobs { 0 } else { self.tokens.len() - 1 };
+        let count = self.page_hashes(reusable, layout.page_tokens as usize).len();
+        PageTables::find_prefix(
+            layout,
+            &self.page_hashes[..count],
+            |length| self.chunk_boundary(length) == length,
+            pool,
+        )
     }
 
     fn start(&self) -> Start {
@@ -144,16 +150,16 @@ impl Sequence {
 }
 
 /// A sequence from its admission until it ends or is preempted.
-pub struct Run {
+pub struct RunningSequence {
     /// What the shard knows it by.
     pub id: u64,
     pub sequence: Sequence,
-    pub tables: Tables,
+    pub tables: PageTables,
     /// Tokens whose keys are in the cache, or will be once the steps in flight have run.
     pub computed: usize,
     /// Samples that have been asked for and have not come back.
     pub in_flight: usize,
-    /// Whether the shard has heard of it. A run may be admitted a step before there is room for its image.
+    /// Whether the shard has had a row of it. A run may be admitted a step before there is room for its image.
     pub started: bool,
     /// The number of the last step that it has a row in.
     pub last_step: u64,
@@ -163,8 +169,8 @@ pub struct Run {
     pub scores: Vec<Token>,
 }
 
-impl Run {
-    pub fn new(id: u64, sequence: Sequence, tables: Tables) -> Self {
+impl RunningSequence {
+    pub fn new(id: u64, sequence: Sequence, tables: PageTables) -> Self {
         let computed = tables.capacity();
         Self {
             id,
@@ -202,7 +208,7 @@ impl Run {
         (self.last_step, self.drafted) = (step, !draft.is_empty());
         let following = self.sequence.tokens.iter().skip(position + 1);
         Row {
-            scored: following.take(if self.sequence.scores_prompt { count } else { 0 }).copied().collect(),
+            scored: following.take(if self.sequence.wants_prompt_logprobs { count } else { 0 }).copied().collect(),
             draft,
             sequence: self.id,
             start: (!std::mem::replace(&mut self.started, true)).then(|| self.sequence.start()),
@@ -215,7 +221,7 @@ impl Run {
     }
 
     /// Steps run in order, so a page can be shared once it is scheduled; but its tokens must be known.
-    pub fn publish(&mut self, page_tokens: usize, pool: &mut Pages) {
-        self.tables.publish(self.sequence.digests(self.computed, page_tokens), pool);
+    pub fn cache_full_pages(&mut self, page_tokens: usize, pool: &mut PagePool) {
+        self.tables.cache_full_pages(self.sequence.page_hashes(self.computed, page_tokens), pool);
     }
 }

@@ -1,4 +1,4 @@
-//! The scheduler against a pretend shard, whose "keys" are hashes of everything before them. A page that is
+//! The scheduler against a mock shard, whose "keys" are hashes of everything before them. A page that is
 //! shared, reused or released wrongly shows as a wrong hash where some token reads it.
 
 use std::collections::{HashMap, VecDeque};
@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::{Config, Event, Scheduler};
+use super::{Event, Scheduler, SchedulerConfig};
 use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, Token};
 use crate::types::{Job, JobImage, RequestId};
 
@@ -61,7 +61,7 @@ struct ShardSequence {
 }
 
 struct Shard {
-    config: Config,
+    config: SchedulerConfig,
     /// For each place in each page: the group, the key before it, and the key.
     cache: Vec<(usize, u64, u64)>,
     sequences: HashMap<u64, ShardSequence>,
@@ -141,7 +141,7 @@ fn place(table: &[u32], position: usize) -> usize {
     table[position / PAGE] as usize * PAGE + position % PAGE
 }
 
-struct World {
+struct Simulation {
     scheduler: Scheduler,
     shard: Shard,
     in_flight: VecDeque<Step>,
@@ -155,8 +155,8 @@ struct World {
     cached_tokens: usize,
 }
 
-impl World {
-    fn new(config: Config) -> Self {
+impl Simulation {
+    fn new(config: SchedulerConfig) -> Self {
         let cache = vec![Default::default(); config.pages * PAGE];
         Self {
             scheduler: Scheduler::new(config.clone()),
@@ -194,7 +194,7 @@ impl World {
                     self.generated.entry(id).or_default().push(token.id);
                     self.ended.extend(finish.map(|_| id));
                 }
-                Event::Scored(scores) => assert!(self.scores.insert(id, scores).is_none()),
+                Event::PromptLogprobs(scores) => assert!(self.scores.insert(id, scores).is_none()),
                 Event::Failed(_) => self.failed.push(id),
             }
         }
@@ -205,7 +205,7 @@ impl World {
         self.in_flight.clear();
         self.shard.sequences.clear();
         self.shard.cache.fill(Default::default());
-        self.scheduler.start_over();
+        self.scheduler.reset_after_crash();
     }
 
     fn drain(&mut self) {
@@ -213,17 +213,17 @@ impl World {
     }
 }
 
-fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> Config {
+fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> SchedulerConfig {
     let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
     let layout = CacheLayout { page_tokens: PAGE as u32, groups, ..CacheLayout::default() };
-    Config { layout, pages, prefill_tokens, max_rows: 8, extra_logits: 6, speculate: 0, rope_switch: None }
+    SchedulerConfig { layout, pages, prefill_tokens, max_rows: 8, extra_logits: 6, speculate: 0, rope_switch: None }
 }
 
 fn job(prompt: Vec<u32>, max_new_tokens: usize) -> Job {
     Job { prompt, max_new_tokens, ..Job::default() }
 }
 
-fn simulate(seed: u64) -> World {
+fn simulate(seed: u64) -> Simulation {
     const MAX_LENGTH: usize = 70;
     let mut random = StdRng::seed_from_u64(seed);
     let window = Some(random.random_range(2..20));
@@ -235,7 +235,7 @@ fn simulate(seed: u64) -> World {
     config.speculate = random.random_range(0..2) * random.random_range(1..8);
     config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, follows_length: random.random() });
 
-    let mut world = World::new(config.clone());
+    let mut sim = Simulation::new(config.clone());
     let mut jobs: Vec<Job> = Vec::new();
     let mut cancelled = Vec::new();
     for id in 0..30 {
@@ -248,116 +248,117 @@ fn simulate(seed: u64) -> World {
         let more = random.random_range(usize::from(prompt.is_empty())..15);
         prompt.extend((0..more).map(|_| random.random_range(1..VOCABULARY)));
         let max_new_tokens = random.random_range(1..=MAX_LENGTH - prompt.len());
-        jobs.push(Job { eos_ids: vec![EOS], scores_prompt: random.random_bool(0.2), ..job(prompt, max_new_tokens) });
-        world.scheduler.add(id, jobs[id as usize].clone());
+        jobs.push(Job {
+            eos_ids: vec![EOS],
+            wants_prompt_logprobs: random.random_bool(0.2),
+            ..job(prompt, max_new_tokens)
+        });
+        sim.scheduler.add(id, jobs[id as usize].clone());
 
         for _ in 0..random.random_range(0..3) * random.random_range(0..10) {
-            world.tick(random.random_range(1..=3));
+            sim.tick(random.random_range(1..=3));
         }
         if random.random_bool(0.03) {
-            world.crash();
+            sim.crash();
         }
         if random.random_bool(0.2) {
             cancelled.push(random.random_range(0..=id));
-            world.scheduler.cancel(*cancelled.last().unwrap());
+            sim.scheduler.cancel(*cancelled.last().unwrap());
         }
     }
-    world.drain();
+    sim.drain();
 
     for (id, job) in (0..).zip(&jobs) {
-        let (found, expected) = (world.generated.remove(&id).unwrap_or_default(), alone(job, config.rope_switch));
-        if let Some(scores) = world.scores.get(&id).filter(|_| config.rope_switch.is_none()) {
+        let (found, expected) = (sim.generated.remove(&id).unwrap_or_default(), alone(job, config.rope_switch));
+        if let Some(scores) = sim.scores.get(&id).filter(|_| config.rope_switch.is_none()) {
             let expected = job.prompt[1..].iter().zip(keys(&job.prompt, 0)).map(|(&id, key)| (id, key as u16 as f32));
             assert!(scores.iter().map(|score| (score.id, score.logprob)).eq(expected), "seed {seed}, request {id}");
         }
-        assert_eq!(world.scores.contains_key(&id), job.scores_prompt && !found.is_empty());
+        assert_eq!(sim.scores.contains_key(&id), job.wants_prompt_logprobs && !found.is_empty());
         // Two crashes in a row can fall on an innocent request.
-        match cancelled.contains(&id) || world.failed.contains(&id) {
+        match cancelled.contains(&id) || sim.failed.contains(&id) {
             true => assert!(expected.starts_with(&found), "seed {seed}, request {id}"),
-            false => assert_eq!((found, world.ended.contains(&id)), (expected, true), "seed {seed}, request {id}"),
+            false => assert_eq!((found, sim.ended.contains(&id)), (expected, true), "seed {seed}, request {id}"),
         }
     }
-    assert_eq!((world.scheduler.stats().held_pages, world.shard.sequences.len()), (0, 0), "seed {seed} leaks");
-    world
+    assert_eq!((sim.scheduler.stats().held_pages, sim.shard.sequences.len()), (0, 0), "seed {seed} leaks");
+    sim
 }
 
 #[test]
 fn every_request_ends_as_it_would_alone_and_no_page_leaks() {
-    let worlds: Vec<World> = (0..400).map(simulate).collect();
-    assert!(worlds.iter().filter(|world| world.preemptions > 0).count() > 100);
-    assert!(worlds.iter().filter(|world| world.cached_tokens > 0).count() > 300);
-    assert!(worlds.iter().filter(|world| world.shard.accepted_drafts > 0).count() > 30);
-    assert!(worlds.iter().map(|world| world.failed.len()).sum::<usize>() < 10);
+    let sims: Vec<Simulation> = (0..400).map(simulate).collect();
+    assert!(sims.iter().filter(|sim| sim.preemptions > 0).count() > 100);
+    assert!(sims.iter().filter(|sim| sim.cached_tokens > 0).count() > 300);
+    assert!(sims.iter().filter(|sim| sim.shard.accepted_drafts > 0).count() > 30);
+    assert!(sims.iter().map(|sim| sim.failed.len()).sum::<usize>() < 10);
 }
 
 #[test]
 fn a_request_that_kills_the_shard_fails_alone() {
-    let mut world = World::new(config(&[None], 200, 16));
-    world.poison = Some(9);
+    let mut sim = Simulation::new(config(&[None], 200, 16));
+    sim.poison = Some(9);
     let jobs = [job(vec![1; 5], 30), job([vec![2; 40], vec![9]].concat(), 30), job(vec![3; 9], 30), job(vec![9], 3)];
-    (0..).zip(&jobs).for_each(|(id, job)| world.scheduler.add(id, job.clone()));
-    world.drain();
-    world.failed.sort_unstable();
-    assert_eq!((&world.failed[..], world.scheduler.stats().held_pages), (&[1, 3][..], 0));
+    (0..).zip(&jobs).for_each(|(id, job)| sim.scheduler.add(id, job.clone()));
+    sim.drain();
+    sim.failed.sort_unstable();
+    assert_eq!((&sim.failed[..], sim.scheduler.stats().held_pages), (&[1, 3][..], 0));
     for id in [0, 2] {
         let expected = keys(&jobs[id].prompt, 0).last().map(|&key| next_token(key));
-        assert_eq!(
-            (world.generated[&(id as u64)].len(), world.generated[&(id as u64)].first().copied()),
-            (30, expected)
-        );
+        assert_eq!((sim.generated[&(id as u64)].len(), sim.generated[&(id as u64)].first().copied()), (30, expected));
     }
 }
 
 #[test]
 fn requests_that_arrive_together_compute_their_prefix_once() {
-    let mut world = World::new(config(&[None], 200, 16));
+    let mut sim = Simulation::new(config(&[None], 200, 16));
     for id in 0..8 {
-        world.scheduler.add(id, job([vec![1; 40], vec![2 + id as u32; 3]].concat(), 1));
+        sim.scheduler.add(id, job([vec![1; 40], vec![2 + id as u32; 3]].concat(), 1));
     }
-    world.drain();
-    assert_eq!(world.shard.computed_tokens, 40 + 8 * 3);
+    sim.drain();
+    assert_eq!(sim.shard.computed_tokens, 40 + 8 * 3);
 }
 
 #[test]
 fn a_stream_keeps_decoding_while_a_long_prompt_is_read() {
-    let mut world = World::new(config(&[None], 200, 8));
-    world.scheduler.add(0, job(vec![1], 100));
-    world.scheduler.add(1, job(vec![2; 400], 1));
+    let mut sim = Simulation::new(config(&[None], 200, 8));
+    sim.scheduler.add(0, job(vec![1], 100));
+    sim.scheduler.add(1, job(vec![2; 400], 1));
     for _ in 0..40 {
-        world.tick(2);
+        sim.tick(2);
     }
-    assert_eq!((world.generated[&0].len(), world.generated.get(&1)), (40, None));
+    assert_eq!((sim.generated[&0].len(), sim.generated.get(&1)), (40, None));
 }
 
 #[test]
 fn a_large_request_is_not_starved_by_small_ones() {
-    let mut world = World::new(config(&[None], 20, 8));
-    world.scheduler.add(0, job(vec![1; 5], 5));
-    world.scheduler.add(1, job(vec![2; 75], 5));
+    let mut sim = Simulation::new(config(&[None], 20, 8));
+    sim.scheduler.add(0, job(vec![1; 5], 5));
+    sim.scheduler.add(1, job(vec![2; 75], 5));
     for id in 2..40 {
-        world.scheduler.add(id, job(vec![3; 5], 5));
-        world.tick(2);
+        sim.scheduler.add(id, job(vec![3; 5], 5));
+        sim.tick(2);
     }
-    assert_eq!(world.ended[..2], [0, 1]);
+    assert_eq!(sim.ended[..2], [0, 1]);
 }
 
 #[test]
 fn running_ahead_into_a_full_cache_loses_no_token() {
-    let mut world = World::new(config(&[None], 32, 200));
-    world.scheduler.add(0, job(vec![1; 61], 60));
-    world.scheduler.add(1, job(vec![2; 64], 8));
-    world.drain();
-    assert_eq!(world.preemptions, 1);
+    let mut sim = Simulation::new(config(&[None], 32, 200));
+    sim.scheduler.add(0, job(vec![1; 61], 60));
+    sim.scheduler.add(1, job(vec![2; 64], 8));
+    sim.drain();
+    assert_eq!(sim.preemptions, 1);
 }
 
 #[test]
 fn a_window_gives_old_pages_back() {
-    let mut world = World::new(config(&[Some(8)], 200, 4));
-    world.scheduler.add(0, job(vec![1; 100], 100));
-    while world.tick(2) {
-        assert!(world.scheduler.stats().held_pages <= 4);
+    let mut sim = Simulation::new(config(&[Some(8)], 200, 4));
+    sim.scheduler.add(0, job(vec![1; 100], 100));
+    while sim.tick(2) {
+        assert!(sim.scheduler.stats().held_pages <= 4);
     }
-    assert_eq!(world.generated[&0].len(), 100);
+    assert_eq!(sim.generated[&0].len(), 100);
 }
 
 fn with_image(digest: u8, indivisible_images: bool) -> Job {
@@ -367,17 +368,17 @@ fn with_image(digest: u8, indivisible_images: bool) -> Job {
 
 #[test]
 fn a_prefix_is_shared_only_up_to_another_image_and_only_with_the_same_salt() {
-    let mut world = World::new(config(&[None], 200, 16));
+    let mut sim = Simulation::new(config(&[None], 200, 16));
     let jobs = [
         with_image(1, false),
         with_image(2, false),
         with_image(1, false),
-        Job { salt: [7; 32], ..with_image(1, false) },
+        Job { cache_salt: [7; 32], ..with_image(1, false) },
     ];
     let hits = (0..).zip(jobs).map(|(id, job)| {
-        world.scheduler.add(id, job);
-        world.drain();
-        std::mem::take(&mut world.cached_tokens)
+        sim.scheduler.add(id, job);
+        sim.drain();
+        std::mem::take(&mut sim.cached_tokens)
     });
     assert_eq!(hits.collect::<Vec<_>>(), [0, 8, 16, 0]);
 }
@@ -394,24 +395,24 @@ fn no_chunk_or_prefix_hit_ends_inside_an_indivisible_image() {
 
 #[test]
 fn the_shard_is_not_told_to_forget_a_run_that_it_never_saw() {
-    let mut world = World::new(config(&[None], 200, 8));
+    let mut sim = Simulation::new(config(&[None], 200, 8));
     let mut at_a_page = with_image(1, true);
     at_a_page.images[0].spans = vec![Span { start: 8, end: 16 }];
-    world.scheduler.add(0, job(vec![1; 10], 1));
-    world.scheduler.add(1, at_a_page);
-    world.tick(2);
-    assert_eq!((world.scheduler.stats().running, world.in_flight[0].rows.len()), (2, 1));
-    world.scheduler.cancel(1);
-    world.drain();
-    assert_eq!((world.scheduler.stats().held_pages, world.shard.sequences.len()), (0, 0));
+    sim.scheduler.add(0, job(vec![1; 10], 1));
+    sim.scheduler.add(1, at_a_page);
+    sim.tick(2);
+    assert_eq!((sim.scheduler.stats().running, sim.in_flight[0].rows.len()), (2, 1));
+    sim.scheduler.cancel(1);
+    sim.drain();
+    assert_eq!((sim.scheduler.stats().held_pages, sim.shard.sequences.len()), (0, 0));
 }
 
 #[test]
 fn cancelling_frees_pages_at_once() {
-    let mut world = World::new(config(&[None], 200, 16));
-    world.scheduler.add(0, job(vec![1; 100], 100));
-    world.tick(2);
-    assert_eq!(world.scheduler.stats().held_pages, 8);
-    world.scheduler.cancel(0);
-    assert_eq!(world.scheduler.stats().held_pages, 0);
+    let mut sim = Simulation::new(config(&[None], 200, 16));
+    sim.scheduler.add(0, job(vec![1; 100], 100));
+    sim.tick(2);
+    assert_eq!(sim.scheduler.stats().held_pages, 8);
+    sim.scheduler.cancel(0);
+    assert_eq!(sim.scheduler.stats().held_pages, 0);
 }

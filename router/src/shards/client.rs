@@ -16,46 +16,46 @@ pub type Client = ShardClient<Channel>;
 
 /// Why shards did not start, or did not go on.
 #[derive(Clone)]
-pub enum Fault {
+pub enum ShardError {
     /// Never empty; the most basic one comes first.
     Problems(Vec<Problem>),
     /// What the router saw of it. The launcher finds out why.
     Lost(String),
 }
 
-impl From<Problem> for Fault {
+impl From<Problem> for ShardError {
     fn from(problem: Problem) -> Self {
         Self::Problems(vec![problem])
     }
 }
 
-impl From<Status> for Fault {
+impl From<Status> for ShardError {
     fn from(status: Status) -> Self {
         Self::Lost(status.to_string())
     }
 }
 
 /// A client on the one connection that a shard ever gets.
-pub async fn connect(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Client, Fault> {
+pub async fn connect(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Client, ShardError> {
     let mut stream = Some(TokioIo::new(stream));
     let connector =
         tower::service_fn(move |_| std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::BrokenPipe))));
     // The URI is required, and not used.
     let channel = Endpoint::from_static("http://shard").connect_with_connector(connector).await;
-    let channel = channel.map_err(|error| Fault::Lost(error.to_string()))?;
+    let channel = channel.map_err(|error| ShardError::Lost(error.to_string()))?;
     Ok(ShardClient::new(channel).max_decoding_message_size(usize::MAX))
 }
 
 /// The shards of one start, by rank. There is at least one.
 #[derive(Clone)]
-pub struct Ranks {
+pub struct ShardedClient {
     pub clients: Arc<[Client]>,
     /// Counts the restarts before.
     pub epoch: u64,
 }
 
-impl Ranks {
-    pub async fn each<T, F>(&self, call: impl FnMut(Client) -> F) -> Result<Vec<T>, Status>
+impl ShardedClient {
+    pub async fn broadcast<T, F>(&self, call: impl FnMut(Client) -> F) -> Result<Vec<T>, Status>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {

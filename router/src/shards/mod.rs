@@ -4,6 +4,6 @@ mod client;
 mod connection;
 mod startup;
 
-pub use client::{Client, Fault, Ranks, connect};
-pub use connection::{Link, limited};
-pub use startup::{Checked, EXTRA_LOGITS, check, describe, load, warm_up};
+pub use client::{Client, ShardError, ShardedClient, connect};
+pub use connection::{ShardConnection, with_permit};
+pub use startup::{EXTRA_LOGITS, Preflight, describe, load, preflight, warm_up};

@@ -2,9 +2,9 @@
 
 use tonic::Status;
 
-use super::client::{Client, Fault, Ranks};
+use super::client::{Client, ShardError, ShardedClient};
 use crate::config::{Budgets, Settings};
-use crate::text::Text;
+use crate::text::Tokenizer;
 use crate::types::Problem;
 use crate::types::proto::{CacheLayout, DescribeRequest, Description, Model, Rank, StepLimits, WarmupRequest};
 
@@ -12,15 +12,15 @@ use crate::types::proto::{CacheLayout, DescribeRequest, Description, Model, Rank
 pub const EXTRA_LOGITS: usize = 64;
 
 /// All that can be known of a start before the weights are read.
-pub struct Checked {
+pub struct Preflight {
     pub description: Description,
     pub budgets: Option<Budgets>,
-    pub(crate) text: Option<Text>,
+    pub(crate) tokenizer: Option<Tokenizer>,
 }
 
-impl Checked {
+impl Preflight {
     pub fn failed(problems: Vec<Problem>) -> Self {
-        Self { description: Description { problems, ..Description::default() }, budgets: None, text: None }
+        Self { description: Description { problems, ..Description::default() }, budgets: None, tokenizer: None }
     }
 
     /// `None` if there is a problem.
@@ -29,8 +29,8 @@ impl Checked {
     }
 
     /// Why there can be no chat, if so.
-    pub fn chat_fault(&self) -> Option<&str> {
-        self.text.as_ref()?.template.fault()
+    pub fn chat_template_error(&self) -> Option<&str> {
+        self.tokenizer.as_ref()?.template.error()
     }
 }
 
@@ -46,25 +46,37 @@ fn describe_request(settings: &Settings, rank: Rank, headers_only: bool) -> Desc
 }
 
 /// The first shard's checks and then the router's, whose problems join the description's.
-pub async fn check(mut first: Client, rank: Rank, settings: &Settings, headers_only: bool) -> Result<Checked, Status> {
+pub async fn preflight(
+    mut first: Client,
+    rank: Rank,
+    settings: &Settings,
+    headers_only: bool,
+) -> Result<Preflight, Status> {
     let flags = &settings.budgets;
     let mut description = first.describe(describe_request(settings, rank, headers_only)).await?.into_inner();
     let Description { problems, model, text, cache, .. } = &mut description;
-    let read = |text| Text::new(text, settings.limits.template_steps).map_err(|problem| problems.push(problem)).ok();
-    let text = text.as_ref().and_then(read);
+    let read =
+        |text| Tokenizer::new(text, settings.limits.template_steps).map_err(|problem| problems.push(problem)).ok();
+    let tokenizer = text.as_ref().and_then(read);
     let budgets = match (model, cache) {
         (Some(model), Some(layout)) => {
             Budgets::new(flags, model, layout).map_err(|problem| problems.push(problem)).ok()
         }
         _ => None,
     };
-    Ok(Checked { description, budgets, text })
+    Ok(Preflight { description, budgets, tokenizer })
 }
 
 /// Has the shards from rank `from` on check their part, and makes sure that all serve the same model.
-pub async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings, model: &Model) -> Result<(), Fault> {
-    let (rest, mut index) = (Ranks { clients: ranks.clients[from as usize..].into(), ..*ranks }, from..);
-    let described = rest.each(|mut client| {
+pub async fn describe(
+    ranks: &ShardedClient,
+    from: u32,
+    rank: &Rank,
+    settings: &Settings,
+    model: &Model,
+) -> Result<(), ShardError> {
+    let (rest, mut index) = (ShardedClient { clients: ranks.clients[from as usize..].into(), ..*ranks }, from..);
+    let described = rest.broadcast(|mut client| {
         let rank = Rank { index: index.next().unwrap_or_default(), count: Some(model.shards), ..rank.clone() };
         // The adapters have been checked. One that has gone since fails only its own requests.
         let request = DescribeRequest {
@@ -82,7 +94,7 @@ pub async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings
     };
     for (index, Description { problems, model: found, .. }) in (from..).zip(described.await?) {
         if !problems.is_empty() {
-            return Err(Fault::Problems(problems));
+            return Err(ShardError::Problems(problems));
         }
         let (found, served) = (identity(&found.unwrap_or_default()), identity(model));
         if found != served {
@@ -94,13 +106,13 @@ pub async fn describe(ranks: &Ranks, from: u32, rank: &Rank, settings: &Settings
 }
 
 /// The cache's layout, with the memory of the rank that has least.
-pub async fn load(ranks: &Ranks, limits: StepLimits) -> Result<CacheLayout, Status> {
-    let layouts = ranks.each(|mut client| async move { client.load(limits).await }).await?;
+pub async fn load(ranks: &ShardedClient, limits: StepLimits) -> Result<CacheLayout, Status> {
+    let layouts = ranks.broadcast(|mut client| async move { client.load(limits).await }).await?;
     Ok(layouts.into_iter().min_by_key(|layout| layout.spare_bytes / layout.page_bytes.max(1)).unwrap_or_default())
 }
 
 /// The back end that is in use afterwards.
-pub async fn warm_up(ranks: &Ranks, pages: usize) -> Result<String, Status> {
+pub async fn warm_up(ranks: &ShardedClient, pages: usize) -> Result<String, Status> {
     let request = WarmupRequest { pages: pages as u32 };
-    Ok(ranks.each(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
+    Ok(ranks.broadcast(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
 }

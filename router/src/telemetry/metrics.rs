@@ -8,7 +8,7 @@ use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, Promet
 
 use crate::config::Budgets;
 use crate::types::proto::{Step, StepResult};
-use crate::types::{Error, Job, SchedulerStats, Summary};
+use crate::types::{Error, Job, RequestStats, SchedulerStats};
 
 /// These start at zero: a counter that appears with its first increment hides that increment from `rate()`.
 const COUNTERS: [(&str, &str); 9] = [
@@ -68,7 +68,7 @@ const HISTOGRAMS: [(&str, &str); 17] = [
 const FAILURES: [&str; 6] = ["validation", "template", "overloaded", "generation", "incomplete", "dropped"];
 
 pub fn install(budgets: &Budgets, page_tokens: u32) -> Result<PrometheusHandle, BuildError> {
-    let even = |most: usize| (1..=100).map(|step| most as f64 * f64::from(step) / 100.0).collect::<Vec<_>>();
+    let even = |max: usize| (1..=100).map(|step| max as f64 * f64::from(step) / 100.0).collect::<Vec<_>>();
     let seconds: Vec<f64> = (1..=35).map(|power| 0.0001 * 1.5_f64.powi(power)).collect();
     let sizes: Vec<f64> = (1..=1024).map(f64::from).collect();
     let full = |name: &str| Matcher::Full(name.into());
@@ -144,16 +144,16 @@ pub fn image_encoded() {
     counter!("shardline_image_encodings_total").increment(1);
 }
 
-pub fn request_succeeded(summary: &Summary) {
+pub fn request_succeeded(stats: &RequestStats) {
     counter!("tgi_request_success").increment(1);
-    counter!("shardline_prompt_tokens_total").increment(summary.prompt_tokens as u64);
-    counter!("shardline_cached_tokens_total").increment(summary.cached_tokens as u64);
-    histogram!("tgi_request_duration").record(summary.total);
-    histogram!("tgi_request_validation_duration").record(summary.validation);
-    histogram!("tgi_request_queue_duration").record(summary.queue);
-    histogram!("tgi_request_inference_duration").record(summary.inference);
-    histogram!("tgi_request_mean_time_per_token_duration").record(summary.per_token());
-    histogram!("tgi_request_generated_tokens").record(summary.generated_tokens as f64);
+    counter!("shardline_prompt_tokens_total").increment(stats.prompt_tokens as u64);
+    counter!("shardline_cached_tokens_total").increment(stats.cached_tokens as u64);
+    histogram!("tgi_request_duration").record(stats.total);
+    histogram!("tgi_request_validation_duration").record(stats.validation);
+    histogram!("tgi_request_queue_duration").record(stats.queue);
+    histogram!("tgi_request_inference_duration").record(stats.inference);
+    histogram!("tgi_request_mean_time_per_token_duration").record(stats.per_token());
+    histogram!("tgi_request_generated_tokens").record(stats.generated_tokens as f64);
 }
 
 /// Without an error, the client left.
@@ -216,7 +216,7 @@ pub fn step_done(StepKind { method, drafts }: StepKind, result: &StepResult) {
     }
 }
 
-pub fn results_taken_in(StepKind { method, .. }: StepKind, took: Duration) {
+pub fn results_processed(StepKind { method, .. }: StepKind, took: Duration) {
     histogram!("tgi_batch_filter_duration", "method" => method).record(took);
 }
 

@@ -4,5 +4,5 @@ pub mod metrics;
 mod request_recorder;
 pub mod traces;
 
-pub use request_recorder::{Outcome, refuse};
+pub use request_recorder::{RequestRecorder, reject};
 pub use traces::Exporter;

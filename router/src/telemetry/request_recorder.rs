@@ -1,4 +1,4 @@
-//! How a request ended: its one log line, its metrics and its trace.
+//! Records how a request ended: its one log line, its metrics and its trace.
 
 use std::time::Instant;
 
@@ -6,17 +6,17 @@ use tracing::{info, warn};
 
 use super::metrics;
 use super::traces::Trace;
-use crate::types::{Error, Summary};
+use crate::types::{Error, RequestStats};
 
 /// Records its end once, also when its future is dropped.
-pub struct Outcome {
+pub struct RequestRecorder {
     route: &'static str,
     pub received: Instant,
     /// Until the end is recorded.
     trace: Option<Trace>,
 }
 
-impl Outcome {
+impl RequestRecorder {
     pub fn begin(route: &'static str) -> Self {
         metrics::request_received();
         Self { route, received: Instant::now(), trace: Some(Trace::begin(route)) }
@@ -29,20 +29,20 @@ impl Outcome {
         sibling
     }
 
-    pub fn succeed(&mut self, summary: &Summary) {
-        self.trace.take().into_iter().for_each(|trace| trace.succeed(summary));
-        metrics::request_succeeded(summary);
+    pub fn succeed(&mut self, stats: &RequestStats) {
+        self.trace.take().into_iter().for_each(|trace| trace.succeed(stats));
+        metrics::request_succeeded(stats);
         info!(
             route = self.route,
-            total_time = ?summary.total,
-            validation_time = ?summary.validation,
-            queue_time = ?summary.queue,
-            inference_time = ?summary.inference,
-            time_per_token = ?summary.per_token(),
-            seed = ?summary.seed,
-            prompt_tokens = summary.prompt_tokens,
-            cached_tokens = summary.cached_tokens,
-            generated_tokens = summary.generated_tokens,
+            total_time = ?stats.total,
+            validation_time = ?stats.validation,
+            queue_time = ?stats.queue,
+            inference_time = ?stats.inference,
+            time_per_token = ?stats.per_token(),
+            seed = ?stats.seed,
+            prompt_tokens = stats.prompt_tokens,
+            cached_tokens = stats.cached_tokens,
+            generated_tokens = stats.generated_tokens,
             "Success"
         );
     }
@@ -56,7 +56,7 @@ impl Outcome {
     }
 }
 
-impl Drop for Outcome {
+impl Drop for RequestRecorder {
     fn drop(&mut self) {
         if let Some(trace) = self.trace.take() {
             trace.fail("cancelled");
@@ -66,7 +66,7 @@ impl Drop for Outcome {
     }
 }
 
-/// Logs and counts a request that its dialect could not translate.
-pub fn refuse(route: &'static str, error: impl Into<Error>) -> Error {
-    Outcome::begin(route).fail(error.into())
+/// Logs and counts a request that its route could not translate.
+pub fn reject(route: &'static str, error: impl Into<Error>) -> Error {
+    RequestRecorder::begin(route).fail(error.into())
 }

@@ -11,7 +11,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracerProvider;
 
-use crate::types::{Problem, Summary};
+use crate::types::{Problem, RequestStats};
 
 const SCOPE: &str = "shardline";
 
@@ -65,18 +65,16 @@ impl Trace {
         Self { context: caller.with_span(span), began: SystemTime::now() }
     }
 
-    pub fn succeed(self, summary: &Summary) {
+    pub fn succeed(self, stats: &RequestStats) {
         let (tracer, mut time) = (global::tracer(SCOPE), self.began);
-        for (name, took) in
-            [("validation", summary.validation), ("queue", summary.queue), ("inference", summary.inference)]
-        {
+        for (name, took) in [("validation", stats.validation), ("queue", stats.queue), ("inference", stats.inference)] {
             let mut phase = tracer.span_builder(name).with_start_time(time).start_with_context(&tracer, &self.context);
             time += took;
             phase.end_with_timestamp(time);
         }
         self.context.span().set_attributes([
-            KeyValue::new("gen_ai.usage.input_tokens", summary.prompt_tokens as i64),
-            KeyValue::new("gen_ai.usage.output_tokens", summary.generated_tokens as i64),
+            KeyValue::new("gen_ai.usage.input_tokens", stats.prompt_tokens as i64),
+            KeyValue::new("gen_ai.usage.output_tokens", stats.generated_tokens as i64),
         ]);
         self.context.span().end();
     }

@@ -1,4 +1,4 @@
-//! Fits a conversation to what its model's template knows: roles, tools, and calls made earlier.
+//! Adapts a conversation to what its model's template knows: roles, tools, and calls made earlier.
 
 use serde_json::{Map, Value, json};
 
@@ -8,7 +8,7 @@ use crate::types::Conversation;
 const CALL_FORMAT: &str = "To use a tool, answer with \
     <tool_call>{\"name\": the tool's name, \"arguments\": an object of its arguments}</tool_call>";
 
-pub fn fit(chat: &mut Conversation, template: &ChatTemplate) {
+pub fn adapt_to_template(chat: &mut Conversation, template: &ChatTemplate) {
     let knows = |word| template.mentions(word, !chat.tools.is_empty());
     let (developers, tools, calls) = (knows("developer"), knows("tools"), knows("tool_calls"));
     for message in &mut chat.messages {
@@ -24,8 +24,8 @@ pub fn fit(chat: &mut Conversation, template: &ChatTemplate) {
         }
         if !calls {
             let earlier = message.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
-            let spelled: String = earlier.map(|call| spell_call(&call["function"])).collect();
-            append(message, &spelled);
+            let formatted: String = earlier.map(|call| format_call(&call["function"])).collect();
+            append(message, &formatted);
         }
     }
 
@@ -34,12 +34,12 @@ pub fn fit(chat: &mut Conversation, template: &ChatTemplate) {
         notes.insert(0, format!("Tools: {}", json!(chat.tools)));
         notes.push(CALL_FORMAT.into());
     }
-    if let Some(asked) = chat.messages.iter_mut().rfind(|message| message["role"] == "user") {
-        notes.iter().for_each(|note| append(asked, &format!("\n\n{note}")));
+    if let Some(last_user_message) = chat.messages.iter_mut().rfind(|message| message["role"] == "user") {
+        notes.iter().for_each(|note| append(last_user_message, &format!("\n\n{note}")));
     }
 }
 
-fn spell_call(function: &Value) -> String {
+fn format_call(function: &Value) -> String {
     format!(r#"<tool_call>{{"name": {}, "arguments": {}}}</tool_call>"#, function["name"], function["arguments"])
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::tokenizer::Text;
+use super::tokenizer::Tokenizer;
 
 /// A token's text depends on those before it: they decide its leading space, and may begin its character.
 const PROMPT_CONTEXT: usize = 8;
@@ -10,7 +10,7 @@ const PROMPT_CONTEXT: usize = 8;
 const MAX_PENDING: usize = 32;
 
 pub struct Detokenizer {
-    text: Arc<Text>,
+    tokenizer: Arc<Tokenizer>,
     /// Context whose text has been given out, then tokens whose text has not.
     ids: Vec<u32>,
     context_length: usize,
@@ -18,18 +18,18 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    pub fn new(text: Arc<Text>, prompt: &[u32]) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32]) -> Self {
         // The shortest end of the prompt that is whole characters.
         let ends = (1..=PROMPT_CONTEXT.min(prompt.len())).map(|length| &prompt[prompt.len() - length..]);
-        let mut decoded = ends.map(|ids| (ids.to_vec(), text.decode(ids)));
+        let mut decoded = ends.map(|ids| (ids.to_vec(), tokenizer.decode(ids)));
         let (ids, context_text) =
             decoded.find(|(_, text)| !text.contains(char::REPLACEMENT_CHARACTER)).unwrap_or_default();
-        Self { text, context_length: ids.len(), ids, context_text }
+        Self { tokenizer, context_length: ids.len(), ids, context_text }
     }
 
     pub fn push(&mut self, id: u32) -> String {
         self.ids.push(id);
-        let decoded = self.text.decode(&self.ids);
+        let decoded = self.tokenizer.decode(&self.ids);
         let incomplete = decoded.ends_with(char::REPLACEMENT_CHARACTER) || decoded == self.context_text;
         if incomplete && self.ids.len() - self.context_length < MAX_PENDING {
             return String::new();
@@ -39,13 +39,13 @@ impl Detokenizer {
 
     /// What is left at the end, whole or not.
     pub fn flush(&mut self) -> String {
-        self.take(self.text.decode(&self.ids))
+        self.take(self.tokenizer.decode(&self.ids))
     }
 
     fn take(&mut self, decoded: String) -> String {
         self.ids.drain(..self.context_length);
         self.context_length = self.ids.len();
-        let before = std::mem::replace(&mut self.context_text, self.text.decode(&self.ids));
+        let before = std::mem::replace(&mut self.context_text, self.tokenizer.decode(&self.ids));
         // A stray byte spoils a byte-fallback decoder's whole run, context included.
         decoded.strip_prefix(&before).unwrap_or(&self.context_text).into()
     }
@@ -60,7 +60,7 @@ mod tests {
     use crate::types::proto;
 
     /// Llama 2's kind: `▁` for spaces, the first of them stripped, and bytes for what has no token.
-    fn sentencepiece() -> Arc<Text> {
+    fn sentencepiece() -> Arc<Tokenizer> {
         let tokens = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(["▁", "▁a", "b"].map(String::from));
         let vocab: serde_json::Map<_, _> = tokens.zip(0..).map(|(token, id)| (token, json!(id))).collect();
         let tokenizer = json!({
@@ -72,11 +72,11 @@ mod tests {
                 {"type": "Strip", "content": " ", "start": 1, "stop": 0},
             ]},
         });
-        Arc::new(Text::new(&proto::Text { tokenizer: tokenizer.to_string(), ..Default::default() }, 0).unwrap())
+        Arc::new(Tokenizer::new(&proto::Text { tokenizer: tokenizer.to_string(), ..Default::default() }, 0).unwrap())
     }
 
-    fn pieces(text: &Arc<Text>, prompt: &[u32], ids: &[u32]) -> Vec<String> {
-        let mut detokenizer = Detokenizer::new(text.clone(), prompt);
+    fn pieces(tokenizer: &Arc<Tokenizer>, prompt: &[u32], ids: &[u32]) -> Vec<String> {
+        let mut detokenizer = Detokenizer::new(tokenizer.clone(), prompt);
         let mut pieces: Vec<String> = ids.iter().map(|&id| detokenizer.push(id)).collect();
         pieces.push(detokenizer.flush());
         pieces
@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     fn pieces_are_whole_characters_and_join_to_the_text() {
-        let text = sentencepiece();
+        let tokenizer = sentencepiece();
         let bytes = |text: &str| text.bytes().map(u32::from).collect::<Vec<_>>();
         let units = [(vec![256], " "), (vec![257], " a"), (vec![258], "b"), (bytes("中"), "中"), (bytes("🦀"), "🦀")];
         let mut random = StdRng::seed_from_u64(0);
@@ -92,21 +92,21 @@ mod tests {
             let chosen: Vec<_> = (0..12).map(|_| &units[random.random_range(0..units.len())]).collect();
             let ids: Vec<u32> = chosen[1..].iter().flat_map(|(ids, _)| ids.clone()).collect();
             let expected: String = chosen[1..].iter().map(|(_, text)| *text).collect();
-            assert_eq!(pieces(&text, &chosen[0].0, &ids).concat(), expected);
+            assert_eq!(pieces(&tokenizer, &chosen[0].0, &ids).concat(), expected);
         }
     }
 
     #[test]
     fn broken_bytes_are_let_through_and_spoil_nothing_else() {
-        let text = sentencepiece();
-        assert_eq!(pieces(&text, &[258], &[0xE4, 0xB8, 0xAD, 0xFF, 257, 0xE4]).concat(), "中\u{FFFD} a\u{FFFD}");
-        let endless = pieces(&text, &[258], &[0xFF; 100]);
+        let tokenizer = sentencepiece();
+        assert_eq!(pieces(&tokenizer, &[258], &[0xE4, 0xB8, 0xAD, 0xFF, 257, 0xE4]).concat(), "中\u{FFFD} a\u{FFFD}");
+        let endless = pieces(&tokenizer, &[258], &[0xFF; 100]);
         assert!(!endless[MAX_PENDING - 1].is_empty());
         assert_eq!(endless.concat().chars().count(), 100);
     }
 
     #[test]
     fn a_token_alone_is_spelled_with_its_space() {
-        assert_eq!([257, 258, 999].map(|id| sentencepiece().spell(id)), [" a", "b", ""]);
+        assert_eq!([257, 258, 999].map(|id| sentencepiece().token_text(id)), [" a", "b", ""]);
     }
 }

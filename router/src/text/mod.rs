@@ -12,4 +12,4 @@ mod tokenizer;
 pub use detokenizer::Detokenizer;
 pub use stop::StopMatcher;
 pub use template::ChatTemplate;
-pub use tokenizer::Text;
+pub use tokenizer::Tokenizer;

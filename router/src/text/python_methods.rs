@@ -28,9 +28,9 @@ pub fn call(state: &mut State, value: &Value, method: &str, args: &[Value]) -> R
             triple(text.rsplit_once(separator).map_or(["", "", text], |(before, after)| [before, separator, after]))
         }
         "split" | "rsplit" => {
-            let (separator, most, named): (Option<&str>, Option<i64>, Kwargs) = from_args(args)?;
-            let (separator, most) = (separator.or(named.get("sep")?), most.or(named.get("maxsplit")?));
-            let cuts = most.and_then(|most| usize::try_from(most).ok()).unwrap_or(text.len());
+            let (separator, max, named): (Option<&str>, Option<i64>, Kwargs) = from_args(args)?;
+            let (separator, max) = (separator.or(named.get("sep")?), max.or(named.get("maxsplit")?));
+            let cuts = max.and_then(|max| usize::try_from(max).ok()).unwrap_or(text.len());
             split(text, separator, cuts, method == "rsplit").into_iter().collect()
         }
         "zfill" => format!("{text:0>0$}", from_args::<(u16,)>(args)?.0.into()).into(),

@@ -32,13 +32,13 @@ pub struct StopMatcher {
     stops: Vec<Stop>,
     keep_stop: bool,
     /// The end of the text, which may be the start of a stop string that is to be cut.
-    held: String,
+    buffer: String,
 }
 
 impl StopMatcher {
     /// No stop string is empty.
     pub fn new(stops: Vec<String>, keep_stop: bool) -> Self {
-        Self { stops: stops.into_iter().map(Stop::new).collect(), keep_stop, held: String::new() }
+        Self { stops: stops.into_iter().map(Stop::new).collect(), keep_stop, buffer: String::new() }
     }
 
     pub fn keeps_stop(&self) -> bool {
@@ -52,24 +52,24 @@ impl StopMatcher {
 
     /// The text that can be sent now, and whether a stop string has come. Nothing is to be pushed after one.
     pub fn push(&mut self, text: &str) -> (String, bool) {
-        let before = self.held.len();
-        self.held += text;
+        let before = self.buffer.len();
+        self.buffer += text;
         for (index, byte) in text.bytes().enumerate() {
             self.stops.iter_mut().for_each(|stop| stop.advance(byte));
             let complete = self.stops.iter().filter(|stop| stop.matched == stop.text.len());
             if let Some(length) = complete.map(|stop| stop.matched).max() {
                 if !self.keep_stop {
-                    self.held.truncate(before + index + 1 - length);
+                    self.buffer.truncate(before + index + 1 - length);
                 }
                 return (self.flush(), true);
             }
         }
         let possible = self.stops.iter().filter(|_| !self.keep_stop).map(|stop| stop.matched).max();
-        (self.held.drain(..self.held.len() - possible.unwrap_or(0)).collect(), false)
+        (self.buffer.drain(..self.buffer.len() - possible.unwrap_or(0)).collect(), false)
     }
 
     pub fn flush(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        std::mem::take(&mut self.buffer)
     }
 }
 
@@ -108,8 +108,8 @@ mod tests {
     #[test]
     fn any_split_gives_the_text_before_the_first_stop() {
         let mut random = StdRng::seed_from_u64(0);
-        let mut word = |most| -> String {
-            (0..random.random_range(1..=most)).map(|_| ['a', 'é', 'è'][random.random_range(0..3)]).collect()
+        let mut word = |max| -> String {
+            (0..random.random_range(1..=max)).map(|_| ['a', 'é', 'è'][random.random_range(0..3)]).collect()
         };
         for _ in 0..3000 {
             let (stops, pieces) = ([word(6), word(6)], [(); 6].map(|()| word(3)));

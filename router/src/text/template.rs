@@ -25,16 +25,16 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     /// `steps` bounds the instructions of one rendering.
-    pub fn new(text: &proto::Text, steps: u64) -> Self {
-        let environment = match text.chat_templates.get(DEFAULT) {
-            Some(_) => compile(text, steps).map_err(|error| format!("the chat template is invalid: {error}")),
-            None if text.chat_templates.is_empty() => Err("the model has no chat template".into()),
+    pub fn new(config: &proto::Text, steps: u64) -> Self {
+        let environment = match config.chat_templates.get(DEFAULT) {
+            Some(_) => compile(config, steps).map_err(|error| format!("the chat template is invalid: {error}")),
+            None if config.chat_templates.is_empty() => Err("the model has no chat template".into()),
             None => Err("none of the model's chat templates is named \"default\"".into()),
         };
         Self { environment: environment.map_err(|cause| format!("{cause}; start the server with --chat-template")) }
     }
 
-    pub fn fault(&self) -> Option<&str> {
+    pub fn error(&self) -> Option<&str> {
         self.environment.as_ref().err().map(String::as_str)
     }
 
@@ -86,7 +86,7 @@ impl ChatTemplate {
     }
 }
 
-fn compile(text: &proto::Text, steps: u64) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
+fn compile(config: &proto::Text, steps: u64) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(python_methods::call);
@@ -102,12 +102,12 @@ fn compile(text: &proto::Text, steps: u64) -> Result<Environment<'static>, Box<d
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| template_error(error.to_string()))
     });
-    for (name, token) in &text.special_tokens {
+    for (name, token) in &config.special_tokens {
         environment.add_global(name.clone(), token.clone());
     }
     // `generation` marks text for training; to render, it is only a scope.
     let generation = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")?;
-    for (name, source) in [DEFAULT, TOOL_USE].into_iter().filter_map(|name| text.chat_templates.get_key_value(name)) {
+    for (name, source) in [DEFAULT, TOOL_USE].into_iter().filter_map(|name| config.chat_templates.get_key_value(name)) {
         let source = generation.replace_all(source, "${1}with${2}");
         // Jinja reads every kind of line end as a newline.
         environment.add_template_owned(name.clone(), source.replace("\r\n", "\n").replace('\r', "\n"))?;

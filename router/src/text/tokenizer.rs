@@ -4,34 +4,34 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::str::FromStr;
 
-use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection};
+use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
 use super::template::ChatTemplate;
-use crate::types::{Invalid, Problem, proto};
+use crate::types::{Problem, ValidationError, proto};
 
-const PIECE_BYTES: usize = 128 << 10;
-const MEASURABLE_TOKENS: usize = 250_000;
+const CHUNK_BYTES: usize = 128 << 10;
+const MAX_TOKENIZE_TOKENS: usize = 250_000;
 
-pub struct Text {
-    tokenizer: Tokenizer,
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
     special_ids: HashSet<u32>,
     pub template: ChatTemplate,
     eos_ids: Vec<u32>,
     end_of_turn_id: Option<u32>,
 }
 
-impl Text {
-    pub fn new(text: &proto::Text, template_steps: u64) -> Result<Self, Problem> {
-        let tokenizer = Tokenizer::from_str(&text.tokenizer).map_err(|error| {
+impl Tokenizer {
+    pub fn new(config: &proto::Text, template_steps: u64) -> Result<Self, Problem> {
+        let inner = tokenizers::Tokenizer::from_str(&config.tokenizer).map_err(|error| {
             Problem::new(format!("The router cannot read the tokenizer: {error}"), "Pass --tokenizer with another copy")
         })?;
-        let added = tokenizer.get_added_tokens_decoder();
+        let added = inner.get_added_tokens_decoder();
         Ok(Self {
             special_ids: added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect(),
-            tokenizer,
-            template: ChatTemplate::new(text, template_steps),
-            eos_ids: text.eos_ids.clone(),
-            end_of_turn_id: text.end_of_turn_id,
+            inner,
+            template: ChatTemplate::new(config, template_steps),
+            eos_ids: config.eos_ids.clone(),
+            end_of_turn_id: config.end_of_turn_id,
         })
     }
 
@@ -42,8 +42,8 @@ impl Text {
         special: bool,
         keep_last: Option<usize>,
         limit: usize,
-    ) -> Result<Vec<u32>, Invalid> {
-        let encoding = self.tokenizer.encode_fast(self.bounded(text, keep_last, limit)?, false);
+    ) -> Result<Vec<u32>, ValidationError> {
+        let encoding = self.inner.encode_fast(self.bounded(text, keep_last, limit)?, false);
         Ok(self.finish(encoding, special, keep_last)?.get_ids().to_vec())
     }
 
@@ -54,26 +54,29 @@ impl Text {
         special: bool,
         keep_last: Option<usize>,
         limit: usize,
-    ) -> Result<Vec<(u32, Range<usize>)>, Invalid> {
-        let tail = self.bounded(text, keep_last, limit.max(MEASURABLE_TOKENS))?;
-        let encoding = self.finish(self.tokenizer.encode(tail, false), special, keep_last)?;
+    ) -> Result<Vec<(u32, Range<usize>)>, ValidationError> {
+        let tail = self.bounded(text, keep_last, limit.max(MAX_TOKENIZE_TOKENS))?;
+        let encoding = self.finish(self.inner.encode(tail, false), special, keep_last)?;
         let bytes = |&(start, end): &(usize, usize)| text.len() - tail.len() + start..text.len() - tail.len() + end;
         Ok(encoding.get_ids().iter().copied().zip(encoding.get_offsets().iter().map(bytes)).collect())
     }
 
     /// As much of the end of `text` as is needed. Tokenizing takes hundreds of bytes a token, so a long text is
     /// first counted in pieces; the margin covers the few tokens by which a cut changes a count.
-    fn bounded<'a>(&self, text: &'a str, keep_last: Option<usize>, limit: usize) -> Result<&'a str, Invalid> {
+    fn bounded<'a>(&self, text: &'a str, keep_last: Option<usize>, limit: usize) -> Result<&'a str, ValidationError> {
         let enough = 2 * keep_last.unwrap_or(limit).min(limit) + 1000;
         let (mut start, mut counted) = (text.len(), 0);
-        while start > PIECE_BYTES && text.len() > enough {
-            let cut = (start - PIECE_BYTES..).find(|&cut| text.is_char_boundary(cut)).unwrap_or(start);
-            counted += self.tokenizer.encode_fast(&text[cut..start], false).map_or(0, |piece| piece.len());
+        while start > CHUNK_BYTES && text.len() > enough {
+            let cut = (start - CHUNK_BYTES..).find(|&cut| text.is_char_boundary(cut)).unwrap_or(start);
+            counted += self.inner.encode_fast(&text[cut..start], false).map_or(0, |chunk| chunk.len());
             start = cut;
             if counted > enough && keep_last.is_some_and(|tokens| tokens <= limit) {
                 return Ok(&text[start..]);
             } else if counted > enough {
-                return Err(Invalid::FarTooLong { limit, about: counted * text.len() / (text.len() - start) });
+                return Err(ValidationError::InputLengthEstimate {
+                    limit,
+                    about: counted * text.len() / (text.len() - start),
+                });
             }
         }
         Ok(text)
@@ -85,34 +88,33 @@ impl Text {
         encoding: tokenizers::Result<Encoding>,
         add_special: bool,
         keep_last: Option<usize>,
-    ) -> Result<Encoding, Invalid> {
-        let added =
-            self.tokenizer.get_post_processor().filter(|_| add_special).map_or(0, |post| post.added_tokens(false));
+    ) -> Result<Encoding, ValidationError> {
+        let added = self.inner.get_post_processor().filter(|_| add_special).map_or(0, |post| post.added_tokens(false));
         let finished = encoding.and_then(|mut encoding| {
             if let Some(tokens) = keep_last {
                 encoding.truncate(tokens.saturating_sub(added), 0, TruncationDirection::Left);
                 encoding.take_overflowing();
             }
-            self.tokenizer.post_process(encoding, None, add_special)
+            self.inner.post_process(encoding, None, add_special)
         });
-        finished.map_err(|error| Invalid::Tokenizer(error.to_string()))
+        finished.map_err(|error| ValidationError::Tokenizer(error.to_string()))
     }
 
     /// The tokens that end an answer, and with `turn` those that end an assistant's turn too.
-    pub fn ends(&self, turn: bool) -> impl Iterator<Item = u32> {
+    pub fn eos_tokens(&self, turn: bool) -> impl Iterator<Item = u32> {
         self.eos_ids.iter().copied().chain(self.end_of_turn_id.filter(|_| turn))
     }
 
-    pub fn id_of(&self, token: &str) -> Option<u32> {
-        self.tokenizer.token_to_id(token)
+    pub fn token_id(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
     }
 
     /// By id, in llguidance's form. Where it does not know the decoder, tokens are whole characters anyway.
     pub fn token_bytes(&self) -> Vec<Vec<u8>> {
-        let serialized = serde_json::to_value(&self.tokenizer).unwrap_or_default();
+        let serialized = serde_json::to_value(&self.inner).unwrap_or_default();
         llguidance::token_bytes_from_tokenizer_json(&serialized).unwrap_or_else(|_| {
-            let bytes = |id| if self.is_special(id) { Vec::new() } else { self.spell(id).into_bytes() };
-            (0..self.tokenizer.get_vocab_size(true) as u32).map(bytes).collect()
+            let bytes = |id| if self.is_special(id) { Vec::new() } else { self.token_text(id).into_bytes() };
+            (0..self.inner.get_vocab_size(true) as u32).map(bytes).collect()
         })
     }
 
@@ -121,7 +123,7 @@ impl Text {
     }
 
     /// One token as it reads in the middle of a text, where decoders keep its leading space.
-    pub fn spell(&self, id: u32) -> String {
+    pub fn token_text(&self, id: u32) -> String {
         let (once, twice) = (self.decode(&[id]), self.decode(&[id, id]));
         match twice.strip_prefix(&once) {
             Some(second) if !self.is_special(id) && second.ends_with(&once) => second.into(),
@@ -131,6 +133,6 @@ impl Text {
 
     /// Ids beyond the tokenizer, which a padded vocabulary has, give no text.
     pub fn decode(&self, ids: &[u32]) -> String {
-        self.tokenizer.decode(ids, false).unwrap_or_default()
+        self.inner.decode(ids, false).unwrap_or_default()
     }
 }

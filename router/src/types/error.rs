@@ -7,7 +7,7 @@ use super::problem::Problem;
 #[derive(Clone, Debug, Error)]
 pub enum Error {
     #[error("Input validation error: {0}")]
-    Validation(#[from] Invalid),
+    Validation(#[from] ValidationError),
     #[error("Template error: {0}")]
     Template(String),
     #[error("Tool error: {0}")]
@@ -15,7 +15,7 @@ pub enum Error {
     #[error("`suffix` is not supported: put the model's own fill-in-the-middle tokens in the prompt")]
     Suffix,
     #[error("{0}")]
-    BatchSize(Invalid),
+    BatchSize(ValidationError),
     #[error("Model is overloaded: {0}")]
     Overloaded(String),
     #[error("Request failed during generation: {0}")]
@@ -23,13 +23,13 @@ pub enum Error {
 }
 
 #[derive(Clone, Debug, Error)]
-pub enum Invalid {
+pub enum ValidationError {
     #[error("`inputs` cannot be empty")]
     Empty,
     #[error("`inputs` must have at most {limit} tokens. Given: {given}")]
     InputLength { limit: usize, given: usize },
     #[error("`inputs` must have at most {limit} tokens. Given: about {about}")]
-    FarTooLong { limit: usize, about: usize },
+    InputLengthEstimate { limit: usize, about: usize },
     #[error(
         "`inputs` tokens + `max_new_tokens` must be <= {limit}. Given: {input} `inputs` tokens and {new} `max_new_tokens`"
     )]
@@ -62,7 +62,7 @@ impl Error {
         }
     }
 
-    /// To be told as a failure during generation.
+    /// To be reported as a failure during generation.
     pub fn cause(self) -> String {
         if let Self::Generation(cause) = self { cause } else { self.to_string() }
     }
@@ -81,7 +81,7 @@ impl From<tonic::Status> for Error {
     }
 }
 
-impl Invalid {
+impl ValidationError {
     /// What the shard had against a request's image or adapter.
     pub fn if_problem(problem: Option<Problem>) -> Result<(), Self> {
         problem.map_or(Ok(()), |problem| Err(Self::Refused(problem.to_string())))
@@ -91,7 +91,7 @@ impl Invalid {
         Self::Parameter { name, rule: rule.into(), given: given.to_string() }
     }
 
-    pub fn together(one: &str, other: &str) -> Self {
+    pub fn incompatible(one: &str, other: &str) -> Self {
         Self::Refused(format!("{one} cannot be used with {other}"))
     }
 }

@@ -17,13 +17,13 @@ pub struct Job {
     pub eos_ids: Vec<u32>,
     pub sampling: Sampling,
     /// Whether its prompt's logprobs are wanted.
-    pub scores_prompt: bool,
+    pub wants_prompt_logprobs: bool,
     /// Whether it samples only once a grammar's mask has come.
     pub constrained: bool,
     /// The shard's id for it.
     pub adapter: Option<u64>,
     /// Of all that every token's keys depend on, beside the tokens: the adapter, and images that all tokens see.
-    pub salt: Digest,
+    pub cache_salt: Digest,
     pub images: Vec<JobImage>,
     /// Whether the tokens of an image's span have to be computed together.
     pub indivisible_images: bool,

@@ -9,10 +9,10 @@ mod request;
 mod stats;
 mod sync;
 
-pub use error::{Error, Invalid};
+pub use error::{Error, ValidationError};
 pub use job::{Digest, Job, JobImage, RequestId};
 pub use json_scanner::JsonScanner;
-pub use problem::{Problem, size};
+pub use problem::{Problem, format_bytes};
 pub use request::{Conversation, Grammar, Parameters, Prompt, Request};
-pub use stats::{FinishReason, SchedulerStats, Summary};
+pub use stats::{FinishReason, RequestStats, SchedulerStats};
 pub use sync::lock;

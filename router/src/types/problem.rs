@@ -21,7 +21,7 @@ impl std::fmt::Display for Problem {
 }
 
 /// A byte count for people.
-pub fn size(bytes: u64) -> String {
+pub fn format_bytes(bytes: u64) -> String {
     match bytes as f64 / f64::from(1 << 20) {
         mebibytes if mebibytes < 1024.0 => format!("{mebibytes:.1} MiB"),
         mebibytes => format!("{:.1} GiB", mebibytes / 1024.0),

@@ -1,4 +1,4 @@
-//! The one request that every HTTP dialect translates to.
+//! The one request that every HTTP API translates to.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     Chat(Conversation),
     /// A text or tokens that hold the model's own placeholder for each of these images.
-    Marked(Box<Prompt>, Vec<String>),
+    WithImages(Box<Prompt>, Vec<String>),
 }
 
 impl Prompt {
@@ -18,7 +18,7 @@ impl Prompt {
         match self {
             Self::Text(_) => true,
             Self::Tokens(_) | Self::Chat(_) => false,
-            Self::Marked(prompt, _) => prompt.needs_special_tokens(),
+            Self::WithImages(prompt, _) => prompt.needs_special_tokens(),
         }
     }
 
@@ -26,7 +26,7 @@ impl Prompt {
         match self {
             Self::Text(text) => text.chars().count(),
             Self::Tokens(_) => 0,
-            Self::Marked(prompt, _) => prompt.characters(),
+            Self::WithImages(prompt, _) => prompt.characters(),
             Self::Chat(chat) => {
                 chat.messages.iter().filter_map(|message| message["content"].as_str()).flat_map(str::chars).count()
             }
@@ -67,7 +67,7 @@ pub struct Parameters {
     pub min_tokens: Option<i64>,
     pub truncate: Option<i64>,
     pub top_n_tokens: Option<i64>,
-    pub score_prompt: bool,
+    pub wants_prompt_logprobs: bool,
     pub adapter: Option<String>,
     pub ignore_eos: bool,
     pub stop_token_ids: Vec<u32>,
@@ -87,8 +87,8 @@ pub enum Grammar {
     Schema(Value),
     Regex(String),
     /// A JSON list of calls, `{"name": …, "arguments": …}`, to functions with these names and schemas.
-    Calls {
+    ToolCalls {
         functions: Vec<(String, Value)>,
-        several: bool,
+        parallel: bool,
     },
 }

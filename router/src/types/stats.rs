@@ -10,7 +10,7 @@ pub enum FinishReason {
 }
 
 #[derive(Clone)]
-pub struct Summary {
+pub struct RequestStats {
     pub reason: FinishReason,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
@@ -23,7 +23,7 @@ pub struct Summary {
     pub inference: Duration,
 }
 
-impl Summary {
+impl RequestStats {
     pub fn per_token(&self) -> Duration {
         self.inference / self.generated_tokens.max(1) as u32
     }

@@ -8,15 +8,15 @@ use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::chat_prompt::Talk;
-use super::fields::{Common, Ids, Speller};
-use super::serving::{Ask, Dialect, Envelope, finish_reason};
-use crate::chat::{Calling, ChatParser, Delta, ToolCallDelta};
-use crate::http::app::App;
+use super::chat_prompt::ChatPrompt;
+use super::fields::{CommonFields, Ids, TokenFormatter};
+use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse, finish_reason};
+use crate::chat::{ChatParser, Delta, ToolCallDelta, ToolMode};
+use crate::http::app::AppState;
 use crate::http::body::Body;
-use crate::http::response::{Refusals, ServerEvent};
-use crate::pipeline::{Opening, Piece};
-use crate::telemetry::refuse;
+use crate::http::response::{ErrorResponses, ServerEvent};
+use crate::pipeline::{TokenOutput, TokenizedPrompt};
+use crate::telemetry::reject;
 use crate::types::{Error, Prompt};
 
 /// Mistral's templates take no other length.
@@ -25,11 +25,11 @@ const CALL_ID_LENGTH: usize = 9;
 #[derive(Deserialize, ToSchema)]
 pub struct ChatRequest {
     #[serde(flatten)]
-    talk: Talk,
+    chat_prompt: ChatPrompt,
     logprobs: Option<bool>,
     top_logprobs: Option<i64>,
     #[serde(flatten)]
-    common: Common,
+    common: CommonFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -100,39 +100,39 @@ struct TokenLogprob {
 }
 
 pub struct Chat {
-    speller: Speller,
+    formatter: TokenFormatter,
     logprobs: bool,
-    calling: Calling,
+    tool_mode: ToolMode,
     constrained: bool,
 }
 
 /// One choice's answer so far.
-pub struct Progress {
-    opening: Arc<Opening>,
+pub struct ChoiceState {
+    prompt: Arc<TokenizedPrompt>,
     begun: bool,
     parser: ChatParser,
 }
 
 impl Chat {
-    fn logprobs(&self, piece: &Piece) -> ChosenLogprob {
+    fn logprobs(&self, output: &TokenOutput) -> ChosenLogprob {
         let entry = |token: String, logprob| TokenLogprob { bytes: token.clone().into(), token, logprob };
         ChosenLogprob {
-            chosen: entry(self.speller.chosen(piece), piece.token.logprob),
-            top_logprobs: piece.token.top.iter().map(|top| entry(self.speller.other(top.id), top.logprob)).collect(),
+            chosen: entry(self.formatter.chosen(output), output.token.logprob),
+            top_logprobs: output.token.top.iter().map(|top| entry(self.formatter.other(top.id), top.logprob)).collect(),
         }
     }
 
-    fn message(&self, progress: &mut Progress, pieces: &[Piece], streamed: bool) -> Message {
-        let Delta { reasoning, content, tool_calls } = progress.parser.push(pieces);
+    fn message(&self, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> Message {
+        let Delta { reasoning, content, tool_calls } = state.parser.push(outputs);
         let tool_call = |ToolCallDelta { index, name, arguments }| {
             let id = name.as_ref().map(|_| Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH));
             let function = FunctionCall { name, arguments };
             ToolCall { index: streamed.then_some(index), id: id.unwrap_or_default(), r#type: "function", function }
         };
         let tool_calls: Vec<_> = tool_calls.into_iter().map(tool_call).collect();
-        let may_be_calls = !matches!(self.calling, Calling::None) && (streamed || !tool_calls.is_empty());
+        let may_be_calls = !matches!(self.tool_mode, ToolMode::None) && (streamed || !tool_calls.is_empty());
         Message {
-            role: if std::mem::replace(&mut progress.begun, true) { "" } else { "assistant" },
+            role: if std::mem::replace(&mut state.begun, true) { "" } else { "assistant" },
             content: Some(content).filter(|content| !content.is_empty() || !may_be_calls),
             reasoning_content: Some(reasoning).filter(|reasoning| !reasoning.is_empty()),
             tool_calls: Some(tool_calls).filter(|calls| !calls.is_empty()),
@@ -140,67 +140,67 @@ impl Chat {
     }
 }
 
-impl Dialect for Chat {
+impl Endpoint for Chat {
     const ROUTE: &str = "/v1/chat/completions";
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const USAGE_ON_LAST_CHUNK: bool = false;
     type Choice = ChatChoice;
-    type Progress = Progress;
+    type ChoiceState = ChoiceState;
 
-    fn begin(&self, opening: Arc<Opening>) -> Progress {
-        let parser = ChatParser::new(self.calling.clone(), opening.reasoning, self.constrained);
-        Progress { opening, begun: false, parser }
+    fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
+        let parser = ChatParser::new(self.tool_mode.clone(), prompt.reasoning, self.constrained);
+        ChoiceState { prompt, begun: false, parser }
     }
 
-    fn choice(&self, index: usize, progress: &mut Progress, pieces: &[Piece], streamed: bool) -> ChatChoice {
-        let ids = self.speller.ids(Some(&*progress.opening).filter(|_| !progress.begun), pieces);
-        let message = Some(self.message(progress, pieces, streamed));
+    fn choice(&self, index: usize, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> ChatChoice {
+        let ids = self.formatter.ids(Some(&*state.prompt).filter(|_| !state.begun), outputs);
+        let message = Some(self.message(state, outputs, streamed));
         let (message, delta) = if streamed { (None, message) } else { (message, None) };
-        let content = || pieces.iter().map(|piece| self.logprobs(piece)).collect();
-        let reason = finish_reason(pieces);
+        let content = || outputs.iter().map(|output| self.logprobs(output)).collect();
+        let reason = finish_reason(outputs);
         ChatChoice {
             index,
             message,
             delta,
             logprobs: self.logprobs.then(|| ChatLogprobs { content: content() }),
-            finish_reason: if reason == Some("stop") && progress.parser.has_tool_calls() {
+            finish_reason: if reason == Some("stop") && state.parser.has_tool_calls() {
                 Some("tool_calls")
             } else {
                 reason
             },
-            prompt_text: ids.prompt_token_ids.as_ref().map(|_| progress.opening.text.clone()),
-            text: ids.token_ids.as_ref().map(|_| pieces.iter().map(|piece| piece.text.as_str()).collect()),
+            prompt_text: ids.prompt_token_ids.as_ref().map(|_| state.prompt.text.clone()),
+            text: ids.token_ids.as_ref().map(|_| outputs.iter().map(|output| output.text.as_str()).collect()),
             ids,
         }
     }
 }
 
 impl ChatRequest {
-    pub fn translate(self, app: &App) -> Result<Ask<Chat>, Error> {
-        let Self { talk, logprobs, top_logprobs, mut common } = self;
+    pub fn translate(self, app: &AppState) -> Result<OpenAiRequest<Chat>, Error> {
+        let Self { chat_prompt, logprobs, top_logprobs, mut common } = self;
         let mut parameters = common.parameters(app, top_logprobs)?;
-        let (conversation, calling, forced) = talk.translate(&app.settings.limits)?;
-        if parameters.grammar.is_some() && !matches!(calling, Calling::None) {
+        let (conversation, tool_mode, forced) = chat_prompt.translate(&app.settings.limits)?;
+        if parameters.grammar.is_some() && !matches!(tool_mode, ToolMode::None) {
             return Err(Error::Tool("`tools` cannot be used with `response_format`".into()));
         }
         parameters.grammar = parameters.grammar.or(forced.map(Arc::new));
-        let dialect = Chat {
-            speller: common.speller(app),
+        let endpoint = Chat {
+            formatter: common.formatter(app),
             logprobs: logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0),
-            calling,
+            tool_mode,
             constrained: parameters.grammar.is_some(),
         };
-        Ask::new(app, common, dialect, vec![Prompt::Chat(conversation)], parameters, None)
+        OpenAiRequest::new(app, common, endpoint, vec![Prompt::Chat(conversation)], parameters, None)
     }
 }
 
 /// OpenAI's chat completions
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
-    (status = 200, content((Envelope<ChatChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
-    Refusals,
+    (status = 200, content((OpenAiResponse<ChatChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
+    ErrorResponses,
 ))]
-pub async fn chat(State(app): State<Arc<App>>, Body(body): Body<ChatRequest>) -> Result<Response, Error> {
-    body.translate(&app).map_err(|error| refuse(Chat::ROUTE, error))?.respond(&app).await
+pub async fn chat(State(app): State<Arc<AppState>>, Body(body): Body<ChatRequest>) -> Result<Response, Error> {
+    body.translate(&app).map_err(|error| reject(Chat::ROUTE, error))?.respond(&app).await
 }

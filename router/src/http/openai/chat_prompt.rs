@@ -4,12 +4,13 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::chat::{Calling, ToolChoice, choose, function, message};
+use crate::chat::{ToolChoice, ToolMode, normalize_function, normalize_message, resolve_tool_choice};
 use crate::config::Limits;
-use crate::types::{Conversation, Error, Grammar, Invalid};
+use crate::types::{Conversation, Error, Grammar, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
-pub struct Talk {
+#[schema(as = Talk)]
+pub struct ChatPrompt {
     /// Each has a `role`, and a `content` that is a string or a list of `text` and `image_url` parts.
     #[schema(value_type = Vec<Object>, example = json!([{"role": "user", "content": "Why is the sky blue?"}]))]
     messages: Vec<Map<String, Value>>,
@@ -61,21 +62,22 @@ impl From<ToolChoiceField> for ToolChoice {
     }
 }
 
-impl Talk {
+impl ChatPrompt {
     /// With the grammar of a call that is forced.
-    pub fn translate(self, limits: &Limits) -> Result<(Conversation, Calling, Option<Grammar>), Error> {
+    pub fn translate(self, limits: &Limits) -> Result<(Conversation, ToolMode, Option<Grammar>), Error> {
         limits.messages.check("the number of `messages`", self.messages.len())?;
         let tools = self.tools.unwrap_or_default();
         limits.tools.check("the number of `tools`", tools.len())?;
-        let functions = tools.into_iter().map(|tool| function(tool.function)).collect::<Result<Vec<_>, _>>()?;
+        let functions =
+            tools.into_iter().map(|tool| normalize_function(tool.function)).collect::<Result<Vec<_>, _>>()?;
         let choice = self.tool_choice.map_or(ToolChoice::Auto, ToolChoice::from);
-        let (calling, grammar) = choose(&functions, choice, self.parallel_tool_calls != Some(false))?;
-        let offered = functions.into_iter().filter(|_| !matches!(calling, Calling::None));
+        let (tool_mode, grammar) = resolve_tool_choice(&functions, choice, self.parallel_tool_calls != Some(false))?;
+        let offered = functions.into_iter().filter(|_| !matches!(tool_mode, ToolMode::None));
 
-        let messages: Vec<_> = self.messages.into_iter().map(message).collect::<Result<_, _>>()?;
-        let last = messages.last().ok_or_else(|| Invalid::parameter("messages", "at least one message", 0))?;
+        let messages: Vec<_> = self.messages.into_iter().map(normalize_message).collect::<Result<_, _>>()?;
+        let last = messages.last().ok_or_else(|| ValidationError::parameter("messages", "at least one message", 0))?;
         if self.continue_final_message == Some(true) && self.add_generation_prompt == Some(true) {
-            return Err(Invalid::together("`continue_final_message`", "`add_generation_prompt`").into());
+            return Err(ValidationError::incompatible("`continue_final_message`", "`add_generation_prompt`").into());
         }
         let unfinished = last["role"] == "assistant" && !last.contains_key("tool_calls");
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
@@ -87,6 +89,6 @@ impl Talk {
             tool_prompt: self.tool_prompt,
             variables,
         };
-        Ok((conversation, calling, grammar))
+        Ok((conversation, tool_mode, grammar))
     }
 }

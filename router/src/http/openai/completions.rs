@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::fields::{Common, Ids, Speller};
-use super::serving::{Ask, Dialect, Envelope, finish_reason};
-use crate::http::app::App;
+use super::fields::{CommonFields, Ids, TokenFormatter};
+use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse, finish_reason};
+use crate::http::app::AppState;
 use crate::http::body::Body;
-use crate::http::response::{Refusals, ServerEvent};
-use crate::pipeline::{Opening, Piece};
-use crate::telemetry::refuse;
+use crate::http::response::{ErrorResponses, ServerEvent};
+use crate::pipeline::{TokenOutput, TokenizedPrompt};
+use crate::telemetry::reject;
 use crate::text::Detokenizer;
 use crate::types::proto::Token;
-use crate::types::{Error, Invalid, Prompt};
+use crate::types::{Error, Prompt, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`prompt` must be a string, a list of token ids, or a list of either")]
@@ -42,7 +42,7 @@ pub struct CompletionRequest {
     /// Refused.
     suffix: Option<String>,
     #[serde(flatten)]
-    common: Common,
+    common: CommonFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -67,99 +67,112 @@ struct CompletionLogprobs {
 }
 
 struct Completions {
-    speller: Speller,
+    formatter: TokenFormatter,
     logprobs: bool,
     echo: bool,
     prompt_only: bool,
 }
 
-struct Progress {
+struct ChoiceState {
     /// Until the first chunk.
-    opening: Option<Arc<Opening>>,
+    prompt: Option<Arc<TokenizedPrompt>>,
     characters: usize,
 }
 
 impl Completions {
-    fn note(&self, logprobs: &mut CompletionLogprobs, spelled: String, token: Option<&Token>, offset: usize) {
+    fn push_logprob(
+        &self,
+        logprobs: &mut CompletionLogprobs,
+        token_text: String,
+        token: Option<&Token>,
+        offset: usize,
+    ) {
         let top = |token: &Token| {
             let mut top = Map::new();
-            // Two tokens may be spelled alike; the likelier stays.
+            // Two tokens may have the same text; the likelier stays.
             for candidate in &token.top {
-                top.entry(self.speller.other(candidate.id)).or_insert(candidate.logprob.into());
+                top.entry(self.formatter.other(candidate.id)).or_insert(candidate.logprob.into());
             }
             top
         };
-        logprobs.tokens.push(spelled);
+        logprobs.tokens.push(token_text);
         logprobs.token_logprobs.push(token.map(|token| token.logprob.into()));
         logprobs.top_logprobs.push(token.map(top));
         logprobs.text_offset.push(offset);
     }
 
-    /// The prompt's text. `scores` are of its tokens but the first.
-    fn echo(&self, opening: &Opening, scores: &[Token], logprobs: &mut CompletionLogprobs) -> String {
-        let text = &self.speller.text;
-        let (mut detokenizer, mut decoded, mut offset) = (Detokenizer::new(text.clone(), &[]), String::new(), 0);
-        let scores = std::iter::once(None).chain(scores.iter().map(Some)).chain(std::iter::repeat(None));
-        for (index, (&id, score)) in opening.tokens.iter().zip(scores).enumerate() {
+    /// The prompt's text. `prompt_logprobs` start at its second token.
+    fn echo(&self, prompt: &TokenizedPrompt, prompt_logprobs: &[Token], logprobs: &mut CompletionLogprobs) -> String {
+        let tokenizer = &self.formatter.tokenizer;
+        let (mut detokenizer, mut decoded, mut offset) = (Detokenizer::new(tokenizer.clone(), &[]), String::new(), 0);
+        let prompt_logprobs =
+            std::iter::once(None).chain(prompt_logprobs.iter().map(Some)).chain(std::iter::repeat(None));
+        for (index, (&id, score)) in prompt.tokens.iter().zip(prompt_logprobs).enumerate() {
             // A BOS that the tokenizer has added is no part of a text that was given.
             let is_added = index == 0
-                && text.is_special(id)
-                && !opening.text.is_empty()
-                && !opening.text.starts_with(&text.spell(id));
-            let piece = if is_added { String::new() } else { detokenizer.push(id) };
+                && tokenizer.is_special(id)
+                && !prompt.text.is_empty()
+                && !prompt.text.starts_with(&tokenizer.token_text(id));
+            let decoded_token = if is_added { String::new() } else { detokenizer.push(id) };
             if self.logprobs {
-                self.note(logprobs, self.speller.other(id), score, offset);
+                self.push_logprob(logprobs, self.formatter.other(id), score, offset);
             }
-            offset += piece.chars().count();
-            decoded += &piece;
+            offset += decoded_token.chars().count();
+            decoded += &decoded_token;
         }
-        if opening.text.is_empty() { decoded + &detokenizer.flush() } else { opening.text.clone() }
+        if prompt.text.is_empty() { decoded + &detokenizer.flush() } else { prompt.text.clone() }
     }
 }
 
-impl Dialect for Completions {
+impl Endpoint for Completions {
     const ROUTE: &str = "/v1/completions";
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";
     const USAGE_ON_LAST_CHUNK: bool = true;
     type Choice = CompletionChoice;
-    type Progress = Progress;
+    type ChoiceState = ChoiceState;
 
-    fn begin(&self, opening: Arc<Opening>) -> Progress {
-        Progress { opening: Some(opening), characters: 0 }
+    fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
+        ChoiceState { prompt: Some(prompt), characters: 0 }
     }
 
     fn counts_tokens(&self) -> bool {
         !self.prompt_only
     }
 
-    fn choice(&self, index: usize, progress: &mut Progress, pieces: &[Piece], _streamed: bool) -> CompletionChoice {
-        let (mut logprobs, mut text, opening) = (CompletionLogprobs::default(), String::new(), progress.opening.take());
-        if let Some(opening) = opening.as_ref().filter(|_| self.echo) {
-            text = self.echo(opening, &pieces[0].scores, &mut logprobs);
-            progress.characters = text.chars().count();
+    fn choice(
+        &self,
+        index: usize,
+        state: &mut ChoiceState,
+        outputs: &[TokenOutput],
+        _streamed: bool,
+    ) -> CompletionChoice {
+        let (mut logprobs, mut text, prompt) = (CompletionLogprobs::default(), String::new(), state.prompt.take());
+        if let Some(prompt) = prompt.as_ref().filter(|_| self.echo) {
+            text = self.echo(prompt, &outputs[0].prompt_logprobs, &mut logprobs);
+            state.characters = text.chars().count();
         }
-        let said = if self.prompt_only { &[] } else { pieces };
-        for piece in said {
+        let generated = if self.prompt_only { &[] } else { outputs };
+        for output in generated {
             if self.logprobs {
-                self.note(&mut logprobs, self.speller.chosen(piece), Some(&piece.token), progress.characters);
-                progress.characters += if piece.special { 0 } else { piece.token_text.chars().count() };
+                self.push_logprob(&mut logprobs, self.formatter.chosen(output), Some(&output.token), state.characters);
+                state.characters += if output.special { 0 } else { output.token_text.chars().count() };
             }
-            text += &piece.text;
+            text += &output.text;
         }
         CompletionChoice {
             index,
             text,
             logprobs: self.logprobs.then_some(logprobs),
-            finish_reason: finish_reason(pieces),
-            ids: self.speller.ids(opening.as_deref(), said),
+            finish_reason: finish_reason(outputs),
+            ids: self.formatter.ids(prompt.as_deref(), generated),
         }
     }
 }
 
 impl CompletionRequest {
-    fn translate(self, app: &App) -> Result<Ask<Completions>, Error> {
+    fn translate(self, app: &AppState) -> Result<OpenAiRequest<Completions>, Error> {
         let Self { prompt, images, logprobs, echo, best_of, suffix, mut common } = self;
         if suffix.is_some_and(|suffix| !suffix.is_empty()) {
             return Err(Error::Suffix);
@@ -172,29 +185,33 @@ impl CompletionRequest {
         };
         app.settings.limits.prompts.check("the number of prompts", prompts.len()).map_err(Error::BatchSize)?;
         match (prompts.len(), images.filter(|urls| !urls.is_empty())) {
-            (0, _) => return Err(Invalid::Empty.into()),
-            (1, Some(urls)) => prompts = vec![Prompt::Marked(Box::new(prompts.remove(0)), urls)],
-            (_, Some(_)) => return Err(Invalid::together("`images`", "several prompts").into()),
+            (0, _) => return Err(ValidationError::Empty.into()),
+            (1, Some(urls)) => prompts = vec![Prompt::WithImages(Box::new(prompts.remove(0)), urls)],
+            (_, Some(_)) => return Err(ValidationError::incompatible("`images`", "several prompts").into()),
             (_, None) => {}
         }
 
         let (mut parameters, echo) = (common.parameters(app, logprobs)?, echo == Some(true));
-        parameters.score_prompt = echo && logprobs.is_some();
+        parameters.wants_prompt_logprobs = echo && logprobs.is_some();
         // A job makes at least one token, which is then left out.
         let prompt_only = echo && parameters.max_new_tokens == Some(0);
         if prompt_only {
             parameters.max_new_tokens = Some(1);
         }
-        let dialect = Completions { speller: common.speller(app), logprobs: logprobs.is_some(), echo, prompt_only };
-        Ask::new(app, common, dialect, prompts, parameters, best_of)
+        let endpoint =
+            Completions { formatter: common.formatter(app), logprobs: logprobs.is_some(), echo, prompt_only };
+        OpenAiRequest::new(app, common, endpoint, prompts, parameters, best_of)
     }
 }
 
 /// OpenAI's completions
 #[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
-    (status = 200, content((Envelope<CompletionChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
-    Refusals,
+    (status = 200, content((OpenAiResponse<CompletionChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
+    ErrorResponses,
 ))]
-pub async fn complete(State(app): State<Arc<App>>, Body(body): Body<CompletionRequest>) -> Result<Response, Error> {
-    body.translate(&app).map_err(|error| refuse(Completions::ROUTE, error))?.respond(&app).await
+pub async fn complete(
+    State(app): State<Arc<AppState>>,
+    Body(body): Body<CompletionRequest>,
+) -> Result<Response, Error> {
+    body.translate(&app).map_err(|error| reject(Completions::ROUTE, error))?.respond(&app).await
 }

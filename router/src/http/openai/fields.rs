@@ -6,11 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::http::app::App;
-use crate::http::response_format::Format;
-use crate::pipeline::{Opening, Piece};
-use crate::text::Text;
-use crate::types::{Invalid, Parameters};
+use crate::http::app::AppState;
+use crate::http::response_format::ResponseFormat;
+use crate::pipeline::{TokenOutput, TokenizedPrompt};
+use crate::text::Tokenizer;
+use crate::types::{Parameters, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
@@ -25,7 +25,8 @@ pub struct StreamOptions {
 }
 
 #[derive(Deserialize, ToSchema)]
-pub struct Common {
+#[schema(as = Common)]
+pub struct CommonFields {
     /// An adapter's name. Any other means the base model.
     pub model: Option<String>,
     /// An adapter's name. Any other is refused.
@@ -56,25 +57,25 @@ pub struct Common {
     include_stop_str_in_output: Option<bool>,
     ignore_eos: Option<bool>,
     skip_special_tokens: Option<bool>,
-    response_format: Option<Format>,
+    response_format: Option<ResponseFormat>,
     return_token_ids: Option<bool>,
     /// Spell the tokens of logprobs as `token_id:N`.
     return_tokens_as_token_ids: Option<bool>,
 }
 
-impl Common {
+impl CommonFields {
     /// Takes the fields that it uses.
-    pub fn parameters(&mut self, app: &App, top_n_tokens: Option<i64>) -> Result<Parameters, Invalid> {
+    pub fn parameters(&mut self, app: &AppState, top_n_tokens: Option<i64>) -> Result<Parameters, ValidationError> {
         let seed = self.seed.as_ref().map(|seed| {
             let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
-            bits.ok_or_else(|| Invalid::parameter("seed", "a 64-bit integer", seed))
+            bits.ok_or_else(|| ValidationError::parameter("seed", "a 64-bit integer", seed))
         });
         let bias = |(token, bias): (String, f64)| match token.parse() {
             Ok(id) => Ok((id, bias)),
-            Err(_) => Err(Invalid::parameter("logit_bias", "keyed by token ids", format!("{token:.40}"))),
+            Err(_) => Err(ValidationError::parameter("logit_bias", "keyed by token ids", format!("{token:.40}"))),
         };
         // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
-        let named = self.model.clone().filter(|name| app.generator.intake.adapters.ever_had(name));
+        let named = self.model.clone().filter(|name| app.generator.preprocessor.adapters.was_registered(name));
         Ok(Parameters {
             sample: self.temperature != Some(0.0),
             temperature: self.temperature.filter(|&temperature| temperature != 0.0),
@@ -108,15 +109,15 @@ impl Common {
         })
     }
 
-    pub fn speller(&self, app: &App) -> Speller {
+    pub fn formatter(&self, app: &AppState) -> TokenFormatter {
         let (as_ids, with_ids) = (self.return_tokens_as_token_ids == Some(true), self.return_token_ids == Some(true));
-        Speller { text: app.generator.intake.text.clone(), as_ids, with_ids }
+        TokenFormatter { tokenizer: app.generator.preprocessor.tokenizer.clone(), as_ids, with_ids }
     }
 }
 
-/// Shows tokens as the request asked.
-pub struct Speller {
-    pub text: Arc<Text>,
+/// Formats tokens as text or as ids, as the request asked.
+pub struct TokenFormatter {
+    pub tokenizer: Arc<Tokenizer>,
     as_ids: bool,
     with_ids: bool,
 }
@@ -130,19 +131,19 @@ pub struct Ids {
     pub prompt_token_ids: Option<Vec<u32>>,
 }
 
-impl Speller {
-    pub fn chosen(&self, piece: &Piece) -> String {
-        if self.as_ids { self.other(piece.token.id) } else { piece.token_text.clone() }
+impl TokenFormatter {
+    pub fn chosen(&self, output: &TokenOutput) -> String {
+        if self.as_ids { self.other(output.token.id) } else { output.token_text.clone() }
     }
 
     pub fn other(&self, id: u32) -> String {
-        if self.as_ids { format!("token_id:{id}") } else { self.text.spell(id) }
+        if self.as_ids { format!("token_id:{id}") } else { self.tokenizer.token_text(id) }
     }
 
-    pub fn ids(&self, opening: Option<&Opening>, pieces: &[Piece]) -> Ids {
+    pub fn ids(&self, prompt: Option<&TokenizedPrompt>, outputs: &[TokenOutput]) -> Ids {
         Ids {
-            token_ids: self.with_ids.then(|| pieces.iter().map(|piece| piece.token.id).collect()),
-            prompt_token_ids: opening.filter(|_| self.with_ids).map(|opening| opening.tokens.clone()),
+            token_ids: self.with_ids.then(|| outputs.iter().map(|output| output.token.id).collect()),
+            prompt_token_ids: prompt.filter(|_| self.with_ids).map(|prompt| prompt.tokens.clone()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! OpenAI's dialect: how a translated body, of either route, is run and answered.
+//! How a translated request to either OpenAI route is run and answered.
 
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -11,14 +11,14 @@ use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::fields::Common;
-use crate::http::app::App;
+use super::fields::CommonFields;
+use crate::http::app::AppState;
 use crate::http::response;
-use crate::pipeline::{Answer, Generation, Opening, Piece, count};
-use crate::types::{Error, FinishReason, Invalid, Parameters, Prompt, Request, Summary};
+use crate::pipeline::{Generation, GenerationOutput, TokenOutput, TokenizedPrompt, count};
+use crate::types::{Error, FinishReason, Parameters, Prompt, Request, RequestStats, ValidationError};
 
 /// What differs between the two routes.
-pub trait Dialect: Send + Sync + 'static {
+pub trait Endpoint: Send + Sync + 'static {
     const ROUTE: &str;
     const ID_PREFIX: &str;
     const OBJECT: &str;
@@ -27,11 +27,17 @@ pub trait Dialect: Send + Sync + 'static {
     const USAGE_ON_LAST_CHUNK: bool;
     type Choice: Serialize;
     /// What is kept of a choice between its chunks.
-    type Progress: Send;
+    type ChoiceState: Send;
 
-    fn begin(&self, opening: Arc<Opening>) -> Self::Progress;
-    /// `pieces` are never none.
-    fn choice(&self, index: usize, progress: &mut Self::Progress, pieces: &[Piece], streamed: bool) -> Self::Choice;
+    fn begin(&self, prompt: Arc<TokenizedPrompt>) -> Self::ChoiceState;
+    /// `outputs` is never empty.
+    fn choice(
+        &self,
+        index: usize,
+        state: &mut Self::ChoiceState,
+        outputs: &[TokenOutput],
+        streamed: bool,
+    ) -> Self::Choice;
 
     /// Whether the generated tokens are part of the answer.
     fn counts_tokens(&self) -> bool {
@@ -39,14 +45,15 @@ pub trait Dialect: Send + Sync + 'static {
     }
 }
 
-/// Of the choice that ends with `pieces`; `None` if it goes on.
-pub fn finish_reason(pieces: &[Piece]) -> Option<&'static str> {
-    let summary = pieces.last()?.summary.as_ref()?;
-    Some(if summary.reason == FinishReason::Length { "length" } else { "stop" })
+/// Of the choice that ends with `outputs`; `None` if it goes on.
+pub fn finish_reason(outputs: &[TokenOutput]) -> Option<&'static str> {
+    let stats = outputs.last()?.stats.as_ref()?;
+    Some(if stats.reason == FinishReason::Length { "length" } else { "stop" })
 }
 
 #[derive(Clone, Serialize, ToSchema)]
-struct Heading {
+#[schema(as = Heading)]
+struct ResponseMetadata {
     id: String,
     created: u64,
     model: String,
@@ -54,10 +61,11 @@ struct Heading {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Envelope<Choice> {
+#[schema(as = Envelope)]
+pub struct OpenAiResponse<Choice> {
     object: &'static str,
     #[serde(flatten)]
-    heading: Heading,
+    metadata: ResponseMetadata,
     pub choices: Vec<Choice>,
     usage: Option<Usage>,
 }
@@ -77,37 +85,37 @@ struct PromptDetails {
 
 impl Usage {
     /// A prompt counts once, however many answers it has.
-    fn add(&mut self, summary: &Summary, prompt: bool, generated: bool) {
-        self.prompt_tokens += summary.prompt_tokens * usize::from(prompt);
-        self.prompt_tokens_details.cached_tokens += summary.cached_tokens * usize::from(prompt);
-        self.completion_tokens += summary.generated_tokens * usize::from(generated);
+    fn add(&mut self, stats: &RequestStats, prompt: bool, generated: bool) {
+        self.prompt_tokens += stats.prompt_tokens * usize::from(prompt);
+        self.prompt_tokens_details.cached_tokens += stats.cached_tokens * usize::from(prompt);
+        self.completion_tokens += stats.generated_tokens * usize::from(generated);
         self.total_tokens = self.prompt_tokens + self.completion_tokens;
     }
 }
 
 /// A translated body.
-pub struct Ask<D> {
+pub struct OpenAiRequest<D> {
     requests: Vec<Request>,
     stream: bool,
-    wording: Wording<D>,
+    responder: Responder<D>,
 }
 
-/// How its generations become the reply.
-struct Wording<D> {
-    dialect: D,
-    heading: Heading,
+/// Turns its generations into the response.
+struct Responder<D> {
+    endpoint: D,
+    metadata: ResponseMetadata,
     include_usage: bool,
     /// For each prompt: the answers that are generated, and the best of them that are given.
     generated: usize,
     given: usize,
 }
 
-impl<D: Dialect> Ask<D> {
-    /// `prompts` are never none.
+impl<D: Endpoint> OpenAiRequest<D> {
+    /// `prompts` is never empty.
     pub fn new(
-        app: &App,
-        common: Common,
-        dialect: D,
+        app: &AppState,
+        common: CommonFields,
+        endpoint: D,
         prompts: Vec<Prompt>,
         parameters: Parameters,
         best_of: Option<i64>,
@@ -117,16 +125,16 @@ impl<D: Dialect> Ask<D> {
         // Clients send 1, its default, beside any `n`.
         let generated = count("best_of", best_of.filter(|&count| count != 1), given, None)?.unwrap_or(given);
         limits.choices.check("`n` or `best_of`", generated)?;
-        app.generator.could_hold(generated * prompts.len())?;
+        app.generator.check_capacity(generated * prompts.len())?;
         if stream && generated > given {
-            return Err(Invalid::together("`best_of`", "streaming").into());
+            return Err(ValidationError::incompatible("`best_of`", "streaming").into());
         }
         // Before they are copied for each prompt.
         if prompts.len() > 1 {
-            app.generator.intake.validator.check(&parameters)?;
+            app.generator.preprocessor.validator.check(&parameters)?;
         }
         let label = app.settings.docker_label.as_deref().unwrap_or("native");
-        let heading = Heading {
+        let metadata = ResponseMetadata {
             id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),
             created: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
             model: common.model.filter(|model| model != "tgi").unwrap_or_else(|| app.settings.model_id.clone()),
@@ -134,78 +142,79 @@ impl<D: Dialect> Ask<D> {
         };
         let include_usage = common.stream_options.is_some_and(|options| options.include_usage == Some(true));
         let requests = prompts.into_iter().map(|prompt| Request { prompt, parameters: parameters.clone() }).collect();
-        Ok(Self { requests, stream, wording: Wording { dialect, heading, include_usage, generated, given } })
+        Ok(Self { requests, stream, responder: Responder { endpoint, metadata, include_usage, generated, given } })
     }
 
-    pub async fn respond(self, app: &App) -> Result<Response, Error> {
+    pub async fn respond(self, app: &AppState) -> Result<Response, Error> {
         let headers =
             response::compute_headers(app, self.requests.iter().map(|request| request.prompt.characters()).sum());
         if !self.stream {
-            let (body, summary) = self.answer(app).await?;
-            return Ok(response::whole(headers, &summary, body));
+            let (body, stats) = self.answer(app).await?;
+            return Ok(response::json(headers, &stats, body));
         }
         // A request that cannot start gets its status even if it asked for a stream: OpenAI's clients retry on 429.
-        let generations = start::<D>(app, self.requests, self.wording.generated).await?;
-        Ok(response::streamed(headers, self.wording.events(generations)))
+        let generations = start::<D>(app, self.requests, self.responder.generated).await?;
+        Ok(response::sse(headers, self.responder.events(generations)))
     }
 
     /// The whole body; and the slowest answer's times, with the tokens of all.
-    pub async fn answer(self, app: &App) -> Result<(Envelope<D::Choice>, Summary), Error> {
-        let Wording { dialect, heading, generated, given, .. } = self.wording;
+    pub async fn answer(self, app: &AppState) -> Result<(OpenAiResponse<D::Choice>, RequestStats), Error> {
+        let Responder { endpoint, metadata, generated, given, .. } = self.responder;
         let generations = start::<D>(app, self.requests, generated).await?;
         let mut answers = try_join_all(generations.into_iter().map(Generation::finish)).await?;
-        let (mut usage, mut choices, mut slowest) = (Usage::default(), Vec::new(), answers[0].summary.clone());
-        response::wording(Answer::size_of(&answers), || {
+        let (mut usage, mut choices, mut slowest) = (Usage::default(), Vec::new(), answers[0].stats.clone());
+        response::run_blocking(GenerationOutput::total_tokens(&answers), || {
             for answers in answers.chunks_mut(generated) {
-                for (index, Answer { summary, .. }) in answers.iter().enumerate() {
-                    usage.add(summary, index == 0, dialect.counts_tokens());
-                    if summary.total > slowest.total {
-                        slowest = summary.clone();
+                for (index, GenerationOutput { stats, .. }) in answers.iter().enumerate() {
+                    usage.add(stats, index == 0, endpoint.counts_tokens());
+                    if stats.total > slowest.total {
+                        slowest = stats.clone();
                     }
                 }
                 if generated > given {
-                    Answer::rank(answers);
+                    GenerationOutput::rank(answers);
                 }
-                for Answer { opening, pieces, .. } in &answers[..given] {
-                    choices.push(dialect.choice(choices.len(), &mut dialect.begin(opening.clone()), pieces, false));
+                for GenerationOutput { prompt, outputs, .. } in &answers[..given] {
+                    choices.push(endpoint.choice(choices.len(), &mut endpoint.begin(prompt.clone()), outputs, false));
                 }
             }
         });
         (slowest.prompt_tokens, slowest.generated_tokens) = (usage.prompt_tokens, usage.completion_tokens);
-        Ok((Envelope { object: D::OBJECT, heading, choices, usage: Some(usage) }, slowest))
+        Ok((OpenAiResponse { object: D::OBJECT, metadata, choices, usage: Some(usage) }, slowest))
     }
 }
 
-async fn start<D: Dialect>(app: &App, requests: Vec<Request>, each: usize) -> Result<Vec<Generation>, Error> {
+async fn start<D: Endpoint>(app: &AppState, requests: Vec<Request>, each: usize) -> Result<Vec<Generation>, Error> {
     let started = requests.into_iter().map(|request| app.generator.start(D::ROUTE, request, each));
     Ok(try_join_all(started).await?.into_iter().flatten().collect())
 }
 
-impl<D: Dialect> Wording<D> {
+impl<D: Endpoint> Responder<D> {
     fn events(self, generations: Vec<Generation>) -> impl Stream<Item = Event> + Send {
-        let mut progress: Vec<_> = generations.iter().map(|each| self.dialect.begin(each.opening.clone())).collect();
+        let mut state: Vec<_> = generations.iter().map(|each| self.endpoint.begin(each.prompt.clone())).collect();
         let (mut total, mut open) = (Usage::default(), generations.len());
-        let numbered = |(index, generation)| response::pieces(Ok(generation)).map(move |piece| (index, piece)).boxed();
-        let pieces = stream::select_all(generations.into_iter().enumerate().map(numbered));
-        let events = pieces.flat_map(move |(index, piece)| {
+        let numbered =
+            |(index, generation)| response::token_stream(Ok(generation)).map(move |output| (index, output)).boxed();
+        let outputs = stream::select_all(generations.into_iter().enumerate().map(numbered));
+        let events = outputs.flat_map(move |(index, output)| {
             let chunk = |choices, usage| {
-                Some(response::event(&Envelope {
+                Some(response::event(&OpenAiResponse {
                     object: D::CHUNK_OBJECT,
-                    heading: self.heading.clone(),
+                    metadata: self.metadata.clone(),
                     choices,
                     usage,
                 }))
             };
-            let events = match piece {
-                Ok(piece) => {
+            let events = match output {
+                Ok(output) => {
                     let mut own = None;
-                    if let Some(summary) = &piece.summary {
+                    if let Some(stats) = &output.stats {
                         open -= 1;
-                        total.add(summary, index % self.generated == 0, self.dialect.counts_tokens());
-                        own.insert(Usage::default()).add(summary, true, self.dialect.counts_tokens());
+                        total.add(stats, index % self.generated == 0, self.endpoint.counts_tokens());
+                        own.insert(Usage::default()).add(stats, true, self.endpoint.counts_tokens());
                     }
-                    let choice = response::wording(piece.scores.len(), || {
-                        self.dialect.choice(index, &mut progress[index], &[piece], true)
+                    let choice = response::run_blocking(output.prompt_logprobs.len(), || {
+                        self.endpoint.choice(index, &mut state[index], &[output], true)
                     });
                     let first = chunk(vec![choice], own.filter(|_| D::USAGE_ON_LAST_CHUNK && !self.include_usage));
                     [first, if self.include_usage && open == 0 { chunk(vec![], Some(total)) } else { None }]
