@@ -9,11 +9,13 @@ mod page_tables;
 mod sequence;
 #[cfg(test)]
 mod simulation;
+mod step_budget;
 
 use std::collections::VecDeque;
 
 use page_pool::PagePool;
 use sequence::{RunningSequence, Sequence};
+use step_budget::{Chunk, StepBudget};
 
 use crate::types::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
 use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
@@ -129,76 +131,29 @@ impl Scheduler {
 
     /// The next step, which may be asked for before the last one's result is in.
     pub fn schedule(&mut self) -> Option<Step> {
-        let SchedulerConfig { prefill_tokens: mut budget, extra_logits: mut logits, speculate, rope_switch, .. } =
-            self.config;
-        let mut draft_budget = self.draft_budget();
-        // A draft starts from the last token, so it is worth waiting for that.
-        let will_draft =
-            |run: &RunningSequence| run.in_flight > 0 && !run.sequence.draft(draft_budget, rope_switch).is_empty();
-        if self.running.iter().any(will_draft) {
+        let mut budget = StepBudget::new(self.config.prefill_tokens, self.config.extra_logits, self.draft_budget());
+        if self.waits_to_draft(budget.draft_tokens) {
             return None;
         }
-        // A suspect runs alone, so that another crash shows whose it is.
-        if self.suspect().is_none() && self.waiting.front().is_some_and(Sequence::is_suspect) {
-            self.admit();
-        }
-        let suspect = self.suspect();
-        let mut step = Step::default();
-        let mut index = suspect.unwrap_or(0);
-        let mut closed = suspect.is_some();
-        let is_cleared = |waiting: &VecDeque<Sequence>| waiting.front().is_some_and(|sequence| !sequence.is_suspect());
-        while index < self.running.len() || (!closed && budget > 0 && is_cleared(&self.waiting) && self.admit()) {
-            let run = &mut self.running[index];
-            let scoring = run.sequence.needs_prompt_logprobs() && run.in_flight == 0;
-            let decoding = run.remaining() == 1;
-            let room = if decoding { 1 } else { run.remaining().min(budget) };
-            let reach = if scoring { room.min(logits + 1) } else { room };
-            let count = run.sequence.chunk_boundary(run.computed + reach).saturating_sub(run.computed);
-            // Short of an image that must come whole, the rest of the budget goes unused, or younger prompts
-            // would be read, and take pages, ahead of this one.
-            let spent = if decoding {
-                0
-            } else if reach < room {
-                budget
-            } else {
-                room
-            };
-            budget -= spent;
-            if count == 0 || run.sequence.crosses_rope_switch(run.expected_length(), rope_switch) {
-                index += 1;
-                continue;
-            }
-            run.tables.free_outside_window(run.computed, &mut self.pages);
-            if !run.tables.grow(run.computed + count, &mut self.pages) {
-                closed = true;
-                // The youngest has no row in this step yet. If that is this very run, its token comes back first.
-                let awaited = run.in_flight > 0;
-                match self.running.len() - 1 {
-                    youngest if youngest == index && awaited => index += 1,
-                    youngest => {
-                        budget += spent;
-                        self.preempt(youngest);
+        let suspect = self.isolate_suspect();
+        let (mut step, mut index, mut admitting) = (Step::default(), suspect.unwrap_or(0), suspect.is_none());
+        // The running sequences, oldest first, and then waiting ones for as long as they can be admitted.
+        while index < self.running.len() || (admitting && self.admit_next(&budget)) {
+            let chunk = budget.next_chunk(&self.running[index], self.config.rope_switch);
+            if chunk.tokens > 0 {
+                if self.running[index].allocate(chunk.tokens, &mut self.pages) {
+                    self.add_row(index, &chunk, &mut budget, &mut step);
+                } else {
+                    admitting = false;
+                    if self.preempt_for(index) {
+                        continue;
                     }
                 }
-                continue;
             }
-            let max = if decoding && run.in_flight == 0 { speculate.min(draft_budget) } else { 0 };
-            let mut draft = run.sequence.draft(max, rope_switch).to_vec();
-            if !run.tables.grow(run.computed + count + draft.len(), &mut self.pages) {
-                draft.clear();
-            }
-            draft_budget -= draft.len();
-            logits -= if scoring { count - 1 } else { 0 };
-            let row = run.advance(count, draft, self.sent + 1);
-            step.awaits_masks |= row.sample && run.sequence.constrained;
-            step.rows.push(row);
-            run.cache_full_pages(self.config.layout.page_tokens as usize, &mut self.pages);
+            budget.prefill_tokens -= chunk.prefill_cost;
             index += 1;
         }
-        self.sent += u64::from(!step.rows.is_empty());
-        step.finished = std::mem::take(&mut self.finished);
-        step.dropped = std::mem::take(&mut self.dropped);
-        (step != Step::default()).then_some(step)
+        self.finish_step(step)
     }
 
     /// Processes the result of a step with rows. What it holds for runs that have ended since is dropped.
@@ -265,12 +220,57 @@ impl Scheduler {
         self.running.iter().position(|run| run.sequence.is_suspect())
     }
 
+    /// A suspect runs alone, so that another crash shows whose it is. Admits one if it is next in line.
+    fn isolate_suspect(&mut self) -> Option<usize> {
+        if self.suspect().is_none() && self.waiting.front().is_some_and(Sequence::is_suspect) {
+            self.admit();
+        }
+        self.suspect()
+    }
+
+    /// A draft starts from the last token, so a sequence that has one is worth waiting for.
+    fn waits_to_draft(&self, draft_tokens: usize) -> bool {
+        let has_draft = |run: &RunningSequence| !run.sequence.draft(draft_tokens, self.config.rope_switch).is_empty();
+        self.running.iter().any(|run| run.in_flight > 0 && has_draft(run))
+    }
+
     /// For the drafts of all rows of the next step. There is none while anything waits or is in prefill.
     fn draft_budget(&self) -> usize {
         let SchedulerConfig { prefill_tokens, extra_logits, speculate, .. } = self.config;
         let busy = !self.waiting.is_empty() || self.running.iter().any(|run| run.remaining() > 1);
         let cheap = (prefill_tokens / DRAFT_BUDGET_DIVISOR).max(speculate + 1).min(prefill_tokens);
         if speculate == 0 || busy { 0 } else { cheap.saturating_sub(self.running.len()).min(extra_logits) }
+    }
+
+    /// Gives the sequence at `index` its row, with a draft if the budget and the free pages allow one.
+    fn add_row(&mut self, index: usize, chunk: &Chunk, budget: &mut StepBudget, step: &mut Step) {
+        let SchedulerConfig { layout, speculate, rope_switch, .. } = &self.config;
+        let run = &mut self.running[index];
+        let may_draft = run.is_decoding() && run.in_flight == 0;
+        let max_draft = if may_draft { budget.draft_tokens.min(*speculate) } else { 0 };
+        let mut draft = run.sequence.draft(max_draft, *rope_switch).to_vec();
+        if !run.tables.grow(run.computed + chunk.tokens + draft.len(), &mut self.pages) {
+            draft.clear();
+        }
+        budget.draft_tokens -= draft.len();
+        budget.extra_logits -= chunk.extra_logits;
+        let row = run.advance(chunk.tokens, draft, self.sent + 1);
+        step.awaits_masks |= row.sample && run.sequence.constrained;
+        step.rows.push(row);
+        run.cache_full_pages(layout.page_tokens as usize, &mut self.pages);
+    }
+
+    /// Adds what the shard can forget. `None` if there is nothing to send.
+    fn finish_step(&mut self, mut step: Step) -> Option<Step> {
+        self.sent += u64::from(!step.rows.is_empty());
+        step.finished = std::mem::take(&mut self.finished);
+        step.dropped = std::mem::take(&mut self.dropped);
+        (step != Step::default()).then_some(step)
+    }
+
+    /// Admits a sequence to join the others in this step. A suspect waits for a step of its own.
+    fn admit_next(&mut self, budget: &StepBudget) -> bool {
+        budget.prefill_tokens > 0 && self.waiting.front().is_some_and(|next| !next.is_suspect()) && self.admit()
     }
 
     /// Starts the oldest waiting sequence, if all that it has to compute will fit.
@@ -288,6 +288,17 @@ impl Scheduler {
         self.events.push((sequence.id, Event::Admitted { cached_tokens: tables.capacity() }));
         self.running.push(RunningSequence::new(self.next_run, sequence, tables));
         self.next_run += 1;
+        true
+    }
+
+    /// Frees pages for the sequence at `index` by preempting the youngest, which has no row in this step yet.
+    /// False if that is this very sequence and it has a token in flight, which would be lost.
+    fn preempt_for(&mut self, index: usize) -> bool {
+        let youngest = self.running.len() - 1;
+        if youngest == index && self.running[index].in_flight > 0 {
+            return false;
+        }
+        self.preempt(youngest);
         true
     }
 

@@ -200,6 +200,16 @@ impl RunningSequence {
         }
     }
 
+    pub fn is_decoding(&self) -> bool {
+        self.remaining() == 1
+    }
+
+    /// Makes room for `count` more tokens, after freeing the pages that have left a sliding window.
+    pub fn allocate(&mut self, count: usize, pool: &mut PagePool) -> bool {
+        self.tables.free_outside_window(self.computed, pool);
+        self.tables.grow(self.computed + count, pool)
+    }
+
     /// The row that computes the next `count` tokens and then `draft`, for which the tables have room.
     pub fn advance(&mut self, count: usize, draft: Vec<u32>, step: u64) -> Row {
         let (position, sample) = (self.computed, count == self.remaining());
