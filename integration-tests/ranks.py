@@ -64,7 +64,7 @@ def _play(checkpoint, device, rank, prompts):
 
 
 def _start(shard, number, prompt, vocabulary):
-    start = pb.Start(sampling=pb.Sampling(top_n=vocabulary))
+    start = pb.NewSequence(sampling=pb.SamplingParams(top_n=vocabulary))
     if prompt.adapter:
         start.adapter, source = 100 * number, pb.AdapterSource(path=str(prompt.adapter))
         checked = shard.assets.check_adapter(source)
@@ -86,11 +86,11 @@ def _generate(shard, prompts, starts, groups):
             tokens, position = prompts[number].tokens, positions[number]
             row = step.rows.add(sequence=number, position=position, tokens=tokens[position : position + CHUNK])
             if position == 0:
-                row.start.CopyFrom(starts[number])
+                row.new_sequence.CopyFrom(starts[number])
                 tables = range(number * groups, (number + 1) * groups)
-                row.pages.extend(pb.Pages(ids=range(table * PAGES, (table + 1) * PAGES)) for table in tables)
+                row.pages.extend(pb.PageIds(ids=range(table * PAGES, (table + 1) * PAGES)) for table in tables)
             positions[number] += len(row.tokens) or 1
             row.sample = positions[number] >= len(tokens)
-        for output in shard.step(pb.Work(step=step), iter(())).outputs:
+        for output in shard.step(pb.StepInput(step=step), iter(())).outputs:
             answers[output.sequence].append([c.logprob for c in sorted(output.tokens[0].top, key=lambda c: c.id)])
     return np.array(answers)

@@ -88,8 +88,10 @@ def test_a_row_that_is_not_finite_fails_alone(sample, draw):
 
 
 def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
-    settings = pb.Sampling(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=1)
-    sampler = Sampler(pb.Start(sampling=settings, history=[1, 2, 3], prompt_length=2), upload=lambda values: values)
+    settings = pb.SamplingParams(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=1)
+    sampler = Sampler(
+        pb.NewSequence(sampling=settings, history=[1, 2, 3], prompt_length=2), upload=lambda values: values
+    )
     sampler.accept(3)
     logits = LOGITS[0].clone()
     sampler.shape(logits, position=5, before=2, drafted=[2])

@@ -57,7 +57,7 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "chat_template": description.text.as_ref().and_then(|text| text.chat_template_source.as_ref()),
         "chat_template_fault": checked.chat_template_error(),
         "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
-        "image_fault": model.vision.as_ref().and_then(|vision| vision.fault.as_ref()),
+        "image_fault": model.vision.as_ref().and_then(|vision| vision.error.as_ref()),
         "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
         "weight_bytes": measured(model.weight_bytes),
         "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
@@ -82,8 +82,8 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
             ("Shards", if model.shards > 1 { format!("{}; memory is for each", model.shards) } else { String::new() }),
             ("Context length", context.unwrap_or_else(|| "not stated".into())),
         ]);
-        rows.extend(model.vision.iter().map(|vision| match &vision.fault {
-            Some(fault) => ("Images", format!("refused: {fault}")),
+        rows.extend(model.vision.iter().map(|vision| match &vision.error {
+            Some(error) => ("Images", format!("refused: {error}")),
             None => ("Images", format!("with the processor from {}", vision.processor_source)),
         }));
         if !description.adapters.is_empty() {

@@ -56,7 +56,7 @@ impl Budgets {
             Some(tokens) => Budget::new(tokens, "--max-batch-prefill-tokens"),
             None => Budget::new(model.prefill_tokens as usize, "the back end's default"),
         };
-        let prefill = match model.vision.as_ref().map(|vision| vision.indivisible_tokens as usize) {
+        let prefill = match model.vision.as_ref().map(|vision| vision.bidirectional_tokens as usize) {
             Some(image) if image > prefill.tokens => {
                 Budget::new(image, format!("raised from {} to hold an image whole", prefill.tokens))
             }

@@ -12,10 +12,10 @@ use tonic::Status;
 
 use super::watchdog::{Watchdog, timeout_problem};
 use crate::shards::{ShardError, ShardedClient};
-use crate::types::proto::{Masks, Step, StepResult, Work, work};
+use crate::types::proto::{Masks, Step, StepInput, StepResult, step_input};
 
 pub struct StepStreams {
-    senders: Vec<UnboundedSender<Work>>,
+    senders: Vec<UnboundedSender<StepInput>>,
     /// Each with its rank.
     results: SelectAll<BoxStream<'static, (usize, Result<StepResult, Status>)>>,
     watchdog: Watchdog,
@@ -47,11 +47,11 @@ impl StepStreams {
 
     pub fn send_step(&mut self, step: Step) {
         self.watchdog.step_sent(Instant::now());
-        self.send(work::Kind::Step(step));
+        self.send(step_input::Kind::Step(step));
     }
 
     pub fn send_masks(&self, masks: Masks) {
-        self.send(work::Kind::Masks(masks));
+        self.send(step_input::Kind::Masks(masks));
     }
 
     /// The result of the oldest step in flight. Fails if a rank breaks off or hangs. Safe to cancel.
@@ -83,9 +83,9 @@ impl StepStreams {
     }
 
     /// A broken stream shows among the results.
-    fn send(&self, kind: work::Kind) {
+    fn send(&self, kind: step_input::Kind) {
         for (rank, kind) in self.senders.iter().zip(std::iter::repeat_n(kind, self.senders.len())) {
-            let _ = rank.send(Work { kind: Some(kind) });
+            let _ = rank.send(StepInput { kind: Some(kind) });
         }
     }
 }

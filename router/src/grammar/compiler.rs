@@ -114,7 +114,7 @@ impl GrammarCompiler {
 
         let factory = self.factory.get_or_init(|| factory(tokenizer, self.vocab_size, limits.grammar_cost.max as u64));
         let factory =
-            factory.as_ref().map_err(|fault| ValidationError::Refused(format!("no grammar can be used: {fault}")))?;
+            factory.as_ref().map_err(|error| ValidationError::Refused(format!("no grammar can be used: {error}")))?;
         let mut matcher = Matcher::new(factory.create_parser(source));
         // Also finds a grammar that nothing satisfies.
         matcher.compute_mask_or_eos().map_err(|error| ValidationError::Grammar(explain(&error)))?;

@@ -60,7 +60,7 @@ impl Server {
         let loading = Instant::now();
         // A slice of a prompt cannot end inside an image whose tokens all see each other.
         let extra_logits =
-            EXTRA_LOGITS.max(model.vision.as_ref().map_or(0, |vision| vision.indivisible_tokens as usize));
+            EXTRA_LOGITS.max(model.vision.as_ref().map_or(0, |vision| vision.bidirectional_tokens as usize));
         let limits = StepLimits {
             max_tokens: (estimate.prefill.tokens + estimate.rows) as u32,
             max_rows: (estimate.rows + extra_logits.min(estimate.prefill.tokens)) as u32,
@@ -108,7 +108,7 @@ impl Server {
         let adapters = Adapters::new(cache(adapter_bytes, ADAPTER_LOADERS));
         tokio::select! {
             registered = register(&adapters, &settings, checked, adapter_bytes) => registered?,
-            fault = connection.lost(0) => return Err(fault),
+            error = connection.lost(0) => return Err(error),
         }
         let preprocessor = Preprocessor {
             tokenizer: Arc::new(tokenizer),
@@ -202,11 +202,11 @@ fn log_model(model: &Model, tokenizer: &Tokenizer, template_source: Option<Strin
         info!("Split over {} shards", model.shards);
     }
     match (tokenizer.template.error(), template_source) {
-        (Some(fault), _) => warn!("Chat is off: {fault}"),
+        (Some(error), _) => warn!("Chat is off: {error}"),
         (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
     }
-    match model.vision.as_ref().map(|vision| (&vision.fault, &vision.processor_source)) {
-        Some((Some(fault), _)) => warn!("Serving text only: {fault}"),
+    match model.vision.as_ref().map(|vision| (&vision.error, &vision.processor_source)) {
+        Some((Some(error), _)) => warn!("Serving text only: {error}"),
         Some((None, source)) => info!("Image processor: from {source}"),
         None => {}
     }

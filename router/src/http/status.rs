@@ -88,7 +88,7 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         backend: &model.backend,
         num_shard: model.shards,
         speculate: settings.speculate,
-        takes_images: model.vision.as_ref().is_some_and(|vision| vision.fault.is_none()),
+        takes_images: model.vision.as_ref().is_some_and(|vision| vision.error.is_none()),
     };
     Json(info).into_response()
 }

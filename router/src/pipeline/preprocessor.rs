@@ -82,7 +82,7 @@ impl Preprocessor {
             let mut job = validator.job(valid, tokens, eos_tokens)?;
             if let Some(vision) = vision.as_ref().filter(|_| !images.is_empty()) {
                 job.images = images::place(&job.prompt, &images, vision)?;
-                job.indivisible_images = vision.indivisible_tokens > 0;
+                job.bidirectional_images = vision.bidirectional_tokens > 0;
             }
             // Reasoning that the template has opened comes before the grammar, if one token marks its end.
             let opened = is_chat && text.trim_end().ends_with(tags::THINK_OPEN);
@@ -139,7 +139,7 @@ impl Preprocessor {
         }
         for (image, asset) in job.images.iter_mut().zip(&assets) {
             image.id = asset.pin.id;
-            if self.vision.as_ref().is_some_and(|vision| vision.seen_by_all) {
+            if self.vision.as_ref().is_some_and(|vision| vision.affects_all_tokens) {
                 job.cache_salt = blake3::keyed_hash(&job.cache_salt, &image.digest).into();
             }
         }

@@ -111,9 +111,9 @@ fn take_images(parts: &[Part], vision: Option<&Vision>, urls: &mut Vec<String>) 
     urls.extend(
         parts.iter().filter_map(|part| if let Part::Image(url) = part { Some((*url).to_owned()) } else { None }),
     );
-    match vision.map_or(Some("this is a model of text alone"), |vision| vision.fault.as_deref()) {
-        Some(fault) if urls.len() > before => {
-            Err(ValidationError::Refused(format!("images cannot be served: {fault}")))
+    match vision.map_or(Some("this is a model of text alone"), |vision| vision.error.as_deref()) {
+        Some(error) if urls.len() > before => {
+            Err(ValidationError::Refused(format!("images cannot be served: {error}")))
         }
         _ => Ok(urls.len() > before),
     }

@@ -1,7 +1,7 @@
 //! Turns a request into a job, or says which limit it breaks and by what value.
 
 use crate::config::Limits;
-use crate::types::proto::{Sampling, Watermark};
+use crate::types::proto::{SamplingParams, Watermark};
 use crate::types::{Job, Parameters, ValidationError};
 
 /// TGI's clients ask for more new tokens than fit, and expect an answer as long as this many do.
@@ -17,7 +17,7 @@ pub struct Validator {
 }
 
 pub struct ValidParameters {
-    sampling: Sampling,
+    sampling: SamplingParams,
     max_new_tokens: Option<usize>,
     pub truncate: Option<usize>,
     stop_token_ids: Vec<u32>,
@@ -66,7 +66,7 @@ impl Validator {
         }
         let eos_ids: Vec<u32> = eos_tokens.chain(stop_token_ids).collect();
         if sampling.min_tokens > 0 {
-            sampling.end_ids = eos_ids.clone();
+            sampling.eos_ids = eos_ids.clone();
         }
         let max_new_tokens = asked.unwrap_or(room).min(room);
         Ok(Job { prompt, max_new_tokens, eos_ids, sampling, wants_prompt_logprobs, ..Job::default() })
@@ -87,7 +87,7 @@ impl Validator {
         })
     }
 
-    fn sampling(&self, parameters: &Parameters) -> Result<Sampling, ValidationError> {
+    fn sampling(&self, parameters: &Parameters) -> Result<SamplingParams, ValidationError> {
         let positive = |name, value| number(name, value, "strictly positive", |value| value > 0.0);
         let share = |name, value| number(name, value, "> 0.0 and < 1.0", |value| value > 0.0 && value < 1.0);
         let penalty = |name, value| number(name, value, ">= -2.0 and <= 2.0", |value| value.abs() <= 2.0);
@@ -102,7 +102,7 @@ impl Validator {
         self.limits.biases.check("the size of `logit_bias`", parameters.logit_bias.len())?;
         self.check_tokens("logit_bias", parameters.logit_bias.iter().map(|(token, _)| *token))?;
         let min_p = number("min_p", parameters.min_p, ">= 0.0 and <= 1.0", |share| (0.0..=1.0).contains(&share))?;
-        Ok(Sampling {
+        Ok(SamplingParams {
             watermark: parameters.watermark.then_some(self.watermark),
             repetition_penalty: positive("repetition_penalty", parameters.repetition_penalty)?
                 .filter(|&penalty| penalty != 1.0)
@@ -111,7 +111,7 @@ impl Validator {
             presence_penalty: penalty("presence_penalty", parameters.presence_penalty)?.unwrap_or(0.0),
             logit_bias: parameters.logit_bias.iter().map(bias).collect::<Result<_, ValidationError>>()?,
             min_tokens: count("min_tokens", parameters.min_tokens, 0, Some(self.max_total_tokens))?.unwrap_or(0) as u32,
-            end_ids: Vec::new(),
+            eos_ids: Vec::new(),
             temperature: if parameters.sample { temperature } else { 0.0 },
             min_p: min_p.filter(|_| parameters.sample).unwrap_or(0.0),
             top_k: top_k.min(self.vocab_size as usize) as u32,

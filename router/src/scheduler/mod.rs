@@ -66,7 +66,7 @@ pub struct Scheduler {
     completed: u64,
     /// Runs that the shard has yet to be told to forget.
     finished: Vec<u64>,
-    dropped: Vec<u64>,
+    evicted_assets: Vec<u64>,
     events: Vec<(RequestId, Event)>,
 }
 
@@ -82,7 +82,7 @@ impl Scheduler {
             sent: 0,
             completed: 0,
             finished: vec![],
-            dropped: vec![],
+            evicted_assets: vec![],
             events: vec![],
         }
     }
@@ -126,7 +126,7 @@ impl Scheduler {
 
     /// Has the next step tell the shard to free an adapter or an image.
     pub fn evict_asset(&mut self, id: u64) {
-        self.dropped.push(id);
+        self.evicted_assets.push(id);
     }
 
     /// The next step, which may be asked for before the last one's result is in.
@@ -167,10 +167,10 @@ impl Scheduler {
                 self.fail(id, error);
                 continue;
             }
-            run.scores.extend(output.scores);
+            run.prompt_logprobs.extend(output.prompt_logprobs);
             let Some(accepted) = output.tokens.len().checked_sub(1) else { continue };
             if run.sequence.needs_prompt_logprobs() {
-                self.events.push((id, Event::PromptLogprobs(std::mem::take(&mut run.scores))));
+                self.events.push((id, Event::PromptLogprobs(std::mem::take(&mut run.prompt_logprobs))));
             }
             (run.in_flight, run.computed) = (run.in_flight - 1, run.computed + accepted);
             let mut over = false;
@@ -264,7 +264,7 @@ impl Scheduler {
     fn finish_step(&mut self, mut step: Step) -> Option<Step> {
         self.sent += u64::from(!step.rows.is_empty());
         step.finished = std::mem::take(&mut self.finished);
-        step.dropped = std::mem::take(&mut self.dropped);
+        step.evicted_assets = std::mem::take(&mut self.evicted_assets);
         (step != Step::default()).then_some(step)
     }
 

@@ -102,10 +102,10 @@ impl PageTables {
     }
 
     /// The entries that the shard has yet to learn.
-    pub fn take_unsent(&mut self) -> Vec<proto::Pages> {
+    pub fn take_unsent(&mut self) -> Vec<proto::PageIds> {
         let from = std::mem::replace(&mut self.sent, self.tables[0].pages.len());
         let tables = self.tables.iter().filter(|_| from < self.sent);
-        tables.map(|table| proto::Pages { ids: table.pages[from..].to_vec() }).collect()
+        tables.map(|table| proto::PageIds { ids: table.pages[from..].to_vec() }).collect()
     }
 
     /// Adds the leading pages, one for each of `page_hashes`, to the prefix cache.

@@ -3,7 +3,7 @@
 use super::ngram::NgramProposer;
 use super::page_pool::PagePool;
 use super::page_tables::PageTables;
-use crate::types::proto::{CacheLayout, PlacedImage, RopeSwitch, Row, Sampling, Start, Token};
+use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, RopeSwitch, Row, SamplingParams, Token};
 use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
 
 pub struct Sequence {
@@ -13,11 +13,11 @@ pub struct Sequence {
     prompt_length: usize,
     pub max_length: usize,
     eos_ids: Vec<u32>,
-    sampling: Sampling,
+    sampling: SamplingParams,
     adapter: Option<u64>,
     cache_salt: Digest,
     images: Vec<JobImage>,
-    indivisible_images: bool,
+    bidirectional_images: bool,
     rope_length: u32,
     /// Of the leading whole pages of `tokens`, each chained to the one before.
     page_hashes: Vec<Digest>,
@@ -44,7 +44,7 @@ impl Sequence {
             adapter: job.adapter,
             cache_salt: job.cache_salt,
             images: job.images,
-            indivisible_images: job.indivisible_images,
+            bidirectional_images: job.bidirectional_images,
             rope_length: 0,
             page_hashes: Vec::new(),
             wants_prompt_logprobs: job.wants_prompt_logprobs,
@@ -91,7 +91,7 @@ impl Sequence {
     /// Only between runs: all keys have to be computed again afterwards.
     pub fn update_rope_length(&mut self, switch: Option<RopeSwitch>) {
         if let Some(switch) = switch.filter(|_| self.crosses_rope_switch(self.tokens.len(), switch)) {
-            self.rope_length = if switch.follows_length { self.max_length as u32 - 1 } else { switch.length + 1 };
+            self.rope_length = if switch.is_dynamic { self.max_length as u32 - 1 } else { switch.length + 1 };
             self.page_hashes.clear();
         }
     }
@@ -118,7 +118,7 @@ impl Sequence {
 
     /// The last position up to `position` where a chunk can end.
     pub fn chunk_boundary(&self, position: usize) -> usize {
-        let mut spans = self.images.iter().filter(|_| self.indivisible_images).flat_map(|image| &image.spans);
+        let mut spans = self.images.iter().filter(|_| self.bidirectional_images).flat_map(|image| &image.spans);
         let inside = spans.find(|span| (span.start as usize..span.end as usize).contains(&position));
         inside.map_or(position, |span| span.start as usize)
     }
@@ -135,10 +135,10 @@ impl Sequence {
         )
     }
 
-    fn start(&self) -> Start {
-        let Sampling { repetition_penalty, frequency_penalty, presence_penalty, .. } = self.sampling;
+    fn to_new_sequence(&self) -> NewSequence {
+        let SamplingParams { repetition_penalty, frequency_penalty, presence_penalty, .. } = self.sampling;
         let penalized = [repetition_penalty, frequency_penalty, presence_penalty] != [0.0; 3];
-        Start {
+        NewSequence {
             sampling: Some(self.sampling.clone()),
             history: if penalized { self.tokens.clone() } else { Vec::new() },
             prompt_length: self.prompt_length as u32,
@@ -166,7 +166,7 @@ pub struct RunningSequence {
     /// Whether that row has a draft, so that its length will be known only from the result.
     pub drafted: bool,
     /// Of its prompt from the second token on, as they come back.
-    pub scores: Vec<Token>,
+    pub prompt_logprobs: Vec<Token>,
 }
 
 impl RunningSequence {
@@ -181,7 +181,7 @@ impl RunningSequence {
             started: false,
             last_step: 0,
             drafted: false,
-            scores: vec![],
+            prompt_logprobs: vec![],
         }
     }
 
@@ -218,10 +218,13 @@ impl RunningSequence {
         (self.last_step, self.drafted) = (step, !draft.is_empty());
         let following = self.sequence.tokens.iter().skip(position + 1);
         Row {
-            scored: following.take(if self.sequence.wants_prompt_logprobs { count } else { 0 }).copied().collect(),
+            prompt_logprob_ids: following
+                .take(if self.sequence.wants_prompt_logprobs { count } else { 0 })
+                .copied()
+                .collect(),
             draft,
             sequence: self.id,
-            start: (!std::mem::replace(&mut self.started, true)).then(|| self.sequence.start()),
+            new_sequence: (!std::mem::replace(&mut self.started, true)).then(|| self.sequence.to_new_sequence()),
             position: position as u32,
             // A token that has not come back yet is left for the shard to fill in.
             tokens: self.sequence.tokens.get(position..self.computed).unwrap_or_default().to_vec(),

@@ -42,7 +42,7 @@ fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {
     loop {
         let rope_length = match switch {
             Some(switch) if tokens.len() <= switch.length as usize => 0,
-            Some(switch) if switch.follows_length => last,
+            Some(switch) if switch.is_dynamic => last,
             Some(switch) => switch.length + 1,
             None => 0,
         };
@@ -77,7 +77,8 @@ impl Shard {
         let sizes = step.rows.iter().map(|row| row.tokens.len().max(1));
         assert!(step.rows.len() <= self.config.max_rows);
         assert!(sizes.filter(|&size| size > 1).sum::<usize>() <= self.config.prefill_tokens);
-        let logits = step.rows.iter().map(|row| row.scored.len() + row.draft.len() + usize::from(row.sample));
+        let logits =
+            step.rows.iter().map(|row| row.prompt_logprob_ids.len() + row.draft.len() + usize::from(row.sample));
         assert!(logits.sum::<usize>() <= self.config.max_rows + self.config.extra_logits);
         // As on the real shard, all rows write before any reads.
         let ends: Vec<usize> = step.rows.iter().map(|row| self.write(row)).collect();
@@ -85,7 +86,7 @@ impl Shard {
     }
 
     fn write(&mut self, row: &Row) -> usize {
-        if let Some(start) = &row.start {
+        if let Some(start) = &row.new_sequence {
             let tables = vec![Vec::new(); self.config.layout.groups.len()];
             self.sequences
                 .insert(row.sequence, ShardSequence { tables, rope_length: start.rope_length, last_token: 0 });
@@ -123,7 +124,7 @@ impl Shard {
         // A score stands for the key that it was computed from.
         let key_at = |position| self.cache[place(&sequence.tables[0], position)].2;
         let score = |(position, &id)| Token { id, logprob: key_at(position) as u16 as f32, top: vec![] };
-        let scores: Vec<Token> = (row.position as usize..).zip(&row.scored).map(score).collect();
+        let prompt_logprobs: Vec<Token> = (row.position as usize..).zip(&row.prompt_logprob_ids).map(score).collect();
         let mut tokens: Vec<Token> = Vec::new();
         for ahead in (0..=row.draft.len()).filter(|_| row.sample) {
             tokens.push(Token { id: next_token(key_at(end - 1 + ahead)), ..Token::default() });
@@ -133,7 +134,12 @@ impl Shard {
             self.accepted_drafts += 1;
         }
         sequence.last_token = tokens.last().map_or(sequence.last_token, |token| token.id);
-        (row.sample || !scores.is_empty()).then_some(Output { sequence: row.sequence, tokens, scores, error: None })
+        (row.sample || !prompt_logprobs.is_empty()).then_some(Output {
+            sequence: row.sequence,
+            tokens,
+            prompt_logprobs,
+            error: None,
+        })
     }
 }
 
@@ -146,7 +152,7 @@ struct Simulation {
     shard: Shard,
     in_flight: VecDeque<Step>,
     generated: HashMap<RequestId, Vec<u32>>,
-    scores: HashMap<RequestId, Vec<Token>>,
+    prompt_logprobs: HashMap<RequestId, Vec<Token>>,
     ended: Vec<RequestId>,
     failed: Vec<RequestId>,
     /// The shard dies of a step that has this token.
@@ -163,7 +169,7 @@ impl Simulation {
             shard: Shard { config, cache, sequences: HashMap::new(), computed_tokens: 0, accepted_drafts: 0 },
             in_flight: VecDeque::new(),
             generated: HashMap::new(),
-            scores: HashMap::new(),
+            prompt_logprobs: HashMap::new(),
             ended: Vec::new(),
             failed: Vec::new(),
             poison: None,
@@ -194,7 +200,9 @@ impl Simulation {
                     self.generated.entry(id).or_default().push(token.id);
                     self.ended.extend(finish.map(|_| id));
                 }
-                Event::PromptLogprobs(scores) => assert!(self.scores.insert(id, scores).is_none()),
+                Event::PromptLogprobs(prompt_logprobs) => {
+                    assert!(self.prompt_logprobs.insert(id, prompt_logprobs).is_none())
+                }
                 Event::Failed(_) => self.failed.push(id),
             }
         }
@@ -233,7 +241,7 @@ fn simulate(seed: u64) -> Simulation {
     config.pages = config.layout.peak_pages(MAX_LENGTH, config.prefill_tokens) + random.random_range(0..3) * 20;
     config.max_rows = random.random_range(1..10);
     config.speculate = random.random_range(0..2) * random.random_range(1..8);
-    config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, follows_length: random.random() });
+    config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, is_dynamic: random.random() });
 
     let mut sim = Simulation::new(config.clone());
     let mut jobs: Vec<Job> = Vec::new();
@@ -270,11 +278,14 @@ fn simulate(seed: u64) -> Simulation {
 
     for (id, job) in (0..).zip(&jobs) {
         let (found, expected) = (sim.generated.remove(&id).unwrap_or_default(), alone(job, config.rope_switch));
-        if let Some(scores) = sim.scores.get(&id).filter(|_| config.rope_switch.is_none()) {
+        if let Some(prompt_logprobs) = sim.prompt_logprobs.get(&id).filter(|_| config.rope_switch.is_none()) {
             let expected = job.prompt[1..].iter().zip(keys(&job.prompt, 0)).map(|(&id, key)| (id, key as u16 as f32));
-            assert!(scores.iter().map(|score| (score.id, score.logprob)).eq(expected), "seed {seed}, request {id}");
+            assert!(
+                prompt_logprobs.iter().map(|score| (score.id, score.logprob)).eq(expected),
+                "seed {seed}, request {id}"
+            );
         }
-        assert_eq!(sim.scores.contains_key(&id), job.wants_prompt_logprobs && !found.is_empty());
+        assert_eq!(sim.prompt_logprobs.contains_key(&id), job.wants_prompt_logprobs && !found.is_empty());
         // Two crashes in a row can fall on an innocent request.
         match cancelled.contains(&id) || sim.failed.contains(&id) {
             true => assert!(expected.starts_with(&found), "seed {seed}, request {id}"),
@@ -361,9 +372,9 @@ fn a_window_gives_old_pages_back() {
     assert_eq!(sim.generated[&0].len(), 100);
 }
 
-fn with_image(digest: u8, indivisible_images: bool) -> Job {
+fn with_image(digest: u8, bidirectional_images: bool) -> Job {
     let images = vec![JobImage { id: 0, digest: [digest; 32], spans: vec![Span { start: 10, end: 18 }] }];
-    Job { images, indivisible_images, ..job(vec![1; 19], 1) }
+    Job { images, bidirectional_images, ..job(vec![1; 19], 1) }
 }
 
 #[test]
@@ -384,7 +395,7 @@ fn a_prefix_is_shared_only_up_to_another_image_and_only_with_the_same_salt() {
 }
 
 #[test]
-fn no_chunk_or_prefix_hit_ends_inside_an_indivisible_image() {
+fn no_chunk_or_prefix_hit_ends_inside_a_bidirectional_image() {
     let mut scheduler = Scheduler::new(config(&[None], 200, 8));
     scheduler.add(0, with_image(1, true));
     scheduler.add(1, with_image(1, true));

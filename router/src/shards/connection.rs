@@ -49,10 +49,10 @@ impl ShardConnection {
         self.state.send_replace(State::Up(ranks));
     }
 
-    pub fn set_down(&self, epoch: u64, fault: ShardError) {
+    pub fn set_down(&self, epoch: u64, error: ShardError) {
         self.state.send_modify(|state| {
             if matches!(state, State::Up(ranks) if ranks.epoch == epoch) {
-                *state = State::Down(fault);
+                *state = State::Down(error);
             }
         });
     }
@@ -79,7 +79,7 @@ impl ShardConnection {
     pub async fn lost(&self, epoch: u64) -> ShardError {
         self.wait(|state| match state {
             State::Up(ranks) if ranks.epoch == epoch => None,
-            State::Down(fault) => Some(fault.clone()),
+            State::Down(error) => Some(error.clone()),
             _ => Some(ShardError::Lost("the shard has ended".into())),
         })
         .await

@@ -187,7 +187,7 @@ pub struct StepKind {
 impl StepKind {
     /// `None` for a step that computes nothing.
     pub fn of(step: &Step) -> Option<Self> {
-        let prefill = step.rows.iter().any(|row| row.start.is_some() || row.tokens.len() > 1);
+        let prefill = step.rows.iter().any(|row| row.new_sequence.is_some() || row.tokens.len() > 1);
         let drafts = step.rows.iter().any(|row| !row.draft.is_empty());
         (!step.rows.is_empty()).then_some(Self { method: if prefill { "prefill" } else { "decode" }, drafts })
     }
@@ -195,7 +195,7 @@ impl StepKind {
 
 pub fn step_sent(StepKind { method, .. }: StepKind, step: &Step, planning: Duration) {
     counter!("tgi_batch_inference_count", "method" => method).increment(1);
-    let admitted = step.rows.iter().filter(|row| row.start.is_some()).count();
+    let admitted = step.rows.iter().filter(|row| row.new_sequence.is_some()).count();
     if admitted > 0 {
         histogram!("tgi_batch_next_size").record(admitted as f64);
     }

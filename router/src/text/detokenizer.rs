@@ -72,7 +72,10 @@ mod tests {
                 {"type": "Strip", "content": " ", "start": 1, "stop": 0},
             ]},
         });
-        Arc::new(Tokenizer::new(&proto::Text { tokenizer: tokenizer.to_string(), ..Default::default() }, 0).unwrap())
+        Arc::new(
+            Tokenizer::new(&proto::TokenizerConfig { tokenizer: tokenizer.to_string(), ..Default::default() }, 0)
+                .unwrap(),
+        )
     }
 
     fn pieces(tokenizer: &Arc<Tokenizer>, prompt: &[u32], ids: &[u32]) -> Vec<String> {

@@ -25,7 +25,7 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     /// `steps` bounds the instructions of one rendering.
-    pub fn new(config: &proto::Text, steps: u64) -> Self {
+    pub fn new(config: &proto::TokenizerConfig, steps: u64) -> Self {
         let environment = match config.chat_templates.get(DEFAULT) {
             Some(_) => compile(config, steps).map_err(|error| format!("the chat template is invalid: {error}")),
             None if config.chat_templates.is_empty() => Err("the model has no chat template".into()),
@@ -44,7 +44,7 @@ impl ChatTemplate {
     }
 
     fn template(&self, tools: bool) -> Result<Template<'_, '_>, Error> {
-        let environment = self.environment.as_ref().map_err(|fault| Error::Template(fault.clone()))?;
+        let environment = self.environment.as_ref().map_err(|error| Error::Template(error.clone()))?;
         let template = environment.get_template(if tools { TOOL_USE } else { DEFAULT });
         template.or_else(|_| environment.get_template(DEFAULT)).map_err(|error| Error::Template(error.to_string()))
     }
@@ -86,7 +86,7 @@ impl ChatTemplate {
     }
 }
 
-fn compile(config: &proto::Text, steps: u64) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
+fn compile(config: &proto::TokenizerConfig, steps: u64) -> Result<Environment<'static>, Box<dyn std::error::Error>> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_unknown_method_callback(python_methods::call);

@@ -21,7 +21,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub fn new(config: &proto::Text, template_steps: u64) -> Result<Self, Problem> {
+    pub fn new(config: &proto::TokenizerConfig, template_steps: u64) -> Result<Self, Problem> {
         let inner = tokenizers::Tokenizer::from_str(&config.tokenizer).map_err(|error| {
             Problem::new(format!("The router cannot read the tokenizer: {error}"), "Pass --tokenizer with another copy")
         })?;

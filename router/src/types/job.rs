@@ -1,6 +1,6 @@
 //! A validated, tokenized request, as the scheduler takes it.
 
-use super::proto::{Sampling, Span};
+use super::proto::{SamplingParams, Span};
 
 /// Rises with arrival.
 pub type RequestId = u64;
@@ -15,7 +15,7 @@ pub struct Job {
     pub max_new_tokens: usize,
     /// Tokens that end it.
     pub eos_ids: Vec<u32>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// Whether its prompt's logprobs are wanted.
     pub wants_prompt_logprobs: bool,
     /// Whether it samples only once a grammar's mask has come.
@@ -26,7 +26,7 @@ pub struct Job {
     pub cache_salt: Digest,
     pub images: Vec<JobImage>,
     /// Whether the tokens of an image's span have to be computed together.
-    pub indivisible_images: bool,
+    pub bidirectional_images: bool,
 }
 
 #[derive(Clone)]

@@ -66,7 +66,9 @@ class ImageEncoder:
                 f"The vision tower gives {len(encoded[0])} embeddings for an image of {layout.tokens} tokens",
                 "Start the server with the --processor of this model",
             )
-        return EncodedImage(embeddings=encoded[0], grid=layout.grid, bidirectional=self._family.indivisible_tokens > 0)
+        return EncodedImage(
+            embeddings=encoded[0], grid=layout.grid, bidirectional=self._family.bidirectional_tokens > 0
+        )
 
     def _process(self, image: pb.Image) -> Pixels:
         decoded = image_decoding.decode(image.data, image.max_pixels)

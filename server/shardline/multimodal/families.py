@@ -26,7 +26,7 @@ class Layout:
 class Family:
     """Its tower's output takes the place of the image's tokens."""
 
-    indivisible_tokens = 0
+    bidirectional_tokens = 0
     crosses = False
     processor_class: str
     processor_arguments: Mapping[str, Any] = {}
@@ -80,8 +80,10 @@ class Gemma3(Family):
     def __init__(self, config: PreTrainedConfig, spell: Callable[[int], str]) -> None:
         super().__init__(config, spell)
         self.placeholder = self.markup = spell(config.boi_token_index)
-        self.indivisible_tokens = config.mm_tokens_per_image
-        self._expansion = f"\n\n{self.markup}{self.token * self.indivisible_tokens}{spell(config.eoi_token_index)}\n\n"
+        self.bidirectional_tokens = config.mm_tokens_per_image
+        self._expansion = (
+            f"\n\n{self.markup}{self.token * self.bidirectional_tokens}{spell(config.eoi_token_index)}\n\n"
+        )
 
     def default_processor(self) -> dict[str, Any]:
         return {"size": dict.fromkeys(("height", "width"), self.config.vision_config.image_size)}

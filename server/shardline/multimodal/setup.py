@@ -35,16 +35,16 @@ def plan_vision(
     try:
         family = FAMILIES[config.model_type](config.whole, text.added_tokens.__getitem__)
     except KeyError as token:
-        found.fault = f"the tokenizer lacks the image token {token}; pass --tokenizer with the base model"
+        found.error = f"the tokenizer lacks the image token {token}; pass --tokenizer with the base model"
         return found, None
     if tower is None:
-        found.fault = "the checkpoint has no vision tower; save the whole model, not only its language half"
+        found.error = "the checkpoint has no vision tower; save the whole model, not only its language half"
         return found, None
     if (processor := find_processor(config, family, options, scratch)) is None:
-        found.fault = f"the checkpoint has no {FILE}; copy it there, or pass --processor with the base model"
+        found.error = f"the checkpoint has no {FILE}; copy it there, or pass --processor with the base model"
         return found, None
     found.processor_source = processor[1]
     found.markup, found.placeholder, found.token_id = family.markup, family.placeholder, family.token_id
-    found.indivisible_tokens, found.seen_by_all = family.indivisible_tokens, family.crosses
+    found.bidirectional_tokens, found.affects_all_tokens = family.bidirectional_tokens, family.crosses
     found.template_takes_parts = family.placeholder in text.chat.image_sample
     return found, Vision(tower, family, processor[0])

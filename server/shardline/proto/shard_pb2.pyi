@@ -43,10 +43,10 @@ class Description(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     model: Model
-    text: Text
+    text: TokenizerConfig
     cache: CacheLayout
     adapters: _containers.RepeatedCompositeFieldContainer[AdapterInfo]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[Text, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ...) -> None: ...
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[TokenizerConfig, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("cause", "remedy")
@@ -95,26 +95,26 @@ class Model(_message.Message):
     def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
-    __slots__ = ("fault", "processor_source", "markup", "placeholder", "token_id", "indivisible_tokens", "seen_by_all", "template_takes_parts", "template_needs_parts")
-    FAULT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("error", "processor_source", "markup", "placeholder", "token_id", "bidirectional_tokens", "affects_all_tokens", "template_takes_parts", "template_needs_parts")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_SOURCE_FIELD_NUMBER: _ClassVar[int]
     MARKUP_FIELD_NUMBER: _ClassVar[int]
     PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
-    INDIVISIBLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    SEEN_BY_ALL_FIELD_NUMBER: _ClassVar[int]
+    BIDIRECTIONAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    AFFECTS_ALL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_TAKES_PARTS_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_NEEDS_PARTS_FIELD_NUMBER: _ClassVar[int]
-    fault: str
+    error: str
     processor_source: str
     markup: str
     placeholder: str
     token_id: int
-    indivisible_tokens: int
-    seen_by_all: bool
+    bidirectional_tokens: int
+    affects_all_tokens: bool
     template_takes_parts: bool
     template_needs_parts: bool
-    def __init__(self, fault: _Optional[str] = ..., processor_source: _Optional[str] = ..., markup: _Optional[str] = ..., placeholder: _Optional[str] = ..., token_id: _Optional[int] = ..., indivisible_tokens: _Optional[int] = ..., seen_by_all: _Optional[bool] = ..., template_takes_parts: _Optional[bool] = ..., template_needs_parts: _Optional[bool] = ...) -> None: ...
+    def __init__(self, error: _Optional[str] = ..., processor_source: _Optional[str] = ..., markup: _Optional[str] = ..., placeholder: _Optional[str] = ..., token_id: _Optional[int] = ..., bidirectional_tokens: _Optional[int] = ..., affects_all_tokens: _Optional[bool] = ..., template_takes_parts: _Optional[bool] = ..., template_needs_parts: _Optional[bool] = ...) -> None: ...
 
 class AdapterSource(_message.Message):
     __slots__ = ("path", "revision")
@@ -144,7 +144,7 @@ class LoadAdapterRequest(_message.Message):
     checked: AdapterInfo
     def __init__(self, id: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., checked: _Optional[_Union[AdapterInfo, _Mapping]] = ...) -> None: ...
 
-class Loaded(_message.Message):
+class LoadAssetResponse(_message.Message):
     __slots__ = ("problem", "digest")
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -213,14 +213,14 @@ class Context(_message.Message):
     def __init__(self, length: _Optional[int] = ..., source: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class RopeSwitch(_message.Message):
-    __slots__ = ("length", "follows_length")
+    __slots__ = ("length", "is_dynamic")
     LENGTH_FIELD_NUMBER: _ClassVar[int]
-    FOLLOWS_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    IS_DYNAMIC_FIELD_NUMBER: _ClassVar[int]
     length: int
-    follows_length: bool
-    def __init__(self, length: _Optional[int] = ..., follows_length: _Optional[bool] = ...) -> None: ...
+    is_dynamic: bool
+    def __init__(self, length: _Optional[int] = ..., is_dynamic: _Optional[bool] = ...) -> None: ...
 
-class Text(_message.Message):
+class TokenizerConfig(_message.Message):
     __slots__ = ("tokenizer", "chat_templates", "chat_template_source", "special_tokens", "eos_ids", "end_of_turn_id")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -290,7 +290,7 @@ class WarmupResponse(_message.Message):
     backend: str
     def __init__(self, backend: _Optional[str] = ...) -> None: ...
 
-class Work(_message.Message):
+class StepInput(_message.Message):
     __slots__ = ("step", "masks")
     STEP_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
@@ -318,44 +318,44 @@ class Mask(_message.Message):
     def __init__(self, allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("rows", "finished", "dropped", "awaits_masks")
+    __slots__ = ("rows", "finished", "evicted_assets", "awaits_masks")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
-    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_ASSETS_FIELD_NUMBER: _ClassVar[int]
     AWAITS_MASKS_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     finished: _containers.RepeatedScalarFieldContainer[int]
-    dropped: _containers.RepeatedScalarFieldContainer[int]
+    evicted_assets: _containers.RepeatedScalarFieldContainer[int]
     awaits_masks: bool
-    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., dropped: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ...) -> None: ...
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., evicted_assets: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("sequence", "start", "position", "tokens", "pages", "sample", "draft", "scored")
+    __slots__ = ("sequence", "new_sequence", "position", "tokens", "pages", "sample", "draft", "prompt_logprob_ids")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
-    START_FIELD_NUMBER: _ClassVar[int]
+    NEW_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
-    SCORED_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
-    start: Start
+    new_sequence: NewSequence
     position: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    pages: _containers.RepeatedCompositeFieldContainer[Pages]
+    pages: _containers.RepeatedCompositeFieldContainer[PageIds]
     sample: bool
     draft: _containers.RepeatedScalarFieldContainer[int]
-    scored: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[Pages, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[int]] = ...) -> None: ...
+    prompt_logprob_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., new_sequence: _Optional[_Union[NewSequence, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[PageIds, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Pages(_message.Message):
+class PageIds(_message.Message):
     __slots__ = ("ids",)
     IDS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Start(_message.Message):
+class NewSequence(_message.Message):
     __slots__ = ("sampling", "history", "prompt_length", "rope_length", "adapter", "images")
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
@@ -363,13 +363,13 @@ class Start(_message.Message):
     ROPE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
-    sampling: Sampling
+    sampling: SamplingParams
     history: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
     rope_length: int
     adapter: int
     images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
-    def __init__(self, sampling: _Optional[_Union[Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
+    def __init__(self, sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
 
 class PlacedImage(_message.Message):
     __slots__ = ("id", "spans")
@@ -387,8 +387,8 @@ class Span(_message.Message):
     end: int
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
-class Sampling(_message.Message):
-    __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "end_ids", "temperature", "min_p", "top_k", "top_p", "typical_p", "seed", "top_n")
+class SamplingParams(_message.Message):
+    __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "eos_ids", "temperature", "min_p", "top_k", "top_p", "typical_p", "seed", "top_n")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -402,7 +402,7 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    END_IDS_FIELD_NUMBER: _ClassVar[int]
+    EOS_IDS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     MIN_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -416,7 +416,7 @@ class Sampling(_message.Message):
     presence_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
     min_tokens: int
-    end_ids: _containers.RepeatedScalarFieldContainer[int]
+    eos_ids: _containers.RepeatedScalarFieldContainer[int]
     temperature: float
     min_p: float
     top_k: int
@@ -424,7 +424,7 @@ class Sampling(_message.Message):
     typical_p: float
     seed: int
     top_n: int
-    def __init__(self, watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., end_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ...) -> None: ...
+    def __init__(self, watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ...) -> None: ...
 
 class Watermark(_message.Message):
     __slots__ = ("gamma", "delta")
@@ -445,16 +445,16 @@ class StepResult(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., forward_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("sequence", "tokens", "error", "scores")
+    __slots__ = ("sequence", "tokens", "error", "prompt_logprobs")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    SCORES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     error: str
-    scores: _containers.RepeatedCompositeFieldContainer[Token]
-    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top")
@@ -463,10 +463,10 @@ class Token(_message.Message):
     TOP_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
-    top: _containers.RepeatedCompositeFieldContainer[Candidate]
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+    top: _containers.RepeatedCompositeFieldContainer[TopToken]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[TopToken, _Mapping]]] = ...) -> None: ...
 
-class Candidate(_message.Message):
+class TopToken(_message.Message):
     __slots__ = ("id", "logprob")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]

@@ -44,7 +44,7 @@ def resolve(
     config, text = read_config(source, options, config_files.stage(files, scratch / "model")), None
     found.model.family = config.model_type
     if switch := config.rope_switch:
-        found.model.rope_switch.CopyFrom(pb.RopeSwitch(length=switch.length, follows_length=switch.follows_length))
+        found.model.rope_switch.CopyFrom(pb.RopeSwitch(length=switch.length, is_dynamic=switch.follows_length))
     _describe_context(config.context, found.model)
     try:
         text = read_text(config, options, scratch / "tokenizer")
@@ -61,8 +61,8 @@ def _describe_context(context: Context | None, model: pb.Model) -> None:
         model.context.CopyFrom(pb.Context(length=context.length, source=context.source, limit=context.limit))
 
 
-def _describe_text(text: Text) -> pb.Text:
-    return pb.Text(
+def _describe_text(text: Text) -> pb.TokenizerConfig:
+    return pb.TokenizerConfig(
         tokenizer=text.tokenizer,
         chat_templates=text.chat.templates,
         chat_template_source=text.chat.source,

@@ -35,7 +35,7 @@ class Assets:
     def check_adapter(self, source: pb.AdapterSource) -> pb.AdapterInfo:
         return self._plan.check_adapter(source, self._hub_cache)
 
-    def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.Loaded:
+    def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAssetResponse:
         saved = self._plan.read_adapter(request.source, self._hub_cache)
         if self._plan.describe_adapter(saved) != request.checked:
             raise Problem(f"The adapter {request.source.path} has been replaced by another kind", "Register it again")
@@ -44,27 +44,27 @@ class Assets:
         text = self._model.adapter({name: change for name, change in saved.changes.items() if name not in seeing})
         tower = self._encoder.tower.patch(seeing) if seeing and self._encoder else None
         self._adapters[request.id] = _Adapter(text, tower)
-        return pb.Loaded(digest=digest)
+        return pb.LoadAssetResponse(digest=digest)
 
     def inspect_image(self, image: pb.Image) -> pb.ImageInfo:
         layout = self._vision().layout(image)
         size = layout.state_values * self._plan.backend.dtype.itemsize
         return pb.ImageInfo(expansion=layout.expansion, tokens=layout.tokens, bytes=size)
 
-    def encode_image(self, request: pb.EncodeImageRequest) -> pb.Loaded:
+    def encode_image(self, request: pb.EncodeImageRequest) -> pb.LoadAssetResponse:
         patch = self._adapters[request.adapter].tower if request.HasField("adapter") else None
         self._images[request.id] = self._vision().encode(request.image, patch)
-        return pb.Loaded()
+        return pb.LoadAssetResponse()
 
     def drop(self, id_: int) -> None:
         """An id whose loading failed is dropped too."""
         self._adapters.pop(id_, None)
         self._images.pop(id_, None)
 
-    def adapter_of(self, start: pb.Start) -> Any:
+    def adapter_of(self, start: pb.NewSequence) -> Any:
         return self._adapters[start.adapter].text if start.HasField("adapter") else None
 
-    def placement_of(self, start: pb.Start) -> Placement | None:
+    def placement_of(self, start: pb.NewSequence) -> Placement | None:
         placed = [(self._images[image.id], [range(s.start, s.end) for s in image.spans]) for image in start.images]
         return Placement(placed, self._plan.rope_axes) if placed else None
 

@@ -50,15 +50,15 @@ class ModelRunner:
 
     def warm_up(self) -> None:
         """One step through everything, on pages that hold nothing yet."""
-        pages = [pb.Pages(ids=[group]) for group in range(self._groups)]
-        self.run(pb.Step(rows=[pb.Row(start=pb.Start(), tokens=[0], pages=pages, sample=True)]))
+        pages = [pb.PageIds(ids=[group]) for group in range(self._groups)]
+        self.run(pb.Step(rows=[pb.Row(new_sequence=pb.NewSequence(), tokens=[0], pages=pages, sample=True)]))
         self._sequences.clear()
 
     def run(self, step: pb.Step, receive_masks: Callable[[], pb.Masks] = pb.Masks) -> pb.StepResult:
         for finished in step.finished:
             del self._sequences[finished]
-        for dropped in step.dropped:
-            self._assets.drop(dropped)
+        for asset in step.evicted_assets:
+            self._assets.drop(asset)
         result = pb.StepResult()
         if not step.rows:
             return result
@@ -80,12 +80,12 @@ class ModelRunner:
         positions: list[int] = []
         logit_tokens: list[int] = []
         for row in step.rows:
-            if row.HasField("start"):
-                self._sequences[row.sequence] = self._start(row.sequence, row.start)
+            if row.HasField("new_sequence"):
+                self._sequences[row.sequence] = self._start(row.sequence, row.new_sequence)
             sequence = self._sequences[row.sequence]
             for group, pages in enumerate(row.pages):
                 sequence.tables[group].extend(pages.ids)
-            draft, scored, first, position = row.draft[:], row.scored[:], len(tokens), row.position
+            draft, scored, first, position = row.draft[:], row.prompt_logprob_ids[:], len(tokens), row.position
             tokens += (row.tokens[:] or [sequence.last_token]) + draft
             size, sampled = len(tokens) - first, row.sample + len(draft)
             multimodal = sequence.placement.inputs_for(position, size) if sequence.placement else None
@@ -97,7 +97,7 @@ class ModelRunner:
                 logit_tokens += (*range(first, first + len(scored)), *range(len(tokens) - sampled, len(tokens)))
         return Batch(rows, tokens, positions, logit_tokens), wanted
 
-    def _start(self, id_: int, start: pb.Start) -> _Sequence:
+    def _start(self, id_: int, start: pb.NewSequence) -> _Sequence:
         tables = [array("I") for _ in range(self._groups)]
         adapter, placement = self._assets.adapter_of(start), self._assets.placement_of(start)
         return _Sequence(id_, Sampler(start, self._backend.upload), start.rope_length, tables, adapter, placement)
@@ -126,7 +126,7 @@ class ModelRunner:
     ) -> None:
         sequence, count = row.sequence, row.sequence.sampler.top_n
 
-        def top(index: int) -> list[pb.Candidate]:
+        def top(index: int) -> list[pb.TopToken]:
             return top_logprobs(logits[index], count, tokens[index], logprobs[index]) if count else []
 
         if row.scored:
@@ -135,7 +135,7 @@ class ModelRunner:
             scores = logits[own].gather(1, ids)
             values = (scores[:, 0] - scores[:, 1] + self._backend.upload(torch.tensor(logprobs[own]))).tolist()
             for index, token, value in zip(row.scoring, row.scored, values, strict=True):
-                out.scores.add(id=token, logprob=value if token < width else math.nan, top=top(index))
+                out.prompt_logprobs.add(id=token, logprob=value if token < width else math.nan, top=top(index))
         for index, drafted in zip(row.sampling, (*row.draft, None), strict=False):
             if not math.isfinite(logprobs[index]):
                 out.error = "the model's logits are not finite; check its weights, or try a wider --dtype"

@@ -27,7 +27,7 @@ def uniform(seed: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, start: pb.Start, upload: Upload) -> None:
+    def __init__(self, start: pb.NewSequence, upload: Upload) -> None:
         settings = self._settings = start.sampling
         self._upload = upload
         self.top_n = settings.top_n
@@ -67,7 +67,7 @@ class Sampler:
             self._bias = self._bias or self._as_tensors(dict(settings.logit_bias), len(logits))
             logits.index_add_(0, *self._bias)
         if position < self._first_end:
-            logits.index_add_(0, *self._as_tensors(dict.fromkeys(settings.end_ids, -math.inf), len(logits)))
+            logits.index_add_(0, *self._as_tensors(dict.fromkeys(settings.eos_ids, -math.inf), len(logits)))
 
     def apply_min_p(self, logits: Tensor) -> None:
         """min-p, of the distribution that the temperature will give."""
@@ -105,9 +105,9 @@ class GrammarMasks:
             logits += self._addends.index_select(0, indices).view(-1)[: len(logits)]
 
 
-def top_logprobs(scores: Tensor, count: int, token: int, logprob: float) -> list[pb.Candidate]:
+def top_logprobs(scores: Tensor, count: int, token: int, logprob: float) -> list[pb.TopToken]:
     """The top of the distribution in which `token` has `logprob`, without the tokens that were filtered out."""
     values, ids = scores.topk(min(count, len(scores)))
     logprobs = (values - scores[token] + logprob).tolist()
     ranked = sorted(zip(ids.tolist(), logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))
-    return [pb.Candidate(id=id_, logprob=value) for id_, value in ranked if value > -torch.inf]
+    return [pb.TopToken(id=id_, logprob=value) for id_, value in ranked if value > -torch.inf]

@@ -70,8 +70,8 @@ class Shard:
         gc.enable()
         return pb.WarmupResponse(backend=self._plan.backend.name)
 
-    def step(self, work: pb.Work, following: Iterator[bytes]) -> pb.StepResult:
-        return self._runner.run(work.step, lambda: pb.Work.FromString(next(following)).masks)
+    def step(self, work: pb.StepInput, following: Iterator[bytes]) -> pb.StepResult:
+        return self._runner.run(work.step, lambda: pb.StepInput.FromString(next(following)).masks)
 
 
 def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
@@ -110,7 +110,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         return grpc.unary_unary_rpc_method_handler(guarded(answer, request_type))
 
     def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
-        handle = guarded(partial(shard.step, following=steps), pb.Work)
+        handle = guarded(partial(shard.step, following=steps), pb.StepInput)
         return (handle(step, context) for step in steps)
 
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
@@ -119,10 +119,14 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         "Warmup": grpc.unary_unary_rpc_method_handler(guarded(shard.warmup, pb.WarmupRequest)),
         "Run": grpc.stream_stream_rpc_method_handler(run),
         "CheckAdapter": beside(lambda source: shard.assets.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
-        "LoadAdapter": beside(lambda load: shard.assets.load_adapter(load), pb.LoadAdapterRequest, pb.Loaded),
+        "LoadAdapter": beside(
+            lambda load: shard.assets.load_adapter(load), pb.LoadAdapterRequest, pb.LoadAssetResponse
+        ),
         "FetchImage": beside(_fetch_image, pb.FetchImageRequest, pb.FetchedImage),
         "InspectImage": beside(lambda image: shard.assets.inspect_image(image), pb.Image, pb.ImageInfo),
-        "EncodeImage": beside(lambda image: shard.assets.encode_image(image), pb.EncodeImageRequest, pb.Loaded),
+        "EncodeImage": beside(
+            lambda image: shard.assets.encode_image(image), pb.EncodeImageRequest, pb.LoadAssetResponse
+        ),
     }
     # The steps keep one thread. They wait for the interpreter whenever another has it, so its turns are short.
     sys.setswitchinterval(0.0005)
