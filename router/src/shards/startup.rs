@@ -86,12 +86,6 @@ pub async fn describe(
         };
         async move { client.describe(request).await }
     });
-    let identity = |Model { family, dtype, vocab_size, quantization, context, device, backend, .. }: &Model| {
-        // Ranks at unlike vector levels could sample unlike tokens.
-        let level = backend.split(',').next().filter(|_| device == "cpu").unwrap_or("a GPU").replace('(', "at ");
-        let (bits, length) = (quantization.as_ref().unwrap_or(dtype), context.as_ref().map_or(0, |c| c.length));
-        format!("{family} in {bits}, with {vocab_size} tokens and {length} positions, on {level}")
-    };
     for (index, Description { problems, model: found, .. }) in (from..).zip(described.await?) {
         if !problems.is_empty() {
             return Err(ShardError::Problems(problems));
@@ -105,6 +99,17 @@ pub async fn describe(
     Ok(())
 }
 
+/// What all ranks must agree on, in words. Ranks with different kernels could sample different tokens.
+fn identity(Model { family, dtype, vocab_size, quantization, context, device, cpu_level, .. }: &Model) -> String {
+    let kernels = match cpu_level {
+        Some(level) => format!("cpu at {level}"),
+        None if device == "cpu" => "reference".into(),
+        None => "a GPU".into(),
+    };
+    let (bits, length) = (quantization.as_ref().unwrap_or(dtype), context.as_ref().map_or(0, |context| context.length));
+    format!("{family} in {bits}, with {vocab_size} tokens and {length} positions, on {kernels}")
+}
+
 /// The cache's layout, with the memory of the rank that has least.
 pub async fn load(ranks: &ShardedClient, limits: StepLimits) -> Result<CacheLayout, Status> {
     let layouts = ranks.broadcast(|mut client| async move { client.load(limits).await }).await?;
@@ -115,4 +120,22 @@ pub async fn load(ranks: &ShardedClient, limits: StepLimits) -> Result<CacheLayo
 pub async fn warm_up(ranks: &ShardedClient, pages: usize) -> Result<String, Status> {
     let request = WarmupRequest { pages: pages as u32 };
     Ok(ranks.broadcast(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_must_share_their_vector_level_but_not_their_thread_count_or_gpu() {
+        let on = |device: &str, backend: &str, level: Option<&str>| {
+            let (device, backend, cpu_level) = (device.into(), backend.into(), level.map(Into::into));
+            identity(&Model { device, backend, cpu_level, ..Model::default() })
+        };
+        let avx2 = on("cpu", "cpu (avx2, 2 threads)", Some("avx2"));
+        assert_eq!(avx2, on("cpu", "worded in any other way", Some("avx2")));
+        assert_ne!(avx2, on("cpu", "cpu (avx2, 2 threads)", Some("avx512")));
+        assert_ne!(avx2, on("cpu", "reference", None));
+        assert_eq!(on("cuda:0", "cuda", None), on("cuda:1", "cuda", None));
+    }
 }

@@ -131,7 +131,8 @@ class Ops(Protocol[Value, Weight_contra]):
 
 
 class Backend(Protocol[Weight]):
-    name: str
+    name: str  # for people to read
+    cpu_level: str | None  # the vector level of the CPU kernels, on the back end that has them
     device: torch.device
     dtype: torch.dtype
     prefill_tokens: int

@@ -55,6 +55,7 @@ class Matrix:
 
 class ReferenceBackend:
     name = "reference"
+    cpu_level: str | None = None
     prefill_tokens = 512
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:

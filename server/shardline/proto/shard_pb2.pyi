@@ -57,7 +57,7 @@ class Problem(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization")
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class Model(_message.Message):
     VISION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    CPU_LEVEL_FIELD_NUMBER: _ClassVar[int]
     family: str
     implementation: str
     layout: str
@@ -92,7 +93,8 @@ class Model(_message.Message):
     vision: Vision
     shards: int
     quantization: str
-    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ...) -> None: ...
+    cpu_level: str
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("error", "processor_source", "markup", "placeholder", "token_id", "bidirectional_tokens", "affects_all_tokens", "template_takes_parts", "template_needs_parts")

@@ -158,6 +158,8 @@ def _describe_plan(plan: Plan, storage: Storage, model: pb.Model) -> None:
     backend = plan.backend
     model.layout = storage.layout
     model.device, model.backend = str(backend.device), backend.name
+    if backend.cpu_level:
+        model.cpu_level = backend.cpu_level
     model.dtype = str(backend.dtype).removeprefix("torch.")
     model.vocab_size, model.prefill_tokens = plan.vocab_size, backend.prefill_tokens
 

@@ -28,6 +28,7 @@ class CpuBackend:
     def __init__(self, dtype: torch.dtype, level: str | None, threads: int) -> None:
         level = level or abi.available_levels()[-1]
         self.name = f"cpu ({level}, {threads} thread{'s' * (threads > 1)})"
+        self.cpu_level: str | None = level
         self.dtype = dtype
         self._engine = abi.Engine(level, dtype, threads)
         self._level = level

@@ -45,6 +45,7 @@ class CudaBackend:
         deterministic: bool = False,
     ) -> None:
         self.name = "cuda"
+        self.cpu_level: str | None = None
         self.device = runtime.device
         self.dtype = dtype
         self._runtime = runtime
