@@ -1,7 +1,6 @@
 """A second start does without transformers, and comes to the same model."""
 
 import pytest
-import torch
 
 import tiny
 from harness import Server
@@ -25,26 +24,19 @@ def entry_path(folder, **options):
     return cache.entry_path(files, CheckpointOptions(str(folder), **options))
 
 
-def comparable(spec):
-    def rope(layer):
-        tables = [torch.from_numpy(layer.rope.frequencies(length)).tolist() for length in (0, 65)]
-        return spec.ropes.index(layer.rope), tables, layer.rope.scale, layer.rope.axes
-
-    return vars(spec) | {"layers": [vars(layer) | {"rope": layer.rope and rope(layer)} for layer in spec.layers]}
-
-
+DYNAMIC = {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}
 LONG = {"partial_rotary_factor": 0.8, "original_max_position_embeddings": 64, "rope_scaling": LONGROPE}
 
 
-@pytest.mark.parametrize(("model_type", "settings"), [*FAMILIES.values(), ("phi3", LONG)])
-def test_what_is_recalled_is_what_was_resolved(model_type, settings, tmp_path):
+@pytest.mark.parametrize(("model_type", "settings"), [*FAMILIES.values(), ("phi3", LONG), ("llama", DYNAMIC)])
+def test_what_is_loaded_is_what_was_resolved(model_type, settings, tmp_path):
     folder, found = tiny.save(tiny.model(model_type, **settings), tmp_path / "model"), Description()
     source = locate(str(folder), None, None)
     files = config_files.fetch(source, with_code=False)
     resolved = resolve(source, files, CheckpointOptions(str(folder)), tmp_path, found)
-    cache.store(resolved.outline(found), entry_path(folder))
+    cache.store(resolved.cacheable(found), entry_path(folder))
     loaded = cache.load(entry_path(folder))
-    assert (comparable(loaded.spec), loaded.names) == (comparable(resolved.native[0]), resolved.native[1])
+    assert loaded.native == resolved.native
     assert Description.FromString(loaded.description) == found
 
 

@@ -71,8 +71,8 @@ def test_rounding_is_close_and_depends_on_the_row_alone(code, error):
 
 @pytest.mark.parametrize("code", [None, "int4"])
 def test_a_cut_of_a_matrix_is_that_part_of_the_whole(code):
-    weights = Weights({"text.w": stored(torch.randn(2000, 300))})
-    weights = weights.rounded(code) if code else weights
+    matrix = stored(torch.randn(2000, 300))
+    weights = Weights({"text.w": rounded(matrix, code) if code else matrix})
 
     def read(weights):
         return torch.cat([part.dequantize() if code else part for part in weights.parts("text.w")])

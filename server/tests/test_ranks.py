@@ -6,20 +6,20 @@ from shardline.distributed.rank import Rank, choose_rank
 from shardline.distributed.shard_plan import ShardPlan
 from shardline.errors import Problem
 from shardline.hardware.gpus import Gpu, Gpus
-from shardline.models.spec import LayerSpec, ModelSpec
+from shardline.layers.attention import Attention
+from shardline.layers.decoder_layer import LayerSpec, Norms
+from shardline.layers.dense import Dense
+from shardline.layers.parameters import NormSpec
+from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 
+MLP = Dense(size=18_944, activation="silu")
 QWEN_7B = ModelSpec(
     vocab_size=152_064,
     hidden_size=3584,
-    mlp_size=18_944,
-    heads=28,
-    kv_heads=4,
-    head_size=128,
-    layers=(LayerSpec(1),),
+    layers=(LayerSpec(Attention(heads=28, kv_heads=4, head_size=128, scale=1), MLP, Norms(NormSpec(1e-6))),),
+    final_norm=None,
     tied_head=False,
-    norm_eps=1e-6,
-    activation="silu",
 )
 
 
@@ -62,7 +62,7 @@ def test_a_model_that_transformers_runs_takes_one_card_and_refuses_more():
 
 @pytest.mark.parametrize(("count", "step"), [(2, 128), (4, 128), (28, 32)])
 def test_the_feed_forward_units_are_dealt_evenly_and_between_quantized_groups(count, step):
-    parts = [ShardPlan(QWEN_7B, Rank(i, count, 1, "")).cuts["text.layers.0.mlp.down"].ranges[0] for i in range(count)]
-    assert [unit for part in parts for unit in part] == list(range(QWEN_7B.mlp_size))
+    parts = [ShardPlan(QWEN_7B, Rank(i, count, 1, "")).slices["text.layers.0.mlp.down"].ranges[0] for i in range(count)]
+    assert [unit for part in parts for unit in part] == list(range(MLP.size))
     assert all(part.start % step == 0 for part in parts)
     assert max(map(len, parts)) - min(map(len, parts)) <= step

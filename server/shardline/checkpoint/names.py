@@ -30,8 +30,10 @@ class TensorNames:
     def canonical(self, stored: str) -> str | None:
         if is_vision(stored):
             return f"vision.{unprefixed(stored)}"
-        # mllama's gates are parameters of the layer itself.
-        module, _, parameter = (unprefixed(stored) + ".weight" * stored.endswith("_gate")).rpartition(".")
+        # A parameter that is no module's weight or bias, such as a gate, counts as the weight of a module of its own.
+        module, _, parameter = unprefixed(stored).rpartition(".")
+        if parameter not in ("weight", "bias"):
+            module, parameter = f"{module}.{parameter}", "weight"
         if (layer := _LAYER.fullmatch(module)) and layer[2] in self.block:
             return f"text.layers.{layer[1]}.{self.block[layer[2]]}.{parameter}"
         return f"text.{self.outer[module]}.{parameter}" if module in self.outer else None

@@ -1,26 +1,23 @@
 """Where a checkpoint's files are: a folder, or a repository on the Hugging Face hub."""
 
-import io
 import os
 import re
 import sys
-import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol, cast
+from typing import BinaryIO, Protocol, cast
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from loguru import logger
-from tqdm import tqdm
 
+from shardline.checkpoint.progress import LoggedBar
 from shardline.errors import Problem, describe, some
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10
-_PROGRESS_SECONDS = 5
 
 
 class Source(Protocol):
@@ -65,20 +62,6 @@ class Folder:
         return (self.path / file).open("rb")
 
 
-class _LoggedBar(tqdm):  # type: ignore[type-arg]
-    """A progress bar for a log that is no terminal: a line every few seconds, and one at the end."""
-
-    def __init__(self, **options: Any) -> None:
-        self._logged = time.monotonic()
-        options.update(file=io.StringIO(), disable=False, ascii=True)
-        super().__init__(**options)
-
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if self.disable or time.monotonic() > self._logged + _PROGRESS_SECONDS:  # it is disabled on closing
-            self._logged = time.monotonic()
-            logger.info(str(self))
-
-
 @dataclass(frozen=True)
 class Repository:
     name: str
@@ -92,7 +75,7 @@ class Repository:
         missing = [file for file in files if self._cached(file) is None]
         if missing:
             logger.info(f"Downloading {some(missing)} from {self.name}")
-        bar = None if sys.stderr.isatty() else _LoggedBar
+        bar = None if sys.stderr.isatty() else LoggedBar
         with _hub_errors(self.name, self.revision):
             for file in missing:
                 hub.hf_hub_download(

@@ -8,8 +8,7 @@ from loguru import logger
 from torch import Tensor
 
 from shardline.checkpoint.slicing import TensorSlice
-from shardline.quantization.matrix import Code, Quantized
-from shardline.quantization.rounding import rounded
+from shardline.quantization.matrix import Quantized
 from shardline.quantization.stored import StoredQuantized, StoredTensor
 
 EMBED, HEAD = "text.embed.weight", "text.head.weight"
@@ -30,6 +29,12 @@ class Weights:
         """Plain values, even of a quantized matrix."""
         return self.tensors[name].read()
 
+    def parameter(self, module: str, parameter: str) -> Tensor | None:
+        """That module's "weight" or "bias", if it has one."""
+        name = f"{module}.{parameter}"
+        name = EMBED if name == HEAD and HEAD not in self.tensors else name
+        return self.read(name) if name in self.tensors else None
+
     def parts(self, name: str) -> Iterator[Tensor | Quantized]:
         """A matrix as `Backend.pack` takes it."""
         tensor = self.tensors[name]
@@ -38,18 +43,8 @@ class Weights:
         else:
             yield from tensor.pieces(range(tensor.shape[0]))
 
-    def sliced(self, cuts: Mapping[str, TensorSlice]) -> "Weights":
-        tensors = {name: cuts[name].of(tensor) if name in cuts else tensor for name, tensor in self.tensors.items()}
-        return replace(self, tensors=tensors)
-
-    def rounded(self, code: Code) -> "Weights":
-        """Quantizes the language model's matrices. Errors cost most in the embedding, the head and the values."""
-        tensors = dict(self.tensors)
-        for name, tensor in self.tensors.items():
-            if name.startswith("text.") and len(tensor.shape) == 2 and name != "text.positions.weight":
-                tensors[name] = rounded(
-                    tensor, code, sensitive=name in (EMBED, HEAD) or name.endswith(".attn.v.weight")
-                )
+    def sliced(self, slices: Mapping[str, TensorSlice]) -> "Weights":
+        tensors = {name: slices[name].of(tensor) if name in slices else tensor for name, tensor in self.tensors.items()}
         return replace(self, tensors=tensors)
 
     def without_duplicate_head(self) -> "Weights":

@@ -51,9 +51,9 @@ class ProcessGroup:
                 else f"Check that the loopback interface is up and /dev/shm has room. {hint}",
             ) from error
 
-    def sum(self, x: Tensor, result: Tensor) -> None:
+    def all_reduce(self, x: Tensor, result: Tensor) -> None:
         if self._in_order:
-            first, *others = self.gather(x)
+            first, *others = self.all_gather(x)
             total = first.float()
             for part in others:
                 total += part
@@ -63,7 +63,7 @@ class ProcessGroup:
         if total is not result:
             result.copy_(total)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]"""
         parts = x.new_empty(self._count, *x.shape)
         _collective(dist.all_gather_into_tensor, parts.flatten(0, 1), x.contiguous())

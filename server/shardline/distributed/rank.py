@@ -8,6 +8,8 @@ from shardline.hardware.memory import LocalRank
 from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 
+_MOST_RANKS = 256
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -34,7 +36,7 @@ def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, gpus: Gpus)
         return Rank(0, 1, 1, asked.rendezvous)
 
     counts = [count for count in _counts(spec) if count % hosts == 0]
-    heads = f"{spec.heads} attention heads over {spec.kv_heads} key-value heads"
+    heads = " and ".join(dict.fromkeys(filter(None, (kind.describe_split() for kind in spec.kinds))))
     if not counts:
         raise Problem(f"{hosts} hosts cannot divide the model's {heads}", f"Pass --nnodes {_either(_counts(spec))}")
     fitting = [count for count in counts if count <= hosts * len(gpus.usable)]
@@ -50,12 +52,8 @@ def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, gpus: Gpus)
 
 
 def _counts(spec: ModelSpec) -> list[int]:
-    """Ranks have as many heads each. They have as many key-value heads too, or several share one."""
-    return [
-        count
-        for count in range(1, min(spec.heads, spec.mlp_size) + 1)
-        if spec.heads % count == 0 and (spec.kv_heads % count == 0 or count % spec.kv_heads == 0)
-    ]
+    kinds = spec.kinds
+    return [count for count in range(1, _MOST_RANKS + 1) if all(kind.divides(count) for kind in kinds)]
 
 
 def _either(counts: list[int]) -> str:

@@ -1,1 +1,1 @@
-"""The parts that a decoder is made of."""
+"""The kinds of layer that a native decoder is made of, one file a kind."""

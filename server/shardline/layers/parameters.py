@@ -1,95 +1,114 @@
-"""Loads a model's weights into a back end by canonical name, and so knows where an adapter's changes go."""
+"""Loads a model's weights into a back end by canonical name, and so knows where an adapter's weights go."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Generic
+from typing import Generic, Literal
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from shardline.backends.interface import AdapterWeights, Backend, Norm, Weight
 from shardline.checkpoint.weights import Weights
-from shardline.lora.change import ModuleAdapter
-from shardline.models.spec import ModelSpec
+from shardline.lora.module import ModuleAdapter
+from shardline.quantization.stored import Shape
 
 
+@dataclass(frozen=True)
+class ModuleSpec:
+    """A module's weight, and perhaps its bias. A matrix is [outputs, inputs]."""
+
+    shape: Shape
+    bias: bool = False
+    # What --quantize may do to a matrix: anything, no fewer than 8 bits, or nothing.
+    precision: Literal["any", "high", "full"] = "any"
+    adaptable: bool = True
+
+
+class NormSpec(Struct, frozen=True):
+    eps: float
+    centered: bool = False  # layer norm, with a bias, rather than RMS norm
+    offset: float = 0  # added to the stored weights
+
+    def module(self, size: int) -> ModuleSpec:
+        return ModuleSpec((size,), bias=self.centered)
+
+
+@dataclass(frozen=True)
 class Parameters(Generic[Weight]):
-    def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend[Weight]) -> None:
-        self._spec = spec
-        self._weights = weights
-        self._backend = backend
-        self._linears: dict[str, tuple[Weight, int]] = {}  # with the module's first output
-        self._embeddings: dict[str, Weight] = {}
-        self._norms: dict[str, Norm] = {}
+    """Takes modules' names within its `scope`. Those of all scopes are kept together, by their whole names."""
 
-    def has(self, module: str) -> bool:
-        return f"{module}.weight" in self._weights.tensors
+    weights: Weights
+    backend: Backend[Weight]
+    scope: str = "text"
+    _linears: dict[str, tuple[Weight, int]] = field(default_factory=dict)  # with the module's first output
+    _embeddings: dict[str, Weight] = field(default_factory=dict)
+    _norms: dict[str, tuple[Norm, NormSpec]] = field(default_factory=dict)
+
+    def within(self, scope: str) -> "Parameters[Weight]":
+        return replace(self, scope=self._name(scope))
 
     def linear(self, *modules: str) -> Weight:
-        """The modules' outputs side by side."""
-        weight, column = self._pack(modules), 0
-        for module in modules:
-            self._linears[module] = weight, column
-            column += self._weights.tensors[f"{module}.weight"].shape[0]
+        """One matrix, with the modules' outputs side by side."""
+        names = [self._name(module) for module in modules]
+        weight, column = self._pack(names), 0
+        for name in names:
+            self._linears[name] = weight, column
+            column += self.weights.tensors[f"{name}.weight"].shape[0]
         return weight
 
-    def packed(self, module: str) -> Weight:
-        """The product that holds the module's outputs."""
-        return self._linears[module][0]
-
-    def optional_linear(self, module: str) -> Weight | None:
-        return self.linear(module) if self.has(module) else None
-
     def embedding(self, module: str) -> Weight:
-        self._embeddings[module] = self._pack([module])
-        return self._embeddings[module]
+        self._embeddings[self._name(module)] = weight = self._pack([self._name(module)])
+        return weight
 
     def head(self) -> Weight:
-        if self.has("text.head"):
-            return self.linear("text.head")
+        """The embedding, if the two are tied."""
+        if "text.head.weight" in self.weights.tensors:
+            return self.linear("head")
         self._linears["text.head"] = self._embeddings["text.embed"], 0
         return self._embeddings["text.embed"]
 
-    def scalar(self, module: str) -> float:
-        return float(self._weights.read(f"{module}.weight"))
+    def constant(self, module: str) -> Tensor:
+        """In float32. No adapter can change it."""
+        return self._floats(self.weights.read(f"{self._name(module)}.weight"))
 
-    def norm(self, module: str) -> Norm:
-        self._norms[module] = self._as_norm(self._weights.read(f"{module}.weight"), self._read(module, "bias"))
-        return self._norms[module]
+    def norm(self, module: str, spec: NormSpec) -> Norm:
+        name = self._name(module)
+        norm = self._as_norm(spec, self.weights.read(f"{name}.weight"), self.weights.parameter(name, "bias"))
+        self._norms[name] = norm, spec
+        return norm
 
-    def optional_norm(self, module: str) -> Norm | None:
-        return self.norm(module) if self.has(module) else None
-
-    def adapter_weights(self, changes: Mapping[str, ModuleAdapter]) -> AdapterWeights[Weight]:
-        dtype, device = self._backend.dtype, self._backend.device
+    def adapter_weights(self, modules: Mapping[str, ModuleAdapter]) -> AdapterWeights[Weight]:
+        dtype, device = self.backend.dtype, self.backend.device
         result: AdapterWeights[Weight] = AdapterWeights()
-        for module, change in changes.items():
-            base = partial(self._read, module)
-            if module in self._linears:
-                weight, column = self._linears[module]
-                result.linears.setdefault(weight, []).append(change.delta(base, dtype, device, column))
-            elif module in self._embeddings:
-                result.embeddings[self._embeddings[module]] = change.merged(base)[0].to(device, dtype)
+        for name, adapter in modules.items():
+            base = partial(self.weights.parameter, name)
+            if name in self._linears:
+                weight, column = self._linears[name]
+                result.linears.setdefault(weight, []).append(adapter.delta(base, dtype, device, column))
+            elif name in self._embeddings:
+                result.embeddings[self._embeddings[name]] = adapter.merged(base)[0].to(device, dtype)
             else:
-                result.norms[self._norms[module]] = self._as_norm(*change.merged(base))
+                norm, spec = self._norms[name]
+                result.norms[norm] = self._as_norm(spec, *adapter.merged(base))
         return result
 
-    def _pack(self, modules: Sequence[str]) -> Weight:
-        shapes = [self._weights.tensors[f"{module}.weight"].shape for module in modules]
-        biases = [self._vector(bias) for module in modules if (bias := self._read(module, "bias")) is not None]
-        return self._backend.pack(
-            (part for module in modules for part in self._weights.parts(f"{module}.weight")),
+    def _name(self, module: str) -> str:
+        return f"{self.scope}.{module}"
+
+    def _pack(self, names: Sequence[str]) -> Weight:
+        shapes = [self.weights.tensors[f"{name}.weight"].shape for name in names]
+        biases = [self._floats(bias) for name in names if (bias := self.weights.parameter(name, "bias")) is not None]
+        return self.backend.pack(
+            (part for name in names for part in self.weights.parts(f"{name}.weight")),
             (sum(shape[0] for shape in shapes), shapes[0][1]),
             torch.cat(biases) if biases else None,
         )
 
-    def _read(self, module: str, parameter: str) -> Tensor | None:
-        name = f"{module if self.has(module) else 'text.embed'}.{parameter}"  # only a tied head is absent
-        return self._weights.read(name) if name in self._weights.tensors else None
+    def _as_norm(self, spec: NormSpec, weight: Tensor, bias: Tensor | None) -> Norm:
+        bias = None if bias is None else self._floats(bias)
+        return Norm(self._floats(weight) + spec.offset, bias, spec.eps, spec.centered)
 
-    def _as_norm(self, weight: Tensor, bias: Tensor | None) -> Norm:
-        spec, bias = self._spec, None if bias is None else self._vector(bias)
-        return Norm(self._vector(weight) + spec.norm_offset, bias, spec.norm_eps, spec.norm == "layer")
-
-    def _vector(self, values: Tensor) -> Tensor:
-        return values.to(self._backend.device, torch.float32).contiguous()
+    def _floats(self, values: Tensor) -> Tensor:
+        return values.to(self.backend.device, torch.float32).contiguous()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardline.backends.interface import Delta
-from shardline.lora.change import ModuleAdapter
+from shardline.lora.module import ModuleAdapter
 from shardline.quantization.linear import QuantizedLinear
 
 

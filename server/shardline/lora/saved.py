@@ -15,7 +15,7 @@ from shardline.checkpoint.names import unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
-from shardline.lora.change import ModuleAdapter, rank_of
+from shardline.lora.module import ModuleAdapter, rank_of
 from shardline.quantization.stored import Shape, StoredTensor
 
 _CONFIG = "adapter_config.json"

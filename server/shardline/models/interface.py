@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from shardline.backends.batch import Limits
 from shardline.backends.interface import Forward
-from shardline.lora.change import ModuleAdapter
+from shardline.lora.module import ModuleAdapter
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from loguru import logger
+from msgspec import structs
 
 from shardline.checkpoint import mismatch
 from shardline.checkpoint.names import TensorNames, is_derived, is_vision
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.models.spec import ModelSpec
+from shardline.quantization.matrix import Code
+from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredTensor
 
 _HEAD_BIAS = "text.head.bias"
@@ -29,7 +32,7 @@ def match_weights(
         vocab_size = mismatch.served_vocabulary(
             spec.vocab_size, found[EMBED].shape[0] - spec.extra_embeddings, tokenizer_size
         )
-        spec = replace(spec, vocab_size=vocab_size)
+        spec = structs.replace(spec, vocab_size=vocab_size)
     expected = {**spec.tensor_shapes(), **tower}
     for name in found.keys() & {EMBED, HEAD, _HEAD_BIAS}:
         found[name] = _first_rows(found[name], expected[name][0])
@@ -49,8 +52,16 @@ def match_weights(
         misshapen=[(t.name, t.shape, expected[name]) for name, t in found.items() if t.shape != expected[name]],
     )
     mismatch.check_plain_floats(found.values())
-    weights = Weights(found, stores_tied_head)
-    return spec, weights.rounded(storage.rounding) if storage.rounding else weights
+    return spec, Weights(_rounded(found, spec, storage.rounding) if storage.rounding else found, stores_tied_head)
+
+
+def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -> dict[str, StoredTensor]:
+    """Quantizes the language model's matrices."""
+    result = dict(tensors)
+    for name, module in spec.modules().items():
+        if len(module.shape) == 2 and module.precision != "full" and (weight := f"{name}.weight") in tensors:
+            result[weight] = rounded(tensors[weight], code, sensitive=module.precision == "high")
+    return result
 
 
 def _by_canonical_name(

@@ -1,109 +1,75 @@
 """All that the native decoder needs to know about a model, and the tensors that follow from it."""
 
-from dataclasses import dataclass
-from typing import Literal
+from msgspec import Struct
 
-from shardline.backends.interface import Activation
+from shardline.errors import Problem
+from shardline.layers.cache import CacheGroups, ImageKVSpec
+from shardline.layers.decoder_layer import LayerSpec
+from shardline.layers.kind import Kind
+from shardline.layers.parameters import ModuleSpec, NormSpec
 from shardline.layers.rotary import Rope
 from shardline.quantization.stored import Shape
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    attention_scale: float
-    rope: Rope | None = None
-    window: int | None = None
-    cross: bool = False  # attends to images instead of earlier tokens
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSpec:
-    """The defaults are Llama's."""
-
+class ModelSpec(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec | None
     tied_head: bool
+    head_bias: bool = False
+    logit_cap: float | None = None
 
-    # Where a block's norms stand: before each half, after each half's sum, on both sides of each half,
-    # or one before both halves, which then run side by side.
-    order: Literal["pre", "post", "sandwich", "parallel"] = "pre"
-    norm: Literal["rms", "layer"] = "rms"
-    norm_eps: float
-    norm_offset: float = 0  # added to the stored weights
-    qk_norm: bool = False
-    final_norm: bool = True
-
-    activation: Activation
-    gated: bool = True
-    biased: tuple[str, ...] = ()  # the products with a bias; "attn" stands for all of "attn.*"
-    fused: bool = False  # queries, keys and values are stored as one tensor, and so are gate and up
-
-    embed_size: int | None = None  # if set, projections lead to the hidden size and back
+    embed_size: int | None = None  # if set, linear layers lead to the hidden size and back
     embed_scale: float = 1
     extra_embeddings: int = 0  # tokens that can be read but not written
     embeds_images: bool = False
     learned_positions: int | None = None
     position_offset: int = 0
-    attention_cap: float | None = None
-    logit_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise Problem("config.json has no layers", "Set num_hidden_layers to the number that the model has")
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Each once."""
+        return list(dict.fromkeys(kind for layer in self.layers for kind in layer.kinds.values()))
 
     @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(layer.rope for layer in self.layers if layer.rope))
+        return list(dict.fromkeys(rope for kind in self.kinds for rope in kind.ropes()))
 
     @property
-    def qkv_modules(self) -> tuple[str, ...]:
-        return ("qkv",) if self.fused else ("q", "k", "v")
+    def cache_groups(self) -> CacheGroups:
+        return CacheGroups.of([layer.cache() for layer in self.layers])
 
     @property
-    def up_modules(self) -> tuple[str, ...]:
-        return ("up",) if not self.gated else ("gate_up",) if self.fused else ("gate", "up")
+    def image_kv(self) -> ImageKVSpec | None:
+        """Absent unless layers attend to images."""
+        return next((cache for kind in self.kinds if isinstance(cache := kind.cache(), ImageKVSpec)), None)
 
-    @property
-    def block_norms(self) -> tuple[str, ...]:
-        if self.order == "sandwich":
-            return ("attn_norm", "attn_out_norm", "mlp_norm", "mlp_out_norm")
-        return ("attn_norm",) if self.order == "parallel" else ("attn_norm", "mlp_norm")
+    def modules(self) -> dict[str, ModuleSpec]:
+        """By canonical name. Quantization errors cost most in the embedding and the head."""
+        hidden, embed = self.hidden_size, self.embed_size or self.hidden_size
+        modules = {
+            "head": ModuleSpec((self.vocab_size, embed), self.head_bias, "high"),
+            "embed": ModuleSpec((self.vocab_size + self.extra_embeddings, embed), precision="high"),
+        }
+        if self.embed_size:
+            modules |= {"project_in": ModuleSpec((hidden, embed)), "project_out": ModuleSpec((embed, hidden))}
+        if self.learned_positions:
+            modules["positions"] = ModuleSpec((self.learned_positions + self.position_offset, hidden), precision="full")
+        if self.final_norm:
+            modules["norm"] = self.final_norm.module(hidden)
+        for index, layer in enumerate(self.layers):
+            modules |= {f"layers.{index}.{name}": module for name, module in layer.modules(hidden).items()}
+        return {f"text.{name}": module for name, module in modules.items()}
 
     def tensor_shapes(self) -> dict[str, Shape]:
-        """Every tensor, by canonical name. Matrices are [outputs, inputs]."""
-        hidden, embed, mlp = self.hidden_size, self.embed_size or self.hidden_size, self.mlp_size
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        outputs = {"q": queries, "k": keys, "v": keys, "qkv": queries + 2 * keys}
-        outputs |= {"gate": mlp, "up": mlp, "gate_up": 2 * mlp}
-
-        block: dict[str, Shape] = {f"attn.{name}": (outputs[name], hidden) for name in self.qkv_modules}
-        block |= {f"mlp.{name}": (outputs[name], hidden) for name in self.up_modules}
-        block |= {"attn.o": (hidden, queries), "mlp.down": (hidden, mlp)}
-        block |= dict.fromkeys(self.block_norms, (hidden,))
-        if self.qk_norm:
-            block |= dict.fromkeys(("attn.q_norm", "attn.k_norm"), (self.head_size,))
-
-        outer: dict[str, Shape] = {"head": (self.vocab_size, embed)}
-        outer["embed"] = (self.vocab_size + self.extra_embeddings, embed)
-        if self.embed_size:
-            outer |= {"project_in": (hidden, embed), "project_out": (embed, hidden)}
-        if self.learned_positions:
-            outer["positions"] = (self.learned_positions + self.position_offset, hidden)
-        if self.final_norm:
-            outer["norm"] = (hidden,)
-
-        # Keys and values of images are the vision tower's to make.
-        cross = {name: shape for name, shape in block.items() if not name.startswith("attn.")}
-        cross |= {"cross.q": (queries, hidden), "cross.o": (hidden, queries), "cross.q_norm": (self.head_size,)}
-        cross |= {"attn_gate": (1,), "mlp_gate": (1,)}
-
         shapes = {}
-        blocks = [(f"text.layers.{i}", cross if layer.cross else block) for i, layer in enumerate(self.layers)]
-        for prefix, modules in [("text", outer), *blocks]:
-            for name, shape in modules.items():
-                shapes[f"{prefix}.{name}.weight"] = shape
-                biased = name in self.biased or name.partition(".")[0] in self.biased
-                if biased if len(shape) == 2 else self.norm == "layer":
-                    shapes[f"{prefix}.{name}.bias"] = shape[:1]
+        for name, module in self.modules().items():
+            shapes[f"{name}.weight"] = module.shape
+            if module.bias:
+                shapes[f"{name}.bias"] = module.shape[:1]
         return shapes

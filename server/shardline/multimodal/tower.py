@@ -15,7 +15,7 @@ from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import is_vision, unprefixed
 from shardline.checkpoint.weights import Weights
 from shardline.errors import Problem, describe
-from shardline.lora.change import ModuleAdapter
+from shardline.lora.module import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
 from shardline.multimodal import upcasting
 from shardline.multimodal.families import Family, Pixels

@@ -76,10 +76,10 @@ def make_plan(
 def _learn(
     source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description
 ) -> "tuple[CachedStartup | Resolved, Quantization | None]":
-    """What the side files say: an earlier start's outline of that, if there is one."""
+    """What the side files say: from the start-up cache, if an earlier start left it there."""
     files = config_files.fetch(source, options.trust_remote_code)
-    place = cache.entry_path(files, options)
-    if place and (known := cache.load(place)):
+    entry = cache.entry_path(files, options)
+    if entry and (known := cache.load(entry)):
         found.MergeFromString(known.description)
         config = files["config.json"]
         return known, detect(config_files.parse_json(config), config.parent, source.name, options.quantize)
@@ -87,8 +87,8 @@ def _learn(
     from shardline.startup.resolver import resolve
 
     resolved = resolve(source, files, options, scratch, found)
-    if place and (known := resolved.outline(found)):
-        cache.store(known, place)
+    if entry and (known := resolved.cacheable(found)):
+        cache.store(known, entry)
     return resolved, resolved.config.quantization
 
 
@@ -116,17 +116,18 @@ def _plan_native(
     tower_shapes = tower.shapes if tower else {}
     spec, weights = match_weights(spec, names, storage, known.tokens, tower_shapes)
     backend = choose_backend(device, storage.dtype, native=True, local_rank=rank.local_rank)
-    share = ShardPlan(spec, rank)
+    shard_plan = ShardPlan(spec, rank)
+    kv_heads = image_kv.kv_heads if (image_kv := shard_plan.spec.image_kv) else None
     return Plan(
         backend=backend,
-        load=partial(load_decoder, share, weights, backend, device.deterministic),
-        cache=decoder.cache_needs(share.spec, backend),
-        weight_bytes=share.weights(weights).held_bytes(backend.dtype),
+        load=partial(load_decoder, shard_plan, weights, backend, device.deterministic),
+        cache=decoder.cache_needs(shard_plan.spec, backend),
+        weight_bytes=shard_plan.weights(weights).held_bytes(backend.dtype),
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size + spec.extra_embeddings,
         targets=decoder.targets(spec, names, tower_shapes),
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
-        load_vision=partial(vision.load, weights, backend, share.kv_heads) if vision else None,
+        load_vision=partial(vision.load, weights, backend, kv_heads) if vision else None,
         local_rank=rank.local_rank,
     )
 

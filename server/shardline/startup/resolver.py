@@ -29,12 +29,11 @@ class Resolved:
         """That the tokenizer has; 0 if it has a problem."""
         return self.text.vocab_size if self.text else 0
 
-    def outline(self, found: pb.Description) -> CachedStartup | None:
+    def cacheable(self, found: pb.Description) -> CachedStartup | None:
         """`None` if the model needs transformers for more than reading these files."""
-        switch = self.config.rope_switch
-        if not (self.native and self.text) or self.config.has_vision or (switch and switch.follows_length):
+        if not (self.native and self.text) or self.config.has_vision:
             return None
-        return CachedStartup(*self.native, self.tokens, switch.length if switch else None, found.SerializeToString())
+        return CachedStartup(*self.native, self.tokens, found.SerializeToString())
 
 
 def resolve(

@@ -65,9 +65,6 @@ class Shard:
         forward = self._model.compile(request.pages, self._limits)
         self._runner = ModelRunner(forward, self._plan.backend, len(self._model.cache.windows), self.assets)
         self._runner.warm_up()
-        # A full collection over the libraries' objects would stall a step.
-        gc.freeze()
-        gc.enable()
         return pb.WarmupResponse(backend=self._plan.backend.name)
 
     def step(self, work: pb.StepInput, following: Iterator[bytes]) -> pb.StepResult:
@@ -109,6 +106,13 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
 
         return grpc.unary_unary_rpc_method_handler(guarded(answer, request_type))
 
+    def warmup(request: pb.WarmupRequest) -> pb.WarmupResponse:
+        response = shard.warmup(request)
+        # A full collection over the libraries' objects would stall a step.
+        gc.freeze()
+        gc.enable()
+        return response
+
     def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
         handle = guarded(partial(shard.step, following=steps), pb.StepInput)
         return (handle(step, context) for step in steps)
@@ -116,7 +120,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Describe": grpc.unary_unary_rpc_method_handler(guarded(shard.describe, pb.DescribeRequest)),
         "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
-        "Warmup": grpc.unary_unary_rpc_method_handler(guarded(shard.warmup, pb.WarmupRequest)),
+        "Warmup": grpc.unary_unary_rpc_method_handler(guarded(warmup, pb.WarmupRequest)),
         "Run": grpc.stream_stream_rpc_method_handler(run),
         "CheckAdapter": beside(lambda source: shard.assets.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
         "LoadAdapter": beside(

@@ -1,12 +1,10 @@
 """The native families. Each is a module with `NAMES` and `spec(config)`."""
 
-from dataclasses import replace
-
 from loguru import logger
+from msgspec.structs import replace
 
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import TensorNames
-from shardline.errors import Problem
 from shardline.models.families import gemma, gpt2, llama, mistral, mllama, opt, phi, phi3, qwen
 from shardline.models.families.common import NotNative
 from shardline.models.spec import ModelSpec
@@ -38,16 +36,7 @@ def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
     except NotNative as variant:
         logger.info(f"The native {config.model_type} decoder has no {variant}")
         return None
-    if not spec.layers or spec.kv_heads < 1 or spec.heads % spec.kv_heads:
-        raise Problem(
-            f"config.json has {len(spec.layers)} layers of {spec.heads} heads over {spec.kv_heads} key-value heads",
-            "Correct it: there must be a layer, and the key-value heads must divide the heads",
-        )
-    if windows := [layer.window for layer in spec.layers if layer.window is not None and not 0 < layer.window < 2**32]:
-        raise Problem(
-            f"config.json has a sliding window of {windows[0]}", "Set sliding_window to its length, or to null"
-        )
     if config.has_vision:
         tied = spec.tied_head or getattr(config.whole, "tie_word_embeddings", False)
-        spec = replace(spec, tied_head=tied, embeds_images=not any(layer.cross for layer in spec.layers))
+        spec = replace(spec, tied_head=tied, embeds_images=spec.image_kv is None)
     return spec, family.NAMES

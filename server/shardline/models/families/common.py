@@ -1,6 +1,12 @@
-"""What the families share."""
+"""What the families share in reading a config."""
+
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardline.backends.interface import Activation
+from shardline.checkpoint.rope import rope_parameters
+from shardline.errors import Problem, describe
+from shardline.layers.rotary import DynamicNtk, Rope, plain_frequencies
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -21,3 +27,34 @@ def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise NotNative(f"{name} activation")
     return _ACTIVATIONS[name]
+
+
+def rope(config: PreTrainedConfig, head_size: int, layer_type: str | None = None, partial: bool = False) -> Rope:
+    """`partial`: the family reads `partial_rotary_factor`; the others rotate whole heads whatever it says."""
+    parameters = rope_parameters(config)[layer_type]
+    kind = parameters["rope_type"]
+
+    def scaled(length: int | None) -> tuple[tuple[float, ...], float]:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
+        return tuple(frequencies.float().tolist()), scale
+
+    try:
+        if kind == "default":
+            size = int(head_size * parameters.get("partial_rotary_factor", 1)) if partial else head_size
+            short, scale = tuple(plain_frequencies(parameters["rope_theta"], size).tolist()), 1.0
+        else:
+            short, scale = scaled(None)
+        long: tuple[float, ...] | DynamicNtk | None = None
+        if kind == "longrope":
+            long = scaled(parameters["original_max_position_embeddings"] + 1)[0]
+        elif kind == "dynamic":
+            long = DynamicNtk(parameters["rope_theta"], parameters["factor"], config.max_position_embeddings)
+        if 2 * len(short) > head_size:
+            raise ValueError(f"{2 * len(short)} rotated values do not fit a head of {head_size}")
+        sections = parameters.get("mrope_section", (16, 24, 24)) if config.model_type.endswith("_vl_text") else ()
+        axes = tuple(axis % 3 for axis, pairs in enumerate(sections) for _ in range(pairs))
+        if axes and len(axes) != len(short):
+            raise ValueError(f"mrope_section {list(sections)} does not add up to {len(short)}")
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise Problem(f"The {kind} rope in config.json is not usable: {describe(error)}", "Correct it") from error
+    return Rope(short, long, scale, axes)

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
-from shardline.checkpoint import rope
+from shardline.layers.decoder_layer import LayerSpec, Norms
+from shardline.layers.dense import Dense
+from shardline.layers.parameters import NormSpec
 from shardline.models.families import llama
-from shardline.models.families.common import NotNative
-from shardline.models.spec import LayerSpec, ModelSpec
+from shardline.models.families.common import NotNative, activation, rope
+from shardline.models.spec import ModelSpec
 
 NAMES = replace(
     llama.NAMES,
@@ -23,19 +25,21 @@ NAMES = replace(
 def spec(config: PreTrainedConfig) -> ModelSpec:
     if config.use_bidirectional_attention:
         raise NotNative("bidirectional attention")
-    third = config.model_type != "gemma2"
-    ropes = {kind: rope.build(config, kind if third else None, config.head_dim, False) for kind in config.layer_types}
-    layers = tuple(
-        LayerSpec(config.query_pre_attn_scalar**-0.5, ropes[kind], window)
-        for kind, window in zip(config.layer_types, llama.windows_by_type(config), strict=True)
-    )
-    return replace(
-        llama.base(config, layers, config.rms_norm_eps, config.hidden_activation),
-        order="sandwich",
-        norm_offset=1,
-        qk_norm=third,
-        biased=("attn",) * config.attention_bias,
-        embed_scale=config.hidden_size**0.5,
-        attention_cap=None if third else config.attn_logit_softcapping,
-        logit_cap=config.final_logit_softcapping,
-    )
+    is_third, norm = config.model_type != "gemma2", NormSpec(config.rms_norm_eps, offset=1)
+
+    def layer(layer_type: str) -> LayerSpec:
+        mixer = llama.attention(
+            config,
+            scale=config.query_pre_attn_scalar**-0.5,
+            rope=rope(config, config.head_dim, layer_type if is_third else None),
+            window=llama.window(config, layer_type),
+            soft_cap=None if is_third else config.attn_logit_softcapping,
+            qk_norm=norm if is_third else None,
+            qkv_bias=config.attention_bias,
+            out_bias=config.attention_bias,
+        )
+        ffn = Dense(size=config.intermediate_size, activation=activation(config.hidden_activation))
+        return LayerSpec(mixer, ffn, Norms(norm, "sandwich"))
+
+    layers = map(layer, config.layer_types)
+    return llama.model(config, layers, embed_scale=config.hidden_size**0.5, logit_cap=config.final_logit_softcapping)

@@ -3,8 +3,13 @@
 from transformers import PreTrainedConfig
 
 from shardline.checkpoint.names import TensorNames
+from shardline.layers.attention import Attention
+from shardline.layers.decoder_layer import LayerSpec, Norms
+from shardline.layers.dense import Dense
+from shardline.layers.parameters import NormSpec
+from shardline.models.families import llama
 from shardline.models.families.common import activation
-from shardline.models.spec import LayerSpec, ModelSpec
+from shardline.models.spec import ModelSpec
 
 NAMES = TensorNames(
     outer={"wte": "embed", "wpe": "positions", "ln_f": "norm", "lm_head": "head"},
@@ -22,23 +27,21 @@ NAMES = TensorNames(
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:
-    head_size = config.n_embd // config.n_head
+    heads, head_size = config.n_head, config.n_embd // config.n_head
     scale = head_size**-0.5 if config.scale_attn_weights else 1
-    depths = range(1, config.n_layer + 1) if config.scale_attn_by_inverse_layer_idx else [1] * config.n_layer
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.n_embd,
-        mlp_size=config.n_inner or 4 * config.n_embd,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_size=head_size,
-        layers=tuple(LayerSpec(scale / depth) for depth in depths),
-        tied_head=config.tie_word_embeddings,
-        norm="layer",
-        norm_eps=config.layer_norm_epsilon,
-        activation=activation(config.activation_function),
-        gated=False,
-        biased=("attn", "mlp"),
-        fused=True,
-        learned_positions=config.n_positions,
-    )
+    function = activation(config.activation_function)
+    ffn = Dense(size=config.n_inner or 4 * config.n_embd, activation=function, gated=False, bias=True)
+
+    def layer(index: int) -> LayerSpec:
+        mixer = Attention(
+            heads=heads,
+            kv_heads=heads,
+            head_size=head_size,
+            scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1),
+            qkv_bias=True,
+            out_bias=True,
+            fused=True,
+        )
+        return LayerSpec(mixer, ffn, Norms(NormSpec(config.layer_norm_epsilon, centered=True)))
+
+    return llama.model(config, map(layer, range(config.n_layer)), learned_positions=config.n_positions)

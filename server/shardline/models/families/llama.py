@@ -1,14 +1,17 @@
 """Llama 2 to 3.x, and the base of the families that descend from it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable
+from typing import Any
 
 from transformers import PreTrainedConfig
 
-from shardline.checkpoint import rope
 from shardline.checkpoint.names import TensorNames
-from shardline.models.families.common import activation
-from shardline.models.spec import LayerSpec, ModelSpec
+from shardline.layers.attention import Attention
+from shardline.layers.decoder_layer import LayerSpec, Norms
+from shardline.layers.dense import Dense
+from shardline.layers.parameters import NormSpec
+from shardline.models.families.common import activation, rope
+from shardline.models.spec import ModelSpec
 
 NAMES = TensorNames(
     outer={"embed_tokens": "embed", "norm": "norm", "lm_head": "head"},
@@ -29,35 +32,45 @@ NAMES = TensorNames(
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:
-    biased = ("attn",) * config.attention_bias + ("mlp",) * config.mlp_bias
-    return replace(base(config, layers(config), config.rms_norm_eps, config.hidden_act), biased=biased)
+    mixer = attention(config, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
+    layer = LayerSpec(mixer, dense(config, bias=config.mlp_bias), norms(config))
+    return model(config, [layer] * config.num_hidden_layers)
 
 
-def base(config: PreTrainedConfig, layers: tuple[LayerSpec, ...], norm_eps: float, function: str) -> ModelSpec:
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=head_size(config),
-        layers=layers,
-        tied_head=getattr(config, "tie_word_embeddings", False),
-        norm_eps=norm_eps,
-        activation=activation(function),
-    )
+def model(config: PreTrainedConfig, layers: Iterable[LayerSpec], **differences: Any) -> ModelSpec:
+    """Its final norm is of the same kind as its layers' norms."""
+    layers = tuple(layers)
+    usual: dict[str, Any] = {
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "final_norm": layers[-1].norms.spec if layers else None,
+        "tied_head": getattr(config, "tie_word_embeddings", False),
+    }
+    return ModelSpec(layers=layers, **usual | differences)
 
 
-def layers(
-    config: PreTrainedConfig, windows: Sequence[int | None] | None = None, partial_rope: bool = False
-) -> tuple[LayerSpec, ...]:
+def attention(config: PreTrainedConfig, **differences: Any) -> Attention:
     size = head_size(config)
-    shared = rope.build(config, None, size, partial_rope)
-    return tuple(LayerSpec(size**-0.5, shared, window) for window in windows or [None] * config.num_hidden_layers)
+    usual: dict[str, Any] = {
+        "heads": config.num_attention_heads,
+        "kv_heads": config.num_key_value_heads,
+        "head_size": size,
+        "scale": size**-0.5,
+        "rope": None if "rope" in differences else rope(config, size),
+    }
+    return Attention(**usual | differences)
 
 
-def windows_by_type(config: PreTrainedConfig) -> list[int | None]:
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+def dense(config: PreTrainedConfig, **differences: Any) -> Dense:
+    return Dense(size=config.intermediate_size, activation=activation(config.hidden_act), **differences)
+
+
+def norms(config: PreTrainedConfig) -> Norms:
+    return Norms(NormSpec(config.rms_norm_eps))
+
+
+def window(config: PreTrainedConfig, layer_type: str) -> int | None:
+    return config.sliding_window if layer_type == "sliding_attention" else None
 
 
 def head_size(config: PreTrainedConfig) -> int:

@@ -2,6 +2,7 @@
 
 from transformers import PreTrainedConfig
 
+from shardline.layers.decoder_layer import LayerSpec
 from shardline.models.families import llama
 from shardline.models.spec import ModelSpec
 
@@ -9,5 +10,5 @@ NAMES = llama.NAMES
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:
-    layers = llama.layers(config, [config.sliding_window] * config.num_hidden_layers)
-    return llama.base(config, layers, config.rms_norm_eps, config.hidden_act)
+    layer = LayerSpec(llama.attention(config, window=config.sliding_window), llama.dense(config), llama.norms(config))
+    return llama.model(config, [layer] * config.num_hidden_layers)

@@ -4,7 +4,10 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from shardline.layers.cross_attention import CrossAttention, CrossDense
+from shardline.layers.decoder_layer import LayerSpec
 from shardline.models.families import llama
+from shardline.models.families.common import activation
 from shardline.models.spec import ModelSpec
 
 NAMES = replace(
@@ -21,6 +24,12 @@ NAMES = replace(
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:
-    crossing = config.cross_attention_layers
-    layers = tuple(replace(layer, cross=index in crossing) for index, layer in enumerate(llama.layers(config)))
-    return replace(llama.base(config, layers, config.rms_norm_eps, config.hidden_act), extra_embeddings=8)
+    own, norms = llama.attention(config), llama.norms(config)
+    plain = LayerSpec(own, llama.dense(config), norms)
+    cross = LayerSpec(
+        CrossAttention(heads=own.heads, kv_heads=own.kv_heads, head_size=own.head_size, query_norm=norms.spec),
+        CrossDense(size=config.intermediate_size, activation=activation(config.hidden_act)),
+        norms,
+    )
+    layers = (cross if index in config.cross_attention_layers else plain for index in range(config.num_hidden_layers))
+    return llama.model(config, layers, extra_embeddings=8)

@@ -3,8 +3,13 @@
 from transformers import PreTrainedConfig
 
 from shardline.checkpoint.names import TensorNames
+from shardline.layers.attention import Attention
+from shardline.layers.decoder_layer import LayerSpec, Norms
+from shardline.layers.dense import Dense
+from shardline.layers.parameters import NormSpec
+from shardline.models.families import llama
 from shardline.models.families.common import NotNative, activation
-from shardline.models.spec import LayerSpec, ModelSpec
+from shardline.models.spec import ModelSpec
 
 NAMES = TensorNames(
     outer={
@@ -31,23 +36,17 @@ NAMES = TensorNames(
 def spec(config: PreTrainedConfig) -> ModelSpec:
     if not config.layer_norm_elementwise_affine:
         raise NotNative("norms without weights")
-    head_size = config.hidden_size // config.num_attention_heads
-    return ModelSpec(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        mlp_size=config.ffn_dim,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
-        head_size=head_size,
-        layers=(LayerSpec(head_size**-0.5),) * config.num_hidden_layers,
-        tied_head=config.tie_word_embeddings,
-        order="pre" if config.do_layer_norm_before else "post",
-        norm="layer",
-        norm_eps=1e-5,
-        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
-        activation=activation(config.activation_function),
-        gated=False,
-        biased=("attn", "mlp") * config.enable_bias,
+    heads, size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+    bias, norm = config.enable_bias, NormSpec(1e-5, centered=True)
+    layer = LayerSpec(
+        Attention(heads=heads, kv_heads=heads, head_size=size, scale=size**-0.5, qkv_bias=bias, out_bias=bias),
+        Dense(size=config.ffn_dim, activation=activation(config.activation_function), gated=False, bias=bias),
+        Norms(norm, "pre" if config.do_layer_norm_before else "post"),
+    )
+    return llama.model(
+        config,
+        [layer] * config.num_hidden_layers,
+        final_norm=norm if config.do_layer_norm_before and not config._remove_final_layer_norm else None,
         embed_size=config.word_embed_proj_dim if config.word_embed_proj_dim != config.hidden_size else None,
         learned_positions=config.max_position_embeddings,
         position_offset=2,

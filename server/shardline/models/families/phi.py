@@ -1,11 +1,12 @@
 """Phi-1.5 and Phi-2: attention and the feed-forward network side by side, and partial rotary."""
 
-from dataclasses import replace
-
 from transformers import PreTrainedConfig
 
 from shardline.checkpoint.names import TensorNames
+from shardline.layers.decoder_layer import LayerSpec, Norms
+from shardline.layers.parameters import NormSpec
 from shardline.models.families import llama
+from shardline.models.families.common import rope
 from shardline.models.spec import ModelSpec
 
 NAMES = TensorNames(
@@ -25,11 +26,12 @@ NAMES = TensorNames(
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:
-    return replace(
-        llama.base(config, llama.layers(config, partial_rope=True), config.layer_norm_eps, config.hidden_act),
-        order="parallel",
-        norm="layer",
-        qk_norm=config.qk_layernorm,
-        gated=False,
-        biased=("attn", "mlp", "head"),
+    norm, rotary = NormSpec(config.layer_norm_eps, centered=True), rope(config, llama.head_size(config), partial=True)
+    layer = LayerSpec(
+        llama.attention(
+            config, rope=rotary, qk_norm=norm if config.qk_layernorm else None, qkv_bias=True, out_bias=True
+        ),
+        llama.dense(config, gated=False, bias=True),
+        Norms(norm, "parallel"),
     )
+    return llama.model(config, [layer] * config.num_hidden_layers, head_bias=True)

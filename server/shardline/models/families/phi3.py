@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from shardline.layers.decoder_layer import LayerSpec
 from shardline.models.families import llama
+from shardline.models.families.common import rope
 from shardline.models.spec import ModelSpec
 
 NAMES = replace(
@@ -13,5 +15,7 @@ NAMES = replace(
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:
-    layers = llama.layers(config, [config.sliding_window] * config.num_hidden_layers, partial_rope=True)
-    return replace(llama.base(config, layers, config.rms_norm_eps, config.hidden_act), fused=True)
+    rotary = rope(config, llama.head_size(config), partial=True)
+    mixer = llama.attention(config, rope=rotary, window=config.sliding_window, fused=True)
+    layer = LayerSpec(mixer, llama.dense(config, fused=True), llama.norms(config))
+    return llama.model(config, [layer] * config.num_hidden_layers)

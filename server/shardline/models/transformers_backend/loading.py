@@ -1,7 +1,7 @@
 """Checkpoints without a native family: transformers' class for them, and whether it can be served."""
 
 import copy
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
@@ -18,6 +18,7 @@ from transformers.utils import logging
 from shardline.checkpoint import mismatch
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import is_derived, unprefixed, unwrap
+from shardline.checkpoint.progress import loading_weights
 from shardline.checkpoint.storage import Storage
 from shardline.errors import Problem, describe, some
 from shardline.quantization import linear
@@ -37,11 +38,13 @@ class _Lazy:
 
     stored: StoredTensor
     dtype: torch.dtype | None  # None leaves the values out
-    is_placeholder: bool = False  # it takes no memory, and is replaced after loading
+    is_placeholder: bool  # it takes no memory, and is replaced after loading
+    on_read: Callable[[], object]
 
     def __getitem__(self, _: EllipsisType) -> Tensor:
         if self.dtype is None:
             return torch.empty(self.stored.shape, dtype=self.stored.dtype, device="meta")
+        self.on_read()
         if self.is_placeholder:
             return torch.zeros((), dtype=self.dtype).expand(self.stored.shape)
         # Vectors keep their width: transformers holds some of them in float32.
@@ -69,8 +72,11 @@ class TransformersCheckpoint:
         return self.parameters * dtype.itemsize - saved
 
     def load(self, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-        first = torch.device("cpu") if self.packed else device  # moving a hollow tensor would fill it
-        model = _instantiate(self.model_class, self.config, self.tensors, dtype, first, is_placeholder=self.packed)[0]
+        first = torch.device("cpu") if self.packed else device  # moving a placeholder would fill it
+        with loading_weights(len(self.tensors), "tensors") as progress:
+            model, _ = _instantiate(
+                self.model_class, self.config, self.tensors, dtype, first, self.packed, progress.update
+            )
         for module, matrix in self.packed.values():
             linear.install(model, module, matrix, dtype, device)
         return torch.nn.Module.to(model, device)
@@ -224,7 +230,8 @@ def _instantiate(
     tensors: dict[str, StoredTensor],
     dtype: torch.dtype,
     device: torch.device,
-    is_placeholder: Container[str] = (),
+    placeholders: Container[str] = (),
+    on_read: Callable[[], object] = lambda: None,
 ) -> tuple[PreTrainedModel, dict[str, Any]]:
     logging.disable_progress_bar()
     try:
@@ -232,7 +239,7 @@ def _instantiate(
             None,
             config=config,
             state_dict={
-                name: _Lazy(tensor, None if device.type == "meta" else dtype, name in is_placeholder)
+                name: _Lazy(tensor, None if device.type == "meta" else dtype, name in placeholders, on_read)
                 for name, tensor in tensors.items()
             },
             dtype=dtype,

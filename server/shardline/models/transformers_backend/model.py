@@ -15,7 +15,7 @@ from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.backends.interface import Forward
 from shardline.checkpoint.names import unprefixed
 from shardline.errors import Problem, describe
-from shardline.lora.change import ModuleAdapter
+from shardline.lora.module import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
 from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds

@@ -1,0 +1,101 @@
+"""Causal self-attention over the paged KV cache, with grouped queries."""
+
+from typing import Self
+
+from msgspec.structs import replace
+
+from shardline.backends.interface import AttentionSettings, Value, Weight
+from shardline.checkpoint.slicing import TensorSlice
+from shardline.errors import Problem
+from shardline.layers.cache import CacheSlot, PagedKV
+from shardline.layers.kind import ForwardContext, Kind, Sublayer
+from shardline.layers.parameters import ModuleSpec, NormSpec, Parameters
+from shardline.layers.rotary import Rope
+from shardline.layers.tensor_parallel import TensorRank, by_inputs, by_outputs, divides_heads, features
+
+
+class Attention(Kind, frozen=True, kw_only=True):
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float  # of the scores
+    rope: Rope | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    qk_norm: NormSpec | None = None  # of each head's queries and keys
+    qkv_bias: bool = False
+    out_bias: bool = False
+    fused: bool = False  # queries, keys and values are stored as one tensor
+
+    def __post_init__(self) -> None:
+        if self.kv_heads < 1 or self.heads % self.kv_heads:
+            raise Problem(
+                f"config.json has {self.describe_split()}", "Correct it: the key-value heads must divide the heads"
+            )
+        if self.window is not None and not 0 < self.window < 2**32:
+            raise Problem(
+                f"config.json has a sliding window of {self.window}", "Set sliding_window to its length, or to null"
+            )
+
+    def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        outputs = {"qkv": queries + 2 * keys} if self.fused else {"q": queries, "k": keys, "v": keys}
+        modules = {
+            f"attn.{name}": ModuleSpec((size, hidden_size), self.qkv_bias, "high" if name == "v" else "any")
+            for name, size in outputs.items()
+        }
+        modules["attn.o"] = ModuleSpec((hidden_size, queries), self.out_bias)
+        if self.qk_norm:
+            modules |= dict.fromkeys(("attn.q_norm", "attn.k_norm"), self.qk_norm.module(self.head_size))
+        return modules
+
+    def divides(self, ranks: int) -> bool:
+        return divides_heads(self.heads, self.kv_heads, ranks)
+
+    def describe_split(self) -> str:
+        return f"{self.heads} attention heads over {self.kv_heads} key-value heads"
+
+    def split(self, rank: TensorRank) -> tuple[Self, dict[str, TensorSlice]]:
+        heads, kv_heads = rank.heads(self.heads), rank.heads(self.kv_heads)
+        queries = features(heads, self.head_size), self.heads * self.head_size
+        keys = features(kv_heads, self.head_size), self.kv_heads * self.head_size
+        return replace(self, heads=len(heads), kv_heads=len(kv_heads)), {
+            "attn.q": by_outputs(queries),
+            "attn.k": by_outputs(keys),
+            "attn.v": by_outputs(keys),
+            "attn.qkv": by_outputs(queries, keys, keys),
+            "attn.o": by_inputs(queries[0]),
+        }
+
+    def cache(self) -> PagedKV:
+        return PagedKV(self.kv_heads, self.head_size, self.window)
+
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,) if self.rope else ()
+
+    def load(self, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> Sublayer[Weight]:
+        return _Attention(self, parameters.within("attn"), slot, is_last)
+
+
+class _Attention(Sublayer[Weight]):
+    def __init__(self, spec: Attention, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> None:
+        self.drops_tokens = is_last  # of the others, only the keys and values are needed
+        self._rope = spec.rope
+        self._qkv = parameters.linear("qkv") if spec.fused else parameters.linear("q", "k", "v")
+        self._out = parameters.linear("o")
+        self._settings = AttentionSettings(
+            heads=spec.heads,
+            scale=spec.scale,
+            window=spec.window,
+            soft_cap=spec.soft_cap,
+            query_norm=parameters.norm("q_norm", spec.qk_norm) if spec.qk_norm else None,
+            key_norm=parameters.norm("k_norm", spec.qk_norm) if spec.qk_norm else None,
+            group=slot.group,
+            slot=slot.slot,
+            logits_only=is_last,
+        )
+
+    def __call__(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
+        ops, cos_sin = context.ops, context.cos_sin[self._rope] if self._rope else None
+        attended = ops.attention(ops.linear(x, self._qkv), cos_sin, self._settings)
+        return ops.linear(ops.logit_tokens(attended) if self.drops_tokens else attended, self._out)

@@ -1,0 +1,63 @@
+"""What layers keep between steps, and where each layer's part of that lies."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardline.backends.interface import CacheShape
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """Keys and values for each token, in the pages of the KV cache."""
+
+    kv_heads: int
+    head_size: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class ImageKVSpec:
+    """Keys and values for each image, which the vision tower makes."""
+
+    kv_heads: range  # those of the whole model's that this rank attends with
+
+
+CacheSpec = PagedKV | ImageKVSpec
+
+
+class CacheSlot(NamedTuple):
+    """A layer's place among the `slots` layers whose caches lie together."""
+
+    group: int = 0  # of pages; 0 for a cache that is not paged
+    slot: int = 0
+    slots: int = 0
+
+
+@dataclass(frozen=True)
+class CacheGroups:
+    """Layers are dealt into groups, so that those with a sliding window can give old pages back."""
+
+    shape: CacheShape
+    windows: tuple[int | None, ...]  # of each group
+    slots: tuple[CacheSlot, ...]  # of each layer
+
+    @staticmethod
+    def of(layers: Sequence[CacheSpec | None]) -> "CacheGroups":
+        """All groups have as many layers as the rarest kind has, so that one pool of pages serves them all."""
+        counts = Counter(layers)
+        paged = [spec for spec in counts if isinstance(spec, PagedKV)]
+        group_size = min(counts[spec] for spec in paged)
+        groups: dict[tuple[PagedKV, int], int] = {}
+        slots = []
+        for index, spec in enumerate(layers):
+            earlier = layers[:index].count(spec)
+            if isinstance(spec, PagedKV):
+                number, slot = divmod(earlier, group_size)
+                slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), slot, group_size))
+            else:
+                slots.append(CacheSlot(0, earlier, counts[spec]))
+        ((kv_heads, head_size),) = {(spec.kv_heads, spec.head_size) for spec in paged}
+        shape = CacheShape(group_size, kv_heads, head_size)
+        return CacheGroups(shape, tuple(spec.window for spec, _ in groups), tuple(slots))
