@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-pytest.register_assert_rewrite("harness", "tiny", "tiny_vision")
+pytest.register_assert_rewrite("harness", "in_process", "tiny", "tiny_vision")
 
 import tiny  # noqa: E402
 

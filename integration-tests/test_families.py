@@ -1,7 +1,8 @@
-"""Each native family and rope scaling gives transformers' logprobs through the running server."""
+"""Each native family and rope scaling gives transformers' logprobs: in process, and a few through a running server."""
 
 import pytest
 
+import in_process
 import tiny
 from harness import Server
 
@@ -44,10 +45,19 @@ ROPES = {
 def test_a_native_family_matches(name, tmp_path):
     model_type, settings = FAMILIES[name]
     model = tiny.model(model_type, **settings)
+    shard = in_process.assert_matches(tiny.save(model, tmp_path), model)
+    assert (shard.model.implementation, shard.model.context.length) == ("native", 400)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+def test_sliding_windows_match_through_a_server_that_gives_their_pages_back(name, tmp_path):
+    model_type, settings = FAMILIES[name]
+    model = tiny.model(model_type, **settings)
     with Server(tiny.save(model, tmp_path), *tiny.SMALL_CHUNKS) as server:
         tiny.assert_matches(server, model)
         assert (server.info["model_implementation"], server.info["max_total_tokens"]) == ("native", 400)
         assert server.metric("shardline_cached_tokens_total") > 0
+        assert f"Loading weights: {model.config.num_hidden_layers} of {model.config.num_hidden_layers} " in server.log
 
 
 def test_the_reference_back_end_matches_while_pages_run_short(tmp_path):
@@ -62,14 +72,12 @@ def test_the_reference_back_end_matches_while_pages_run_short(tmp_path):
 def test_a_rope_scaling_matches_in_the_old_spelling(kind, folder):
     old = {"rope_parameters": ..., "rope_theta": 500.0, "rope_scaling": {"type": kind} | ROPES[kind]}
     tiny.edit_json(folder / "config.json", **old)
-    with Server(folder, *tiny.SMALL_CHUNKS) as server:
-        tiny.assert_matches(server, tiny.load(folder))
+    in_process.assert_matches(folder, tiny.load(folder))
 
 
 def test_a_theta_that_stands_only_under_rope_parameters_is_used(folder):
     tiny.edit_json(folder / "config.json", rope_parameters={"rope_type": "yarn", "rope_theta": 37.0} | ROPES["yarn"])
-    with Server(folder) as server:
-        tiny.assert_matches(server, tiny.load(folder))
+    in_process.assert_matches(folder, tiny.load(folder))
 
 
 def test_longrope_matches_below_across_and_above_its_switch(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import ranks
 import tiny
 import tiny_vision
-from ranks import Prompt
+from in_process import Prompt
 from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.distributed.rank import Rank

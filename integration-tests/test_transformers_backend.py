@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import in_process
 import tiny
 from harness import Server, refusal
 
@@ -37,7 +38,6 @@ ARCHITECTURES = {
     },
     "gpt_neox": {"num_key_value_heads": ..., "rotary_pct": 0.4},
     "gpt_bigcode": {"num_key_value_heads": ..., "intermediate_size": ...},  # learned positions
-    "olmo2": {"rope_parameters": LONGROPE | {"original_max_position_embeddings": 60}},
     "llama": {"hidden_act": "tanh"},  # a native family's variant that the native decoder lacks
 }
 
@@ -59,12 +59,18 @@ class HomemadeModel(LlamaForCausalLM):
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_an_architecture_matches_with_batching_and_prefix_caching(model_type, tmp_path):
+def test_an_architecture_matches(model_type, tmp_path):
     model = tiny.model(model_type, **ARCHITECTURES[model_type])
+    assert in_process.assert_matches(tiny.save(model, tmp_path), model).model.implementation == "transformers"
+
+
+def test_a_server_batches_caches_prefixes_and_switches_the_rope(tmp_path):
+    model = tiny.model("olmo2", rope_parameters=LONGROPE | {"original_max_position_embeddings": 60})
     with Server(tiny.save(model, tmp_path), *tiny.SMALL_CHUNKS) as server:
         tiny.assert_matches(server, model)
         assert server.info["model_implementation"] == "transformers"
         assert "transformers implementation" in server.log
+        assert "Loading weights: 36 of 36 tensors" in server.log
         assert server.metric("shardline_cached_tokens_total") > 0
 
 

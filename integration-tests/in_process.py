@@ -1,0 +1,104 @@
+"""Runs a shard in the test's own process, and plays the router's part. A case takes a fraction of a second."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from shardline.backends.batch import PAGE_TOKENS
+from shardline.backends.selection import DeviceOptions
+from shardline.checkpoint.options import CheckpointOptions
+from shardline.proto import shard_pb2 as pb
+from shardline.worker.service import Shard
+
+# CHUNK is no multiple of a page.
+CHUNK, NEW_TOKENS, MAX_PROMPTS, PAGES_A_TABLE = 37, 3, 24, 8
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    adapter: Path | None = None
+    images: list[tuple[bytes, list[range]]] = field(default_factory=list)
+
+
+def random_prompt(length, seed=0, vocabulary=331, **more):
+    return Prompt(np.random.default_rng(seed).integers(0, vocabulary, length).tolist(), **more)
+
+
+class InProcess:
+    def __init__(self, folder, rank=None, quantize=None, **device):
+        device = DeviceOptions(**{"device": "cpu", "cpu_threads": 1} | device)
+        self._scratch = tempfile.TemporaryDirectory()
+        self.shard = Shard(CheckpointOptions(str(folder), quantize=quantize), device, Path(self._scratch.name))
+        self._last_id = 0
+        with torch.no_grad():
+            found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank))
+            assert list(found.problems) == []
+            self.model = found.model
+            length = PAGE_TOKENS * PAGES_A_TABLE
+            self.cache = self.shard.load(pb.StepLimits(max_tokens=4 * length, max_rows=MAX_PROMPTS, max_length=length))
+            self.shard.warmup(pb.WarmupRequest(pages=PAGES_A_TABLE * len(self.cache.groups) * MAX_PROMPTS))
+
+    @torch.no_grad()
+    def logprobs(self, prompts, chunk=CHUNK, warm=False):
+        """[prompts, new tokens, vocabulary], decoded greedily. The prompts share their steps, long ones in chunks.
+
+        If `warm`, each starts after its last whole page, as from the prefix cache that the last call left.
+        """
+        starts = [self._start(prompt) for prompt in prompts]
+        positions = [(len(prompt.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS * warm for prompt in prompts]
+        answers = [[] for _ in prompts]
+        while waiting := [number for number, answer in enumerate(answers) if len(answer) < NEW_TOKENS]:
+            step = pb.Step()
+            for number in waiting:
+                tokens, position = prompts[number].tokens, positions[number]
+                row = step.rows.add(sequence=number, position=position, tokens=tokens[position : position + chunk])
+                if starts[number] is not None:
+                    row.start.CopyFrom(starts[number])
+                    row.pages.extend(self._page_tables(number))
+                    starts[number] = None
+                positions[number] += len(row.tokens) or 1
+                row.sample = positions[number] >= len(tokens)
+            for output in self.shard.step(pb.Work(step=step), iter(())).outputs:
+                answers[output.sequence].append([c.logprob for c in sorted(output.tokens[0].top, key=lambda c: c.id)])
+        return np.array(answers)
+
+    def _page_tables(self, number):
+        tables = range(number * len(self.cache.groups), (number + 1) * len(self.cache.groups))
+        return [pb.Pages(ids=range(table * PAGES_A_TABLE, (table + 1) * PAGES_A_TABLE)) for table in tables]
+
+    def _start(self, prompt):
+        start, assets = pb.Start(sampling=pb.Sampling(top_n=self.model.vocab_size)), self.shard.assets
+        if prompt.adapter:
+            start.adapter, source = self._new_id(), pb.AdapterSource(path=str(prompt.adapter))
+            checked = assets.check_adapter(source)
+            assets.load_adapter(pb.LoadAdapterRequest(id=start.adapter, source=source, checked=checked))
+        for data, spans in prompt.images:
+            placed = start.images.add(id=self._new_id(), spans=[pb.Span(start=s.start, end=s.stop) for s in spans])
+            image, adapter = pb.Image(data=data, digest=data, max_pixels=10**6), prompt.adapter and start.adapter
+            assets.encode_image(pb.EncodeImageRequest(id=placed.id, image=image, adapter=adapter))
+        return start
+
+    def _new_id(self):
+        self._last_id += 1
+        return self._last_id
+
+
+@torch.no_grad()
+def assert_logprobs(found, prompts, model, tolerance=1e-3):
+    """Against transformers, which is given the tokens that we chose."""
+    for answer, prompt in zip(found, prompts, strict=True):
+        ids = torch.tensor([prompt.tokens + answer.argmax(-1).tolist()[:-1]])
+        expected = model(ids, use_cache=False).logits[0, -len(answer) :].log_softmax(-1)
+        np.testing.assert_allclose(answer, expected, atol=tolerance, rtol=0, err_msg=f"{len(prompt.tokens)} tokens")
+
+
+def assert_matches(folder, model, tolerance=1e-3, **options):
+    """Whole prompts on a cold cache, the same on a warm one, and then in odd chunks. Gives the shard."""
+    shard, prompts = InProcess(folder, **options), [random_prompt(length, length) for length in (1, 30, 97, 200)]
+    for how in ({"chunk": 200}, {"warm": True}, {}):
+        assert_logprobs(shard.logprobs(prompts, **how), prompts, model, tolerance)
+    return shard
