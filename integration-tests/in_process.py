@@ -57,21 +57,21 @@ class InProcess:
                 tokens, position = prompts[number].tokens, positions[number]
                 row = step.rows.add(sequence=number, position=position, tokens=tokens[position : position + chunk])
                 if starts[number] is not None:
-                    row.start.CopyFrom(starts[number])
+                    row.new_sequence.CopyFrom(starts[number])
                     row.pages.extend(self._page_tables(number))
                     starts[number] = None
                 positions[number] += len(row.tokens) or 1
                 row.sample = positions[number] >= len(tokens)
-            for output in self.shard.step(pb.Work(step=step), iter(())).outputs:
+            for output in self.shard.step(pb.StepInput(step=step), iter(())).outputs:
                 answers[output.sequence].append([c.logprob for c in sorted(output.tokens[0].top, key=lambda c: c.id)])
         return np.array(answers)
 
     def _page_tables(self, number):
         tables = range(number * len(self.cache.groups), (number + 1) * len(self.cache.groups))
-        return [pb.Pages(ids=range(table * PAGES_A_TABLE, (table + 1) * PAGES_A_TABLE)) for table in tables]
+        return [pb.PageIds(ids=range(table * PAGES_A_TABLE, (table + 1) * PAGES_A_TABLE)) for table in tables]
 
     def _start(self, prompt):
-        start, assets = pb.Start(sampling=pb.Sampling(top_n=self.model.vocab_size)), self.shard.assets
+        start, assets = pb.NewSequence(sampling=pb.SamplingParams(top_n=self.model.vocab_size)), self.shard.assets
         if prompt.adapter:
             start.adapter, source = self._new_id(), pb.AdapterSource(path=str(prompt.adapter))
             checked = assets.check_adapter(source)

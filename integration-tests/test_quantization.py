@@ -76,7 +76,7 @@ def logits(folder, quantize=None, adapter=None, **device):
     forward = model.compile(1, Limits(count, count, count))
     row = Row(0, count, 0, [array("I", [0])])
     if adapter is not None:
-        row = row._replace(adapter=model.adapter(plan.read_adapter(AdapterSource(path=str(adapter)), None).changes))
+        row = row._replace(adapter=model.adapter(plan.read_adapter(AdapterSource(path=str(adapter)), None).modules))
     return forward(Batch([row], TOKENS, range(count), range(count))).clone()
 
 

@@ -94,7 +94,7 @@ def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
     )
     sampler.accept(3)
     logits = LOGITS[0].clone()
-    sampler.shape(logits, position=5, before=2, drafted=[2])
+    sampler.process(logits, position=5, before=2, drafted=[2])
 
     expected = transformers.RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([[1, 2, 3]]), LOGITS[:1].clone())[0]
     expected[2:4] -= torch.tensor([0.25 + 1, 2 * 0.25 + 1])

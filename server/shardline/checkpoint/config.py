@@ -22,7 +22,7 @@ _VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smol
 @dataclass(frozen=True)
 class Config:
     name: str
-    folder: Path  # the staged side files
+    folder: Path  # the staged config files
     model_type: str
     whole: PreTrainedConfig
     text: PreTrainedConfig  # `whole`, unless that has towers beside its language model
@@ -37,7 +37,7 @@ class Config:
 
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:
-    """`folder` holds the staged side files."""
+    """`folder` holds the staged config files."""
     _check_is_model(source, folder)
     raw = config_files.read_json(folder / "config.json")
     remote_code = _check_model_type(raw, source.name, options.trust_remote_code)

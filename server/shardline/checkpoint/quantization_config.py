@@ -49,7 +49,7 @@ _PART = re.compile(r"(.+?)\.(weight\..+|[^.]+)")
 
 @dataclass(frozen=True)
 class Quantization:
-    words: str
+    description: str
     format: Format | None = None  # of the checkpoint
     rounding: Code | None = None  # at load
 
@@ -80,7 +80,7 @@ class Quantization:
 
 
 def detect(config: Mapping[str, Any], folder: Path, name: str, flag: str | None) -> Quantization | None:
-    """`config` is config.json, and `folder` holds the other side files."""
+    """`config` is config.json, and `folder` holds the other config files."""
     if flag is not None and flag not in (*_ROUNDINGS, *_CALIBRATED):
         raise Problem(
             f"--quantize {flag} is not supported",
@@ -88,8 +88,10 @@ def detect(config: Mapping[str, Any], folder: Path, name: str, flag: str | None)
         )
     if (found := _find_format(config, folder, name)) is not None:
         if flag is not None and flag not in found.flags:
-            raise Problem(f"--quantize {flag} is given, but {name} is quantized with {found.words}", "Remove the flag")
-        return Quantization(found.words + f" (in place of --quantize {flag})" * (flag == "marlin"), format=found)
+            raise Problem(
+                f"--quantize {flag} is given, but {name} is quantized with {found.description}", "Remove the flag"
+            )
+        return Quantization(found.description + f" (in place of --quantize {flag})" * (flag == "marlin"), format=found)
     if flag is None:
         return None
     if flag in _CALIBRATED:

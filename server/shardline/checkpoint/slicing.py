@@ -1,4 +1,4 @@
-"""The share of a stored tensor that one rank reads."""
+"""The slice of a stored tensor that one rank reads."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -25,10 +25,12 @@ class TensorSlice:
             parts = [tensor.rows(run) for run in self._rows(range(shape[0])[rows])]
             return parts[0][:, self._inputs.start : self._inputs.stop] if self.axis else torch.cat(parts)
 
-        cut = replace(tensor, shape=shape, read=read, read_rows=read if tensor.read_rows else None)
-        if not isinstance(cut, StoredQuantized):
-            return cut
-        return replace(cut, unpack=self._unpack(cut.unpack), packed_bytes=cut.packed_bytes * cut.count // tensor.count)
+        sliced = replace(tensor, shape=shape, read=read, read_rows=read if tensor.read_rows else None)
+        if not isinstance(sliced, StoredQuantized):
+            return sliced
+        return replace(
+            sliced, unpack=self._unpack(sliced.unpack), packed_bytes=sliced.packed_bytes * sliced.count // tensor.count
+        )
 
     def _unpack(self, whole: Callable[[range], Quantized]) -> Callable[[range], Quantized]:
         if self.axis:
@@ -41,7 +43,7 @@ class TensorSlice:
         return inputs
 
     def _rows(self, rows: range) -> list[range]:
-        """Where those rows of the cut are in the whole."""
+        """Where those rows of the slice are in the whole."""
         if self.axis:
             return [rows]
         runs, first = [], 0

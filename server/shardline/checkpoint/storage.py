@@ -56,7 +56,7 @@ def open_storage(source: Source, headers_only: bool, quantization: Quantization 
         raise Problem(f"{some(files)} in {source.name} holds no tensors", "Save the model again")
     gathered = quantization.gather(tensors) if quantization else tensors
     if quantization and quantization.format and set(gathered) == set(tensors):
-        logger.warning(f"The config of {source.name} says {quantization.words}, but no tensor is stored that way")
+        logger.warning(f"The config of {source.name} says {quantization.description}, but no tensor is stored that way")
     counts: Counter[torch.dtype] = Counter()
     for tensor in set(gathered).intersection(tensors) or gathered:
         counts[tensor.dtype] += tensor.count

@@ -52,9 +52,9 @@ def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> P
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
         raise Problem(f"{name} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json", elsewhere)
     try:
-        fallback = {} if (folder / "config.json").exists() and folder != config.folder else {"config": config.whole}
+        given = {} if (folder / "config.json").exists() and folder != config.folder else {"config": config.whole}
         trusted = trust_remote_code and any(folder.glob("*.py"))  # an `auto_map` often outlives its files
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **fallback)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **given)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise Problem(

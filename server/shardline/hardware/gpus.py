@@ -1,4 +1,4 @@
-"""Which of the host's GPUs to serve on. A card is judged by its memory and compute capability, never by its name."""
+"""Which of the host's GPUs to serve on. A GPU is judged by its memory and compute capability, never by its name."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class Gpus:
         return "; ".join(f"{gpu} is left out because {reason}" for gpu, reason in self.excluded)
 
     def require(self, count: int, workable: int | None = None) -> None:
-        """Refuses more ranks than cards. `workable` is the count to suggest, if not all cards divide the model."""
+        """Refuses more ranks than GPUs. `workable` is the count to suggest, if not all GPUs divide the model."""
         if count > (usable := len(self.usable)):
             raise Problem(
                 f"{count} shards on this host need {count} GPUs, but {usable} {'is' if usable == 1 else 'are'} usable"
@@ -45,7 +45,7 @@ class Gpus:
 
 
 def choose_gpus(gpus: Sequence[Gpu], least_capability: tuple[int, int]) -> Gpus:
-    """Ranks take equal parts in one dtype, so a card far below the best would hold all the others back."""
+    """Ranks take equal parts in one dtype, so a GPU far below the best would hold all the others back."""
     ordered = sorted(gpus, key=lambda gpu: (gpu.memory >> 30, gpu.capability), reverse=True)
     best = next((gpu for gpu in ordered if gpu.capability >= least_capability), None)
 

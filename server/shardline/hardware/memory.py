@@ -19,7 +19,7 @@ ONLY_RANK = LocalRank()
 
 
 def free_memory(device: torch.device, local_rank: LocalRank = ONLY_RANK) -> int:
-    """What this rank may still take: its share of the host's memory, or of its card's."""
+    """What this rank may still take: its share of the host's memory, or of its GPU's."""
     if device.type != "cuda":
         return host.free_memory() // local_rank.ranks
     free, total = torch.cuda.mem_get_info(device)

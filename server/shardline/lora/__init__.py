@@ -1,1 +1,1 @@
-"""LoRA adapters as peft saves them: reading, checking and turning them into changes to a model."""
+"""LoRA adapters as peft saves them: reading, checking and turning them into weights for a back end."""

@@ -30,7 +30,7 @@ class ModuleAdapter:
         whole = math.prod(self.shape) if self.rows or "embedding_a" in self.tensors or len(self.shape) > 2 else 0
         return max(whole, sum(tensor.count for tensor in self.tensors.values()))
 
-    def faults(self, has_bias: bool) -> list[str]:
+    def mismatches(self, has_bias: bool) -> list[str]:
         outputs, *inputs = self.shape or (1,)
         rank, ones = rank_of(self.tensors), (1,) * (len(inputs) - 1)
         expected = {"weight": self.shape[:: -1 if self.transposed else 1]} | ({"bias": (outputs,)} if has_bias else {})
@@ -50,7 +50,7 @@ class ModuleAdapter:
         ]
 
     def merged(self, base: Base) -> tuple[Tensor, Tensor | None]:
-        """The whole weight and bias, in float32: for tables, norms and convolutions."""
+        """The whole weight and bias, in float32: for embeddings, norms and convolutions."""
         weight, bias = _float(self._own("weight", base)), self._own("bias", base)
         if self.rows:
             weight = weight.index_copy(0, torch.tensor(self.rows), self._read("rows"))
@@ -68,7 +68,7 @@ class ModuleAdapter:
         return weight, bias
 
     def delta(self, base: Base, dtype: torch.dtype, device: torch.device, column: int = 0) -> Delta:
-        """For a product. The base's weight is read only if DoRA or a saved copy of it calls for that."""
+        """For a linear layer. The base's weight is read only if DoRA or a saved copy of it calls for that."""
         outputs, inputs = self.shape
         keep, shift, up = None, None, None
         if self.rows or ("weight" in self.tensors and not self._repeats(base)):
@@ -80,7 +80,7 @@ class ModuleAdapter:
             if "magnitude" in self.tensors:
                 keep = self._read("magnitude") / (up @ down).add_(_float(base("weight"))).norm(dim=1)
                 up = up * keep[:, None]
-            # The product has already added the base's bias, which `keep` must not scale nor a saved one add to.
+            # The linear layer has already added the base's bias, which `keep` must not scale nor a saved one add to.
             if (keep is not None or "bias" in self.tensors) and (bias := base("bias")) is not None:
                 shift = _float(self._own("bias", base)) - bias.float() * (1 if keep is None else keep)
             if "b_bias" in self.tensors:

@@ -1,4 +1,4 @@
-"""Applies an adapter to transformers' own modules, in a vision tower or a fallback model, for one call."""
+"""Applies an adapter to transformers' own modules, in a vision tower or on the transformers back end, for one call."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -37,13 +37,13 @@ class Patchable:
         # Kept apart, since one patch may be in place while another is made.
         self._originals = {module: dict(module.named_parameters(recurse=False)) for module in modules.values()}
 
-    def patch(self, changes: Mapping[str, ModuleAdapter]) -> Patch:
+    def patch(self, modules: Mapping[str, ModuleAdapter]) -> Patch:
         patch = Patch()
-        for name, change in changes.items():
+        for name, adapter in modules.items():
             owner, _, weight = (name, "", "weight") if name in self._modules else name.rpartition(".")
             module = self._modules[owner]
             if isinstance(module, QuantizedLinear):
-                patch.deltas[module] = change.delta(partial(getattr, module), module.dtype, module.device)
+                patch.deltas[module] = adapter.delta(partial(getattr, module), module.dtype, module.device)
                 continue
             like = self._originals[module][weight]
             base = {
@@ -51,9 +51,9 @@ class Patchable:
                 "bias": self._originals[module].get("bias"),
             }
             if isinstance(module, nn.Linear | Conv1D):
-                patch.deltas[module] = change.delta(base.get, like.dtype, like.device)
+                patch.deltas[module] = adapter.delta(base.get, like.dtype, like.device)
                 continue
-            for parameter, values in zip((weight, "bias"), change.merged(base.get), strict=True):
+            for parameter, values in zip((weight, "bias"), adapter.merged(base.get), strict=True):
                 if values is not None:
                     patch.parameters[module, parameter] = values.to(like)
         return patch

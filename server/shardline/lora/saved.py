@@ -60,12 +60,12 @@ class Targets:
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    changes: dict[str, ModuleAdapter]  # by canonical module
+    modules: dict[str, ModuleAdapter]  # by canonical module
     files: tuple[Path, Path]
 
     @property
-    def tower_changes(self) -> dict[str, ModuleAdapter]:
-        return {name: change for name, change in self.changes.items() if name.startswith("vision.")}
+    def tower_modules(self) -> dict[str, ModuleAdapter]:
+        return {name: adapter for name, adapter in self.modules.items() if name.startswith("vision.")}
 
     def digest(self) -> bytes:
         digests = []
@@ -87,17 +87,17 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
     _check_config(config, source.name)
 
     grouped: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    stored_names, faults = {}, []
+    stored_names, mismatches = {}, []
     for tensor in tensors_in(source, folder, weights):
         name = _WRAPPING.sub("", unwrap(tensor.name))
         # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
         if canonical is None or canonical not in targets.shapes:
-            faults.append(f"{tensor.name} matches nothing in the model")
+            mismatches.append(f"{tensor.name} matches nothing in the model")
             continue
         if grouped[canonical].setdefault(role, tensor) is not tensor:
-            faults.append(f"{tensor.name} is there twice")
+            mismatches.append(f"{tensor.name} is there twice")
         stored_names[canonical] = stored
 
     # peft loads these into the tied tensor itself, unless the module is a copy of its own.
@@ -108,18 +108,18 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
                 grouped[other].setdefault(role, grouped[one][role])
                 stored_names.setdefault(other, stored_names[one])
 
-    changes = {}
+    modules = {}
     for canonical, tensors in grouped.items():
         module, scale = canonical.removesuffix(".weight"), _scale(config, stored_names[canonical], tensors, source.name)
         rows = _trained_rows(config, tensors["rows"].name) if "rows" in tensors else []
-        changes[module] = ModuleAdapter(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
-        faults += changes[module].faults(has_bias=f"{module}.bias" in targets.shapes)
-    if faults or not changes:
+        modules[module] = ModuleAdapter(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
+        mismatches += modules[module].mismatches(has_bias=f"{module}.bias" in targets.shapes)
+    if mismatches or not modules:
         raise Problem(
-            f"The adapter {source.name} does not fit the model: {some(faults, 2) or 'it holds no tensors'}",
+            f"The adapter {source.name} does not fit the model: {some(mismatches, 2) or 'it holds no tensors'}",
             "Serve it on the model that it was trained on; after ZeRO-3, save it with its weights gathered",
         )
-    return SavedAdapter(changes, (folder / _CONFIG, folder / weights))
+    return SavedAdapter(modules, (folder / _CONFIG, folder / weights))
 
 
 def _check_config(config: dict[str, Any], name: str) -> None:

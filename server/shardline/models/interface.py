@@ -20,5 +20,5 @@ class Model(Protocol):
 
     def compile(self, pages: int, limits: Limits) -> Forward: ...
 
-    def adapter(self, changes: Mapping[str, ModuleAdapter]) -> Any:
+    def adapter(self, modules: Mapping[str, ModuleAdapter]) -> Any:
         """What `Row.adapter` takes. Called after `compile`, while steps run."""

@@ -8,7 +8,7 @@ from shardline.backends.interface import Backend
 from shardline.errors import Problem, describe
 from shardline.lora.patch import Patch
 from shardline.multimodal import image_decoding
-from shardline.multimodal.families import Family, Layout, Pixels
+from shardline.multimodal.families import ImageLayout, Pixels, VisionFamily
 from shardline.multimodal.placement import EncodedImage
 from shardline.multimodal.tower import VisionTower
 from shardline.proto import shard_pb2 as pb
@@ -38,7 +38,7 @@ class _LruCache(Generic[_Item]):
 
 class ImageEncoder:
     def __init__(
-        self, family: Family, processor: Any, tower: VisionTower, backend: Backend[Any], kv_heads: range | None
+        self, family: VisionFamily, processor: Any, tower: VisionTower, backend: Backend[Any], kv_heads: range | None
     ) -> None:
         """`kv_heads` are those that this rank attends with."""
         self._kv_heads = slice(None) if kv_heads is None else slice(kv_heads.start, kv_heads.stop)
@@ -48,9 +48,9 @@ class ImageEncoder:
         self._backend = backend
         # So that an image is not decoded again to be encoded, nor at all when it comes again.
         self._pixels: _LruCache[Pixels] = _LruCache(4)
-        self._layouts: _LruCache[Layout] = _LruCache(256)
+        self._layouts: _LruCache[ImageLayout] = _LruCache(256)
 
-    def layout(self, image: pb.Image) -> Layout:
+    def layout(self, image: pb.Image) -> ImageLayout:
         known = self._layouts.take(image.digest)
         layout = known or self._family.layout(self._pixels.put(image.digest, self._process(image)))
         return self._layouts.put(image.digest, layout)
@@ -58,7 +58,7 @@ class ImageEncoder:
     def encode(self, image: pb.Image, patch: Patch | None) -> EncodedImage:
         pixels = self._pixels.take(image.digest) or self._process(image)
         layout, encoded = self._family.layout(pixels), self.tower.encode(self._family, pixels, patch)
-        if self._family.crosses:
+        if self._family.uses_cross_attention:
             state = self._backend.image_kv(*(half[:, :, self._kv_heads] for half in encoded))
             return EncodedImage(state=state, keys=encoded[0].shape[1], real_keys=layout.real_keys)
         if len(encoded[0]) != layout.tokens:

@@ -13,7 +13,7 @@ Pixels = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Layout:
+class ImageLayout:
     """An image in a prompt."""
 
     expansion: str  # of the placeholder
@@ -23,82 +23,82 @@ class Layout:
     real_keys: int = 0  # cross-attention: those that are not of padding tiles
 
 
-class Family:
+class VisionFamily:
     """Its tower's output takes the place of the image's tokens."""
 
     bidirectional_tokens = 0
-    crosses = False
+    uses_cross_attention = False
     processor_class: str
     processor_arguments: Mapping[str, Any] = {}
 
-    def __init__(self, config: PreTrainedConfig, spell: Callable[[int], str]) -> None:
+    def __init__(self, config: PreTrainedConfig, token_text: Callable[[int], str]) -> None:
         self.config = config
         self.token_id: int = config.image_token_id
-        self.token = self.placeholder = self.markup = spell(self.token_id)
+        self.token = self.placeholder = self.markup = token_text(self.token_id)
 
     def default_processor(self) -> dict[str, Any] | None:
         """The processor's settings, if the model's config determines them."""
         return None
 
-    def layout(self, pixels: Pixels) -> Layout:
+    def layout(self, pixels: Pixels) -> ImageLayout:
         raise NotImplementedError
 
     def encode(self, model: Any, pixels: Pixels) -> tuple[Tensor, ...]:
-        """[tokens, hidden] embeddings; or, if it `crosses`, keys and values."""
+        """[tokens, hidden] embeddings; or, if it `uses_cross_attention`, keys and values."""
         names = ("pixel_values", "image_grid_thw", "pixel_attention_mask")
         features = model.get_image_features(
             **{name: pixels[name] for name in names if name in pixels}, return_dict=True
         )
         return (torch.cat(list(features.pooler_output)).flatten(0, -2),)
 
-    def _embedded(self, expansion: str, grid: tuple[int, int] | None = None) -> Layout:
+    def _embedded(self, expansion: str, grid: tuple[int, int] | None = None) -> ImageLayout:
         tokens = expansion.count(self.token)
-        return Layout(expansion, tokens, tokens * self.config.text_config.hidden_size, grid)
+        return ImageLayout(expansion, tokens, tokens * self.config.text_config.hidden_size, grid)
 
 
-class QwenVl(Family):
+class QwenVl(VisionFamily):
     processor_class = "Qwen2VLImageProcessor"
 
-    def __init__(self, config: PreTrainedConfig, spell: Callable[[int], str]) -> None:
-        super().__init__(config, spell)
-        self.markup = spell(config.vision_start_token_id) + self.token + spell(config.vision_end_token_id)
+    def __init__(self, config: PreTrainedConfig, token_text: Callable[[int], str]) -> None:
+        super().__init__(config, token_text)
+        self.markup = token_text(config.vision_start_token_id) + self.token + token_text(config.vision_end_token_id)
 
     def default_processor(self) -> dict[str, Any]:
         vision = self.config.vision_config
         sizes = {"patch_size": vision.patch_size, "temporal_patch_size": vision.temporal_patch_size}
         return sizes | {"merge_size": vision.spatial_merge_size}
 
-    def layout(self, pixels: Pixels) -> Layout:
+    def layout(self, pixels: Pixels) -> ImageLayout:
         rows, columns = (pixels["image_grid_thw"][0, 1:] // self.config.vision_config.spatial_merge_size).tolist()
         return self._embedded(self.token * (rows * columns), (rows, columns))
 
 
-class Gemma3(Family):
+class Gemma3(VisionFamily):
     processor_class = "Gemma3ImageProcessor"
     processor_arguments = {"do_pan_and_scan": False}  # noqa: RUF012
 
-    def __init__(self, config: PreTrainedConfig, spell: Callable[[int], str]) -> None:
-        super().__init__(config, spell)
-        self.placeholder = self.markup = spell(config.boi_token_index)
+    def __init__(self, config: PreTrainedConfig, token_text: Callable[[int], str]) -> None:
+        super().__init__(config, token_text)
+        self.placeholder = self.markup = token_text(config.boi_token_index)
         self.bidirectional_tokens = config.mm_tokens_per_image
         self._expansion = (
-            f"\n\n{self.markup}{self.token * self.bidirectional_tokens}{spell(config.eoi_token_index)}\n\n"
+            f"\n\n{self.markup}{self.token * self.bidirectional_tokens}{token_text(config.eoi_token_index)}\n\n"
         )
 
     def default_processor(self) -> dict[str, Any]:
         return {"size": dict.fromkeys(("height", "width"), self.config.vision_config.image_size)}
 
-    def layout(self, pixels: Pixels) -> Layout:
+    def layout(self, pixels: Pixels) -> ImageLayout:
         return self._embedded(self._expansion)
 
 
-class Idefics3(Family):
-    """And SmolVLM. Tiles, row by row, and then the whole picture as one more."""
+class Idefics3(VisionFamily):
+    """And SmolVLM. Tiles, row by row, and then the whole image as one more."""
 
     processor_class = "Idefics3ImageProcessor"
     processor_arguments = {"return_row_col_info": True}  # noqa: RUF012
 
-    def layout(self, pixels: Pixels) -> Layout:
+    def layout(self, pixels: Pixels) -> ImageLayout:
         vision, edge = self.config.vision_config, "<fake_token_around_image>"
         tile = self.token * ((vision.image_size // vision.patch_size) ** 2 // self.config.scale_factor**2)
         rows, columns = int(pixels["rows"][0][0]), int(pixels["cols"][0][0])
@@ -106,18 +106,18 @@ class Idefics3(Family):
         return self._embedded("".join(lines) + "\n" * bool(rows) + f"{edge}<global-img>{tile}{edge}")
 
 
-class Mllama(Family):
+class Mllama(VisionFamily):
     """An image is one token. Its tiles become keys and values for the decoder's cross-attention layers."""
 
-    crosses = True
+    uses_cross_attention = True
     processor_class = "MllamaImageProcessor"
 
-    def layout(self, pixels: Pixels) -> Layout:
+    def layout(self, pixels: Pixels) -> ImageLayout:
         vision, text = self.config.vision_config, self.config.text_config
         tile_keys = (vision.image_size // vision.patch_size) ** 2 + 1
         width = 2 * text.num_key_value_heads * (text.hidden_size // text.num_attention_heads)
         values = len(text.cross_attention_layers) * vision.max_num_tiles * tile_keys * width
-        return Layout(self.token, 1, values, real_keys=tile_keys * int(pixels["aspect_ratio_mask"].sum()))
+        return ImageLayout(self.token, 1, values, real_keys=tile_keys * int(pixels["aspect_ratio_mask"].sum()))
 
     def encode(self, model: Any, pixels: Pixels) -> tuple[Tensor, ...]:
         names = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
@@ -130,7 +130,7 @@ class Mllama(Family):
         return torch.stack(keys), torch.stack([layer.v_proj(states).unflatten(1, heads) for layer in layers])
 
 
-FAMILIES: Mapping[str, type[Family]] = {
+FAMILIES: Mapping[str, type[VisionFamily]] = {
     "gemma3": Gemma3,
     "idefics3": Idefics3,
     "mllama": Mllama,

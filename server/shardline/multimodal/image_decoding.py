@@ -1,4 +1,4 @@
-"""Decodes pictures as people send them."""
+"""Decodes images as people send them."""
 
 import io
 
@@ -16,18 +16,18 @@ Image.MAX_IMAGE_PIXELS = None
 def decode(data: bytes, max_pixels: int) -> Image.Image:
     """Upright, in 8-bit RGB, and on white where it is transparent. Of an animation, the first frame."""
     try:
-        picture: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if picture.width * picture.height > max_pixels:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > max_pixels:
             raise Problem(
-                f"The image has {picture.width} x {picture.height} pixels, more than {max_pixels}",
+                f"The image has {image.width} x {image.height} pixels, more than {max_pixels}",
                 "Send a smaller one, or raise --max-image-pixels",
             )
-        picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip rather than scale
-            picture = Image.fromarray((np.asarray(picture) // 257).clip(0, 255).astype(np.uint8))
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB")
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip rather than scale
+            image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
     except Problem:
         raise
     except UnidentifiedImageError as error:

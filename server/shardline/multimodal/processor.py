@@ -11,12 +11,14 @@ from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import locate
 from shardline.errors import Problem, describe
-from shardline.multimodal.families import Family
+from shardline.multimodal.families import VisionFamily
 
 FILE = "preprocessor_config.json"
 
 
-def find_processor(config: Config, family: Family, options: CheckpointOptions, scratch: Path) -> tuple[Any, str] | None:
+def find_processor(
+    config: Config, family: VisionFamily, options: CheckpointOptions, scratch: Path
+) -> tuple[Any, str] | None:
     """With where it is from."""
 
     def elsewhere(name: str) -> dict[str, Any]:

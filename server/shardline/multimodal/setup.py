@@ -10,7 +10,7 @@ from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.tokenizer import Text
 from shardline.checkpoint.weights import Weights
 from shardline.multimodal.encoder import ImageEncoder
-from shardline.multimodal.families import FAMILIES, Family
+from shardline.multimodal.families import FAMILIES, VisionFamily
 from shardline.multimodal.processor import FILE, find_processor
 from shardline.multimodal.tower import VisionTower
 from shardline.proto import shard_pb2 as pb
@@ -19,7 +19,7 @@ from shardline.proto import shard_pb2 as pb
 @dataclass(frozen=True)
 class Vision:
     tower: VisionTower
-    family: Family
+    family: VisionFamily
     processor: Any
 
     def load(self, weights: Weights, backend: Backend[Any], kv_heads: range | None = None) -> ImageEncoder:
@@ -45,6 +45,6 @@ def plan_vision(
         return found, None
     found.processor_source = processor[1]
     found.markup, found.placeholder, found.token_id = family.markup, family.placeholder, family.token_id
-    found.bidirectional_tokens, found.affects_all_tokens = family.bidirectional_tokens, family.crosses
+    found.bidirectional_tokens, found.affects_all_tokens = family.bidirectional_tokens, family.uses_cross_attention
     found.template_takes_parts = family.placeholder in text.chat.image_sample
     return found, Vision(tower, family, processor[0])

@@ -18,7 +18,7 @@ from shardline.errors import Problem, describe
 from shardline.lora.module import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
 from shardline.multimodal import upcasting
-from shardline.multimodal.families import Family, Pixels
+from shardline.multimodal.families import Pixels, VisionFamily
 from shardline.quantization import linear
 from shardline.quantization.stored import StoredQuantized
 
@@ -59,10 +59,10 @@ class VisionTower:
             {f"vision.{unprefixed(name)}": module for name, module in self._model.named_modules()}
         )
 
-    def patch(self, changes: Mapping[str, ModuleAdapter]) -> Patch:
-        return self._patchable.patch(changes)
+    def patch(self, modules: Mapping[str, ModuleAdapter]) -> Patch:
+        return self._patchable.patch(modules)
 
-    def encode(self, family: Family, pixels: Pixels, patch: Patch | None) -> tuple[Tensor, ...]:
+    def encode(self, family: VisionFamily, pixels: Pixels, patch: Patch | None) -> tuple[Tensor, ...]:
         """One image at a time, so that its result does not depend on others."""
         tensors = {name: value for name, value in pixels.items() if isinstance(value, Tensor)}
         placed = {

@@ -1,4 +1,4 @@
-"""Takes a tower's 16-bit products in float32 where torch has no fast ones."""
+"""Takes a tower's 16-bit matmuls in float32 where torch has no fast ones."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext

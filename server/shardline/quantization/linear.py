@@ -1,4 +1,4 @@
-"""Quantized matrices inside transformers' own modules: vision towers and the fallback."""
+"""Quantized matrices inside transformers' own modules: vision towers and the transformers back end."""
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from shardline.quantization.stored import StoredQuantized
 
 
 class QuantizedLinear(nn.Module):
-    """Stays packed, and is dequantized for each product."""
+    """Stays packed, and is dequantized for each matmul."""
 
     def __init__(self, matrix: StoredQuantized, bias: Tensor | None, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
@@ -24,8 +24,8 @@ class QuantizedLinear(nn.Module):
         return self.matrix[:].to(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        product = self.matrix.multiply(x)
-        return product if self.bias is None else product + self.bias.to(x.dtype)
+        outputs = self.matrix.multiply(x)
+        return outputs if self.bias is None else outputs + self.bias.to(x.dtype)
 
 
 def is_linear(module: nn.Module) -> bool:

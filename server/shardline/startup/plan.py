@@ -39,8 +39,8 @@ class Plan:
         return self.describe_adapter(self.read_adapter(source, cache, headers_only))
 
     def describe_adapter(self, saved: SavedAdapter) -> pb.AdapterInfo:
-        size = sum(change.values for change in saved.changes.values()) * self.backend.dtype.itemsize
-        return pb.AdapterInfo(bytes=size, changes_images=bool(saved.tower_changes))
+        size = sum(adapter.values for adapter in saved.modules.values()) * self.backend.dtype.itemsize
+        return pb.AdapterInfo(bytes=size, changes_images=bool(saved.tower_modules))
 
     def read_adapter(self, source: pb.AdapterSource, cache: Path | None, headers_only: bool = False) -> SavedAdapter:
         return read_adapter(locate(source.path, source.revision or None, cache), self.targets, headers_only)

@@ -50,8 +50,8 @@ def make_plan(
     with noting_problems():
         source = locate(options.model_id, options.revision, options.hub_cache)
         known, quantization = _learn(source, options, scratch, found)
-        model, words = found.model, quantization.words if quantization else None
-        model.MergeFrom(pb.Model(sha=source.sha, pipeline_tag=source.pipeline_tag, quantization=words))
+        model, description = found.model, quantization.description if quantization else None
+        model.MergeFrom(pb.Model(sha=source.sha, pipeline_tag=source.pipeline_tag, quantization=description))
         # A server that cannot start anyway does not download its weights.
         fetch = partial(open_storage, source, request.headers_only or not known.tokens, quantization)
         spec = known.native[0] if known.native else None
@@ -76,7 +76,7 @@ def make_plan(
 def _learn(
     source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description
 ) -> "tuple[CachedStartup | Resolved, Quantization | None]":
-    """What the side files say: from the start-up cache, if an earlier start left it there."""
+    """What the config files say: from the start-up cache, if an earlier start left it there."""
     files = config_files.fetch(source, options.trust_remote_code)
     entry = cache.entry_path(files, options)
     if entry and (known := cache.load(entry)):
@@ -105,7 +105,7 @@ def _plan_native(
     spec, names = native
     tower, vision = None, None
     if not isinstance(known, CachedStartup) and (config := known.config).has_vision:
-        # Imported late, as is the fallback: transformers' modelling code takes seconds and hundreds of megabytes.
+        # Imported late, here and below: transformers' modelling code takes seconds and hundreds of megabytes.
         from shardline.multimodal.setup import plan_vision
         from shardline.multimodal.tower import VisionTower
 

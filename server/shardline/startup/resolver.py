@@ -1,4 +1,4 @@
-"""Has transformers read a checkpoint's side files. Importing it is slow, and a second start may do without."""
+"""Has transformers read a checkpoint's config files. Importing it is slow, and a second start may do without."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Resolved:
 def resolve(
     source: Source, files: Mapping[str, Path], options: CheckpointOptions, scratch: Path, found: pb.Description
 ) -> Resolved:
-    """Adds to `found` what the source's side `files` say, and no more."""
+    """Adds to `found` what the source's config `files` say, and no more."""
     config, text = read_config(source, options, config_files.stage(files, scratch / "model")), None
     found.model.family = config.model_type
     if switch := config.rope_switch:

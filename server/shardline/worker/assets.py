@@ -40,9 +40,9 @@ class Assets:
         if self._plan.describe_adapter(saved) != request.checked:
             raise Problem(f"The adapter {request.source.path} has been replaced by another kind", "Register it again")
         digest = saved.digest()
-        seeing = saved.tower_changes
-        text = self._model.adapter({name: change for name, change in saved.changes.items() if name not in seeing})
-        tower = self._encoder.tower.patch(seeing) if seeing and self._encoder else None
+        in_tower = saved.tower_modules
+        text = self._model.adapter({name: adapter for name, adapter in saved.modules.items() if name not in in_tower})
+        tower = self._encoder.tower.patch(in_tower) if in_tower and self._encoder else None
         self._adapters[request.id] = _Adapter(text, tower)
         return pb.LoadAssetResponse(digest=digest)
 

@@ -112,8 +112,8 @@ class ModelRunner:
             for ahead, index in enumerate(sampling):
                 token = batch.logit_tokens[index]
                 position = batch.positions[token] + 1
-                if sampler.shapes:
-                    sampler.shape(logits[index], position, batch.tokens[token], draft[:ahead])
+                if sampler.has_processors:
+                    sampler.process(logits[index], position, batch.tokens[token], draft[:ahead])
                 if ahead < len(allowed):
                     self._grammar_masks.apply(logits[index], allowed[ahead])
                 if sampler.min_p:

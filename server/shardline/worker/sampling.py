@@ -33,7 +33,7 @@ class Sampler:
         self.top_n = settings.top_n
         self._penalized = bool(settings.repetition_penalty or settings.frequency_penalty or settings.presence_penalty)
         self._watermarked = settings.HasField("watermark")
-        self.shapes = self._penalized or self._watermarked or bool(settings.logit_bias or settings.min_tokens)
+        self.has_processors = self._penalized or self._watermarked or bool(settings.logit_bias or settings.min_tokens)
         self.min_p = settings.min_p
         self._draw = Draw(settings.temperature, settings.top_k, settings.top_p, settings.typical_p, 0)
         self._seen = set(start.history)
@@ -46,7 +46,7 @@ class Sampler:
             return self._draw
         return self._draw._replace(uniform=uniform(self._settings.seed, position))
 
-    def shape(self, logits: Tensor, position: int, before: int, drafted: Sequence[int] = ()) -> None:
+    def process(self, logits: Tensor, position: int, before: int, drafted: Sequence[int] = ()) -> None:
         """For the token at `position`, after the token `before`, as if the `drafted` ones had been accepted."""
         settings = self._settings
         if self._watermarked:

@@ -53,8 +53,8 @@ class AttentionHooks:
     def _mask(self, config: PreTrainedConfig, device: torch.device, local_size: int | None = None, **_: Any) -> Tensor:
         """A token that stands for the mask, and that the model hands to the layers which it applies to."""
         chunked = local_size is not None and local_size == getattr(config, "attention_chunk_size", None)
-        reach = AttentionMask(chunk=local_size) if chunked else AttentionMask(window=local_size)
-        return self._masks.setdefault(reach, torch.zeros(1, 1, 1, 1, device=device))
+        mask = AttentionMask(chunk=local_size) if chunked else AttentionMask(window=local_size)
+        return self._masks.setdefault(mask, torch.zeros(1, 1, 1, 1, device=device))
 
     def _attend(
         self,
@@ -69,8 +69,8 @@ class AttentionHooks:
         **_: Any,
     ) -> tuple[Tensor, None]:
         """Takes [1, heads, tokens, size] and gives [1, tokens, heads, size]."""
-        reach = next((reach for reach, mask in self._masks.items() if mask is attention_mask), None)
-        if reach is None:
+        mask = next((mask for mask, token in self._masks.items() if token is attention_mask), None)
+        if mask is None:
             raise ValueError(f"{type(module).__name__} makes a mask of its own")
         query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
         if module in self._tempered:
@@ -82,10 +82,10 @@ class AttentionHooks:
             )
         cache = self._layers[self._calls]
         self._calls += 1
-        if reach not in self._plans:
-            self._plans[reach] = PagedAttention(self._batch, 0, reach, query.device)
+        if mask not in self._plans:
+            self._plans[mask] = PagedAttention(self._batch, 0, mask, query.device)
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return self._plans[reach].run(query, key, value, cache, scale, softcap, s_aux)[None].to(query.dtype), None
+        return self._plans[mask].run(query, key, value, cache, scale, softcap, s_aux)[None].to(query.dtype), None
 
     def _rotate(self, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The module picks its frequencies by the highest position that it is shown. Show it each row's own."""

@@ -61,8 +61,8 @@ class TransformersCheckpoint:
     tensors: dict[str, StoredTensor]
     packed: dict[str, tuple[str, StoredQuantized]]  # those of them that stay quantized, each with its module
     shapes: dict[str, Shape]  # of the class's own parameters, with matrices as [outputs, inputs]
-    transposed: set[str]  # the modules that store theirs the other way round, by bare name
-    tied: tuple[str, ...]  # the embedding and what shares its tensor, by bare name
+    transposed: set[str]  # the modules that store theirs the other way round, by unprefixed name
+    tied: tuple[str, ...]  # the embedding and what shares its tensor, by unprefixed name
     parameters: int
     hidden_size: int
     vocab_size: int

@@ -70,8 +70,8 @@ class TransformersModel:
         self._hooks.reset_cache(pages)
         return self._forward
 
-    def adapter(self, changes: Mapping[str, ModuleAdapter]) -> Patch:
-        return self._patchable.patch(changes)
+    def adapter(self, modules: Mapping[str, ModuleAdapter]) -> Patch:
+        return self._patchable.patch(modules)
 
     def _forward(self, batch: Batch) -> Tensor:
         """A pass for each adapter. Rows that share pages share their adapter, so the order is free."""
@@ -96,12 +96,12 @@ class TransformersModel:
         return logits[:, : self._vocab_size].float()
 
     def _check(self, tokens: list[int], expected: Tensor, tolerance: float) -> None:
-        """Runs the probe token by token behind a stranger, which shows any state or position that we do not carry."""
+        """Runs the probe token by token behind another sequence, to show any state or position that we lose."""
         self._hooks.reset_cache(pages=2)
-        own, strangers = [array("I", [0])], [array("I", [1])]
+        own, others = [array("I", [0])], [array("I", [1])]
         found = []
         for position, (token, other) in enumerate(zip(tokens, itertools.cycle(tokens[::-2]))):
-            rows = [Row(0, 2, 2 * position, strangers), Row(2, 1, position, own)]
+            rows = [Row(0, 2, 2 * position, others), Row(2, 1, position, own)]
             found.append(
                 self._forward(Batch(rows, [other, other, token], [2 * position, 2 * position + 1, position], [2]))
             )

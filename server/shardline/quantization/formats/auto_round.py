@@ -23,4 +23,4 @@ def parse(settings: Mapping[str, Any]) -> Format:
         found = gptq.parse(shared | {"format": _GPTQ_VERSIONS[packing]})
     else:
         raise Unsupported(f"auto-round packed as {packing}")
-    return replace(found, words=f"auto-round as {found.words}")
+    return replace(found, description=f"auto-round as {found.description}")

@@ -23,7 +23,7 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class Format:
-    words: str
+    description: str
     flags: tuple[str, ...]  # the values of --quantize that agree with it
     matrix: Callable[["Module"], StoredTensor | None]  # None for a module that is not quantized
     unused: tuple[str, ...] = ()  # the last parts of names to pass over
@@ -47,15 +47,15 @@ class Module:
     def take(self, part: str, dtypes: Iterable[torch.dtype], *shapes: tuple[int | None, ...]) -> StoredTensor:
         """It must have one of the shapes, if any are given. None stands for any size."""
         if (tensor := self.tensors.pop(part, None)) is None:
-            raise self.fault(f"{part} is missing")
+            raise self.mismatch(f"{part} is missing")
         if tensor.dtype not in dtypes:
-            raise self.fault(f"{part} is {str(tensor.dtype).removeprefix('torch.')}")
+            raise self.mismatch(f"{part} is {str(tensor.dtype).removeprefix('torch.')}")
         if shapes and not any(_fits(tensor.shape, shape) for shape in shapes):
             expected = ", ".join("any" if size is None else str(size) for size in shapes[0])
-            raise self.fault(f"{part} is {list(tensor.shape)} where [{expected}] is expected")
+            raise self.mismatch(f"{part} is {list(tensor.shape)} where [{expected}] is expected")
         return tensor
 
-    def fault(self, what: str) -> Problem:
+    def mismatch(self, what: str) -> Problem:
         return Problem(
             f"The quantized layer {self.name} does not fit its format: {what}",
             "Use the config that was saved with these weights, and check that all of their files are there",
@@ -67,7 +67,7 @@ class Module:
             if size > 0 and ceil_div(inputs, size) == groups:
                 return size
         if inputs % groups:
-            raise self.fault(f"{groups} groups do not divide {inputs} inputs")
+            raise self.mismatch(f"{groups} groups do not divide {inputs} inputs")
         return inputs // groups
 
     def groups(self, inputs: int, count: int, stated: Sequence[int], part: str = "") -> Callable[[], Tensor]:
@@ -83,7 +83,7 @@ class Module:
             if groups.unique().tolist() in ([0], [-1]):
                 return torch.arange(inputs) // self.group_size(inputs, count, stated)
             if groups.min() < 0 or groups.max() >= count:
-                raise self.fault(f"{part} names a group outside 0 to {count - 1}")
+                raise self.mismatch(f"{part} names a group outside 0 to {count - 1}")
             return groups
 
         return read

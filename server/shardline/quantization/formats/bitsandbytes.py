@@ -57,11 +57,11 @@ def _nf4(module: Module) -> StoredTensor | None:
         (outputs, inputs), block = map(int, state["shape"]), int(state["blocksize"])
         scales = _scales(module, state, ceil_div(outputs * inputs, block))
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise module.fault(f"{_STATE} is unreadable ({describe(error)})") from error
+        raise module.mismatch(f"{_STATE} is unreadable ({describe(error)})") from error
     module.take("weight.quant_map", FLOATS, (len(NF4),))
     weight = module.take("weight", [torch.uint8, *FLOATS])  # for FSDP, the bytes are stored as floats
     if (size := weight.count * weight.dtype.itemsize) != ceil_div(outputs * inputs, 2):
-        raise module.fault(f"weight has {size} bytes for a shape of {[outputs, inputs]}")
+        raise module.mismatch(f"weight has {size} bytes for a shape of {[outputs, inputs]}")
 
     def codes(rows: range) -> Tensor:
         data = weight.read().flatten().view(torch.uint8)[rows.start * inputs // 2 : ceil_div(rows.stop * inputs, 2)]

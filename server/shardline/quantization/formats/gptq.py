@@ -54,7 +54,7 @@ def _matrix(group: int, lowered_zeros: bool, symmetric: bool, module: Module) ->
     bits = widths[count, zeros.shape[1]]
     inputs = module.tensors["g_idx"].count if "g_idx" in module.tensors else words * 32 // bits
     if ceil_div(inputs * bits, 32) != words:
-        raise module.fault(f"qweight has {words} rows for {inputs} inputs of {bits} bits")
+        raise module.mismatch(f"qweight has {words} rows for {inputs} inputs of {bits} bits")
     groups = module.groups(inputs, count, [group], "g_idx")
 
     def codes(rows: range) -> Tensor:
