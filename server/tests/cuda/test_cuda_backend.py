@@ -3,13 +3,17 @@
 import os
 import sysconfig
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
+import cases
 import numpy as np
 import pytest
 import torch
+from cases import quantized
+from cuda_rig import DEVICE, GPU, HALVES, MARKS, TOLERANCES, Unchecked, runtime
 from loguru import logger
-from rig import GPU, HALVES, LIMITS, MARKS, Pair, Unchecked, attention, norm, quantized, randn, runtime
+from rig import Comparison, page_tables
 
 from shardline.backends.batch import CrossAttentionSpan, ImageKV, Limits, MultimodalInputs
 from shardline.backends.cuda import flash
@@ -24,7 +28,20 @@ from shardline.errors import Problem
 from shardline.models.interface import CacheNeeds
 from shardline.startup import memory_profiling
 
-pytestmark = MARKS
+pytestmark = [*MARKS, pytest.mark.usefixtures("one_torch_thread")]
+LIMITS = Limits(tokens=300, rows=300, length=256)
+randn, norm, attention = (partial(case, device=DEVICE) for case in (cases.randn, cases.norm, cases.attention))
+
+
+class Pair(Comparison):
+    """One back end beside the reference."""
+
+    def __init__(self, backend, *args, **kwargs):
+        super().__init__([backend], *args, limits=LIMITS, **kwargs)
+        [self.ours] = self.rigs
+
+    def assert_same(self, parts, *args, **kwargs):
+        self.assert_close(parts, TOLERANCES[self.ours.backend.dtype], *args, **kwargs)
 
 
 @pytest.fixture
@@ -59,7 +76,7 @@ def test_flashinfer_matches_for_prompts_images_and_decoding_past_the_window(dtyp
     )
     # The router has given these pages to others, who may have left anything in them.
     cache = pair.ours.backend.program.cache
-    cache[:, :, pair.ours.tables(0)[0][:2].tolist()] = torch.nan
+    cache[:, :, page_tables(0)[0][:2].tolist()] = torch.nan
     pair.assert_same([(0, 115, 116), (2, 32, 33)])
 
 
@@ -188,7 +205,7 @@ def test_kernels_that_fail_give_way_to_torch_and_are_named(monkeypatch, warnings
     case["body"] = lambda ops, x, weight: ops.activate(
         attend(ops, ops.linear(ops.norm(x, first), weight), None), "silu", True
     )
-    pair = Pair(CudaBackend(runtime(), torch.float32), weight=[quantized("int4", 64, 64, 32, None, True)], **case)
+    pair = Pair(CudaBackend(runtime(), torch.float32), weight=[quantized("int4", 64, 64, shuffled=True)], **case)
     backend = pair.ours.backend
     fallen = ", ".join(f"torch {kernel}" for kernel in ("activation", "adapter", "linear", "norm", "sampling"))
     assert backend.name == f"cuda (torch attention, no graphs, {fallen})"

@@ -1,0 +1,334 @@
+"""Every operation of `Ops` and `Backend`, on every back end, against the reference."""
+
+import inspect
+import random
+from itertools import product
+
+import pytest
+import torch
+from cases import ATTENTIONS, VOCABULARY, adapters, attention, images, norm, quantized, randn
+from conformance import FLOAT32, HALVES, KINDS, conformance
+from rig import Rig, linear
+
+from shardline.backends.cpu.abi import padded
+from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
+from shardline.backends.interface import AdapterWeights, AttentionSettings, Backend, CacheShape, Delta, Draw, Ops
+from shardline.backends.reference import ReferenceBackend
+
+# The cpu back end computes in float32, but its KV cache is in the weights' dtype.
+CPU_ATTENTION = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 6e-2}
+
+
+@pytest.fixture
+def target(request, one_torch_thread):
+    yield request.param
+    assert request.param.operations <= request.param.called, "the test does not call all the operations that it names"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_operation_has_a_case(kind):
+    methods = {name for protocol in (Ops, Backend) for name, _ in inspect.getmembers(protocol, inspect.isfunction)}
+    targets = [
+        target for test in globals().values() if inspect.isfunction(test) for target in vars(test).get("targets", ())
+    ]
+    covered = {name for target in targets if target.kind == kind for name in target.operations}
+    assert covered == {name for name in methods if not name.startswith("_")}
+
+
+@conformance("pack compile linear", {f"{n}x{k}": (n, k) for n, k in [(1, 1), (70, 33), (131, 64), (50, 3001)]})
+def test_linear_matches_at_every_tile_height(target, case):
+    outputs, inputs = case
+    weight = randn(outputs, inputs, device=target.device) / inputs**0.5
+    bias = randn(outputs, device=target.device) if outputs % 2 else None
+    comparison = target.compare(inputs, linear, list(weight.split(45)), bias)
+    for count in [*range(1, 27), 200]:
+        comparison.assert_close([(0, 0, count)], target.tolerance(1e-4))
+
+
+QUANTIZED = {
+    "int4, zeros, two parts": [quantized("int4", outputs, 200, group=64, seed=outputs) for outputs in (60, 37)],
+    "int4, act-order": [quantized("int4", 97, 200, zero=8, shuffled=True)],
+    "int8 by channel": [quantized("int8", 97, 200, group=224, zero=128)],
+    "nf4": [quantized("nf4", 97, 200, group=64, zero=0)],
+    "fp8": [quantized("fp8", 97, 200, group=128, zero=0)],
+    "mixed": [quantized("int8", 30, 200, group=96), randn(20, 200) / 14, quantized("int4", 47, 200, 128, zero=8)],
+    "int8": [quantized("int8", 70, 150, zero=128)],
+    "int4, bfloat16 scales": [quantized("int4", 70, 150, zero=8, scales=torch.bfloat16)],
+    "int8, zeros": [quantized("int8", 33, 150, group=160, scales=torch.float32)],
+    "int4, long groups": [quantized("int4", 33, 150, group=128)],
+    "int4, zeros, act-order": [quantized("int4", 45, 150, group=64, shuffled=True)] * 2,
+    "nf4, float32 scales": [quantized("nf4", 33, 150, group=64, zero=0, scales=torch.float32)],
+    "fp8 by channel": [quantized("fp8", 33, 150, group=256, zero=0)],
+    "mixed, two orders": [
+        quantized("int4", 5, 150, shuffled=True),
+        quantized("int4", 40, 150, shuffled=True, seed=1),
+        randn(37, 150) / 12,
+        quantized("int8", 46, 150, zero=127),
+    ],
+}
+
+
+@conformance("linear", QUANTIZED, on_cuda=lambda name, dtype: dtype in HALVES and QUANTIZED[name][0].shape[1] == 200)
+def test_a_quantized_linear_matches_whatever_the_batch(target, case):
+    bias = randn(sum(part.shape[0] for part in case), device=target.device)
+    comparison = target.compare(
+        case[0].shape[1], linear, case, bias.to(target.choose(cpu=bias.dtype, cuda=target.dtype)).float()
+    )
+    if target.kind == "cuda":
+        for count in (3, 20, DEQUANTIZE_ROWS):
+            comparison.assert_close([(0, 0, count)], target.tolerance(None))
+        return
+    # Activations are rounded to 8 bits at worst, but never in float32.
+    rounded = target.dtype != torch.float32 and case[0].code not in ("nf4", "fp8")
+    results = comparison.assert_close([(0, 0, 600)], 0.1 if rounded else 2e-5, rtol=0)
+    for (rig, whole), count in product(zip(comparison.rigs, results, strict=True), range(1, 15)):
+        assert torch.equal(rig.step([(0, count, 2 * count)]), whole[count : 2 * count]), rig.backend.name
+
+
+@conformance("embed_tokens", QUANTIZED, dtypes=HALVES)
+def test_a_quantized_embedding_gives_its_dequantized_rows(target, case):
+    ids = range(sum(part.shape[0] for part in case))
+    target.compare(table=case, scale=2).assert_close([(0, 0, len(ids))], target.tolerance(0, 2e-3), tokens=ids)
+
+
+@conformance("embed_positions")
+def test_positions_are_embedded_with_their_offset(target):
+    comparison = target.compare(1, lambda ops, _, table: ops.embed_positions(table, 2), [randn(70, 45)])
+    comparison.assert_close([(0, 60, 68), (1, 0, 33)], 0)
+
+
+@conformance(
+    "norm add",
+    {"77": (77, False), "77, centered": (77, True), "2100": (2100, False)},
+    large={f"{width}{', centered' * centered}": (width, centered) for width in (5, 64) for centered in (False, True)},
+)
+def test_norm_matches_alone_and_fused_with_a_sum(target, case):
+    width, centered = case
+    weights = norm(width, centered, device=target.device)
+
+    def body(ops, x, _):
+        total = ops.add(ops.norm(x, weights), x)
+        return ops.add(ops.norm(total, weights), total)
+
+    count = target.choose(cpu=300, cuda=40) if width < 100 else 3
+    target.compare(width, body).assert_close([(0, 0, count)], target.tolerance(1e-5))
+
+
+@conformance(
+    "activate",
+    {f"{name}{', gated' * gated}": (name, gated) for name in ("silu", "gelu", "gelu_tanh", "relu") for gated in (0, 1)},
+    dtypes=FLOAT32,
+)
+def test_activations_match_also_far_from_zero(target, case):
+    function, gated = case
+    for scale, tolerance in [(1, 2e-6), (60, 2e-6 * 60**2), (torch.logspace(-1, 2, 74), 2e-4)]:
+        table = [randn(VOCABULARY, 74) * scale]
+        comparison = target.compare(body=lambda ops, x, _: ops.activate(x, function, bool(gated)), table=table)
+        comparison.assert_close([(0, 0, 150)], target.tolerance(tolerance, max(tolerance, 2e-4)))
+
+
+@conformance("soft_cap", dtypes=FLOAT32)
+def test_soft_cap_matches(target):
+    target.compare(41, lambda ops, x, _: ops.soft_cap(x, 30), scale=50).assert_close([(0, 0, 90)], 2e-5)
+
+
+@conformance("collective", dtypes=FLOAT32)
+def test_a_collective_sees_each_steps_tokens(target):
+    weights = norm(90, device=target.device)
+
+    def body(ops, x, weight):
+        doubled = ops.collective(ops.linear(x, weight), 90, lambda x, out: out.copy_(torch.cat([x, x.cumsum(0)], 1)))
+        return ops.norm(doubled, weights)
+
+    comparison = target.compare(41, body, [randn(45, 41)])
+    for count in (9, 1, 30):
+        comparison.assert_close([(0, 0, count)], 1e-4)
+
+
+# Prompts; a chunk beside a decoded token; decoding alone. The long ones pass two of the cpu back end's blocks of keys.
+SHORT_STEPS = [[(0, 0, 1), (1, 0, 63)], [(1, 63, 64), (0, 1, 135)], [(0, 135, 136), (1, 64, 65)]]
+LONG_STEPS = [
+    [(0, 0, 1), (1, 0, 255), (2, 0, 33)],
+    [(1, 255, 256), (0, 1, 600), (2, 33, 34)],
+    [(0, 600, 601), (1, 256, 257)],
+]
+SMALL_ATTENTIONS = {
+    "grouped": {"heads": 6, "kv_heads": 2, "size": 32, "rotary": 32},
+    "phi-2's size, partial rope": {"heads": 1, "kv_heads": 1, "size": 80, "rotary": 32},
+    "one key head, no rope, window": {"heads": 7, "kv_heads": 1, "size": 22, "window": 37},
+    "cap and norms": {"heads": 2, "kv_heads": 1, "size": 40, "rotary": 40, "window": 100, "cap": 2.0, "normed": True},
+}
+
+
+@conformance(
+    "attention",
+    {name: (shape, SHORT_STEPS) for name, shape in SMALL_ATTENTIONS.items()},
+    large={f"long, {name}": (shape, LONG_STEPS) for name, shape in ATTENTIONS.items()},
+    on_cuda=lambda name, dtype: dtype == torch.float32 or name == "cap and norms",
+)
+def test_attention_matches_for_chunks_and_decoding_in_one_step(target, case):
+    shape, steps = case
+    comparison = target.compare(**attention(**shape, device=target.device))
+    for parts in steps:
+        comparison.assert_close(parts, target.tolerance(CPU_ATTENTION))
+
+
+@conformance("cos_sin", dtypes=FLOAT32)
+def test_cos_sin_matches_for_each_rows_own_frequencies(target):
+    def frequencies(length):
+        return torch.logspace(0, -3, 11).numpy() / (1 + length)
+
+    comparison = target.compare(1, lambda ops, *_: ops.cos_sin(frequencies, 1.1))
+    comparison.assert_close([(0, 690, 700), (1, 0, 40)], 1e-6, lambda _: {1: {"rope_length": 2}})
+
+
+@conformance("attention")
+def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(target):
+    table = [torch.tensor([[1.0], [torch.inf], [torch.nan]]).expand(3, 24)]
+    settings = AttentionSettings(1, 1, None, None, None, None, 0, 0)
+    for backend in target.backends():
+        rig = Rig(
+            backend, body=lambda ops, x, _: ops.attention(x, None, settings), table=table, cache=CacheShape(1, 1, 8)
+        )
+        rig.step([(0, 0, 3)], tokens=[0, 1, 2])
+        assert rig.step([(0, 0, 1)], tokens=[0])[0].tolist() == pytest.approx([1.0] * 8, abs=1e-6), backend.name
+
+
+@conformance("page_bytes")
+def test_a_page_is_as_large_as_the_references_but_for_scales(target):
+    shape = CacheShape(slots=3, kv_heads=2, head_size=64)
+    expected = ReferenceBackend(target.dtype, target.device).page_bytes(shape)
+    for backend in target.backends():
+        scales = "avx2" in backend.name and target.dtype != torch.float32  # a float32 for each 64 values in int16
+        assert backend.page_bytes(shape) == expected + scales * expected // 32, backend.name
+
+
+@conformance("embed_images image_kv cross_attention add_gated", {"100 keys": (1, 100)}, large={"300 keys": (2, 300)})
+def test_attention_to_and_within_images_matches(target, case):
+    arguments, parts, multimodal_inputs = images(*case, device=target.device)
+    target.compare(**arguments).assert_close(parts, target.tolerance(CPU_ATTENTION), multimodal_inputs)
+
+
+def random_chunks(length):
+    """The start and end of each, and the tokens of another sequence that share its step."""
+    generator, start, chunks = random.Random(0), 0, []
+    while start < length:
+        end = min(length, start + generator.choice([1, 1, 2, 7, 31, 90]))
+        chunks.append((start, end, generator.randrange(1, 14)))
+        start = end
+    return chunks
+
+
+SMALL_WINDOW = {"heads": 2, "kv_heads": 1, "size": 16, "rotary": 16, "window": 70}
+FEW_CHUNKS = [(0, 61, 1), (61, 62, 1), (62, 139, 1), (139, 140, 1)]
+
+
+@conformance(
+    "norm linear attention",
+    {"dense": (SMALL_WINDOW, None, FEW_CHUNKS), "int4": (SMALL_WINDOW, quantized("int4", 64, 64, zero=8), FEW_CHUNKS)},
+    large={name: (ATTENTIONS[name], None, random_chunks(560)) for name in ("grouped", "cap and norms", "window")},
+    on_cuda=lambda _, dtype: dtype in HALVES,
+)
+def test_a_row_has_the_same_bits_in_any_chunk_batch_and_thread_count(target, case):
+    shape, weight, chunks = case
+    arguments = attention(**shape, device=target.device)
+    width, attend, first = arguments["width"], arguments["body"], norm(arguments["width"], device=target.device)
+    arguments["body"] = lambda ops, x, weight: attend(ops, ops.linear(ops.norm(x, first), weight), None)
+    arguments["weight"] = [weight or randn(width, width) / width**0.5]
+    for backends in zip(*(target.backends(threads, deterministic=True) for threads in (1, 3)), strict=True):
+        alone, crowded = (Rig(backend, **arguments) for backend in backends)
+        expected, other = alone.step([(0, 0, chunks[-1][1])]), 0
+        adapted = adapters(crowded, {1: [(randn(3, width), randn(width, 3))]}, target.dtype)
+        for index, (start, end, company) in enumerate(chunks):
+            found = crowded.step([(1, other, other + company), (0, start, end)], adapted if index % 2 else None)
+            assert torch.equal(found[company:], expected[start:end]), f"{alone.backend.name}: tokens {start} to {end}"
+            other += company
+
+
+# The arguments of each sequence's deltas: two of low rank, one that replaces outputs, and a bias alone.
+WIDE_INPUT_DELTAS = {
+    0: [(randn(5, 300) / 17, randn(70, 5)), (randn(300, 21).T / 17, randn(60, 21) / 4, randn(60), randn(60), 101)],
+    2: [(randn(130, 300) / 17, None, torch.zeros(130), None, 50)],
+    3: [(torch.zeros(0, 300), torch.zeros(9, 0), None, randn(9))],
+}
+WIDE_OUTPUT_DELTAS = {
+    0: [(randn(5, 45), randn(70, 5) / 9), (randn(16, 45), randn(33, 16) / 9, randn(33), randn(33), 101)],
+    2: [(randn(1200, 45) / 7, None, torch.zeros(1200), None, 50)],
+    3: [(torch.zeros(0, 45), torch.zeros(9, 0), None, randn(9))],
+}
+
+
+@conformance(
+    "adapter",
+    {"wide input": (randn(200, 300) / 17, WIDE_INPUT_DELTAS)},
+    large={
+        "wide output": (randn(1300, 45) / 7, WIDE_OUTPUT_DELTAS),
+        "wide output, quantized": (quantized("nf4", 1300, 45, zero=0), WIDE_OUTPUT_DELTAS),
+    },
+)
+def test_each_row_gets_its_own_adapter(target, case):
+    base, deltas = case
+    comparison = target.compare(base.shape[1], linear, [base])
+    parts = [(0, 0, target.choose(cpu=39, cuda=19)), (1, 0, 2), (2, 0, 5), (3, 0, 1)]
+
+    def extras(rig):
+        return adapters(rig, deltas, target.dtype)
+
+    results = comparison.assert_close(parts, target.tolerance(2e-4), extras, rtol=target.tolerance(1e-4))
+    if target.kind == "cpu":
+        for rig, found in zip(comparison.rigs, results, strict=True):
+            assert torch.equal(rig.step([(0, 2, 3)], extras(rig)), found[2:3]), rig.backend.name
+
+
+@conformance("adapter logit_tokens", dtypes=FLOAT32)
+def test_an_adapter_may_replace_embeddings_and_norms_also_among_the_logit_tokens(target):
+    device = target.device
+    early, late = norm(150, True, device=device), norm(150, seed=3, device=device)
+    norms = {early: norm(150, True, 7, device), late: norm(150, seed=9, device=device)}
+    delta = Delta(randn(2, 150, device=device), randn(9, 2, device=device))
+
+    def extras(rig):
+        weights = {
+            0: AdapterWeights(embeddings={rig.table: randn(VOCABULARY, 150, seed=5, device=device)}),
+            2: AdapterWeights({rig.weight: [delta]}, norms=norms),
+        }
+        return {sequence: {"adapter": rig.backend.adapter(own)} for sequence, own in weights.items()}
+
+    def head(ops, x, weight):
+        return ops.linear(ops.norm(x, late), weight)
+
+    comparison = target.compare(150, lambda ops, x, _: ops.norm(x, early), [randn(9, 150)], scale=2, head=head)
+    for wanted in ([3, 18, 20, 21, 22], []):
+        comparison.assert_close([(0, 0, 19), (1, 0, 2), (2, 0, 5)], 1e-4, extras, wanted=wanted)
+
+
+def uploaded(backend, logits):
+    """A copy with the padding that the cpu back end's own logits have."""
+    width = logits.shape[1]
+    return backend.upload(torch.nn.functional.pad(logits, (0, padded(width) - width), value=99.0))[:, :width]
+
+
+@conformance("upload sample", dtypes=[torch.float16])
+def test_sampling_matches_for_every_filter_in_one_batch(target):
+    settings = [(0, 0, 0, 0), (1, 0, 0, 0), (0.7, 20, 0, 0), (1.3, 0, 0.8, 0), (1, 0, 0, 0.6), (2, 200, 0.9, 0.7)]
+    settings += [(1, 9000, 1e-9, 0), (1.2e-38, 0, 0.5, 0), (3e38, 0, 0, 0)]
+    points = [0, 0.3, 0, 1 - 2**-53, 0.77, 0.5, 0.9, 0.2, 0.5]
+    draws = [Draw(*one, point) for one, point in zip(settings, points, strict=True)]
+    logits = (3 * randn(len(draws), 4200))[:, :4107]
+    logits[0, [500, 4100]], logits[1, ::2] = 20, -torch.inf
+    expected = logits.to(target.device, copy=True)
+    tokens, logprobs = ReferenceBackend(torch.float32, target.device).sample(expected, draws)
+    for backend in target.backends():
+        found = uploaded(backend, logits)
+        assert backend.sample(found, draws) == (tokens, pytest.approx(logprobs, abs=1e-4)), backend.name
+        torch.testing.assert_close(found.log_softmax(-1), expected.log_softmax(-1), atol=1e-4, rtol=0)
+
+
+@conformance("sample", {"greedy": Draw(0, 0, 0, 0, 0), "top-k": Draw(1, 5, 0, 0, 0.5)}, dtypes=[torch.float16])
+def test_a_row_of_logits_that_is_not_finite_fails_alone(target, case):
+    logits = randn(5, 100)
+    logits[0], logits[1, 7], logits[2, 7], logits[3] = torch.nan, torch.nan, torch.inf, -torch.inf
+    for backend in target.backends():
+        tokens, logprobs = backend.sample(uploaded(backend, logits), [case] * 5)
+        assert torch.tensor(logprobs).isfinite().tolist() == [False] * 4 + [True], backend.name
+        assert all(0 <= token < 100 for token in tokens)
