@@ -27,7 +27,7 @@ class Sampler:
         if count > len(self._params):
             self._make_room(count)
         for index, draw in enumerate(draws):
-            self._params[index] = draw
+            self._params[index] = draw  # type: ignore[call-overload]  # ctypes makes a struct of a tuple
         self._rows.count, self._logits.data, self._logits.width = count, logits.data_ptr(), width
         self._engine.run(self._program)
         return self._tokens[:count], self._logprobs[:count]
