@@ -37,7 +37,7 @@ class Unchecked(CudaBackend):
         self.settings = Settings(dtype, cache_dtype or dtype, deterministic, self._runtime.multiprocessors, **flash)
 
     def compile(self, forward, cache, pages, limits):
-        self._trace = ShapeTrace(forward, cache)
+        self._trace = ShapeTrace(forward, cache, self.device)
         self.program = Program(forward, self._trace, pages, self.settings, self._runtime)
         self.program.cache.view(torch.uint8).fill_(0xFF)  # NaN in every dtype
         return self.program

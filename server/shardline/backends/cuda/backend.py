@@ -64,7 +64,7 @@ class CudaBackend:
         return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self._settings.cache_dtype.itemsize
 
     def compile(self, forward: Model, cache: CacheShape, pages: int, limits: Limits) -> Forward:
-        self._trace = ShapeTrace(forward, cache)
+        self._trace = ShapeTrace(forward, cache, self.device)
         with self._runtime.current():
             if not self._checked:
                 self._settings, self._checked = self._check(), True

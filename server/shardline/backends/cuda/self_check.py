@@ -169,7 +169,7 @@ class SelfCheck:
         first_multimodal: MultimodalInputs | None = None,
         flashinfer: bool = False,
     ) -> None:
-        trace = ShapeTrace(model, replace(self._trace.cache, slots=1))
+        trace = ShapeTrace(model, replace(self._trace.cache, slots=1), self._runtime.device)
         adapter = (
             None if adapter_weights is None else PackedAdapter(adapter_weights, trace.modules, self._runtime.device)
         )
