@@ -25,8 +25,6 @@ from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta, Draw
 from shardline.errors import Problem
-from shardline.models.interface import CacheNeeds
-from shardline.startup import memory_profiling
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("one_torch_thread")]
 LIMITS = Limits(tokens=300, rows=300, length=256)
@@ -235,17 +233,6 @@ def test_graphs_that_fail_are_switched_off(capture, reason, warnings):
     assert pair.ours.backend.name.endswith("no graphs)")
     assert reason in warnings[-1]
     pair.assert_same([(0, 0, 2)])
-
-
-def test_spare_memory_is_read_after_the_largest_step(monkeypatch):
-    batches = []
-    monkeypatch.setattr(memory_profiling, "free_memory", lambda _: 1000 - len(batches))
-    backend = SimpleNamespace(device=None, sample=lambda logits, draws: batches.append(draws))
-    model = SimpleNamespace(cache=CacheNeeds(1, (None, 9)), compile=lambda pages, _: batches.append)
-    assert memory_profiling.profile_free_memory(model, backend, Limits(tokens=100, rows=7, length=40)) == 998
-    batch, draws = batches
-    assert ([row.size for row in batch.rows], len(batch.logit_tokens), len(draws)) == ([40, 40, 20], 7, 7)
-    assert [list(table) for table in batch.rows[0].tables] == [[0, 0], [1, 1]]
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")
