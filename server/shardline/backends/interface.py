@@ -34,6 +34,19 @@ class CacheShape:
     slots: int
     kv_heads: int
     head_size: int
+    # If set, values are not given or stored apart: they are the last so many of each key, as in latent attention.
+    latent_size: int | None = None
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+
+class QueryScaling(NamedTuple):
+    """A query at position `p` is multiplied by `1 + beta * log(1 + p // length)`."""
+
+    beta: float
+    length: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,37 @@ class AttentionSettings:
     group: int  # which of a row's page tables
     slot: int  # which part of each page
     logits_only: bool = False  # the result may be anything for a token whose logits are not wanted
+    sinks: Tensor | None = None  # float32, [heads]: the score of one more key, whose value is zero
+    query_scaling: QueryScaling | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Chooses each token's experts from the router's logits. Of equal scores, the lower index wins."""
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Tensor | None = None  # float32, [experts]: added to the scores for the choice, but not for the weights
+    groups: int = 1  # of consecutive experts
+    top_groups: int = 1  # experts come only from these, which have the highest sums of their best two
+    normalize: bool = True  # the chosen scores are divided by their sum plus `eps`
+    eps: float = 1e-20
+    scale: float = 1  # of the weights, after that
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """GPT-OSS's gate: `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit` and `u` within it either way."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class ExpertSettings:
+    routing: Routing
+    activation: Activation | ClampedSwiglu
+    gated: bool = True  # as in `Ops.activate`
 
 
 @dataclass(frozen=True)
@@ -96,7 +140,29 @@ class Ops(Protocol[Value, Weight_contra]):
 
     def linear(self, x: Value, weight: Weight_contra) -> Value: ...
 
+    def grouped_linear(self, x: Value, weights: Sequence[Weight_contra]) -> Value:
+        """Equal parts of each row, such as heads, each through its own matrix. Those are of one shape, unquantized."""
+
+    def experts(
+        self,
+        x: Value,
+        router_logits: Value,
+        up: Sequence[Weight_contra],
+        down: Sequence[Weight_contra],
+        settings: ExpertSettings,
+    ) -> Value:
+        """Each token goes through `up[e]`, the activation and `down[e]` of each expert `e` that it is routed to.
+
+        The weighted results are summed in the order of the routing, the best first. The matrices are as `linear` takes
+        them: in any format, with biases, and changed by adapters.
+        """
+
+    def columns(self, sources: Sequence[tuple[Value, Sequence[int]]]) -> Value:
+        """Those columns of each value, side by side. They may repeat, and mostly come in runs."""
+
     def add(self, x: Value, y: Value) -> Value: ...
+
+    def scale(self, x: Value, factor: float) -> Value: ...
 
     def norm(self, x: Value, norm: Norm) -> Value: ...
 
@@ -109,7 +175,10 @@ class Ops(Protocol[Value, Weight_contra]):
         """Each token's rope cosines, then sines."""
 
     def attention(self, qkv: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
-        """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally."""
+        """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally.
+
+        `qkv` holds all heads' queries, then keys, then values unless the cache has a `latent_size`.
+        """
 
     def embed_images(self, x: Value) -> Value:
         """Puts each row's image embeddings in place of its tokens'."""

@@ -1,5 +1,6 @@
 """The reference back end: plain torch on any device, and the oracle for the others."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +16,13 @@ from shardline.backends.interface import (
     AdapterWeights,
     AttentionSettings,
     CacheShape,
+    ClampedSwiglu,
     Draw,
+    ExpertSettings,
     Forward,
     Norm,
     Ops,
+    Routing,
 )
 from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention
 from shardline.quantization.matrix import PackedMatrix, Quantized
@@ -79,13 +83,14 @@ class ReferenceBackend:
         return Matrix(packed, bias, self.dtype)
 
     def page_bytes(self, cache: CacheShape) -> int:
-        return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
+        return cache.slots * _halves(cache) * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
 
     def compile(
         self, forward: Callable[[Ops[Tensor, Matrix]], Tensor], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        shape = (cache.slots, 2, pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
-        slots = [LayerCache(*slot) for slot in torch.empty(shape, dtype=self.dtype, device=self.device)]
+        shape = (cache.slots, _halves(cache), pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
+        memory = torch.empty(shape, dtype=self.dtype, device=self.device)
+        slots = [LayerCache(slot[0], slot[-1, ..., -cache.value_size :]) for slot in memory]
         return lambda batch: forward(ReferenceOps(batch, slots, self.device))
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> AdapterWeights[Matrix]:
@@ -119,17 +124,37 @@ class ReferenceOps:
         return self._look_up(table, [position + offset for position in self._batch.positions])
 
     def linear(self, x: Tensor, weight: Matrix) -> Tensor:
-        out = weight.multiply(x)
-        if weight.bias is not None:
-            out += weight.bias
-        for start, end, adapter in self._adapted:
-            for delta in adapter.linears.get(weight, ()):
-                outputs = out[start:end, delta.column : delta.column + delta.width]
-                outputs[:] = delta.apply(x[start:end], outputs)
-        return out
+        return _linear(x, weight, self._adapted)
+
+    def grouped_linear(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:
+        return torch.cat([self.linear(*pair) for pair in zip(x.chunk(len(weights), -1), weights, strict=True)], -1)
+
+    def experts(
+        self, x: Tensor, router_logits: Tensor, up: Sequence[Matrix], down: Sequence[Matrix], settings: ExpertSettings
+    ) -> Tensor:
+        chosen, weights = route(router_logits, settings.routing)
+        results = x.new_zeros(*chosen.shape, x.shape[1])
+        for expert in chosen.unique().tolist():
+            tokens, choices = (chosen == expert).nonzero(as_tuple=True)
+            order = tokens.tolist()
+            adapted = [(bisect_left(order, start), bisect_left(order, end), own) for start, end, own in self._adapted]
+            hidden = _linear(x[tokens], up[expert], adapted)
+            if isinstance(function := settings.activation, ClampedSwiglu):
+                gate, linear = hidden.clamp(max=function.limit).chunk(2, -1)
+                hidden = gate * torch.sigmoid(function.alpha * gate) * (linear.clamp(min=-function.limit) + 1)
+            else:
+                hidden = self.activate(hidden, function, settings.gated)
+            results[tokens, choices] = _linear(hidden, down[expert], adapted)
+        return (results * weights[..., None]).sum(1)
+
+    def columns(self, sources: Sequence[tuple[Tensor, Sequence[int]]]) -> Tensor:
+        return torch.cat([x[:, list(columns)] for x, columns in sources], 1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         normed = _normalize(x, norm)
@@ -154,12 +179,20 @@ class ReferenceOps:
     def attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
         cache = self._slots[settings.slot]
         _, kv_heads, head_size = cache.keys.shape
-        query, key, value = qkv.unflatten(-1, (-1, head_size)).split([settings.heads, kv_heads, kv_heads], 1)
+        query, key, value = qkv.unflatten(-1, (-1, head_size)).tensor_split(
+            [settings.heads, settings.heads + kv_heads], 1
+        )
         query, key = self._prepare(query, settings.query_norm, cos_sin), self._prepare(key, settings.key_norm, cos_sin)
+        if not value.shape[1]:
+            value = key[..., -cache.values.shape[-1] :]
+        if scaling := settings.query_scaling:
+            steps = torch.tensor(self._batch.positions, device=self._device) // scaling.length
+            query = query * (1 + scaling.beta * steps.log1p())[:, None, None]
         if settings.group not in self._plans:
             mask = AttentionMask(settings.window)
             self._plans[settings.group] = PagedAttention(self._batch, settings.group, mask, self._device)
-        return self._plans[settings.group].run(query, key, value, cache, settings.scale, settings.soft_cap).flatten(1)
+        plan = self._plans[settings.group]
+        return plan.run(query, key, value, cache, settings.scale, settings.soft_cap, settings.sinks).flatten(1)
 
     def embed_images(self, x: Tensor) -> Tensor:
         x = x.clone()
@@ -209,6 +242,42 @@ class ReferenceOps:
         cos, sin = cos_sin[:, None].chunk(2, -1)
         first, second = heads[..., : cos_sin.shape[-1]].chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, heads[..., cos_sin.shape[-1] :]], -1)
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights, [tokens, top_k]."""
+
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+    scores = logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
+    ranks = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        grouped = ranks.unflatten(1, (routing.groups, -1))
+        totals = grouped.topk(2).values.sum(-1)
+        barred = torch.full_like(totals, -torch.inf).scatter_(1, best(totals, routing.top_groups), 0)
+        ranks = (grouped + barred[..., None]).flatten(1)
+    chosen = best(ranks, routing.top_k)
+    weights = scores.gather(1, chosen)
+    if routing.normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + routing.eps)
+    return chosen, weights * routing.scale
+
+
+def _halves(cache: CacheShape) -> int:
+    """Keys and values, or keys alone."""
+    return 1 if cache.latent_size else 2
+
+
+def _linear(x: Tensor, weight: Matrix, adapted: Iterable[tuple[int, int, AdapterWeights[Matrix]]]) -> Tensor:
+    out = weight.multiply(x)
+    if weight.bias is not None:
+        out += weight.bias
+    for start, end, adapter in adapted:
+        for delta in adapter.linears.get(weight, ()):
+            outputs = out[start:end, delta.column : delta.column + delta.width]
+            outputs[:] = delta.apply(x[start:end], outputs)
+    return out
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

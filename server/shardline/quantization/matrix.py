@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# What a code stands for: itself, from 0 to 15 or to 255; an entry of `NF4`; or the bits of a float8_e4m3fn.
-Code = Literal["int4", "int8", "nf4", "fp8"]
+# What a code stands for: itself, from 0 to 15 or to 255; an entry of `NF4` or `FP4`; or the bits of a float8_e4m3fn.
+Code = Literal["int4", "int8", "nf4", "fp4", "fp8"]
 
-BITS: dict[Code, int] = {"int4": 4, "int8": 8, "nf4": 4, "fp8": 8}
+BITS: dict[Code, int] = {"int4": 4, "int8": 8, "nf4": 4, "fp4": 4, "fp8": 8}
 
-# Groups are a multiple of this many inputs.
+# Groups are a multiple of this many inputs. Those of fp4 may also be half of it, as NVFP4's are.
 BLOCK = 32
 
 _DEQUANTIZED_VALUES = 1 << 20
@@ -25,20 +25,25 @@ NF4 = (
     *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+# The E2M1 floats of MXFP4 and NVFP4.
+FP4 = tuple(sign * value for sign in (1, -1) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+
+LEVELS: dict[Code, tuple[float, ...]] = {"nf4": NF4, "fp4": FP4}
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """Column `c` holds `(value(code) - zero) * scale`, with the zero and the scale of group `c // group`."""
+    """Column `c` holds `(value(code) - zero) * scale * factor`, with the zero and the scale of group `c // group`."""
 
     code: Code
     codes: Tensor  # uint8, [outputs, columns]: one code a byte, until a back end packs them
     scales: Tensor  # [outputs, groups]: float16, bfloat16 or float32, which a back end keeps
-    zeros: Tensor | int  # uint8, [outputs, groups], or one for all; 0 for nf4 and fp8
+    zeros: Tensor | int  # uint8, [outputs, groups], or one for all; 0 for codes of floats
     group: int  # the last one may be short
     inputs: int
     # int32, [columns]: the input that each column multiplies, or -1 for none. Absent: the inputs in order.
     order: Tensor | None = None
+    factor: float = 1  # NVFP4's scale for the whole tensor; 1 for all other codes than fp4
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,11 +55,12 @@ class Quantized:
         def spread(by_group: Tensor) -> Tensor:
             return by_group.float().repeat_interleave(self.group, 1)[:, : self.codes.shape[1]]
 
-        if self.code == "nf4":
-            values = torch.tensor(NF4, device=self.codes.device)[self.codes.int()]
+        if self.code in LEVELS:
+            values = torch.tensor(LEVELS[self.code], device=self.codes.device)[self.codes.int()]
         else:
             values = (self.codes.view(torch.float8_e4m3fn) if self.code == "fp8" else self.codes).float()
         columns = (values - (self.zeros if isinstance(self.zeros, int) else spread(self.zeros))) * spread(self.scales)
+        columns *= self.factor
         if self.order is None:
             return columns
         used = self.order >= 0
@@ -90,7 +96,8 @@ class Quantized:
         """
         order = groups.argsort(stable=True)
         used, sizes = groups[order].unique_consecutive(return_counts=True)
-        spans = (sizes + BLOCK - 1) // BLOCK * BLOCK
+        block = BLOCK // 2 if self.code == "fp4" and sizes.max() <= BLOCK // 2 else BLOCK
+        spans = (sizes + block - 1) // block * block
         group = math.gcd(*spans.tolist())
         if len(sizes) > 1 and spans[-1] <= (whole := math.gcd(*spans[:-1].tolist())):
             group, spans[-1] = whole, whole
