@@ -15,6 +15,8 @@ from shardline.worker.service import Shard
 
 # CHUNK is no multiple of a page.
 CHUNK, NEW_TOKENS, MAX_PROMPTS, PAGES_A_TABLE = 37, 3, 24, 8
+# Of a prompt's state slots, the first is its checkpoint. The others take its last token and each drafted one.
+SLOTS_A_PROMPT = 4
 
 
 @dataclass
@@ -40,16 +42,20 @@ class InProcess:
             self.model = found.model
             length = PAGE_TOKENS * PAGES_A_TABLE
             self.cache = self.shard.load(pb.StepLimits(max_tokens=4 * length, max_rows=MAX_PROMPTS, max_length=length))
-            self.shard.warmup(pb.WarmupRequest(pages=PAGES_A_TABLE * len(self.cache.groups) * MAX_PROMPTS))
+            pages, slots = PAGES_A_TABLE * len(self.cache.groups), SLOTS_A_PROMPT * bool(self.cache.state_bytes)
+            self.shard.warmup(pb.WarmupRequest(pages=pages * MAX_PROMPTS, state_slots=slots * MAX_PROMPTS))
 
     @torch.no_grad()
-    def logprobs(self, prompts, chunk=CHUNK, warm=False):
+    def logprobs(self, prompts, chunk=CHUNK, warm=False, drafts=None):
         """[prompts, new tokens, vocabulary], decoded greedily. The prompts share their steps, long ones in chunks.
 
         If `warm`, each starts after its last whole page, as from the prefix cache that the last call left.
+        `drafts` has up to two tokens for each prompt, which follow its last chunk.
         """
         starts = [self._start(prompt) for prompt in prompts]
-        positions = [(len(prompt.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS * warm for prompt in prompts]
+        cached = [(len(prompt.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS for prompt in prompts]
+        positions = [position * warm for position in cached]
+        slots = [{position: number * SLOTS_A_PROMPT} for number, position in enumerate(cached)]
         answers = [[] for _ in prompts]
         while waiting := [number for number, answer in enumerate(answers) if len(answer) < NEW_TOKENS]:
             step = pb.Step()
@@ -62,8 +68,14 @@ class InProcess:
                     starts[number] = None
                 positions[number] += len(row.tokens) or 1
                 row.sample = positions[number] >= len(tokens)
+                if drafts and positions[number] == len(tokens):
+                    row.draft.extend(drafts[number])
+                if self.cache.state_bytes:
+                    _place_states(row, cached[number], slots[number])
             for output in self.shard.step(pb.StepInput(step=step), iter(())).outputs:
-                answers[output.sequence].append([c.logprob for c in sorted(output.tokens[0].top, key=lambda c: c.id)])
+                positions[output.sequence] += len(output.tokens) - 1
+                for token in output.tokens:
+                    answers[output.sequence].append([c.logprob for c in sorted(token.top, key=lambda c: c.id)])
         return np.array(answers)
 
     def _page_tables(self, number):
@@ -87,6 +99,18 @@ class InProcess:
         return self._last_id
 
 
+def _place_states(row, cached, slots):
+    """`slots` has the slot of the state at each position. That at `cached` is the checkpoint."""
+    if row.position:
+        row.state_source = slots[row.position]
+    end = row.position + (len(row.tokens) or 1)
+    saves = {end + ahead: slots[cached] + 1 + ahead for ahead in range(len(row.draft) + 1)}
+    if row.position < cached <= end:
+        saves[cached] = slots[cached]
+    row.state_saves.extend(pb.StateSave(tokens=at - row.position, slot=slot) for at, slot in sorted(saves.items()))
+    slots |= saves
+
+
 @torch.no_grad()
 def assert_logprobs(found, prompts, model, tolerance=1e-3):
     """Against transformers, which is given the tokens that we chose."""
@@ -100,5 +124,9 @@ def assert_matches(folder, model, tolerance=1e-3, **options):
     """Whole prompts on a cold cache, the same on a warm one, and then in odd chunks. Gives the shard."""
     shard, prompts = InProcess(folder, **options), [random_prompt(length, length) for length in (1, 30, 97, 200)]
     for how in ({"chunk": 200}, {"warm": True}, {}):
-        assert_logprobs(shard.logprobs(prompts, **how), prompts, model, tolerance)
+        assert_logprobs(found := shard.logprobs(prompts, **how), prompts, model, tolerance)
+    if shard.cache.state_bytes:
+        # The first drafted token is accepted and the second is not, so the state between them has to be taken up.
+        drafts = [[answer[0].argmax(), answer[1].argmin()] for answer in found]
+        assert_logprobs(shard.logprobs(prompts, warm=True, drafts=drafts), prompts, model, tolerance)
     return shard

@@ -229,7 +229,8 @@ mod tests {
         let context = Context { length: 128_000, source: "max_position_embeddings".into(), limit: 128_000 };
         let model = Model { context: Some(context), prefill_tokens: 256, ..Model::default() };
         let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
-        let layout = CacheLayout { page_tokens: 32, page_bytes: MIB, groups, spare_bytes: spare_mib * MIB };
+        let spare_bytes = spare_mib * MIB;
+        let layout = CacheLayout { page_tokens: 32, page_bytes: MIB, groups, spare_bytes, ..CacheLayout::default() };
         Budgets::new(&BudgetFlags { max_concurrent_requests: 128, ..flags }, &model, &layout)
     }
 

@@ -230,6 +230,7 @@ impl RunningSequence {
             tokens: self.sequence.tokens.get(position..self.computed).unwrap_or_default().to_vec(),
             pages: self.tables.take_unsent(),
             sample,
+            ..Row::default()
         }
     }
 

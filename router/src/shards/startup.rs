@@ -118,7 +118,7 @@ pub async fn load(ranks: &ShardedClient, limits: StepLimits) -> Result<CacheLayo
 
 /// The back end that is in use afterwards.
 pub async fn warm_up(ranks: &ShardedClient, pages: usize) -> Result<String, Status> {
-    let request = WarmupRequest { pages: pages as u32 };
+    let request = WarmupRequest { pages: pages as u32, state_slots: 0 };
     Ok(ranks.broadcast(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
 }
 

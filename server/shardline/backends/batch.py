@@ -41,6 +41,25 @@ class MultimodalInputs:
     cross_attention_spans: Sequence[CrossAttentionSpan] = ()
 
 
+class StateSave(NamedTuple):
+    """The state after a row's first `tokens` tokens goes to `slot`."""
+
+    tokens: int
+    slot: int
+
+
+class RowState(NamedTuple):
+    """Where a row's recurrent layers read their state, and where they write it.
+
+    This serves a running sequence, a checkpoint of the prefix cache and a draft alike: a draft has a save after each
+    of its tokens, and the next row reads the one that was accepted. Rows may share a source. No other row of the step
+    reads or writes a slot that this one writes, but any of its saves may overwrite its own source.
+    """
+
+    source: int | None = None  # without one, the state before the first token is zeros
+    saves: Sequence[StateSave] = ()  # `tokens` rises strictly, from 1 to the row's size; no slot comes twice
+
+
 class Row(NamedTuple):
     """Consecutive tokens of one sequence."""
 
@@ -51,6 +70,7 @@ class Row(NamedTuple):
     rope_length: int = 0
     adapter: Any = None  # as the model prepared it
     multimodal: MultimodalInputs | None = None
+    state: RowState = RowState()
 
     def cross_attention_spans(self) -> Iterator[tuple[slice, CrossAttentionSpan]]:
         """With the batch's tokens that have each."""
@@ -72,6 +92,7 @@ class Batch:
     tokens: Sequence[int]
     positions: Sequence[int]
     logit_tokens: Sequence[int]  # indices of the tokens whose logits are wanted, in order
+    freed_states: Sequence[int] = ()  # slots to drop first, for a model whose states are not allocated ahead
 
     def angles(self, frequencies: Frequencies) -> NDArray[np.float32]:
         """[tokens, pairs], rounded as transformers rounds them."""
@@ -102,3 +123,4 @@ class Limits:
     tokens: int
     rows: int  # also of the tokens whose logits are wanted, of which a row may have several
     length: int  # of one sequence
+    state_slots: int = 0  # rows name the slots below this, which `compile` allocates

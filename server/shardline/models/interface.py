@@ -12,7 +12,9 @@ from shardline.lora.module import ModuleAdapter
 @dataclass(frozen=True)
 class CacheNeeds:
     page_bytes: int
-    windows: tuple[int | None, ...]  # of each cache group
+    windows: tuple[int | None, ...]  # of each cache group; a model of recurrent layers alone has none
+    state_bytes: int = 0  # of one slot, which holds the state of all recurrent layers
+    state_token_bytes: int = 0  # what a state grows by with each of its tokens
 
 
 class Model(Protocol):

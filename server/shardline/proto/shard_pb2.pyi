@@ -253,16 +253,20 @@ class TokenizerConfig(_message.Message):
     def __init__(self, tokenizer: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., chat_template_source: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_ids: _Optional[_Iterable[int]] = ..., end_of_turn_id: _Optional[int] = ...) -> None: ...
 
 class CacheLayout(_message.Message):
-    __slots__ = ("page_tokens", "page_bytes", "groups", "spare_bytes")
+    __slots__ = ("page_tokens", "page_bytes", "groups", "spare_bytes", "state_bytes", "state_token_bytes")
     PAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     SPARE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STATE_TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     page_tokens: int
     page_bytes: int
     groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
     spare_bytes: int
-    def __init__(self, page_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., spare_bytes: _Optional[int] = ...) -> None: ...
+    state_bytes: int
+    state_token_bytes: int
+    def __init__(self, page_tokens: _Optional[int] = ..., page_bytes: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., spare_bytes: _Optional[int] = ..., state_bytes: _Optional[int] = ..., state_token_bytes: _Optional[int] = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window",)
@@ -281,10 +285,12 @@ class StepLimits(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., max_rows: _Optional[int] = ..., max_length: _Optional[int] = ...) -> None: ...
 
 class WarmupRequest(_message.Message):
-    __slots__ = ("pages",)
+    __slots__ = ("pages", "state_slots")
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    STATE_SLOTS_FIELD_NUMBER: _ClassVar[int]
     pages: int
-    def __init__(self, pages: _Optional[int] = ...) -> None: ...
+    state_slots: int
+    def __init__(self, pages: _Optional[int] = ..., state_slots: _Optional[int] = ...) -> None: ...
 
 class WarmupResponse(_message.Message):
     __slots__ = ("backend",)
@@ -320,19 +326,21 @@ class Mask(_message.Message):
     def __init__(self, allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("rows", "finished", "evicted_assets", "awaits_masks")
+    __slots__ = ("rows", "finished", "evicted_assets", "awaits_masks", "freed_states")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_ASSETS_FIELD_NUMBER: _ClassVar[int]
     AWAITS_MASKS_FIELD_NUMBER: _ClassVar[int]
+    FREED_STATES_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     finished: _containers.RepeatedScalarFieldContainer[int]
     evicted_assets: _containers.RepeatedScalarFieldContainer[int]
     awaits_masks: bool
-    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., evicted_assets: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ...) -> None: ...
+    freed_states: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., evicted_assets: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ..., freed_states: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("sequence", "new_sequence", "position", "tokens", "pages", "sample", "draft", "prompt_logprob_ids")
+    __slots__ = ("sequence", "new_sequence", "position", "tokens", "pages", "sample", "draft", "prompt_logprob_ids", "state_source", "state_saves")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NEW_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -341,6 +349,8 @@ class Row(_message.Message):
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
+    STATE_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    STATE_SAVES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     new_sequence: NewSequence
     position: int
@@ -349,7 +359,17 @@ class Row(_message.Message):
     sample: bool
     draft: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprob_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., new_sequence: _Optional[_Union[NewSequence, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[PageIds, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    state_source: int
+    state_saves: _containers.RepeatedCompositeFieldContainer[StateSave]
+    def __init__(self, sequence: _Optional[int] = ..., new_sequence: _Optional[_Union[NewSequence, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[PageIds, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., state_source: _Optional[int] = ..., state_saves: _Optional[_Iterable[_Union[StateSave, _Mapping]]] = ...) -> None: ...
+
+class StateSave(_message.Message):
+    __slots__ = ("tokens", "slot")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    slot: int
+    def __init__(self, tokens: _Optional[int] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class PageIds(_message.Message):
     __slots__ = ("ids",)

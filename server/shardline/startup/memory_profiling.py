@@ -2,6 +2,7 @@
 
 import gc
 from array import array
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from shardline.models.interface import Model
 
 
 def profile_free_memory(model: Model, backend: Backend[Any], limits: Limits) -> int:
-    """Compiles the model with a cache of one page a group. All ranks must call it together."""
+    """Compiles the model with a cache of one page a group, and one state. All ranks must call it together."""
     torch.cuda.empty_cache()  # what loading left behind
     groups = len(model.cache.windows)
-    forward, batch = model.compile(groups, limits), largest_step(limits, groups)
+    forward, batch = model.compile(groups, replace(limits, state_slots=1)), largest_step(limits, groups)
     backend.sample(forward(batch), [Draw(1, 2, 0.5, 0.5, 0.5)] * len(batch.logit_tokens))
     # torch still holds all that the step took, and `forward` the graphs and workspaces.
     spare = free_memory(backend.device)

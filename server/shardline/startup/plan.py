@@ -56,4 +56,6 @@ class Plan:
             page_bytes=cache.page_bytes,
             groups=[pb.CacheGroup(window=window) for window in cache.windows],
             spare_bytes=max(0, free - unloaded_bytes - self.buffer_bytes(limits)),
+            state_bytes=cache.state_bytes,
+            state_token_bytes=cache.state_token_bytes,
         )

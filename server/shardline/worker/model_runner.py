@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardline.backends.batch import Batch, Row
+from shardline.backends.batch import Batch, Row, RowState, StateSave
 from shardline.backends.interface import Backend, Draw, Forward
 from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
@@ -37,6 +37,16 @@ class _RowLogits(NamedTuple):
     scoring: range
     draft: Sequence[int]
     sampling: range
+
+
+_NO_STATE = RowState()
+
+
+def _row_state(row: pb.Row) -> RowState:
+    if not row.state_saves:  # the router has every row of a model with states save one
+        return _NO_STATE
+    source = row.state_source if row.HasField("state_source") else None
+    return RowState(source, [StateSave(save.tokens, save.slot) for save in row.state_saves])
 
 
 class ModelRunner:
@@ -89,13 +99,14 @@ class ModelRunner:
             tokens += (row.tokens[:] or [sequence.last_token]) + draft
             size, sampled = len(tokens) - first, row.sample + len(draft)
             multimodal = sequence.placement.inputs_for(position, size) if sequence.placement else None
-            rows.append(Row(first, size, position, sequence.tables, sequence.rope_length, sequence.adapter, multimodal))
+            tables, state = sequence.tables, _row_state(row)
+            rows.append(Row(first, size, position, tables, sequence.rope_length, sequence.adapter, multimodal, state))
             positions += range(position, position + size)
             if scored or sampled:
                 scoring = range(len(logit_tokens), len(logit_tokens) + len(scored))
                 wanted.append(_RowLogits(sequence, scored, scoring, draft, range(scoring.stop, scoring.stop + sampled)))
                 logit_tokens += (*range(first, first + len(scored)), *range(len(tokens) - sampled, len(tokens)))
-        return Batch(rows, tokens, positions, logit_tokens), wanted
+        return Batch(rows, tokens, positions, logit_tokens, step.freed_states), wanted
 
     def _start(self, id_: int, start: pb.NewSequence) -> _Sequence:
         tables = [array("I") for _ in range(self._groups)]

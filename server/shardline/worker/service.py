@@ -62,7 +62,7 @@ class Shard:
         return layout
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
-        forward = self._model.compile(request.pages, self._limits)
+        forward = self._model.compile(request.pages, replace(self._limits, state_slots=request.state_slots))
         self._runner = ModelRunner(forward, self._plan.backend, len(self._model.cache.windows), self.assets)
         self._runner.warm_up()
         return pb.WarmupResponse(backend=self._plan.backend.name)
