@@ -20,7 +20,7 @@ pub trait Codec<A: Arithmetic>: Copy + 'static {
     /// Copies `source`'s `outputs` to their N-block.
     unsafe fn pack(weight: &Weight, source: &SourceRows, outputs: Range<usize>);
     unsafe fn open(weight: &Weight, n_block: usize) -> Self;
-    /// Unit `number`, which lies at `from`. It may be written to `scratch`.
+    /// Chunk `number`, which lies at `from`. It may be written to `scratch`.
     unsafe fn read(&mut self, number: usize, from: *const u8, scratch: *mut A::Stored) -> *const A::Stored;
     /// Whether chunk `number`, which is next, can do without `read`.
     fn is_direct(&self, number: usize) -> bool;

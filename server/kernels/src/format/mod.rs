@@ -115,7 +115,7 @@ struct Chunks {
 }
 
 impl Chunks {
-    /// Units of `bytes` each that lie one after another.
+    /// Chunks of `bytes` each that lie one after another.
     #[inline(always)]
     fn in_order(start: *mut u8, bytes: usize) -> Self {
         Self { next: from_fn(|chunk| start.wrapping_add(chunk * bytes)), bytes: STREAMS * bytes }

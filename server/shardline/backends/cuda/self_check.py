@@ -186,7 +186,7 @@ class SelfCheck:
             compare(ours(batch), plain(batch))
 
     def _matrices(self) -> Iterator[tuple[str, Matrix]]:
-        """One of each role, shape and form."""
+        """One of each role, shape and format."""
         seen = set()
         for role, module in self._trace.modules:
             if isinstance(module, Matrix):
