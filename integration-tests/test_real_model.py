@@ -4,6 +4,8 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -57,17 +59,34 @@ def logprobs(model, prompt_ids, tokens):
     return model(ids, logits_to_keep=len(tokens), use_cache=False).logits[0].float().log_softmax(-1)
 
 
-def test_it_rests_in_little_memory_and_uses_no_cpu(server):
+def test_it_rests_in_little_memory(server):
     processes = [psutil.Process(server.process.pid), server.shard]
     probe = "import psutil, torch; print(psutil.Process().memory_info().rss)"
     torch_bytes, weight_bytes = int(subprocess.check_output([sys.executable, "-c", probe])), 269e6
     assert sum(process.memory_info().rss for process in processes) < torch_bytes + weight_bytes + 600e6
 
+
+def threads(pid):
+    """Each thread's state, and how often it has gone to sleep."""
+    found = {}
+    for path in Path(f"/proc/{pid}/task").glob("*/status"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+            fields = dict(line.split(":", 1) for line in path.read_text().splitlines())
+            found[path.parent.name] = (fields["State"].split()[0], int(fields["voluntary_ctxt_switches"]))
+    return found
+
+
+def test_at_rest_no_thread_spins_or_polls(server):
+    """Counts, not times: a thread that spins is never seen asleep, and one that polls falls asleep often."""
     server.generate("Hello", max_new_tokens=2)
-    time.sleep(0.5)
-    before = sum(sum(process.cpu_times()[:2]) for process in processes)
-    time.sleep(3)
-    assert sum(sum(process.cpu_times()[:2]) for process in processes) - before <= 0.03
+    pids, samples = (server.process.pid, server.shard.pid), []
+    for _ in range(60):
+        samples.append(threads(pids[0]) | threads(pids[1]))
+        time.sleep(0.01)
+    for thread in samples[0].keys() & samples[-1].keys():
+        states, sleeps = zip(*(sample[thread] for sample in samples), strict=True)
+        assert "S" in states, f"thread {thread} spins"
+        assert sleeps[-1] - sleeps[0] < len(samples) / 2, f"thread {thread} polls"
 
 
 def test_float32_gives_transformers_tokens_and_logprobs(exact):
