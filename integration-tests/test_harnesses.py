@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import released
 import tiny
 from harness import PATIENCE, Server, run
 
@@ -73,3 +74,12 @@ def test_bench_counts_what_the_server_counts(server, route, tmp_path):
     assert server.metric("tgi_request_generated_tokens_sum") == before + 20 + 40 + 160  # with the warm-up
     assert all(f" {level['tokens_per_second']:.1f} " in result.stdout for level in levels)
     assert (tmp_path / "bench.svg").exists()
+    released.assert_kept("bench.json", released.bench_json(tmp_path / "bench.json"))
+
+
+def test_the_released_routes_fields_and_headers_remain(server):
+    released.assert_kept("http", released.http_api(server))
+
+
+def test_the_released_fields_of_inspect_remain(llama_folder):
+    released.assert_kept("inspect --json", released.inspect_json(llama_folder))

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import yaml
 
+import released
 import soak
 import traffic
 from harness import wait_for
@@ -96,8 +97,20 @@ def test_each_query_of_the_dashboard_returns_data(query, panel):
 def test_what_each_alert_watches_has_a_value(query, rule):
     watched = re.sub(r"^absent|\s(>|==) [\d.]+$", "", rule["expr"].strip())
     wait_for(lambda: query(watched), watched)
-    if rule["labels"]["severity"] == "critical":
-        wait_for(lambda: not query(rule["expr"]), "the alert to be quiet")  # a busy machine may miss a scrape
+
+
+def test_an_overloaded_server_raises_no_alert_of_a_fault(query):
+    """At any scrape so far. `ShardlineDown` is left out, because a busy machine may miss a scrape."""
+    rules = {rule["alert"]: rule["expr"] for rule in ALERTS}
+
+    def ever_true(alert):
+        return query(f"count_over_time(({rules[alert]})[10m:1s])") != []
+
+    wait_for(lambda: ever_true("ShardlineOverloaded"), "the overload")
+    faults = ("ShardlineNotReady", "ShardlineRequestsFail", "ShardlineShardKeepsDying")
+    assert [alert for alert in faults if ever_true(alert)] == []
+    assert query("min_over_time(shardline_ready[10m])") == [1]
+    assert query('sum(tgi_request_failure{err=~"generation|incomplete"})') == [0]
 
 
 def test_prometheus_evaluates_the_rules_and_notices_the_overload(query):
@@ -117,3 +130,8 @@ def test_the_manual_lists_the_metrics_that_are_exported(server):
     manual = (ROOT / "docs/operations.md").read_text().split("\n## Metrics\n")[1].split("\n## ")[0]
     rows = [line.split("|")[1] for line in manual.splitlines() if line.startswith("| `")]
     assert exported == set(re.findall(NAME, " ".join(rows)))
+
+
+@pytest.mark.usefixtures("query")
+def test_the_released_metrics_remain_with_their_types_and_labels(server):
+    released.assert_kept("metrics", released.metrics(server))
