@@ -40,46 +40,46 @@ class _Connection(HTTPConnection):
         self.sock.settimeout(None)  # whatever default the program has set
         self.sock.connect(self._path)
 
-    def ask(self, call: Call) -> None:
+    def send_call(self, call: Call) -> None:
         try:
             body = json.dumps(call.body, default=to_json, allow_nan=False).encode()
         except (TypeError, ValueError, OSError) as error:
             raise ValueError(f"{call.subject}: {error}") from error
         self.request("POST", call.route, body, {"Content-Type": "application/json"})
 
-    def answer(self, call: Call) -> Json:
+    def read_answer(self, call: Call) -> Json:
         with self.getresponse() as response:
             status, text = response.status, response.read().decode(errors="replace")
             is_json = response.headers.get_content_type() == "application/json"
         reply: Json = json.loads(text) if is_json else {"error": text}
         if status == HTTPStatus.OK:
             return reply
-        ours = status >= HTTPStatus.FAILED_DEPENDENCY
-        raise (RuntimeError if ours else ValueError)(f"{call.subject}: {reply['error']}")
+        server_fault = status >= HTTPStatus.FAILED_DEPENDENCY
+        raise (RuntimeError if server_fault else ValueError)(f"{call.subject}: {reply['error']}")
 
 
-def exchange(path: str, calls: Iterable[Call], window: int) -> Generator[tuple[Call, Json]]:
-    """Gives answers as they come. Keeps about `window` sequences open, and encodes a body only when its turn comes."""
-    most_sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+def send_all(path: str, calls: Iterable[Call], max_in_flight: int) -> Generator[tuple[Call, Json]]:
+    """Yields answers as they come. Keeps about `max_in_flight` sequences open, and encodes a body as it is sent."""
+    max_sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
     waiting, open_sequences = deque(calls), 0
     # One for each request: a new one costs next to nothing here, and the router closes those that stay idle.
     connections: dict[Call, _Connection] = {}
-    with selectors.DefaultSelector() as asked:
+    with selectors.DefaultSelector() as selector:
         try:
             while waiting or connections:
-                while waiting and open_sequences < window and len(connections) < most_sockets:
+                while waiting and open_sequences < max_in_flight and len(connections) < max_sockets:
                     call = waiting.popleft()
                     connections[call] = _Connection(path)
-                    connections[call].ask(call)
-                    asked.register(connections[call].sock, selectors.EVENT_READ, call)
+                    connections[call].send_call(call)
+                    selector.register(connections[call].sock, selectors.EVENT_READ, call)
                     open_sequences += call.sequences
                 # An answer is not streamed: once its first byte is here, the rest follows at once.
-                for key, _ in asked.select():
+                for key, _ in selector.select():
                     call = key.data
-                    asked.unregister(key.fileobj)
+                    selector.unregister(key.fileobj)
                     open_sequences -= call.sequences
                     with closing(connections.pop(call)) as connection:
-                        answer = connection.answer(call)
+                        answer = connection.read_answer(call)
                     yield call, answer
         finally:
             for connection in connections.values():

@@ -16,8 +16,8 @@ from typing import Any
 from loguru import logger
 
 _READY = "Ready on unix:"
-_GRACE = 10  # seconds for a launcher to exit before it is killed
-_PLAIN_LINES_KEPT = 8
+_EXIT_TIMEOUT = 10  # seconds for a launcher to exit before it is killed
+_UNSTRUCTURED_LINES_KEPT = 8
 
 
 class Launcher:
@@ -28,11 +28,11 @@ class Launcher:
         self._log_requests = log_requests
         self._stopping = False
         self._cause: str | None = None
-        self._plain_lines: deque[str] = deque(maxlen=_PLAIN_LINES_KEPT)
+        self._unstructured_lines: deque[str] = deque(maxlen=_UNSTRUCTURED_LINES_KEPT)
         self._ready: SimpleQueue[str | None] = SimpleQueue()
         command = [_executable(), "--embedded", "--json-output", *flags]
         # Unlike a pipe, a socket can be ended while forked children, such as a data loader's, hold copies of it.
-        self._lifeline, theirs = socket.socketpair()
+        self._stdin, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 command,
@@ -48,7 +48,7 @@ class Launcher:
         try:
             self._relay.start()
             if (path := self._ready.get()) is None:
-                raise RuntimeError(self.last_words())
+                raise RuntimeError(self.exit_reason())
         except BaseException:
             self.stop()
             raise
@@ -58,25 +58,25 @@ class Launcher:
         if os.getpid() != self._owner:
             return
         self._stopping = True
-        with self._lifeline, suppress(OSError):
-            self._lifeline.shutdown(socket.SHUT_RDWR)
+        with self._stdin, suppress(OSError):
+            self._stdin.shutdown(socket.SHUT_RDWR)
         try:
-            self._process.wait(_GRACE)
+            self._process.wait(_EXIT_TIMEOUT)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
 
-    def last_words(self) -> str | None:
+    def exit_reason(self) -> str | None:
         """Why it ended, for one that no longer answers. `None` if it turns out to be running."""
         try:
-            status = self._process.wait(_GRACE)
+            status = self._process.wait(_EXIT_TIMEOUT)
         except subprocess.TimeoutExpired:
             return None
-        self._relay.join(_GRACE)
+        self._relay.join(_EXIT_TIMEOUT)
         if self._cause is not None:
             return self._cause
-        if status > 0 and self._plain_lines:  # a refused flag, which comes before there is a log
-            return "\n".join(self._plain_lines).removeprefix("error: ")
+        if status > 0 and self._unstructured_lines:  # a refused flag, which comes before there is a log
+            return "\n".join(self._unstructured_lines).removeprefix("error: ")
         return f"The launcher was killed by signal {-status}" if status < 0 else f"The launcher exited with {status}"
 
     def _relay_log(self) -> None:
@@ -84,11 +84,11 @@ class Launcher:
         try:
             with self._process.stderr as lines:
                 for line in filter(None, map(str.strip, lines)):
-                    self._hear(line)
+                    self._relay_line(line)
         finally:
             self._ready.put(None)
 
-    def _hear(self, line: str) -> None:
+    def _relay_line(self, line: str) -> None:
         match _parsed(line):
             case {"cause": str(), "message": str(message)}:
                 self._cause = message
@@ -97,13 +97,13 @@ class Launcher:
                 self._ready.put(message.removeprefix(_READY))
             case {"level": "INFO"} if self._stopping:  # advice for whoever sent a signal
                 pass
-            case {"route": _, "message": str(message), "level": _, "timestamp": _, **figures}:
+            case {"route": _, "message": str(message), "level": _, "timestamp": _, **fields}:
                 if self._log_requests:
-                    logger.info(" ".join([message, *(f"{name}={value}" for name, value in figures.items())]))
+                    logger.info(" ".join([message, *(f"{name}={value}" for name, value in fields.items())]))
             case {"level": str(level), "message": str(message)}:
                 logger.log({"WARN": "WARNING", "ERROR": "ERROR"}.get(level, "INFO"), message)
             case _:  # from the flag parser, or from a library in the shard
-                self._plain_lines.append(line)
+                self._unstructured_lines.append(line)
                 logger.info(line)
 
 

@@ -15,11 +15,11 @@ from loguru import logger
 from tqdm.auto import tqdm
 
 from shardline.api import wire
-from shardline.api.client import Call, Json, exchange
+from shardline.api.client import Call, Json, send_all
 from shardline.api.launcher import Launcher
 from shardline.api.outputs import RequestOutput
 from shardline.api.params import LoRARequest, SamplingParams
-from shardline.api.prompts import Message, Prompt, chat_fields, conversations, listed, prompt_fields
+from shardline.api.prompts import Message, Prompt, chat_fields, conversation_list, prompt_fields, prompt_list
 
 if TYPE_CHECKING:
     import torch
@@ -28,16 +28,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
-_MOST_SEQUENCES = 4096
+_MAX_SEQUENCES = 4096
 # A server's limits guard it against strangers. The only client here is its owner.
 _LIMITS = {
-    "max-concurrent-requests": _MOST_SEQUENCES,
-    "max-choices": _MOST_SEQUENCES,
+    "max-concurrent-requests": _MAX_SEQUENCES,
+    "max-choices": _MAX_SEQUENCES,
     "max-stop-sequences": 1024,
     "max-image-bytes": 2**28,
     "payload-limit": 2**31 - 1,
 }
-_SENT_FIRST = 16
+_LONGEST_FIRST = 16
 
 
 class LLM:
@@ -71,8 +71,8 @@ class LLM:
     ) -> None:
         if pipeline_parallel_size != 1:
             raise ValueError("pipeline_parallel_size must be 1: a model is split by tensor_parallel_size alone")
-        if not 1 <= max_num_seqs <= _MOST_SEQUENCES // 4:
-            raise ValueError(f"max_num_seqs must be from 1 to {_MOST_SEQUENCES // 4}. Given: {max_num_seqs}")
+        if not 1 <= max_num_seqs <= _MAX_SEQUENCES // 4:
+            raise ValueError(f"max_num_seqs must be from 1 to {_MAX_SEQUENCES // 4}. Given: {max_num_seqs}")
         if isinstance(flags, str):
             raise TypeError(f"flags must be a list of words, such as {flags.split()}")
         if max_lora_rank is not None:
@@ -99,7 +99,7 @@ class LLM:
             None if tokenizer else revision,
             trust_remote_code,
         )
-        self._window = 2 * max_num_seqs  # a batch, and as many to take its places at once
+        self._max_in_flight = 2 * max_num_seqs  # a batch, and as many to take its places at once
         self._seeds = random.Random(seed)
         self._enable_lora = enable_lora
         self._adapter_ids: dict[LoRARequest, str] = {}
@@ -120,8 +120,8 @@ class LLM:
         A prompt is a string, token ids, or a dict with `prompt` or `prompt_token_ids` and perhaps `multi_modal_data`.
         `sampling_params` and `lora_request` are one for all, or a list with one for each prompt.
         """
-        given = listed(prompts)
-        results = self._run(_COMPLETIONS, _translated(given, prompt_fields), sampling_params, lora_request, use_tqdm)
+        given = prompt_list(prompts)
+        results = self._run(_COMPLETIONS, _to_bodies(given, prompt_fields), sampling_params, lora_request, use_tqdm)
         for prompt, result in zip(given, results, strict=True):
             text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
             result.prompt = text if isinstance(text, str) else None
@@ -146,7 +146,7 @@ class LLM:
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
         }
-        bodies = [body | template for body in _translated(conversations(messages), chat_fields)]
+        bodies = [body | template for body in _to_bodies(conversation_list(messages), chat_fields)]
         return self._run(_CHAT, bodies, sampling_params, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -177,8 +177,8 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         use_tqdm: bool,
     ) -> list[RequestOutput]:
-        settings = _one_each("sampling_params", sampling_params, SamplingParams, len(prompts))
-        adapters = _one_each("lora_request", lora_request, LoRARequest, len(prompts))
+        settings = _per_prompt("sampling_params", sampling_params, SamplingParams, len(prompts))
+        adapters = _per_prompt("lora_request", lora_request, LoRARequest, len(prompts))
         results = [RequestOutput(None, [], None, [], adapter) for adapter in adapters]
         calls: dict[Call, RequestOutput] = {}
         for index in _sending_order(prompts):
@@ -196,7 +196,7 @@ class LLM:
 
         tokens = 0
         bar = tqdm(total=len(prompts), desc="Generating", unit="prompt", disable=not use_tqdm)
-        with bar, closing(self._exchange(list(calls))) as answers:
+        with bar, closing(self._send_all(list(calls))) as answers:
             for call, answer in answers:
                 result, first = calls[call], answer["choices"][0]
                 if "echo" in call.body:
@@ -221,17 +221,17 @@ class LLM:
                 name, path = f"{request.lora_name}-{os.urandom(4).hex()}", Path(request.lora_path)
                 # The launcher has the working directory that we had at its start.
                 body = {"lora_name": name, "lora_path": str(path.absolute() if path.exists() else request.lora_path)}
-                list(self._exchange([Call(f"Adapter {request.lora_name!r}", "/v1/load_lora_adapter", body)]))
+                list(self._send_all([Call(f"Adapter {request.lora_name!r}", "/v1/load_lora_adapter", body)]))
                 self._adapter_ids[request] = name
             return self._adapter_ids[request]
 
-    def _exchange(self, calls: list[Call]) -> Generator[tuple[Call, Json]]:
+    def _send_all(self, calls: list[Call]) -> Generator[tuple[Call, Json]]:
         if not self._stop.alive:
             raise RuntimeError("This LLM is closed")
         try:
-            yield from exchange(self._launcher.socket_path, calls, self._window)
+            yield from send_all(self._launcher.socket_path, calls, self._max_in_flight)
         except (ConnectionError, FileNotFoundError, HTTPException) as error:
-            raise RuntimeError(self._launcher.last_words() or f"The launcher does not answer: {error}") from error
+            raise RuntimeError(self._launcher.exit_reason() or f"The launcher does not answer: {error}") from error
 
 
 def _for_transformers(source: str | os.PathLike[str]) -> str:
@@ -253,7 +253,7 @@ def _max_images(limits: Mapping[str, int]) -> int | None:
     return limits.get("image")
 
 
-def _translated(prompts: list[Any], translate: Callable[[Any], Json]) -> list[Json]:
+def _to_bodies(prompts: list[Any], translate: Callable[[Any], Json]) -> list[Json]:
     bodies = []
     for index, prompt in enumerate(prompts):
         try:
@@ -263,7 +263,7 @@ def _translated(prompts: list[Any], translate: Callable[[Any], Json]) -> list[Js
     return bodies
 
 
-def _one_each(name: str, given: T | Sequence[T | None] | None, kind: type[T], count: int) -> list[T | None]:
+def _per_prompt(name: str, given: T | Sequence[T | None] | None, kind: type[T], count: int) -> list[T | None]:
     items: list[Any] = list(given) if isinstance(given, list | tuple) else [given] * count
     if wrong := [item for item in items if item is not None and not isinstance(item, kind)]:
         raise TypeError(f"{name} must be shardline's {kind.__name__} or a list of them. Given: {type(wrong[0])}")
@@ -279,4 +279,4 @@ def _sending_order(prompts: list[Json]) -> list[int]:
         return len(prompts[index].get("prompt") or str(prompts[index].get("messages")))
 
     indices = range(len(prompts))
-    return list(dict.fromkeys([*heapq.nlargest(_SENT_FIRST, indices, key=length), *indices]))
+    return list(dict.fromkeys([*heapq.nlargest(_LONGEST_FIRST, indices, key=length), *indices]))

@@ -22,13 +22,13 @@ class CompletionOutput:
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
     logprobs: list[dict[int, Logprob]] | None
-    """For each token, by id: itself first, and the likeliest in its place."""
+    """For each position, by token id: the sampled token first, then the most likely ones."""
     cumulative_logprob: float | None
 
 
 @dataclass(slots=True)
 class RequestOutput:
-    """All that came of one prompt."""
+    """One prompt's results."""
 
     prompt: str | None
     """`None` for a prompt of token ids. For a chat, what its template wrote."""

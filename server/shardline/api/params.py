@@ -1,4 +1,4 @@
-"""What a caller says about a request, with vLLM's names and defaults. The router judges the values."""
+"""What a caller says about a request, with vLLM's names and defaults. The router validates the values."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -15,7 +15,7 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
-def listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
+def prompt_list(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     """A list of numbers is one prompt."""
     if isinstance(prompts, str | Mapping):
         return [prompts]
@@ -23,7 +23,7 @@ def listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
     return [items] if items and isinstance(items[0], int | np.integer) else items
 
 
-def conversations(messages: Sequence[Message] | Sequence[Sequence[Message]]) -> list[Any]:
+def conversation_list(messages: Sequence[Message] | Sequence[Sequence[Message]]) -> list[Any]:
     if isinstance(messages, str | Mapping):
         raise TypeError(f"messages must be a list of dicts, or a list of such lists. Given: {type(messages).__name__}")
     items = list(messages)

@@ -24,14 +24,16 @@ def sampling_fields(params: SamplingParams, chat: bool) -> dict[str, Any]:
     return body | _AS_IDS
 
 
-def scoring_fields(likeliest: int) -> dict[str, Any]:
+def scoring_fields(top_n: int) -> dict[str, Any]:
     """For a request of its own, since `echo` would mix the prompt into the answer's text."""
-    return {"echo": True, "logprobs": likeliest, "max_tokens": 1, "temperature": 0} | _AS_IDS
+    return {"echo": True, "logprobs": top_n, "max_tokens": 1, "temperature": 0} | _AS_IDS
 
 
 def completion(choice: dict[str, Any]) -> CompletionOutput:
     ids, logprobs = choice["token_ids"], _logprobs(choice)
-    total = None if logprobs is None else sum(place[id_].logprob for id_, place in zip(ids, logprobs, strict=True))
+    total = (
+        None if logprobs is None else sum(position[id_].logprob for id_, position in zip(ids, logprobs, strict=True))
+    )
     return CompletionOutput(
         index=choice["index"],
         text=choice["text"],
@@ -44,16 +46,16 @@ def completion(choice: dict[str, Any]) -> CompletionOutput:
 
 def prompt_logprobs(choice: dict[str, Any]) -> list[dict[int, Logprob] | None]:
     """Nothing predicts the first token."""
-    return [None, *_columns(choice["logprobs"], slice(1, len(choice["prompt_token_ids"])))]
+    return [None, *_completion_logprobs(choice["logprobs"], slice(1, len(choice["prompt_token_ids"])))]
 
 
-def _response_format(form: StructuredOutputsParams) -> dict[str, Any]:
-    if form.json is not None:
-        schema = json.loads(form.json) if isinstance(form.json, str) else form.json
+def _response_format(params: StructuredOutputsParams) -> dict[str, Any]:
+    if params.json is not None:
+        schema = json.loads(params.json) if isinstance(params.json, str) else params.json
         return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    if form.choice is not None:
-        return {"type": "regex", "value": "|".join(map(re.escape, form.choice))}
-    return {"type": "json_object"} if form.regex is None else {"type": "regex", "value": form.regex}
+    if params.choice is not None:
+        return {"type": "regex", "value": "|".join(map(re.escape, params.choice))}
+    return {"type": "json_object"} if params.regex is None else {"type": "regex", "value": params.regex}
 
 
 def _logprobs(choice: dict[str, Any]) -> list[dict[int, Logprob]] | None:
@@ -62,16 +64,18 @@ def _logprobs(choice: dict[str, Any]) -> list[dict[int, Logprob]] | None:
             return None
         case {"content": entries}:
             tops = [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries]
-            return [_place(entry["token"], entry["logprob"], top) for entry, top in zip(entries, tops, strict=True)]
+            return [
+                _by_token_id(entry["token"], entry["logprob"], top) for entry, top in zip(entries, tops, strict=True)
+            ]
         case columns:
-            return _columns(columns, slice(None))
+            return _completion_logprobs(columns, slice(None))
 
 
-def _columns(columns: dict[str, Any], places: slice) -> list[dict[int, Logprob]]:
-    return list(map(_place, *(columns[name][places] for name in ("tokens", "token_logprobs", "top_logprobs"))))
+def _completion_logprobs(columns: dict[str, Any], positions: slice) -> list[dict[int, Logprob]]:
+    return list(map(_by_token_id, *(columns[name][positions] for name in ("tokens", "token_logprobs", "top_logprobs"))))
 
 
-def _place(token: str, logprob: float, likeliest: dict[str, float]) -> dict[int, Logprob]:
-    ranked = sorted(likeliest.items(), key=lambda item: -item[1])
+def _by_token_id(token: str, logprob: float, top: dict[str, float]) -> dict[int, Logprob]:
+    ranked = sorted(top.items(), key=lambda item: -item[1])
     found = {token: Logprob(logprob, None)} | {name: Logprob(value, i) for i, (name, value) in enumerate(ranked, 1)}
     return {int(name.removeprefix("token_id:")): entry for name, entry in found.items()}
