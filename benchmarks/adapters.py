@@ -13,7 +13,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM
 
-import load
+import workloads
 from servers import serving, shardline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,12 +49,14 @@ def main(rounds: Annotated[int, typer.Option(min=1)] = 7) -> None:
         for _ in range(1 + rounds):
             for name, port in ports.items():
                 speeds[name].append(
-                    load.run(port, load.WORKLOADS["batch"], used if setups[name] else ["tgi"])["tokens_per_s"]
+                    workloads.run(
+                        port, workloads.WORKLOADS["batch"], used if setups[name] else ["tgi"]
+                    ).tokens_per_second
                 )
-                print(f"{name}: {speeds[name][-1]}", file=sys.stderr)
+                print(f"{name}: {speeds[name][-1]:.1f}", file=sys.stderr)
 
     base = statistics.median(speeds["no adapter"][1:])
-    print("| | First round | Later rounds | Of the base |\n|---|---|---|---|")
+    print("| | First round | Later rounds | Share of the base model's speed |\n|---|---|---|---|")
     for name, (first, *later) in speeds.items():
         median = statistics.median(later)
         print(f"| {name} | {first:.0f} | {median:.0f} ({min(later):.0f} to {max(later):.0f}) | {median / base:.0%} |")

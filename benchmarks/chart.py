@@ -1,44 +1,40 @@
-"""One model's comparisons as an SVG picture: a panel for each kind of weights, in shares of the physical limit."""
+"""Charts one model's comparisons: a panel for each weight format, with bars as shares of the roofline."""
 
-from collections.abc import Iterator
-from html import escape
 from itertools import groupby
 from statistics import median
 
-from checkpoints import TITLES
-from results import WEIGHTS, Comparison, figure
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-_PANEL, _LABELS, _LIMIT = 310, 62, 170  # widths: of a panel, its workloads' names, and a bar at the limit
-_TOP, _ROW, _BAR = 84, 44, 15
-_OURS, _PEER = "#1f6fb2", "#a0a6ad"
+from checkpoints import TITLES
+from results import WEIGHTS, Comparison, three_digits
+from shardline.bench.plot import to_svg
+
+_BAR = 0.38
 
 
 def svg(comparisons: list[Comparison]) -> str:
     panels = [list(rows) for _, rows in groupby(comparisons, lambda row: row.weights)]
-    width, height = _PANEL * max(len(panels), 3), _TOP + _ROW * max(map(len, panels)) + 16
-    title = f"New tokens a second: {TITLES[comparisons[0].model]} on {comparisons[0].machine}"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
-        'font-family="sans-serif" font-size="12" fill="#222">',
-        f'<rect width="{width}" height="{height}" fill="white"/>',
-        f'<text x="12" y="24" font-size="15">{escape(title)}</text>',
-        f'<text x="12" y="44"><tspan fill="{_OURS}">■</tspan> Shardline <tspan dx="8" fill="{_PEER}">■</tspan> '
-        'llama.cpp <tspan dx="8">┊</tspan> the physical limit</text>',
-    ]
-    for index, rows in enumerate(panels):
-        parts += [f'<g transform="translate({index * _PANEL + 12})">', *_panel(rows), "</g>"]
-    return "\n".join([*parts, "</svg>\n"])
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure.suptitle(f"Generated tokens per second: {TITLES[comparisons[0].model]} on {comparisons[0].machine}")
+    for axes, rows in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        _panel(axes, rows)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    return to_svg(figure)
 
 
-def _panel(rows: list[Comparison]) -> Iterator[str]:
-    name = f"{WEIGHTS[rows[0].weights]} beside {rows[0].peer_format}"
-    yield f'<text x="{_LABELS}" y="{_TOP - 12}" font-weight="bold">{escape(name)}</text>'
-    yield f'<path d="M{_LABELS + _LIMIT} {_TOP - 4}v{_ROW * len(rows)}" stroke="#888" stroke-dasharray="2 3"/>'
-    for index, row in enumerate(rows):
-        top = _TOP + index * _ROW
-        yield f'<text y="{top + 12}">{escape(row.workload)}</text>'
-        yield f'<text y="{top + 28}" font-weight="bold" fill="{_OURS}">{row.ratio:.2f}x</text>'
-        for y, rounds, colour in ((top, row.ours, _OURS), (top + _BAR + 1, row.peer, _PEER)):
-            length = _LIMIT * row.share(rounds)
-            yield f'<rect x="{_LABELS}" y="{y}" width="{length:.1f}" height="{_BAR}" fill="{colour}"/>'
-            yield f'<text x="{_LABELS + length + 4:.1f}" y="{y + 12}">{figure(median(rounds))}</text>'
+def _panel(axes: Axes, rows: list[Comparison]) -> None:
+    sides = (
+        ("Shardline", "#1f6fb2", -_BAR / 2, [row.ours for row in rows]),
+        ("llama.cpp", "#a0a6ad", _BAR / 2, [row.peer for row in rows]),
+    )
+    for name, colour, offset, rounds in sides:
+        shares = [row.share(speeds) for row, speeds in zip(rows, rounds, strict=True)]
+        bars = axes.barh([index + offset for index in range(len(rows))], shares, _BAR, color=colour, label=name)
+        axes.bar_label(bars, [three_digits(median(speeds)) for speeds in rounds], padding=3)
+    axes.axvline(1, color="#888", linestyle=":")
+    axes.set_title(f"{WEIGHTS[rows[0].weights]} beside {rows[0].peer_format}")
+    axes.set_yticks(range(len(rows)), [f"{row.workload}\n{row.ratio:.2f}x" for row in rows])
+    axes.set_xticks([0, 0.5, 1], ["0", "50%", "roofline"])
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,7 +1,7 @@
 """Shardline beside llama.cpp: the same weights and threads, in alternating rounds.
 
-With no options it builds the peer, makes every comparison, and runs `serving.py`. Options pick a part, whose results
-replace their like in the results file. Either way it prints the tables and draws the chart.
+With no options it builds the peer, makes every comparison, and runs `serving.py`. Options pick some, whose results
+replace the same rows in the results file. Either way it prints the tables and draws the chart.
 """
 
 import re
@@ -17,9 +17,9 @@ from typing import Annotated
 import typer
 
 import chart
-import load
-import physical
 import results
+import roofline
+import workloads
 from checkpoints import checkpoint, sizes_of
 from peer import Peer
 from servers import serving, shardline
@@ -40,7 +40,7 @@ class Weights(StrEnum):
     INT4 = "int4"
 
 
-class Work(StrEnum):
+class WorkloadName(StrEnum):
     SINGLE = "single"
     BATCH = "batch"
     LONG = "long"
@@ -54,17 +54,17 @@ class Level(StrEnum):
 
 # What each model is compared on, unless the options say otherwise.
 WEIGHTS_OF = {Model.SMALL: list(Weights), Model.LARGE: [Weights.SIXTEEN, Weights.INT8]}
-WORK_OF = {Model.SMALL: list(Work), Model.LARGE: [Work.SINGLE, Work.BATCH]}
+WORKLOADS_OF = {Model.SMALL: list(WorkloadName), Model.LARGE: [WorkloadName.SINGLE, WorkloadName.BATCH]}
 
 
 @dataclass(frozen=True)
-class Part:
+class Session:
     """The comparisons that one Shardline server takes part in. It is idle during the peer's turns."""
 
     peer: Peer
     model: Model
     weights: Weights
-    workloads: list[Work]
+    workload_names: list[WorkloadName]
 
     @property
     def level(self) -> str:
@@ -77,12 +77,12 @@ class Part:
         flags += [] if self.weights == Weights.SIXTEEN else ["--quantize", self.weights]
         sizes = sizes_of(folder)
         with serving(shardline(str(folder), *flags), peer.folder / "shardline.log") as port:
-            for name in self.workloads:
-                work, ours, theirs = load.WORKLOADS[name], [], []
-                rates = physical.measure(peer.folder, peer.threads, peer.force_avx2)
+            for name in self.workload_names:
+                work, ours, theirs = workloads.WORKLOADS[name], [], []
+                rates = roofline.measure(peer.folder, peer.threads, peer.force_avx2)
                 for _ in range(rounds):
-                    ours.append(load.run(port, work)["tokens_per_s"])
-                    theirs.append(peer.speed(self.model, peer_format, work))
+                    ours.append(round(workloads.run(port, work).tokens_per_second, 2))
+                    theirs.append(round(peer.speed(self.model, peer_format, work), 2))
                     print(f"{self.model}, {self.weights}, {name}: {ours[-1]} beside {theirs[-1]}", file=sys.stderr)
                 yield results.Comparison(
                     machine, self.model, self.weights, name, peer_format, ours, theirs, sizes, rates
@@ -100,7 +100,7 @@ def describe(level: str, threads: int) -> str:
 def main(
     model: Annotated[list[Model] | None, typer.Option(help="SmolLM2-135M, or Qwen2.5-1.5B's shape")] = None,
     weights: Annotated[list[Weights] | None, typer.Option()] = None,
-    workload: Annotated[list[Work] | None, typer.Option()] = None,
+    workload: Annotated[list[WorkloadName] | None, typer.Option()] = None,
     level: Annotated[list[Level] | None, typer.Option(help="By default both, if the CPU has more than AVX2")] = None,
     rounds: Annotated[int, typer.Option(min=0, help="0 only prepares, and redraws")] = 3,
     threads: Annotated[int | None, typer.Option(min=1, help="For both servers; by default, the usable cores")] = None,
@@ -110,24 +110,29 @@ def main(
 ) -> None:
     folder, threads = peer_folder.expanduser().absolute(), threads or usable_cores()
     levels = level or ([Level.NATIVE] if available_levels()[-1] == "avx2" else list(Level))
-    parts = [
-        Part(Peer(folder, threads, each_level == Level.AVX2), each_model, each_weights, workload or WORK_OF[each_model])
+    sessions = [
+        Session(
+            Peer(folder, threads, each_level == Level.AVX2),
+            each_model,
+            each_weights,
+            workload or WORKLOADS_OF[each_model],
+        )
         for each_level, each_model in product(levels, model or Model)
         for each_weights in weights or WEIGHTS_OF[each_model]
     ]
-    for part in parts:
-        part.peer.build()
-        part.peer.gguf(part.model, part.peer.format_for(part.weights))
-    for part in parts if rounds else ():
-        for comparison in part.run(rounds):
+    for session in sessions:
+        session.peer.build()
+        session.peer.gguf(session.model, session.peer.format_for(session.weights))
+    for session in sessions if rounds else ():
+        for comparison in session.run(rounds):
             results.merge(results_file, comparison)
 
     known = results.read(results_file)
     print(results.tables(known))
     here = describe(available_levels()[-1], threads)
-    if headline := [row for row in known if (row.machine, row.model) == (here, Model.SMALL)]:
+    if charted := [row for row in known if (row.machine, row.model) == (here, Model.SMALL)]:
         chart_file.parent.mkdir(parents=True, exist_ok=True)
-        chart_file.write_text(chart.svg(headline))
+        chart_file.write_text(chart.svg(charted))
     if rounds and not (model or weights or workload or level):
         subprocess.run([sys.executable, HERE / "serving.py", "--rounds", str(rounds)], check=True)
 

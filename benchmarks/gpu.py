@@ -1,4 +1,4 @@
-"""The cuda back end on one card: one stream beside the memory's bandwidth, and 64 beside transformers' `generate`.
+"""The cuda back end on one GPU: one stream beside the memory's bandwidth, and 64 beside transformers' `generate`.
 
 Other flags go to the server.
 """
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import typer
 
-import load
+import workloads
 from gpu_models import DEVICE, SPECIAL, Shape, write
 from servers import serving, shardline
 from vision import QUESTIONS, ask_server, fractal
@@ -24,14 +24,14 @@ STREAMS = 64
 ROUNDS = 3
 
 
-def bytes_a_token(model: Any) -> int:
-    """The weights that a decoding step reads: the decoder's layers and the head, but no table or tower."""
+def bytes_per_token(model: Any) -> int:
+    """The weights that a decoding step reads: the decoder's layers and the head, but no embedding or vision tower."""
     modules = model.get_decoder().layers, model.get_output_embeddings()
     return sum(parameter.nbytes for module in modules for parameter in module.parameters())
 
 
 @torch.inference_mode()
-def transformers_speed(model: Any, workload: load.Workload) -> float:
+def transformers_speed(model: Any, workload: workloads.Workload) -> float:
     prompts = torch.randint(len(SPECIAL), 60, (workload.clients, workload.own_words), device=DEVICE)
 
     def seconds(count: int) -> float:
@@ -52,26 +52,28 @@ def backend(port: int) -> str:
 
 def measure(shape: Shape, small: bool, flags: list[str]) -> dict[str, str]:
     new_tokens = 4 if small else 256
-    single = load.Workload(clients=1, requests=3, shared_words=0, own_words=32, new_tokens=new_tokens)
-    many = load.Workload(STREAMS, STREAMS, shared_words=0, own_words=8 if small else 128, new_tokens=new_tokens)
+    single = workloads.Workload(clients=1, requests=3, shared_words=0, own_words=32, new_tokens=new_tokens)
+    many = workloads.Workload(STREAMS, STREAMS, shared_words=0, own_words=8 if small else 128, new_tokens=new_tokens)
     with tempfile.TemporaryDirectory() as scratch:
         model = write(shape, Path(scratch, "model"), small)
-        read, theirs = bytes_a_token(model), transformers_speed(model, many)
+        read, theirs = bytes_per_token(model), transformers_speed(model, many)
         del model
         gc.collect()
         torch.cuda.empty_cache()
         log = Path(tempfile.gettempdir(), f"shardline-{shape}.log")
         with serving(shardline(f"{scratch}/model", "--num-shard", 1, *flags), log) as port:
-            gap = load.run(port, single)["token_gap_ms"] / 1000
-            ours = statistics.median(load.run(port, many)["tokens_per_s"] for _ in range(ROUNDS))
-            pictures = range(1 + ROUNDS) if shape == Shape.QWEN else ()
-            seeing = [ask_server(port, fractal(number), QUESTIONS[0]) for number in pictures][1:]
+            latency = workloads.run(port, single).token_gap_ms
+            assert latency is not None
+            gap = latency.p50 / 1000
+            ours = statistics.median(workloads.run(port, many).tokens_per_second for _ in range(ROUNDS))
+            images = range(1 + ROUNDS) if shape == Shape.QWEN else ()
+            first_token = [ask_server(port, fractal(number), QUESTIONS[0]) for number in images][1:]
             name = backend(port)
     share = "no GPU"
     if DEVICE.type == "cuda":
-        card = torch.cuda.get_device_properties(DEVICE)
-        rated = 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
-        share = f"{read / gap / rated:.0%} of {rated / 1e9:.0f} GB/s on {card.name}"
+        gpu = torch.cuda.get_device_properties(DEVICE)
+        rated = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
+        share = f"{read / gap / rated:.0%} of {rated / 1e9:.0f} GB/s on {gpu.name}"
     return {
         "Back end": name,
         "One stream, tokens a second": f"{1 / gap:.1f}",
@@ -79,7 +81,7 @@ def measure(shape: Shape, small: bool, flags: list[str]) -> dict[str, str]:
         f"{STREAMS} streams, tokens a second": f"{ours:.0f}",
         f"transformers' batch of {STREAMS}, tokens a second": f"{theirs:.0f}",
         "Shardline over transformers (goal: 10x)": f"{ours / theirs:.1f}x",
-        "Seconds to the first token after a new picture": f"{statistics.median(seeing):.3f}" if seeing else "",
+        "Seconds to the first token after a new image": f"{statistics.median(first_token):.3f}" if first_token else "",
     }
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 import typer
 
-from load import WORDS
+from workloads import WORDS
 
 
 class Shape(StrEnum):

@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import load
 import to_gguf
+import workloads
 from checkpoints import checkpoint
 from servers import serving
 
 QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}
 # Some prefill and some decoding, to tell which of F16 and BF16 this CPU runs faster.
-_TRIAL = load.Workload(clients=4, requests=4, shared_words=0, own_words=128, new_tokens=64)
+_TRIAL = workloads.Workload(clients=4, requests=4, shared_words=0, own_words=128, new_tokens=64)
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Peer:
             unfinished.rename(path)
         return path
 
-    def speed(self, model: str, name: str, work: load.Workload) -> float:
+    def speed(self, model: str, name: str, work: workloads.Workload) -> float:
         """On a fresh server, because its slots and their context are fixed when it starts."""
         context = 2 * work.clients * (work.shared_words + work.own_words + work.new_tokens)
         command: list[object] = ["env", f"LD_LIBRARY_PATH={self.folder}/avx2/bin"] if self.force_avx2 else []
         command += [self.folder / "llama/bin/llama-server", "-m", self.gguf(model, name), "--host", "127.0.0.1"]
         command += ["-t", self.threads, "-np", work.clients, "-c", context]
         with serving(command, self.folder / "peer.log") as port:
-            return load.run(port, work)["tokens_per_s"]
+            return workloads.run(port, work).tokens_per_second

@@ -1,4 +1,4 @@
-"""Stands in for `shardline-shard` beside a copy of the launcher, to take the shard apart for `serving.py`.
+"""Stands in for `shardline-shard` beside a copy of the launcher, so that `serving.py` can stub or time the shard.
 
 With PROBE=instant it answers every step at once. With PROBE=FILE it appends the seconds of each forward pass's native
 call to that file.

@@ -6,9 +6,9 @@ from itertools import groupby
 from pathlib import Path
 from statistics import median
 
-import physical
+import roofline
 from checkpoints import TITLES
-from load import WORKLOADS
+from workloads import WORKLOADS
 
 WEIGHTS = {"16": "16 bits", "int8": "int8", "int4": "int4"}
 
@@ -24,10 +24,10 @@ class Comparison:
     peer: list[float]
     sizes: dict[str, int]  # of the model
     rates: dict[str, float]  # of the machine, just before the rounds
-    limit: float = 0  # tokens a second, which `merge` works out
+    limit: float = 0  # the roofline in tokens a second, which `merge` works out
 
     @property
-    def place(self) -> tuple[str, int, int, int]:
+    def key(self) -> tuple[str, int, int, int]:
         model, weights = list(TITLES).index(self.model), list(WEIGHTS).index(self.weights)
         return self.machine, model, weights, list(WORKLOADS).index(self.workload)
 
@@ -44,18 +44,17 @@ def read(path: Path) -> list[Comparison]:
 
 
 def merge(path: Path, new: Comparison) -> None:
-    """It replaces an earlier comparison of the same things. One machine's limits all follow from its highest rates."""
-    by_place = {comparison.place: comparison for comparison in [*read(path), new]}
-    alike = [row for row in by_place.values() if row.machine == new.machine]
-    rates = {name: max(row.rates[name] for row in alike) for name in new.rates}
-    for row in alike:
-        limit = physical.tokens_per_second(row.sizes, row.weights, WORKLOADS[row.workload], rates)
-        by_place[row.place] = replace(row, limit=round(limit, 2))
-    path.write_text("".join(json.dumps(asdict(by_place[place])) + "\n" for place in sorted(by_place)))
+    """Replaces an earlier comparison with the same key. One machine's rooflines all use its highest rates."""
+    by_key = {comparison.key: comparison for comparison in [*read(path), new]}
+    same_machine = [row for row in by_key.values() if row.machine == new.machine]
+    rates = {name: max(row.rates[name] for row in same_machine) for name in new.rates}
+    for row in same_machine:
+        limit = roofline.tokens_per_second(row.sizes, row.weights, WORKLOADS[row.workload], rates)
+        by_key[row.key] = replace(row, limit=round(limit, 2))
+    path.write_text("".join(json.dumps(asdict(by_key[key])) + "\n" for key in sorted(by_key)))
 
 
-def figure(value: float) -> str:
-    """With three digits."""
+def three_digits(value: float) -> str:
     return f"{value:.{(value < 100) + (value < 10)}f}"
 
 
@@ -63,15 +62,21 @@ def tables(comparisons: list[Comparison]) -> str:
     """Markdown: a table for each machine and model."""
 
     def speed(rounds: list[float]) -> str:
-        return figure(median(rounds)) + f" ({figure(min(rounds))} to {figure(max(rounds))})" * (len(rounds) > 1)
+        return three_digits(median(rounds)) + f" ({three_digits(min(rounds))} to {three_digits(max(rounds))})" * (
+            len(rounds) > 1
+        )
 
     lines = []
     for (machine, model), rows in groupby(comparisons, lambda row: (row.machine, row.model)):
         lines += [f"\n{TITLES[model]} on {machine}:\n"]
-        lines += ["| Weights | Workload | Shardline | llama.cpp | Ratio | Limit | Shares of it |", "|---" * 7 + "|"]
+        lines += [
+            "| Weights | Workload | Shardline | llama.cpp | Ratio | Roofline | Share of roofline |",
+            "|---" * 7 + "|",
+        ]
         lines += [
             f"| {WEIGHTS[row.weights]}, {row.peer_format} | `{row.workload}` | {speed(row.ours)} | {speed(row.peer)} "
-            f"| **{row.ratio:.2f}x** | {figure(row.limit)} | {row.share(row.ours):.0%}, {row.share(row.peer):.0%} |"
+            f"| **{row.ratio:.2f}x** | {three_digits(row.limit)} "
+            f"| {row.share(row.ours):.0%}, {row.share(row.peer):.0%} |"
             for row in rows
         ]
     return "\n".join(lines)

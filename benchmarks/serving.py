@@ -5,6 +5,7 @@ Each figure is the median of the rounds. Two settings take turns, and the figure
 
 import json
 import random
+import re
 import selectors
 import shutil
 import socket
@@ -26,11 +27,11 @@ import huggingface_hub
 import psutil
 import typer
 
-import load
+import workloads
 from servers import serving, shardline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH = load.WORKLOADS["batch"]
+BATCH = workloads.WORKLOADS["batch"]
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}},
@@ -48,11 +49,11 @@ PASSAGE = (
 EDIT = f'Copy this text, but replace "six" with "seven".\n\nText: {PASSAGE}\n\nCopy: The harbour opens at seven,'
 OPEN_ENDED = ["Once upon a time", "The three main causes of inflation are", "To brew good coffee, you should"]
 
-Figures = dict[str, float]
+Results = dict[str, float]
 
 
 def words(count: int) -> str:
-    return " ".join(random.choices(load.WORDS, k=count))
+    return " ".join(random.choices(workloads.WORDS, k=count))
 
 
 class Bench:
@@ -70,42 +71,41 @@ class Bench:
         with serving(command, self._folder / "log") as port:
             yield port
 
-    def _ratio(self, first: Callable[[], float], second: Callable[[], float], turns_a_round: int = 1) -> float:
-        return median(first() / second() for _ in range(len(self._rounds) * turns_a_round))
+    def _ratio(self, first: Callable[[], float], second: Callable[[], float], turns_per_round: int = 1) -> float:
+        return median(first() / second() for _ in range(len(self._rounds) * turns_per_round))
 
-    def overhead(self) -> Figures:
+    def overhead(self) -> Results:
         """The share of `batch` in which no forward pass's native call runs, and the router's share of the cores."""
         timings, outside, router = self._folder / "timings", [], []
-        with self._server(probe=timings) as port, ThreadPoolExecutor(BATCH.clients) as pool:
+        with self._server(probe=timings) as port:
             (launcher,) = psutil.Process().children()
-            load.run(port, BATCH)
+            workloads.run(port, BATCH)
             for _ in self._rounds:
-                prompts = [words(BATCH.own_words) for _ in range(BATCH.requests)]
+                bodies = [workloads.body(words(BATCH.own_words), BATCH.new_tokens) for _ in range(BATCH.requests)]
                 timings.write_text("")
-                used, began = sum(launcher.cpu_times()[:2]), time.perf_counter()
-                list(pool.map(lambda prompt: load.complete(port, "tgi", prompt, BATCH.new_tokens), prompts))
-                wall = time.perf_counter() - began
+                used = sum(launcher.cpu_times()[:2])
+                wall = workloads.send(port, bodies, BATCH.clients)[0].seconds
                 outside.append(1 - sum(map(float, timings.read_text().split())) / wall)
                 router.append((sum(launcher.cpu_times()[:2]) - used) / wall / (psutil.cpu_count() or 1))
         return {"outside_kernels": median(outside), "router_cpu": median(router)}
 
-    def router(self) -> Figures:
+    def router(self) -> Results:
         with self._server("--max-concurrent-requests", 256, probe="instant") as port:
             return {"tokens_per_s": median(_stream_to_many(port, clients=256, tokens=600) for _ in self._rounds)}
 
-    def long_prompt(self) -> Figures:
+    def long_prompt(self) -> Results:
         """Another stream's longest gap as a share of a 4,000-token prompt's time, and its gain when sent again."""
         gaps, gains = [], []
         with self._server() as port, ThreadPoolExecutor(1) as pool:
             for _ in self._rounds:
-                prompt, other = words(4000), pool.submit(load.complete, port, "tgi", words(8), 150)
+                prompt, other = words(4000), pool.submit(workloads.complete, port, words(8), 150)
                 time.sleep(0.2)
-                first = load.complete(port, "tgi", prompt, 1).first_token_s
-                gaps.append(max(after - before for before, after in pairwise(other.result().times)) / first)
-                gains.append(first / load.complete(port, "tgi", prompt, 1).first_token_s)
+                first = workloads.complete(port, prompt, 1).arrivals[0]
+                gaps.append(max(after - before for before, after in pairwise(other.result().arrivals)) / first)
+                gains.append(first / workloads.complete(port, prompt, 1).arrivals[0])
         return {"longest_gap": median(gaps), "resent_gain": median(gains)}
 
-    def start(self) -> Figures:
+    def start(self) -> Results:
         """From the command to the first token, over `import torch` and one read of the weights."""
 
         def ours() -> float:
@@ -113,44 +113,44 @@ class Bench:
             began = time.perf_counter()
             with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
                 ready = next(line for line in server.stderr or () if "Ready on" in line)
-                load.complete(int(ready.rpartition(":")[2]), "tgi", "Hello", 1)
+                workloads.complete(int(re.findall(r"http://[\d.]+:(\d+)", ready)[0]), "Hello", 1)
                 took = time.perf_counter() - began
                 server.terminate()
             return took
 
-        def floor() -> float:
+        def baseline() -> float:
             began = time.perf_counter()
             subprocess.run([sys.executable, "-c", "import torch"], check=True)
             Path(self._model, "model.safetensors").read_bytes()
             return time.perf_counter() - began
 
         ours()
-        return {"over_floor": self._ratio(ours, floor)}
+        return {"over_baseline": self._ratio(ours, baseline)}
 
-    def grammar(self) -> Figures:
+    def grammar(self) -> Results:
         """Tokens a second on `batch` with a JSON schema on every request, over those with none."""
         constrained = {"response_format": PEOPLE, "ignore_eos": False}
         with self._server() as port:
-            load.run(port, BATCH, extra=constrained)
+            workloads.run(port, BATCH, extra=constrained)
             ratio = self._ratio(
-                lambda: load.run(port, BATCH, extra=constrained)["tokens_per_s"],
-                lambda: load.run(port, BATCH)["tokens_per_s"],
+                lambda: workloads.run(port, BATCH, extra=constrained).tokens_per_second,
+                lambda: workloads.run(port, BATCH).tokens_per_second,
             )
         return {"with_grammar": ratio}
 
-    def speculation(self) -> Figures:
+    def speculation(self) -> Results:
         """Tokens a second with `--speculate 7`, over those without."""
 
         def speed(port: int, prompts: Iterator[str], extra: dict[str, object]) -> float:
-            return 1 / load.complete(port, "tgi", next(prompts), 100, extra).total_s
+            return 1 / workloads.complete(port, next(prompts), 100, extra).total
 
         def batch(port: int) -> float:
-            return load.run(port, BATCH)["tokens_per_s"]
+            return workloads.run(port, BATCH).tokens_per_second
 
         def one_stream(prompts: list[str], extra: dict[str, object]) -> float:
             """In many short turns, because the machine's speed moves by more than is to be shown."""
             drafting, plain = (partial(speed, port, cycle(prompts), extra) for port in ports)
-            return self._ratio(drafting, plain, turns_a_round=12)
+            return self._ratio(drafting, plain, turns_per_round=12)
 
         with ExitStack() as stack:
             # Or later rounds would skip the prompt, which drafts do not speed up.
@@ -161,7 +161,7 @@ class Bench:
                 "batch": self._ratio(partial(batch, ports[0]), partial(batch, ports[1])),
             }
 
-    def scaling(self) -> Figures:
+    def scaling(self) -> Results:
         """Milliseconds to take in a request of a usual size and of ten times that, and the router's peak MiB after."""
 
         def tool(index: int) -> dict[str, object]:
@@ -179,7 +179,7 @@ class Bench:
             "properties": ("/v1/chat/completions", 50, lambda size: hello | {"response_format": schema(size)}),
             "stops": ("/v1/chat/completions", 6, lambda n: hello | {"stop": [words(20) for _ in range(n)]}),
         }
-        figures = {}
+        results = {}
         with self._server(probe="instant") as port, httpx.Client(base_url=f"http://127.0.0.1:{port}") as http:
             status = Path(f"/proc/{psutil.Process().children()[0].pid}/status")
 
@@ -192,9 +192,9 @@ class Bench:
                     status.with_name("clear_refs").write_text("5")  # resets the peak
                     before = resident("VmRSS")
                     replies = [http.post(route, json=body(size)).raise_for_status() for _ in self._rounds]
-                    figures[f"{size} {name}: ms"] = 1000 * median(reply.elapsed.total_seconds() for reply in replies)
-                    figures[f"{size} {name}: MiB"] = resident("VmHWM") - before
-        return figures
+                    results[f"{size} {name}: ms"] = 1000 * median(reply.elapsed.total_seconds() for reply in replies)
+                    results[f"{size} {name}: MiB"] = resident("VmHWM") - before
+        return results
 
 
 def _stream_to_many(port: int, clients: int, tokens: int) -> float:

@@ -1,6 +1,7 @@
 """`shardline bench` against a mock with other servers' habits and faults. A real server is in test_harnesses.py."""
 
 import json
+import math
 import socket
 import subprocess
 import sys
@@ -14,9 +15,9 @@ from typer.testing import CliRunner
 
 from shardline.bench import plot
 from shardline.bench.__main__ import app
-from shardline.bench.figures import Latency, Level, Timing
+from shardline.bench.stats import Latency, Level, Timing
 
-MODEL = "<b>&\x1b"
+MODEL = "<b>&$\\x$字\x1b"
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 WORD = {"choices": [{"delta": {"content": "a"}}]}
 END = {"choices": [{"delta": {}, "finish_reason": "length"}]}
@@ -85,7 +86,7 @@ def test_a_level_has_all_its_clients_open_at_once_and_every_prompt_is_new(mock, 
     prompts = [tuple(body["messages"][0]["content"].split()) for *_, body in mock.asked]
     assert (len(set(prompts)), len({words[:9] for words in prompts}), {*map(len, prompts)}) == (9, 3, {29})
     assert "secret" not in (tmp_path / "v1.5.json").read_text()
-    assert "<b>&" in ElementTree.parse(tmp_path / "v1.5.svg").getroot().itertext()
+    assert "<b>&$\\x$字" in ElementTree.parse(tmp_path / "v1.5.svg").getroot().itertext()
 
 
 def test_without_usage_the_events_with_text_are_counted_and_that_is_said(mock, bench, tmp_path):
@@ -136,11 +137,11 @@ def test_figures_follow_from_the_timings():
 
 def test_points_lie_on_a_scale_from_zero_and_one_token_answers_have_no_gaps():
     measured = [Level.of(count, [Timing([1], 1, 1, 1)] * count, 1, 0) for count in (1, 2, 4)]
-    rates, _, gaps = ElementTree.fromstring(plot.svg("", measured)).findall("{*}g")
-    zero = float(rates.find("{*}path").get("d").split()[1].split("H")[0])
-    heights = [zero - float(point.get("cy")) for point in rates.findall("{*}circle")]
-    assert [height / heights[0] for height in heights] == pytest.approx([1, 2, 4], rel=0.01)
-    assert not gaps.findall("{*}circle")
+    rates, _, gaps = plot.sweep_figure("", measured).axes
+    assert list(rates.lines[0].get_ydata()) == [1, 2, 4]
+    assert [label.get_text() for label in rates.get_xticklabels()] == ["1", "2", "4"]
+    assert rates.get_ylim()[0] == 0 < 4 < rates.get_ylim()[1]
+    assert all(math.isnan(gap) for line in gaps.lines for gap in line.get_ydata())
 
 
 def test_it_does_not_import_torch():

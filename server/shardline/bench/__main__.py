@@ -11,12 +11,12 @@ import typer
 from tqdm import tqdm
 
 from shardline.bench import plot, table
-from shardline.bench.figures import Level
+from shardline.bench.stats import Level
 from shardline.bench.sweep import Workload, sweep
 from shardline.bench.target import Target
 from shardline.errors import Problem
 
-# Above this share of a core, the client's own delays show in the figures.
+# Above this share of a core, the client's own delays show in the results.
 _BUSY_CLIENT = 0.8
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -67,22 +67,22 @@ async def _measure(target: Target, model: str | None, workload: Workload, output
             levels.append(level)
             bar.write(table.row(level))
             sys.stdout.flush()
-            for doubt in _doubts(level, workload):
-                bar.write(f"Warning: {doubt}.", file=sys.stderr)
+            for warning in _warnings(level, workload):
+                bar.write(f"Warning: {warning}.", file=sys.stderr)
             results = {"url": target.name, "model": model, "workload": asdict(workload)}
             _save(Path(f"{output}.json"), json.dumps(results | {"levels": list(map(asdict, levels))}, indent=2))
-            _save(Path(f"{output}.svg"), plot.svg(model, levels))
+            _save(Path(f"{output}.svg"), plot.to_svg(plot.sweep_figure(model, levels)).rstrip())
     print(f"Wrote {output}.json and {output}.svg")
 
 
-def _doubts(level: Level, workload: Workload) -> list[str]:
+def _warnings(level: Level, workload: Workload) -> list[str]:
     mean = level.new_tokens / level.requests
-    doubts = {
+    warnings = {
         "the server reports no usage, so each streamed event counts as a token": level.prompt_tokens is None,
         f"answers have {mean:.1f} tokens on average, not {workload.new_tokens}": mean != workload.new_tokens,
         f"this client took {level.client_cpu:.0%} of a core, and may be the limit": level.client_cpu > _BUSY_CLIENT,
     }
-    return [doubt for doubt, applies in doubts.items() if applies]
+    return [warning for warning, applies in warnings.items() if applies]
 
 
 def _save(path: Path, text: str) -> None:

@@ -1,6 +1,6 @@
-"""The figures as lines of text."""
+"""The results as a text table."""
 
-from shardline.bench.figures import Latency, Level
+from shardline.bench.stats import Latency, Level
 
 HEADING = (
     f"{'':29}{'first token, ms':>20}{'token gap, ms':>20}{'request, ms':>20}\n"

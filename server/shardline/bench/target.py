@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from shardline.bench.figures import Timing
+from shardline.bench.stats import Timing
 from shardline.errors import Problem, describe
 
 _REMEDIES = {

@@ -1,4 +1,4 @@
-"""From the timings of a level's requests to its figures."""
+"""Throughput and latency percentiles of one concurrency level. The fields of `Level` are those of bench.json."""
 
 import math
 from collections.abc import Sequence

@@ -1,14 +1,14 @@
-"""The physical limit: a step takes at least its bytes over the bandwidth, and its operations over the peak."""
+"""The roofline: a step takes at least its bytes over the memory bandwidth, and its operations over the peak rate."""
 
 import json
 import subprocess
 from pathlib import Path
 
 from checkpoints import layer_shapes
-from load import Workload
+from workloads import Workload
 
 # With a 16-bit scale for every 32 quantized weights.
-_BYTES_A_WEIGHT = {"16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
+_BYTES_PER_WEIGHT = {"16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
 
 
 def measure(folder: Path, threads: int, force_avx2: bool) -> dict[str, float]:
@@ -25,12 +25,12 @@ def tokens_per_second(config: dict[str, int], weights: str, work: Workload, rate
     layers, hidden = config["num_hidden_layers"], config["hidden_size"]
     shapes = layer_shapes(config)
     body, head = layers * sum(outputs * inputs for outputs, inputs in shapes.values()), config["vocab_size"] * hidden
-    bytes_a_key, operations_a_key = layers * 2 * shapes["self_attn.k_proj"][0] * 2, layers * 4 * hidden
+    bytes_per_key, operations_per_key = layers * 2 * shapes["self_attn.k_proj"][0] * 2, layers * 4 * hidden
 
-    def step(tokens: int, logits: int, keys_read: int, keys_seen: float) -> float:
-        reading = ((body + head) * _BYTES_A_WEIGHT[weights] + keys_read * bytes_a_key) / rates["bandwidth"]
-        products = 2 * (tokens * body + logits * head) / rates.get(weights, rates["float"])
-        return max(reading, products + keys_seen * operations_a_key / rates["float"])
+    def step(tokens: int, logits: int, keys_read: int, keys_attended: float) -> float:
+        reading = ((body + head) * _BYTES_PER_WEIGHT[weights] + keys_read * bytes_per_key) / rates["bandwidth"]
+        matmuls = 2 * (tokens * body + logits * head) / rates.get(weights, rates["float"])
+        return max(reading, matmuls + keys_attended * operations_per_key / rates["float"])
 
     clients, shared, own = work.clients, work.shared_words, work.own_words
     wave = step(clients * own, clients, shared, clients * own * (shared + own / 2))
