@@ -64,7 +64,7 @@ def test_the_dockerfiles_commands_and_the_scripts_pass_shellcheck():
     assert commands
     succeeds("shellcheck", "--shell=sh", "-", text="\n".join(commands))
     succeeds("shellcheck", DEPLOY / "healthcheck", DEPLOY / "install-in-image")
-    succeeds("shellcheck", ROOT / "scripts/check-image", ROOT / "scripts/install-tools")
+    succeeds("shellcheck", *(ROOT / "scripts" / name for name in ("check-image", "install", "install-tools", "serve")))
 
 
 def test_the_probes_answer_and_the_health_check_finds_the_port_as_the_launcher_does(llama_folder, tmp_path):
