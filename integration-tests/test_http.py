@@ -203,6 +203,19 @@ def test_chat_without_max_tokens_runs_to_the_end_of_the_context(llama_folder):
             assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (400, "length")
 
 
+def test_the_log_starts_before_the_shard_and_ends_with_the_version_and_the_playground(server):
+    lines, version = server.log.splitlines(), server.info["version"]
+    assert f"Starting Shardline {version} with " in lines[0]
+    ready = next(number for number, line in enumerate(lines) if line.endswith(f"Ready on {server.url}"))
+    assert lines[ready + 1].endswith(f"Shardline {version} has its playground at {server.url}/playground")
+
+
+def test_a_failures_line_names_the_adapter_as_text(server):
+    response = server.http.post("/generate", json={"inputs": "the", "parameters": {"adapter_id": "a\nb"}})
+    assert response.status_code == 422
+    assert rf'Failure id="{response.headers["x-request-id"]}" adapter="a\nb" route="/generate"' in server.log
+
+
 def test_each_request_is_counted_and_logged_once(server):
     limit = {"max_new_tokens": 1}
     requests = {
@@ -215,12 +228,16 @@ def test_each_request_is_counted_and_logged_once(server):
     wait_for(lambda: server.metric("tgi_batch_current_size") == 0, "earlier requests to end")
     for route, body in requests.items():
         count, log = server.metric("tgi_request_count"), server.log
-        assert server.http.post(route, json=body).status_code == 200
+        response = server.http.post(route, json=body)
+        assert response.status_code == 200
         assert server.metric("tgi_request_count") == count + 1
         (line,) = server.log.removeprefix(log).splitlines()
         times = "total_time", "validation_time", "queue_time", "inference_time", "time_per_token"
-        assert re.search(f'route="{route}" ' + "".join(rf"{name}=[\d.]+[nµm]?s " for name in times) + "seed=", line)
-    assert "seed=Some(41)" in server.log
+        assert re.search(f'route="{route}" ' + "".join(rf"{name}=[\d.]+[nµm]?s " for name in times), line)
+        assert f'id="{response.headers["x-request-id"]}" route=' in line
+        assert not re.search(r"Some\(|None", line)
+    assert response.json()["id"] == f"chatcmpl-{response.headers['x-request-id']}"
+    assert " seed=41 " in server.log
     assert "secret" not in server.log
     assert server.metric('tgi_request_duration_bucket{le="+Inf"}') == server.metric("tgi_request_success")
 

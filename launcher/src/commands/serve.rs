@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use crate::cli::Flags;
-use crate::shards::Supervisor;
+use crate::shards::{Supervisor, VERSION};
 use crate::system::{Port, Signals, SocketFolder, port};
 
 /// For open requests to get their error once the shards are given up.
@@ -52,7 +52,9 @@ impl Listeners {
             Self::Ports { http, metrics } => {
                 let ((listener, address), metrics) = (http.open()?, metrics.map(Port::open).transpose()?);
                 metrics.iter().for_each(|(_, address)| info!("Metrics also at http://{address}/metrics"));
+                // Programs wait for this line, and read the address from its end.
                 info!("Ready on http://{address}");
+                info!("Shardline {VERSION} has its playground at {}", playground_url(address));
                 Ok((tokio::spawn(server.serve(listener, metrics.map(|(listener, _)| listener), closed)), None))
             }
             Self::Embedded(folder) => {
@@ -67,7 +69,17 @@ impl Listeners {
     }
 }
 
+/// A browser cannot open the address that stands for all interfaces.
+fn playground_url(address: SocketAddr) -> String {
+    match address.ip().is_unspecified() {
+        true => format!("http://localhost:{}/playground", address.port()),
+        false => format!("http://{address}/playground"),
+    }
+}
+
 pub async fn run(flags: &Flags) -> Result<(), Vec<Problem>> {
+    // Before Python starts, whose imports take seconds.
+    info!("Starting Shardline {VERSION} with {:?}", flags.model_id.as_deref().unwrap_or_default());
     let (mut signals, listeners) = (Signals::listen(flags.embedded)?, Listeners::bind(flags)?);
     let exporter = flags.otlp_endpoint.as_ref().map(|endpoint| Exporter::install(endpoint, &flags.otlp_service_name));
     let (exporter, mut supervisor) = (exporter.transpose()?, Supervisor::new(flags).await?);
@@ -112,4 +124,18 @@ async fn serve(
     drop(close);
     let _ = timeout(ERROR_DELIVERY_TIMEOUT, serving).await;
     Err(problems)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_playgrounds_url_can_be_opened() {
+        let urls = ["0.0.0.0:3000", "[::]:80", "[::1]:81"].map(|address| playground_url(address.parse().unwrap()));
+        assert_eq!(
+            urls,
+            ["localhost:3000", "localhost:80", "[::1]:81"].map(|host| format!("http://{host}/playground"))
+        );
+    }
 }

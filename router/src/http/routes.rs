@@ -18,7 +18,7 @@ use super::app::AppState;
 use super::listener::{self, Listener};
 use super::openai::{chat, completions};
 use super::{adapters, response, sagemaker_vertex, status, tgi, tokenize};
-use crate::telemetry::traces;
+use crate::telemetry::{request_id, traces};
 
 const DOCUMENT: &str = "/api-doc/openapi.json";
 
@@ -80,6 +80,7 @@ fn routes(app: Arc<AppState>) -> Router {
         .layer(middleware::from_fn(continue_trace))
         .layer(middleware::from_fn_with_state(app.clone(), authorize))
         .layer(middleware::from_fn(response::reshape_errors_for_openai))
+        .layer(middleware::from_fn(assign_request_id))
         .layer(cors(&app.settings.cors_allow_origins))
         .with_state(app)
 }
@@ -100,6 +101,11 @@ async fn continue_trace(request: Request, next: Next) -> Response {
     let header = |name: &str| Some((name.to_owned(), request.headers().get(name)?.to_str().ok()?.to_owned()));
     let headers = ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
     traces::with_parent(headers, next.run(request)).await
+}
+
+async fn assign_request_id(request: Request, next: Next) -> impl IntoResponse {
+    let (id, response) = request_id::scope(next.run(request)).await;
+    ([("x-request-id", id)], response)
 }
 
 fn cors(origins: &[String]) -> CorsLayer {

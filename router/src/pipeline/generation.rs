@@ -94,7 +94,7 @@ impl Generator {
 
     /// Starts `count` answers to one prompt, with consecutive seeds.
     pub async fn start(&self, route: &'static str, request: Request, count: usize) -> Result<Vec<Generation>, Error> {
-        let mut first = RequestRecorder::begin(route);
+        let mut first = RequestRecorder::begin(route, request.parameters.adapter.as_deref());
         let mut permits = self.acquire_permits(count).map_err(|error| first.fail(error))?;
         let (adapter_name, keep_special) = (request.parameters.adapter.clone(), request.parameters.keep_special);
         let validated = self.preprocessor.validate(request).await.map_err(|error| first.fail(error))?;

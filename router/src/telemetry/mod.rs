@@ -1,6 +1,7 @@
 //! Prometheus metrics, OpenTelemetry traces and the request log.
 
 pub mod metrics;
+pub mod request_id;
 mod request_recorder;
 pub mod traces;
 

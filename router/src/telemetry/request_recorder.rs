@@ -4,12 +4,15 @@ use std::time::Instant;
 
 use tracing::{info, warn};
 
-use super::metrics;
 use super::traces::Trace;
+use super::{metrics, request_id};
 use crate::types::{Error, RequestStats};
 
 /// Records its end once, also when its future is dropped.
 pub struct RequestRecorder {
+    id: String,
+    /// As the request names it, whether or not there is one of that name.
+    adapter: Option<String>,
     route: &'static str,
     pub received: Instant,
     /// Until the end is recorded.
@@ -17,14 +20,15 @@ pub struct RequestRecorder {
 }
 
 impl RequestRecorder {
-    pub fn begin(route: &'static str) -> Self {
+    pub fn begin(route: &'static str, adapter: Option<&str>) -> Self {
         metrics::request_received();
-        Self { route, received: Instant::now(), trace: Some(Trace::begin(route)) }
+        let (id, adapter) = (request_id::current(), adapter.map(|name| format!("{name:.200}")));
+        Self { id, adapter, route, received: Instant::now(), trace: Some(Trace::begin(route)) }
     }
 
     /// For one more answer to the same prompt.
     pub fn sibling(&self) -> Self {
-        let mut sibling = Self::begin(self.route);
+        let mut sibling = Self::begin(self.route, self.adapter.as_deref());
         sibling.received = self.received;
         sibling
     }
@@ -33,13 +37,15 @@ impl RequestRecorder {
         self.trace.take().into_iter().for_each(|trace| trace.succeed(stats));
         metrics::request_succeeded(stats);
         info!(
+            id = self.id,
+            adapter = self.adapter,
             route = self.route,
             total_time = ?stats.total,
             validation_time = ?stats.validation,
             queue_time = ?stats.queue,
             inference_time = ?stats.inference,
             time_per_token = ?stats.per_token(),
-            seed = ?stats.seed,
+            seed = stats.seed,
             prompt_tokens = stats.prompt_tokens,
             cached_tokens = stats.cached_tokens,
             generated_tokens = stats.generated_tokens,
@@ -51,7 +57,14 @@ impl RequestRecorder {
         self.trace.take().into_iter().for_each(|trace| trace.fail(error.kind()));
         metrics::request_failed(Some(&error));
         // Quoted and escaped: it may hold the user's text.
-        warn!(route = self.route, total_time = ?self.received.elapsed(), error = ?error.to_string(), "Failure");
+        warn!(
+            id = self.id,
+            adapter = self.adapter,
+            route = self.route,
+            total_time = ?self.received.elapsed(),
+            error = ?error.to_string(),
+            "Failure"
+        );
         error
     }
 }
@@ -61,12 +74,18 @@ impl Drop for RequestRecorder {
         if let Some(trace) = self.trace.take() {
             trace.fail("cancelled");
             metrics::request_failed(None);
-            info!(route = self.route, total_time = ?self.received.elapsed(), "Cancelled");
+            info!(
+                id = self.id,
+                adapter = self.adapter,
+                route = self.route,
+                total_time = ?self.received.elapsed(),
+                "Cancelled"
+            );
         }
     }
 }
 
 /// Logs and counts a request that its route could not translate.
 pub fn reject(route: &'static str, error: impl Into<Error>) -> Error {
-    RequestRecorder::begin(route).fail(error.into())
+    RequestRecorder::begin(route, None).fail(error.into())
 }

@@ -15,6 +15,7 @@ use super::fields::CommonFields;
 use crate::http::app::AppState;
 use crate::http::response;
 use crate::pipeline::{Generation, GenerationOutput, TokenOutput, TokenizedPrompt, count};
+use crate::telemetry::request_id;
 use crate::types::{Error, FinishReason, Parameters, Prompt, Request, RequestStats, ValidationError};
 
 /// What differs between the two routes.
@@ -135,7 +136,7 @@ impl<D: Endpoint> OpenAiRequest<D> {
         }
         let label = app.settings.docker_label.as_deref().unwrap_or("native");
         let metadata = ResponseMetadata {
-            id: format!("{}-{:032x}", D::ID_PREFIX, rand::random::<u128>()),
+            id: format!("{}-{}", D::ID_PREFIX, request_id::current()),
             created: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
             model: common.model.filter(|model| model != "tgi").unwrap_or_else(|| app.settings.model_id.clone()),
             system_fingerprint: format!("{}-{label}", env!("CARGO_PKG_VERSION")),
