@@ -24,13 +24,13 @@ impl Grammar {
     /// llguidance's form of it.
     fn source(&self, limits: &Limits) -> Result<TopLevelGrammar, ValidationError> {
         let schemas = match self {
-            Self::Schema(schema) => vec![schema],
+            Self::Schema { schema, .. } => vec![schema],
             Self::Regex(_) => vec![],
             Self::ToolCalls { functions, .. } => functions.iter().map(|(_, schema)| schema).collect(),
         };
         limits.grammar_cost.check("a schema's cost", schemas.into_iter().map(cost).fold(0, usize::saturating_add))?;
         Ok(match self {
-            Self::Schema(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
+            Self::Schema { schema, .. } => TopLevelGrammar::from_json_schema(with_options(schema)?),
             // As in a schema's patterns, `\d` and `\w` are ASCII, or a phone number could have any script's digits.
             Self::Regex(pattern) => TopLevelGrammar::from_lark(format!("start: /{}/", regex_to_lark(pattern, "dw"))),
             Self::ToolCalls { functions, parallel } => {

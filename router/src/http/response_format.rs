@@ -45,11 +45,11 @@ impl ResponseFormat {
                 json_schema.or(value).ok_or_else(|| ValidationError::Grammar("`json_schema` is missing".into()))?.schema
             }
         };
-        let Value::String(text) = schema else { return Ok(Some(Grammar::Schema(schema))) };
+        let Value::String(text) = schema else { return Ok(Some(Grammar::Schema { schema, strict: false })) };
         limits.grammar_bytes.check("a grammar's size", text.len())?;
         limits.json_depth.check_depth(text.as_bytes())?;
         let schema = serde_json::from_str(&text)
             .map_err(|error| ValidationError::Grammar(format!("it is not JSON: {error}")))?;
-        Ok(Some(Grammar::Schema(schema)))
+        Ok(Some(Grammar::Schema { schema, strict: false }))
     }
 }

@@ -66,5 +66,6 @@ pub async fn chat_tokenize(
     State(app): State<Arc<AppState>>,
     Body(chat_prompt): Body<ChatPrompt>,
 ) -> Result<Json<TokenizedChat>, Error> {
-    Ok(Json(spans(&app, Prompt::Chat(chat_prompt.translate(&app.settings.limits)?.0), None).await?))
+    let (request, _) = chat_prompt.translate()?.prepare(&app.generator)?;
+    Ok(Json(spans(&app, request.prompt, None).await?))
 }

@@ -33,6 +33,8 @@ pub struct TokenOutput {
     pub text: String,
     /// On the first token, if asked for: the prompt from its second token on, with logprobs.
     pub prompt_logprobs: Vec<Token>,
+    /// The stop string that this token completes.
+    pub stop: Option<String>,
     /// On the last token.
     pub stats: Option<RequestStats>,
 }
@@ -222,6 +224,7 @@ impl Generation {
             text += &self.stops.flush();
         }
         TokenOutput {
+            stop: stopped.then(|| self.stops.matched().unwrap_or(&token_text).into()),
             token,
             special,
             token_text,

@@ -25,6 +25,17 @@ pub struct ValidParameters {
 }
 
 impl Validator {
+    /// Reads sampling values as the `/v1` routes mean them: a temperature of 0 is greedy, and a filter can be off.
+    pub fn with_defaults(&self, given: Parameters) -> Parameters {
+        Parameters {
+            sample: given.temperature != Some(0.0),
+            temperature: given.temperature.filter(|&temperature| temperature != 0.0),
+            top_k: given.top_k.filter(|count| ![-1, 0].contains(count)),
+            top_p: given.top_p.filter(|&share| share != 1.0),
+            ..given
+        }
+    }
+
     /// Checks all that does not depend on the prompt.
     pub fn check(&self, parameters: &Parameters) -> Result<ValidParameters, ValidationError> {
         self.check_stops(parameters)?;

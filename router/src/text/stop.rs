@@ -45,6 +45,12 @@ impl StopMatcher {
         self.keep_stop
     }
 
+    /// The stop string that has come.
+    pub fn matched(&self) -> Option<&str> {
+        let complete = self.stops.iter().filter(|stop| stop.matched == stop.text.len());
+        complete.max_by_key(|stop| stop.matched).map(|stop| stop.text.as_str())
+    }
+
     /// For special tokens, which are no part of the text but can be named as stops.
     pub fn is_stop(&self, text: &str) -> bool {
         self.stops.iter().any(|stop| stop.text == text)

@@ -84,7 +84,12 @@ pub struct Request {
 }
 
 pub enum Grammar {
-    Schema(Value),
+    /// With `strict`, a keyword that cannot be enforced is refused, and objects have only the keys that they name.
+    Schema {
+        schema: Value,
+        #[allow(dead_code)]
+        strict: bool,
+    },
     Regex(String),
     /// A JSON list of calls, `{"name": …, "arguments": …}`, to functions with these names and schemas.
     ToolCalls {

@@ -4,23 +4,19 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use rand::distr::{Alphanumeric, SampleString};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::chat_prompt::ChatPrompt;
 use super::fields::{CommonFields, Ids, TokenFormatter};
-use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse, finish_reason};
-use crate::chat::{ChatParser, Delta, ToolCallDelta, ToolMode};
+use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse};
+use crate::chat::{self, ChatParser, Event, ParserConfig, StopReason};
 use crate::http::app::AppState;
 use crate::http::body::Body;
 use crate::http::response::{ErrorResponses, ServerEvent};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::telemetry::reject;
-use crate::types::{Error, Prompt};
-
-/// Mistral's templates take no other length.
-const CALL_ID_LENGTH: usize = 9;
+use crate::types::Error;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ChatRequest {
@@ -102,8 +98,7 @@ struct TokenLogprob {
 pub struct Chat {
     formatter: TokenFormatter,
     logprobs: bool,
-    tool_mode: ToolMode,
-    constrained: bool,
+    config: ParserConfig,
 }
 
 /// One choice's answer so far.
@@ -114,29 +109,8 @@ pub struct ChoiceState {
 }
 
 impl Chat {
-    fn logprobs(&self, output: &TokenOutput) -> ChosenLogprob {
-        let entry = |token: String, logprob| TokenLogprob { bytes: token.clone().into(), token, logprob };
-        ChosenLogprob {
-            chosen: entry(self.formatter.chosen(output), output.token.logprob),
-            top_logprobs: output.token.top.iter().map(|top| entry(self.formatter.other(top.id), top.logprob)).collect(),
-        }
-    }
-
-    fn message(&self, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> Message {
-        let Delta { reasoning, content, tool_calls } = state.parser.push(outputs);
-        let tool_call = |ToolCallDelta { index, name, arguments }| {
-            let id = name.as_ref().map(|_| Alphanumeric.sample_string(&mut rand::rng(), CALL_ID_LENGTH));
-            let function = FunctionCall { name, arguments };
-            ToolCall { index: streamed.then_some(index), id: id.unwrap_or_default(), r#type: "function", function }
-        };
-        let tool_calls: Vec<_> = tool_calls.into_iter().map(tool_call).collect();
-        let may_be_calls = !matches!(self.tool_mode, ToolMode::None) && (streamed || !tool_calls.is_empty());
-        Message {
-            role: if std::mem::replace(&mut state.begun, true) { "" } else { "assistant" },
-            content: Some(content).filter(|content| !content.is_empty() || !may_be_calls),
-            reasoning_content: Some(reasoning).filter(|reasoning| !reasoning.is_empty()),
-            tool_calls: Some(tool_calls).filter(|calls| !calls.is_empty()),
-        }
+    fn logprob(&self, chat::TokenLogprob { id, text, bytes, logprob }: chat::TokenLogprob) -> TokenLogprob {
+        TokenLogprob { token: self.formatter.spell(id, text), logprob, bytes }
     }
 }
 
@@ -150,26 +124,56 @@ impl Endpoint for Chat {
     type ChoiceState = ChoiceState;
 
     fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
-        let parser = ChatParser::new(self.tool_mode.clone(), prompt.reasoning, self.constrained);
-        ChoiceState { prompt, begun: false, parser }
+        ChoiceState { parser: self.config.parser(&prompt), prompt, begun: false }
     }
 
     fn choice(&self, index: usize, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> ChatChoice {
         let ids = self.formatter.ids(Some(&*state.prompt).filter(|_| !state.begun), outputs);
-        let message = Some(self.message(state, outputs, streamed));
+        let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::<ToolCall>::new());
+        let (mut logprobs, mut finish_reason) = (Vec::new(), None);
+        let call = |index, id, name, arguments| ToolCall {
+            index: streamed.then_some(index),
+            id,
+            r#type: "function",
+            function: FunctionCall { name, arguments },
+        };
+        for event in outputs.iter().flat_map(|output| state.parser.push(output)) {
+            match event {
+                Event::Token { chosen, top } => logprobs.push(ChosenLogprob {
+                    chosen: self.logprob(chosen),
+                    top_logprobs: top.into_iter().map(|top| self.logprob(top)).collect(),
+                }),
+                Event::Reasoning(text) => reasoning += &text,
+                Event::Text(text) => content += &text,
+                Event::CallStart { index, id, name } => calls.push(call(index, id, Some(name), String::new())),
+                Event::CallArguments { index, text } => match calls.last_mut() {
+                    Some(open) => open.function.arguments += &text,
+                    None => calls.push(call(index, String::new(), None, text)),
+                },
+                Event::CallEnd { .. } => {}
+                Event::Finish(finish) => {
+                    finish_reason = Some(match finish.reason {
+                        StopReason::EndOfTurn | StopReason::StopSequence(_) => "stop",
+                        StopReason::ToolCalls => "tool_calls",
+                        StopReason::Length => "length",
+                    });
+                }
+            }
+        }
+        let may_be_calls = self.config.may_call() && (streamed || !calls.is_empty());
+        let message = Some(Message {
+            role: if std::mem::replace(&mut state.begun, true) { "" } else { "assistant" },
+            content: Some(content).filter(|content| !content.is_empty() || !may_be_calls),
+            reasoning_content: Some(reasoning).filter(|reasoning| !reasoning.is_empty()),
+            tool_calls: Some(calls).filter(|calls| !calls.is_empty()),
+        });
         let (message, delta) = if streamed { (None, message) } else { (message, None) };
-        let content = || outputs.iter().map(|output| self.logprobs(output)).collect();
-        let reason = finish_reason(outputs);
         ChatChoice {
             index,
             message,
             delta,
-            logprobs: self.logprobs.then(|| ChatLogprobs { content: content() }),
-            finish_reason: if reason == Some("stop") && state.parser.has_tool_calls() {
-                Some("tool_calls")
-            } else {
-                reason
-            },
+            logprobs: self.logprobs.then_some(ChatLogprobs { content: logprobs }),
+            finish_reason,
             prompt_text: ids.prompt_token_ids.as_ref().map(|_| state.prompt.text.clone()),
             text: ids.token_ids.as_ref().map(|_| outputs.iter().map(|output| output.text.as_str()).collect()),
             ids,
@@ -180,19 +184,12 @@ impl Endpoint for Chat {
 impl ChatRequest {
     pub fn translate(self, app: &AppState) -> Result<OpenAiRequest<Chat>, Error> {
         let Self { chat_prompt, logprobs, top_logprobs, mut common } = self;
-        let mut parameters = common.parameters(app, top_logprobs)?;
-        let (conversation, tool_mode, forced) = chat_prompt.translate(&app.settings.limits)?;
-        if parameters.grammar.is_some() && !matches!(tool_mode, ToolMode::None) {
-            return Err(Error::Tool("`tools` cannot be used with `response_format`".into()));
-        }
-        parameters.grammar = parameters.grammar.or(forced.map(Arc::new));
-        let endpoint = Chat {
-            formatter: common.formatter(app),
-            logprobs: logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0),
-            tool_mode,
-            constrained: parameters.grammar.is_some(),
-        };
-        OpenAiRequest::new(app, common, endpoint, vec![Prompt::Chat(conversation)], parameters, None)
+        let logprobs = logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0);
+        let parameters = common.parameters(app, top_logprobs)?;
+        let request = chat::ChatRequest { parameters, logprobs, ..chat_prompt.translate()? };
+        let (request, config) = request.prepare(&app.generator)?;
+        let endpoint = Chat { formatter: common.formatter(app), logprobs, config };
+        OpenAiRequest::new(app, common, endpoint, vec![request.prompt], request.parameters, None)
     }
 }
 

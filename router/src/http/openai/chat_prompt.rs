@@ -1,12 +1,12 @@
 //! The part of a chat body that decides the prompt: messages and tools.
 
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use crate::chat::{ToolChoice, ToolMode, normalize_function, normalize_message, resolve_tool_choice};
-use crate::config::Limits;
-use crate::types::{Conversation, Error, Grammar, ValidationError};
+use super::messages;
+use crate::chat::{self, ChatRequest, Reasoning, TemplateOptions, ToolChoice};
+use crate::types::Error;
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = Talk)]
@@ -25,6 +25,8 @@ pub struct ChatPrompt {
     parallel_tool_calls: Option<bool>,
     /// Added to the last user message if there are tools.
     tool_prompt: Option<String>,
+    /// `none` turns thinking off. Any other value turns it on, and reaches the template.
+    reasoning_effort: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -63,32 +65,21 @@ impl From<ToolChoiceField> for ToolChoice {
 }
 
 impl ChatPrompt {
-    /// With the grammar of a call that is forced.
-    pub fn translate(self, limits: &Limits) -> Result<(Conversation, ToolMode, Option<Grammar>), Error> {
-        limits.messages.check("the number of `messages`", self.messages.len())?;
-        let tools = self.tools.unwrap_or_default();
-        limits.tools.check("the number of `tools`", tools.len())?;
-        let functions =
-            tools.into_iter().map(|tool| normalize_function(tool.function)).collect::<Result<Vec<_>, _>>()?;
-        let choice = self.tool_choice.map_or(ToolChoice::Auto, ToolChoice::from);
-        let (tool_mode, grammar) = resolve_tool_choice(&functions, choice, self.parallel_tool_calls != Some(false))?;
-        let offered = functions.into_iter().filter(|_| !matches!(tool_mode, ToolMode::None));
-
-        let messages: Vec<_> = self.messages.into_iter().map(normalize_message).collect::<Result<_, _>>()?;
-        let last = messages.last().ok_or_else(|| ValidationError::parameter("messages", "at least one message", 0))?;
-        if self.continue_final_message == Some(true) && self.add_generation_prompt == Some(true) {
-            return Err(ValidationError::incompatible("`continue_final_message`", "`add_generation_prompt`").into());
-        }
-        let unfinished = last["role"] == "assistant" && !last.contains_key("tool_calls");
-        let mut variables = self.chat_template_kwargs.unwrap_or_default();
-        variables.extend(self.add_generation_prompt.map(|add| ("add_generation_prompt".into(), add.into())));
-        let conversation = Conversation {
-            continued: self.continue_final_message.unwrap_or(unfinished && self.add_generation_prompt.is_none()),
-            messages,
-            tools: offered.map(|function| json!({"type": "function", "function": function})).collect(),
-            tool_prompt: self.tool_prompt,
-            variables,
-        };
-        Ok((conversation, tool_mode, grammar))
+    pub fn translate(self) -> Result<ChatRequest, Error> {
+        let tools = self.tools.into_iter().flatten().map(|tool| chat::Tool::from_function(tool.function));
+        Ok(ChatRequest {
+            messages: self.messages.into_iter().map(messages::read).collect::<Result<_, _>>()?,
+            tools: tools.collect::<Result<_, _>>()?,
+            tool_choice: self.tool_choice.map(ToolChoice::from).unwrap_or_default(),
+            parallel_tool_calls: self.parallel_tool_calls,
+            reasoning: Reasoning { effort: self.reasoning_effort, ..Reasoning::default() },
+            template: TemplateOptions {
+                variables: self.chat_template_kwargs.unwrap_or_default(),
+                add_generation_prompt: self.add_generation_prompt,
+                continue_final_message: self.continue_final_message,
+                tool_prompt: self.tool_prompt,
+            },
+            ..ChatRequest::default()
+        })
     }
 }

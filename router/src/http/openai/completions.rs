@@ -191,7 +191,8 @@ impl CompletionRequest {
             (_, None) => {}
         }
 
-        let (mut parameters, echo) = (common.parameters(app, logprobs)?, echo == Some(true));
+        let mut parameters = app.generator.preprocessor.validator.with_defaults(common.parameters(app, logprobs)?);
+        let echo = echo == Some(true);
         parameters.wants_prompt_logprobs = echo && logprobs.is_some();
         // A job makes at least one token, which is then left out.
         let prompt_only = echo && parameters.max_new_tokens == Some(0);

@@ -77,10 +77,9 @@ impl CommonFields {
         // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
         let named = self.model.clone().filter(|name| app.generator.preprocessor.adapters.was_registered(name));
         Ok(Parameters {
-            sample: self.temperature != Some(0.0),
-            temperature: self.temperature.filter(|&temperature| temperature != 0.0),
-            top_k: self.top_k.filter(|count| ![-1, 0].contains(count)),
-            top_p: self.top_p.filter(|&share| share != 1.0),
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
             min_p: self.min_p,
             repetition_penalty: self.repetition_penalty,
             frequency_penalty: self.frequency_penalty,
@@ -134,6 +133,10 @@ pub struct Ids {
 impl TokenFormatter {
     pub fn chosen(&self, output: &TokenOutput) -> String {
         if self.as_ids { self.other(output.token.id) } else { output.token_text.clone() }
+    }
+
+    pub fn spell(&self, id: u32, text: String) -> String {
+        if self.as_ids { self.other(id) } else { text }
     }
 
     pub fn other(&self, id: u32) -> String {

@@ -4,4 +4,5 @@ pub mod chat;
 pub mod chat_prompt;
 pub mod completions;
 mod fields;
+mod messages;
 pub mod serving;

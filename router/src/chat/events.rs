@@ -1,0 +1,106 @@
+//! What an answer is made of: a stream of events, or the blocks that they join to.
+
+#![allow(dead_code)]
+
+use super::messages::ToolCall;
+use crate::types::RequestStats;
+
+/// No text is empty. Between a `CallStart` and its `CallEnd` come only `CallArguments` and `Token`.
+#[derive(Clone)]
+pub enum Event {
+    /// With `logprobs`: a token, before the events that it causes. `top` is as long as `top_n_tokens` asks.
+    Token {
+        chosen: TokenLogprob,
+        top: Vec<TokenLogprob>,
+    },
+    Reasoning(String),
+    Text(String),
+    /// `index` counts the answer's calls from 0.
+    CallStart {
+        index: usize,
+        id: String,
+        name: String,
+    },
+    /// The pieces of a call join to a JSON object, unless the answer ends inside it.
+    CallArguments {
+        index: usize,
+        text: String,
+    },
+    CallEnd {
+        index: usize,
+    },
+    /// The last event.
+    Finish(Finish),
+}
+
+#[derive(Clone)]
+pub struct TokenLogprob {
+    pub id: u32,
+    pub text: String,
+    /// The token's own, which may be part of a character.
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+#[derive(Clone)]
+pub struct Finish {
+    pub reason: StopReason,
+    pub usage: Usage,
+    /// With the times, for response headers.
+    pub stats: RequestStats,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum StopReason {
+    /// The model ended its turn without a call.
+    EndOfTurn,
+    /// The model ended its turn, and it holds calls.
+    ToolCalls,
+    /// With the request's stop string that came.
+    StopSequence(String),
+    Length,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    /// Those of `prompt_tokens` that came from the prefix cache.
+    pub cached_tokens: usize,
+    pub completion_tokens: usize,
+    /// Those of `completion_tokens` that are reasoning.
+    pub reasoning_tokens: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Block {
+    Reasoning(String),
+    Text(String),
+    Call(ToolCall),
+}
+
+impl Block {
+    /// Adds what `event` says to `blocks`, where neighbours of one kind are joined.
+    pub fn append(blocks: &mut Vec<Self>, event: &Event) {
+        match (event, blocks.last_mut()) {
+            (Event::Reasoning(more), Some(Self::Reasoning(text))) | (Event::Text(more), Some(Self::Text(text))) => {
+                *text += more;
+            }
+            (Event::CallArguments { text, .. }, Some(Self::Call(call))) => call.arguments += text,
+            (Event::Reasoning(text), _) => blocks.push(Self::Reasoning(text.clone())),
+            (Event::Text(text), _) => blocks.push(Self::Text(text.clone())),
+            (Event::CallStart { id, name, .. }, _) => {
+                blocks.push(Self::Call(ToolCall { id: id.clone(), name: name.clone(), arguments: String::new() }));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A whole answer.
+pub struct Answer {
+    /// In the order that the model wrote them.
+    pub blocks: Vec<Block>,
+    /// Each token with its alternatives, if the request has `logprobs`.
+    pub logprobs: Vec<(TokenLogprob, Vec<TokenLogprob>)>,
+    pub finish: Finish,
+}

@@ -1,0 +1,67 @@
+//! Runs a chat request, and gives its answer as events.
+
+#![allow(dead_code)]
+
+use futures_util::{Stream, StreamExt, stream};
+
+use super::events::{Answer, Block, Event};
+use super::parser::ChatParser;
+use super::request::ChatRequest;
+use crate::pipeline::{Generation, Generator, Preprocessor};
+use crate::telemetry::reject;
+use crate::types::Error;
+
+/// Starts one answer. A request that is refused is logged and counted under `route`.
+pub async fn start(generator: &Generator, route: &'static str, request: ChatRequest) -> Result<ChatStream, Error> {
+    let (request, config) = request.prepare(generator).map_err(|error| reject(route, error))?;
+    let generation = generator.start(route, request, 1).await?.remove(0);
+    Ok(ChatStream { parser: config.parser(&generation.prompt), generation })
+}
+
+/// The length of the request's prompt, even if that is too long to be answered.
+pub async fn count_tokens(generator: &Generator, request: ChatRequest) -> Result<usize, Error> {
+    // Images make this work for the shard, which only so many requests may ask for at once.
+    let _permit = generator.preprocessor.vision.as_ref().map(|_| generator.acquire_permits(1)).transpose()?;
+    let (text, _) = generator.preprocessor.render(request.prepare(generator)?.0.prompt).await?;
+    let count = move |Preprocessor { tokenizer, validator, .. }: &Preprocessor| {
+        Ok(tokenizer.tokenize(&text, false, None, validator.max_input_tokens)?.len())
+    };
+    generator.preprocessor.on_worker(count).await
+}
+
+/// An answer in progress. Dropping it cancels the request.
+pub struct ChatStream {
+    generation: Generation,
+    parser: ChatParser,
+}
+
+impl ChatStream {
+    pub fn prompt_tokens(&self) -> usize {
+        self.generation.prompt.tokens.len()
+    }
+
+    /// Ends with `Event::Finish`, or with an error.
+    pub fn events(self) -> impl Stream<Item = Result<Event, Error>> + Send + 'static {
+        let by_token = stream::unfold(self, |mut this| async {
+            let events = match this.generation.next().await? {
+                Ok(output) => this.parser.push(&output).into_iter().map(Ok).collect(),
+                Err(error) => vec![Err(error)],
+            };
+            Some((stream::iter(events), this))
+        });
+        by_token.flatten()
+    }
+
+    /// Waits for the whole answer.
+    pub async fn finish(self) -> Result<Answer, Error> {
+        let (mut events, mut blocks, mut logprobs) = (self.events().boxed(), Vec::new(), Vec::new());
+        while let Some(event) = events.next().await.transpose()? {
+            match event {
+                Event::Token { chosen, top } => logprobs.push((chosen, top)),
+                Event::Finish(finish) => return Ok(Answer { blocks, logprobs, finish }),
+                event => Block::append(&mut blocks, &event),
+            }
+        }
+        Err(Error::Generation("the answer broke off".into()))
+    }
+}
