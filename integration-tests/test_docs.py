@@ -1,4 +1,4 @@
-"""The manual's examples run as written.
+"""The manual's examples run as written, and its links and paths lead somewhere.
 
 Every `sh` and `python` block runs, in the page's order. Two comments, which a reader does not see, change that:
 
@@ -10,6 +10,7 @@ The pages share the server that training.md starts. Any other command that would
 
 import io
 import os
+import re
 import shlex
 import subprocess
 from contextlib import chdir, redirect_stdout
@@ -24,6 +25,8 @@ from harness import PATIENCE, SHARDLINE, Server, environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SOURCE_FOLDERS = "benchmarks deploy docs integration-tests launcher proto router scripts server".split()
+NOT_OURS = {"zero_to_fp32.py", "server/kernels/src/ops/NAME.rs"}
 DATA_LANGUAGES = {"text", "json", "yaml"}
 # The parser reads the flags in order, so it has refused a bad one before it comes to --help.
 PRELUDE = """
@@ -144,3 +147,48 @@ def test_a_wrong_example_fails_unless_it_is_marked(block, server, tmp_path):
     with pytest.raises(AssertionError):
         run(block)
     run("<!-- not run: it is wrong -->\n" + block.split("\n<!--")[0])
+
+
+def inline_tokens(page):
+    return [child for token in MarkdownIt().enable("table").parse(page.read_text()) for child in token.children or ()]
+
+
+def anchors(page):
+    """As GitHub makes them of headings."""
+    tokens = MarkdownIt().parse(page.read_text())
+    headings = [tokens[index + 1].content for index, token in enumerate(tokens) if token.type == "heading_open"]
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for token in inline_tokens(page):
+        if (link := token.attrs.get("href") or token.attrs.get("src")) and "://" not in link:
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                yield link
+
+
+def missing_paths(page):
+    """A source file or folder may be named by the end of its path."""
+    known = [f"/{path.relative_to(ROOT)}" for top in SOURCE_FOLDERS for path in (ROOT / top, *(ROOT / top).rglob("*"))]
+    words = [word for token in inline_tokens(page) if token.type == "code_inline" for word in token.content.split()]
+    for word in words:
+        is_source = re.fullmatch(rf"\w[\w/.-]*(\.py|\.rs|/)|({'|'.join(SOURCE_FOLDERS)})/.*", word)
+        if is_source and word not in NOT_OURS and not any(path.endswith(f"/{word.rstrip('/')}") for path in known):
+            yield word
+
+
+def test_every_link_and_path_exists():
+    faults = [
+        f"{name}: {fault}" for name, page in PAGES.items() for fault in (*broken_links(page), *missing_paths(page))
+    ]
+    assert faults == []
+
+
+def test_a_broken_link_or_a_missing_path_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `b`\n[x](#a-b) [x](#c) ![x](no.png) `scripts/lint` `scripts/no --flag` `engine/mod.rs` `no.py`"
+    )
+    assert [*broken_links(page), *missing_paths(page)] == ["#c", "no.png", "scripts/no", "no.py"]
