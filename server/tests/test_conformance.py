@@ -3,6 +3,7 @@
 import inspect
 import random
 from itertools import product
+from typing import get_args
 
 import pytest
 import torch
@@ -12,7 +13,16 @@ from rig import Rig, linear
 
 from shardline.backends.cpu.abi import padded
 from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
-from shardline.backends.interface import AdapterWeights, AttentionSettings, Backend, CacheShape, Delta, Draw, Ops
+from shardline.backends.interface import (
+    Activation,
+    AdapterWeights,
+    AttentionSettings,
+    Backend,
+    CacheShape,
+    Delta,
+    Draw,
+    Ops,
+)
 from shardline.backends.reference import ReferenceBackend
 
 # The cpu back end computes in float32, but its KV cache is in the weights' dtype.
@@ -116,7 +126,7 @@ def test_norm_matches_alone_and_fused_with_a_sum(target, case):
 
 @conformance(
     "activate",
-    {f"{name}{', gated' * gated}": (name, gated) for name in ("silu", "gelu", "gelu_tanh", "relu") for gated in (0, 1)},
+    {f"{name}{', gated' * gated}": (name, gated) for name in get_args(Activation) for gated in (0, 1)},
     dtypes=FLOAT32,
 )
 def test_activations_match_also_far_from_zero(target, case):

@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 Weight = TypeVar("Weight")
 Weight_contra = TypeVar("Weight_contra", contravariant=True)
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity"]
 # Runs one step. Gives float32 logits, [logit tokens, vocabulary], valid until the next step.
 Forward = Callable[[Batch], Tensor]
 

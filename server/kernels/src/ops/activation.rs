@@ -15,6 +15,9 @@ c_enum! {
         Gelu,
         GeluTanh,
         Relu,
+        Relu2,
+        Sigmoid,
+        Identity,
         SoftCap,
     }
 }
@@ -41,11 +44,19 @@ impl RowKernel for Activate {
                 Activation::Gelu => gelu(x),
                 Activation::GeluTanh => gelu_tanh(x),
                 Activation::Relu => A::Vector::splat(0.0).max(x),
+                Activation::Relu2 => squared(A::Vector::splat(0.0).max(x)),
+                Activation::Sigmoid => A::Vector::splat(1.0).gated_by(x),
+                Activation::Identity => x,
                 Activation::SoftCap => x.soft_cap(cap),
             };
             if gated { y.mul(A::Vector::load(from.add(width + at))) } else { y }.store(to.add(at));
         }
     }
+}
+
+#[inline(always)]
+unsafe fn squared<V: Vector>(x: V) -> V {
+    x.mul(x)
 }
 
 #[inline(always)]

@@ -229,7 +229,10 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     RELU = 3
-    SOFT_CAP = 4
+    RELU2 = 4
+    SIGMOID = 5
+    IDENTITY = 6
+    SOFT_CAP = 7
 
 
 @struct(size=56)

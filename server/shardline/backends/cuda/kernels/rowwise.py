@@ -81,8 +81,14 @@ def _activate(x, out, count, WIDTH: tl.constexpr, FUNCTION: tl.constexpr, GATED:
         values *= 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
     elif FUNCTION == "gelu_tanh":
         values *= 0.5 + 0.5 * tanh(0.7978845608028654 * (values + 0.044715 * values * values * values))
-    else:
+    elif FUNCTION == "relu":
         values = tl.where(values < 0, 0.0, values)
+    elif FUNCTION == "relu2":
+        values = tl.where(values < 0, 0.0, values * values)
+    elif FUNCTION == "sigmoid":
+        values = tl.sigmoid(values)
+    else:
+        tl.static_assert(FUNCTION == "identity")
     if GATED:
         values *= tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + places, values, inside)
