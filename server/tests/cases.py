@@ -1,10 +1,20 @@
 """Seeded inputs for the tests of the back ends."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from shardline.backends.batch import CrossAttentionSpan, ImageKV, MultimodalInputs
-from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta, Norm
+from shardline.backends.interface import (
+    AdapterWeights,
+    AttentionSettings,
+    CacheShape,
+    Delta,
+    ExpertSettings,
+    Norm,
+    QueryScaling,
+)
 from shardline.quantization.matrix import Quantized
 
 VOCABULARY = 97
@@ -14,6 +24,8 @@ ATTENTIONS = {
     "one key head, no rope": {"heads": 14, "kv_heads": 1, "size": 80},
     "window": {"heads": 4, "kv_heads": 2, "size": 16, "rotary": 16, "window": 37},
     "cap and norms": {"heads": 4, "kv_heads": 2, "size": 40, "rotary": 40, "window": 300, "cap": 2.0, "normed": True},
+    "latent": {"heads": 20, "kv_heads": 1, "size": 104, "rotary": 40, "latent": 64},
+    "sinks, scaled": {"heads": 4, "kv_heads": 2, "size": 16, "sinks": True, "scaling": QueryScaling(0.1, 100)},
 }
 
 
@@ -41,31 +53,73 @@ def quantized(code, outputs, inputs, group=32, zero=None, scales=torch.float16, 
         codes[codes & 127 == 127] = 0  # NaN
     groups = (outputs, -(-columns // group))
     zeros = torch.randint(top, groups, generator=generator, dtype=torch.uint8) if zero is None else zero
-    spread = {"int4": 6, "int8": 100, "nf4": 0.5, "fp8": 100}[code] * inputs**0.5
+    spread = {"int4": 6, "int8": 100, "nf4": 0.5, "fp4": 3, "fp8": 100}[code] * inputs**0.5
     return Quantized(code, codes, (randn(*groups, seed=seed) / spread).to(scales), zeros, group, inputs, order)
 
 
+def nvfp4(outputs, inputs, factor=0.3, seed=0):
+    return replace(quantized("fp4", outputs, inputs, group=16, zero=0, seed=seed), factor=factor)
+
+
 def adapters(rig, deltas, dtype):
-    """A step's extras, from the arguments of each sequence's `Delta`s for the rig's weight, rounded to `dtype`."""
+    """A step's extras, from the arguments of each sequence's `Delta`s, rounded to `dtype`.
+
+    Those are a list for the rig's one weight, or a dict of lists by the indices of its `matrices`.
+    """
 
     def delta(down, up, *rest):
         down, up = (None if x is None else x.to(dtype).to(rig.backend.dtype) for x in (down, up))
         return Delta(*(x.to(rig.backend.device) if torch.is_tensor(x) else x for x in (down, up, *rest)))
 
-    weights = {sequence: AdapterWeights({rig.weight: [delta(*d) for d in own]}) for sequence, own in deltas.items()}
-    return {sequence: {"adapter": rig.backend.adapter(own)} for sequence, own in weights.items()}
+    def adapter(own):
+        by_weight = {rig.weight[index]: own[index] for index in own} if isinstance(own, dict) else {rig.weight: own}
+        linears = {weight: [delta(*d) for d in arguments] for weight, arguments in by_weight.items()}
+        return rig.backend.adapter(AdapterWeights(linears))
+
+    return {sequence: {"adapter": adapter(own)} for sequence, own in deltas.items()}
 
 
-def attention(heads, kv_heads, size, rotary=0, window=None, cap=None, normed=False, device="cpu"):
+def plain(outputs, inputs, seed):
+    return [randn(outputs, inputs, seed=seed) / inputs**0.5]
+
+
+def experts(
+    count, routing, hidden=64, width=32, activation="silu", gated=True, matrix=plain, biased=False, device="cpu"
+):
+    """Arguments for a `Rig`, whose `matrices` are all the up projections and then all the down projections.
+
+    The router's logits are part of each embedding, so that no back end's rounding can change the choice.
+    """
+    shapes = [(width * (1 + gated), hidden)] * count + [(hidden, width)] * count
+    matrices = [
+        (matrix(*shape, seed), randn(shape[0], seed=seed, device=device).bfloat16().float() if biased else None)
+        for seed, shape in enumerate(shapes)
+    ]
+    routing = replace(routing, bias=None if routing.bias is None else routing.bias.to(device))
+    settings = ExpertSettings(routing, activation, gated)
+
+    def body(ops, x, weights):
+        logits = ops.columns([(x, range(hidden, hidden + count))])
+        return ops.experts(ops.columns([(x, range(hidden))]), logits, weights[:count], weights[count:], settings)
+
+    return {"width": hidden + count, "body": body, "matrices": matrices}
+
+
+def attention(
+    heads, kv_heads, size, rotary=0, window=None, cap=None, normed=False, latent=None, sinks=False, scaling=None,
+    device="cpu",
+):  # fmt: skip
     """Arguments for a `Rig`."""
     head_norm = norm(size, device=device) if normed else None
     settings = AttentionSettings(heads, 2 / size**0.5, window, cap, head_norm, head_norm, group=0, slot=1)
+    settings = replace(settings, sinks=2 + 3 * randn(heads, device=device) if sinks else None, query_scaling=scaling)
     frequencies = (100 ** -np.linspace(0, 1, rotary // 2)).astype(np.float32)
 
     def body(ops, qkv, _):
         return ops.attention(qkv, ops.cos_sin(lambda _: frequencies, 1.1) if rotary else None, settings)
 
-    return {"width": (heads + 2 * kv_heads) * size, "body": body, "cache": CacheShape(2, kv_heads, size)}
+    width = (heads + (1 if latent else 2) * kv_heads) * size
+    return {"width": width, "body": body, "cache": CacheShape(2, kv_heads, size, latent)}
 
 
 def images(kv_heads, keys, device="cpu"):

@@ -51,11 +51,12 @@ class Rig:
     """Embeds tokens in `table`, or in a random one `width` wide, and applies `body(ops, x, weight)`.
 
     `head` is applied to the logit tokens after that. A matrix is a list of parts; plain ones are rounded to `stored`.
+    With `matrices`, pairs of a matrix and its bias, `weight` is the list of them all.
     """
 
     def __init__(
         self, backend, width=None, body=identity, weight=None, bias=None,
-        *, table=None, scale=1, head=identity, cache=None, stored=None, limits=LIMITS,
+        *, table=None, scale=1, head=identity, cache=None, stored=None, limits=LIMITS, matrices=(),
     ):  # fmt: skip
         def pack(parts, bias):
             parts = [part.to(stored or backend.dtype) if torch.is_tensor(part) else part for part in parts]
@@ -67,7 +68,7 @@ class Rig:
 
         self.backend = backend
         self.table = table = pack(table or [randn(VOCABULARY, width, device=backend.device)], None)
-        self.weight = weight = pack(weight, bias) if weight else None
+        self.weight = weight = pack(weight, bias) if weight else [pack(*matrix) for matrix in matrices]
         self.forward = backend.compile(model, cache or CacheShape(1, 1, 1), PAGES, limits)
 
     def step(self, *args, **kwargs):

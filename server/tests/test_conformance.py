@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 import torch
-from cases import ATTENTIONS, VOCABULARY, adapters, attention, images, norm, quantized, randn
+from cases import ATTENTIONS, VOCABULARY, adapters, attention, experts, images, norm, nvfp4, plain, quantized, randn
 from conformance import FLOAT32, HALVES, KINDS, conformance
 from rig import Rig, linear
 
@@ -19,9 +19,12 @@ from shardline.backends.interface import (
     AttentionSettings,
     Backend,
     CacheShape,
+    ClampedSwiglu,
     Delta,
     Draw,
     Ops,
+    QueryScaling,
+    Routing,
 )
 from shardline.backends.reference import ReferenceBackend
 
@@ -61,6 +64,8 @@ QUANTIZED = {
     "int8 by channel": [quantized("int8", 97, 200, group=224, zero=128)],
     "nf4": [quantized("nf4", 97, 200, group=64, zero=0)],
     "fp8": [quantized("fp8", 97, 200, group=128, zero=0)],
+    "mxfp4": [quantized("fp4", 97, 200, zero=0, scales=torch.bfloat16)],
+    "nvfp4, two factors": [nvfp4(60, 200), nvfp4(37, 200, factor=1.7, seed=1)],
     "mixed": [quantized("int8", 30, 200, group=96), randn(20, 200) / 14, quantized("int4", 47, 200, 128, zero=8)],
     "int8": [quantized("int8", 70, 150, zero=128)],
     "int4, bfloat16 scales": [quantized("int4", 70, 150, zero=8, scales=torch.bfloat16)],
@@ -68,6 +73,8 @@ QUANTIZED = {
     "int4, long groups": [quantized("int4", 33, 150, group=128)],
     "int4, zeros, act-order": [quantized("int4", 45, 150, group=64, shuffled=True)] * 2,
     "nf4, float32 scales": [quantized("nf4", 33, 150, group=64, zero=0, scales=torch.float32)],
+    "fp4, long groups": [quantized("fp4", 33, 150, group=96, zero=0)],
+    "fp4, groups of 16, act-order": [quantized("fp4", 33, 150, group=16, zero=0, shuffled=True)],
     "fp8 by channel": [quantized("fp8", 33, 150, group=256, zero=0)],
     "mixed, two orders": [
         quantized("int4", 5, 150, shuffled=True),
@@ -89,7 +96,7 @@ def test_a_quantized_linear_matches_whatever_the_batch(target, case):
             comparison.assert_close([(0, 0, count)], target.tolerance(None))
         return
     # Activations are rounded to 8 bits at worst, but never in float32.
-    rounded = target.dtype != torch.float32 and case[0].code not in ("nf4", "fp8")
+    rounded = target.dtype != torch.float32 and case[0].code not in ("nf4", "fp4", "fp8")
     results = comparison.assert_close([(0, 0, 600)], 0.1 if rounded else 2e-5, rtol=0)
     for (rig, whole), count in product(zip(comparison.rigs, results, strict=True), range(1, 15)):
         assert torch.equal(rig.step([(0, count, 2 * count)]), whole[count : 2 * count]), rig.backend.name
@@ -142,6 +149,156 @@ def test_soft_cap_matches(target):
     target.compare(41, lambda ops, x, _: ops.soft_cap(x, 30), scale=50).assert_close([(0, 0, 90)], 2e-5)
 
 
+@conformance("scale", dtypes=FLOAT32)
+def test_scale_matches(target):
+    target.compare(41, lambda ops, x, _: ops.scale(x, -0.22)).assert_close([(0, 0, 90)], 1e-6)
+
+
+@conformance("columns")
+def test_columns_are_taken_in_runs_singly_and_repeatedly_from_several_values(target):
+    def body(ops, x, _):
+        singles = [*range(0, 20, 2), *range(1, 20, 2), 76, 76, 5, 4]
+        return ops.columns([(x, range(30, 77)), (ops.add(x, x), singles), (x, [*range(3, 40)] * 2)])
+
+    target.compare(77, body).assert_close([(0, 0, 90)], 0)
+
+
+@conformance(
+    "grouped_linear",
+    {"3 of 22x45": (3, 22, 45), "4 of 64x32": (4, 64, 32)},
+    large={"1 of 1x1": (1, 1, 1), "16 of 128x512": (16, 128, 512)},
+)
+def test_each_part_of_a_row_goes_through_its_own_matrix_and_adapter(target, case):
+    groups, outputs, inputs = case
+    biases = [randn(outputs, seed=seed, device=target.device) if outputs == 22 else None for seed in range(groups)]
+    matrices = [(plain(outputs, inputs, seed), bias) for seed, bias in enumerate(biases)]
+    comparison = target.compare(groups * inputs, lambda ops, x, own: ops.grouped_linear(x, own), matrices=matrices)
+    deltas = {1: {groups - 1: [(randn(3, inputs) / inputs**0.5, randn(outputs, 3))]}}
+    for count in (1, 13, target.choose(cpu=150, cuda=40)):
+        comparison.assert_close([(0, 0, count)], target.tolerance(1e-4))
+    parts = [(0, 0, 3), (1, 0, 6)]
+    comparison.assert_close(parts, target.tolerance(1e-4), lambda rig: adapters(rig, deltas, target.dtype))
+
+
+ROUTINGS = {
+    "softmax": (8, Routing(2)),
+    "softmax, not normalized": (5, Routing(3, normalize=False, scale=2.5)),
+    "sigmoid, bias, groups": (12, Routing(4, "sigmoid", randn(12) / 4, groups=4, top_groups=2, scale=2.5)),
+    "all experts": (3, Routing(3, "sigmoid", eps=0.5)),
+}
+LARGE_ROUTINGS = {
+    "one expert": (1, Routing(1)),
+    "384 experts": (384, Routing(8, "sigmoid", randn(384) / 4 - 1, groups=8, top_groups=4)),
+}
+
+
+@conformance("experts", ROUTINGS, large=LARGE_ROUTINGS, dtypes=FLOAT32)
+def test_routing_matches_and_of_equal_scores_the_lower_index_wins(target, case):
+    arguments = experts(*case, hidden=24, width=8, device=target.device)
+    table = randn(VOCABULARY, arguments.pop("width"))
+    table[::3, 24:] = table[::3, 24:].round()
+    table[1, 24:] = 0
+    comparison = target.compare(table=[table], **arguments)
+    for count in (1, target.choose(cpu=VOCABULARY, cuda=20)):
+        comparison.assert_close([(0, 0, count)], 1e-4, tokens=range(count))
+
+
+def in_format(code, **options):
+    return lambda outputs, inputs, seed: [quantized(code, outputs, inputs, seed=seed, **options)]
+
+
+def in_bands(outputs, inputs, seed):
+    """Each expert has other bands than the next, which end off the grid of 32."""
+    cut = 5 + 7 * seed % 40
+    bands = [
+        [quantized("int4", cut, inputs, shuffled=True, seed=seed), quantized("int8", outputs - cut, inputs, zero=128)],
+        [*plain(cut, inputs, seed), quantized("int4", outputs - cut, inputs, shuffled=True, seed=seed)],
+        plain(outputs, inputs, seed),
+    ]
+    return bands[seed % 3]
+
+
+def in_nvfp4(outputs, inputs, seed):
+    return [nvfp4(outputs // 2, inputs, factor, seed + half) for half, factor in enumerate((0.7, 1 + seed / 9))]
+
+
+EXPERTS = {
+    "plain": {},
+    "odd sizes, biases, clamped": {"hidden": 45, "width": 27, "biased": True, "activation": ClampedSwiglu(1.702, 1.5)},
+    "not gated": {"activation": "relu", "gated": False, "width": 40},
+    "int8": {"matrix": in_format("int8", zero=128)},
+    "int4, zeros, act-order": {"matrix": in_format("int4", shuffled=True)},
+    "mxfp4, biases": {"matrix": in_format("fp4", zero=0, scales=torch.bfloat16), "biased": True},
+    "nvfp4": {"matrix": in_nvfp4},
+    "fp8": {"matrix": in_format("fp8", group=128, zero=0)},
+    "bands": {"matrix": in_bands, "biased": True},
+}
+# At some levels the cpu back end rounds each matmul's inputs: to bfloat16, or to 8 bits for integer codes.
+CPU_EXPERTS = {torch.float32: 1e-4, torch.float16: 6e-2, torch.bfloat16: 6e-2}
+
+
+@conformance(
+    "experts",
+    EXPERTS,
+    large={"nf4": {"matrix": in_format("nf4", group=64, zero=0)}, "wide": {"hidden": 1600, "width": 96}},
+    on_cuda=lambda name, dtype: dtype in HALVES or "matrix" not in EXPERTS[name],
+)
+def test_experts_match_in_every_format(target, case):
+    comparison = target.compare(**experts(5, Routing(2), **case, device=target.device))
+    for count in target.choose(cpu=(1, 7, 200), cuda=(1, 45)):
+        comparison.assert_close([(0, 0, count)], target.tolerance(CPU_EXPERTS))
+
+
+# For each sequence, by the index of the matrix: the up projections of four experts, then their down projections.
+EXPERT_DELTAS = {
+    0: {
+        1: [(randn(5, 64) / 8, randn(32, 5) / 3), (randn(2, 64) / 8, randn(32, 2), randn(32), randn(32), 32)],
+        6: [(randn(3, 32) / 6, randn(64, 3) / 2)],
+    },
+    2: {
+        index: [(randn(4, inputs, seed=index) / 8, randn(64, 4, seed=index) / 3)]
+        for index, inputs in enumerate([64] * 4 + [32] * 4)
+    },
+}
+
+
+@conformance("experts adapter", {name: EXPERTS[name] for name in ("plain", "mxfp4, biases")})
+def test_each_row_gets_its_own_adapter_in_each_expert(target, case):
+    comparison = target.compare(**experts(4, Routing(2), **case, device=target.device))
+    parts = [(0, 0, 19), (1, 0, 2), (2, 0, 9)]
+    comparison.assert_close(
+        parts, target.tolerance(CPU_EXPERTS), lambda rig: adapters(rig, EXPERT_DELTAS, target.dtype)
+    )
+
+
+@conformance(
+    "experts",
+    {name: EXPERTS[name] for name in ("plain", "int8")},
+    large={name: EXPERTS[name] for name in ("nvfp4", "bands")},
+    on_cuda=lambda _, dtype: dtype in HALVES,
+)
+def test_experts_give_a_row_the_same_bits_in_any_chunk_batch_and_thread_count(target, case):
+    arguments = experts(4, Routing(3), **case, device=target.device)
+    chunks = target.choose(cpu=random_chunks(300), cuda=[(0, 1, 2), (1, 20, 9)])
+    for backends in zip(*(target.backends(threads, deterministic=True) for threads in (1, 3)), strict=True):
+        alone, crowded = (Rig(backend, **arguments) for backend in backends)
+        own, both = (adapters(rig, EXPERT_DELTAS, target.dtype) for rig in (alone, crowded))
+        expected = alone.step([(0, 0, chunks[-1][1])], own)
+        for index, (start, end, company) in enumerate(chunks):
+            found = crowded.step([(1 + index % 2, 0, company), (0, start, end)], both)
+            assert torch.equal(found[company:], expected[start:end]), f"{alone.backend.name}: tokens {start} to {end}"
+
+
+@conformance("experts", dtypes=[torch.float16])
+def test_a_row_whose_router_logits_are_not_finite_fails_alone(target):
+    arguments = experts(6, Routing(2), device=target.device)
+    table = randn(4, arguments.pop("width"))
+    table[0], table[1, -1], table[2, -3] = torch.nan, torch.nan, torch.inf
+    for backend in target.backends():
+        found = Rig(backend, table=[table], **arguments).step([(0, 0, 4)], tokens=range(4))
+        assert found.isfinite().all(1).tolist() == [False] * 3 + [True], backend.name
+
+
 @conformance("collective", dtypes=FLOAT32)
 def test_a_collective_sees_each_steps_tokens(target):
     weights = norm(90, device=target.device)
@@ -167,13 +324,19 @@ SMALL_ATTENTIONS = {
     "phi-2's size, partial rope": {"heads": 1, "kv_heads": 1, "size": 80, "rotary": 32},
     "one key head, no rope, window": {"heads": 7, "kv_heads": 1, "size": 22, "window": 37},
     "cap and norms": {"heads": 2, "kv_heads": 1, "size": 40, "rotary": 40, "window": 100, "cap": 2.0, "normed": True},
+    "latent": {"heads": 4, "kv_heads": 1, "size": 40, "rotary": 8, "latent": 32},
+    "latent, odd sizes": {"heads": 3, "kv_heads": 1, "size": 27, "rotary": 6, "latent": 21},
+    "sinks, window": {"heads": 4, "kv_heads": 2, "size": 16, "rotary": 16, "window": 37, "sinks": True},
+    "scaled queries": {"heads": 2, "kv_heads": 1, "size": 16, "rotary": 16, "scaling": QueryScaling(0.1, 20)},
 }
+DEEPSEEK = {"heads": 128, "kv_heads": 1, "size": 576, "rotary": 64, "latent": 512}
 
 
 @conformance(
     "attention",
     {name: (shape, SHORT_STEPS) for name, shape in SMALL_ATTENTIONS.items()},
-    large={f"long, {name}": (shape, LONG_STEPS) for name, shape in ATTENTIONS.items()},
+    large={f"long, {name}": (shape, LONG_STEPS) for name, shape in ATTENTIONS.items()}
+    | {"DeepSeek's sizes": (DEEPSEEK, [[(0, 0, 33), (1, 0, 2)], [(0, 33, 34), (1, 2, 3)]])},
     on_cuda=lambda name, dtype: dtype == torch.float32 or name == "cap and norms",
 )
 def test_attention_matches_for_chunks_and_decoding_in_one_step(target, case):
@@ -192,14 +355,13 @@ def test_cos_sin_matches_for_each_rows_own_frequencies(target):
     comparison.assert_close([(0, 690, 700), (1, 0, 40)], 1e-6, lambda _: {1: {"rope_length": 2}})
 
 
-@conformance("attention")
-def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(target):
-    table = [torch.tensor([[1.0], [torch.inf], [torch.nan]]).expand(3, 24)]
+@conformance("attention", {"keys and values": (24, CacheShape(1, 1, 8)), "latent": (24, CacheShape(1, 1, 12, 8))})
+def test_what_an_overflowing_request_left_in_a_page_harms_no_later_one(target, case):
+    width, cache = case
+    table = [torch.tensor([[1.0], [torch.inf], [torch.nan]]).expand(3, width)]
     settings = AttentionSettings(1, 1, None, None, None, None, 0, 0)
     for backend in target.backends():
-        rig = Rig(
-            backend, body=lambda ops, x, _: ops.attention(x, None, settings), table=table, cache=CacheShape(1, 1, 8)
-        )
+        rig = Rig(backend, body=lambda ops, x, _: ops.attention(x, None, settings), table=table, cache=cache)
         rig.step([(0, 0, 3)], tokens=[0, 1, 2])
         assert rig.step([(0, 0, 1)], tokens=[0])[0].tolist() == pytest.approx([1.0] * 8, abs=1e-6), backend.name
 
@@ -211,6 +373,14 @@ def test_a_page_is_as_large_as_the_references_but_for_scales(target):
     for backend in target.backends():
         scales = "avx2" in backend.name and target.dtype != torch.float32  # a float32 for each 64 values in int16
         assert backend.page_bytes(shape) == expected + scales * expected // 32, backend.name
+
+
+@conformance("page_bytes")
+def test_a_page_holds_a_latent_once(target):
+    shape = CacheShape(slots=3, kv_heads=1, head_size=576, latent_size=512)
+    expected = ReferenceBackend(target.dtype, target.device).page_bytes(shape)
+    for backend in target.backends():
+        assert expected <= backend.page_bytes(shape) < 1.01 * expected, backend.name
 
 
 @conformance("embed_images image_kv cross_attention add_gated", {"100 keys": (1, 100)}, large={"300 keys": (2, 300)})
@@ -236,7 +406,11 @@ FEW_CHUNKS = [(0, 61, 1), (61, 62, 1), (62, 139, 1), (139, 140, 1)]
 @conformance(
     "norm linear attention",
     {"dense": (SMALL_WINDOW, None, FEW_CHUNKS), "int4": (SMALL_WINDOW, quantized("int4", 64, 64, zero=8), FEW_CHUNKS)},
-    large={name: (ATTENTIONS[name], None, random_chunks(560)) for name in ("grouped", "cap and norms", "window")},
+    large={
+        name: (ATTENTIONS[name], None, random_chunks(560))
+        for name in ("grouped", "cap and norms", "window", "sinks, scaled")
+    }
+    | {"latent": ({"heads": 32, "kv_heads": 1, "size": 12, "rotary": 4, "latent": 8}, None, random_chunks(560))},
     on_cuda=lambda _, dtype: dtype in HALVES,
 )
 def test_a_row_has_the_same_bits_in_any_chunk_batch_and_thread_count(target, case):
