@@ -20,6 +20,7 @@ _TEXT = (
     "adapter_config.json",
     "quant_config.json",
     "quantize_config.json",
+    "hf_quant_config.json",
     "tokenizer_config.json",
     "tokenizer.json",
     "tekken.json",

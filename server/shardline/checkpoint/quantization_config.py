@@ -11,7 +11,7 @@ from loguru import logger
 
 from shardline.checkpoint import config_files
 from shardline.errors import Problem, describe, some
-from shardline.quantization.formats import auto_round, awq, bitsandbytes, compressed_tensors, fp8, gptq
+from shardline.quantization.formats import auto_round, awq, bitsandbytes, compressed_tensors, fp4, fp8, gptq, modelopt
 from shardline.quantization.formats.base import Format, Module, Unsupported
 from shardline.quantization.matrix import BLOCK, Code
 from shardline.quantization.stored import StoredQuantized, StoredTensor
@@ -24,14 +24,16 @@ _PARSERS = {
     "fbgemm_fp8": fp8.parse,
     "fp8": fp8.parse,
     "gptq": gptq.parse,
+    "modelopt": modelopt.parse,
+    "mxfp4": fp4.parse_mxfp4,
 }
 _SUPPORTED = (
-    "AWQ (GEMM), GPTQ (4 or 8 bits), auto-round, compressed-tensors (W4A16, W8A16, W8A8, FP8), FP8 "
-    "and bitsandbytes (NF4 or 8 bits)"
+    "AWQ (GEMM), GPTQ (4 or 8 bits), auto-round, compressed-tensors (W4A16, W8A16, W8A8, FP8, NVFP4, MXFP4), FP8, "
+    "MXFP4, ModelOpt (NVFP4, FP8) and bitsandbytes (NF4 or 8 bits)"
 )
 CONFIG_KEYS = ("quantization_config", "compression_config")
-# What AutoAWQ and AutoGPTQ wrote before config.json had a place for it.
-_OLDER_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
+# What AutoAWQ, AutoGPTQ and ModelOpt wrote before config.json had a place for it.
+_OLDER_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
 # All but the first two are TGI's names.
 _ROUNDINGS: dict[str, Code] = {
     "int8": "int8",
@@ -43,7 +45,7 @@ _ROUNDINGS: dict[str, Code] = {
     "bitsandbytes-fp4": "int4",
     "marlin": "int4",
 }
-_CALIBRATED = ("awq", "gptq", "compressed-tensors")
+_CALIBRATED = ("awq", "gptq", "compressed-tensors", "modelopt", "mxfp4")
 _PART = re.compile(r"(.+?)\.(weight\..+|[^.]+)")
 
 

@@ -35,6 +35,7 @@ class ScaleGrid(NamedTuple):
     scales: Tensor  # [outputs, groups], as are the zeros
     zeros: Tensor | int
     groups: Tensor  # each input's
+    factor: float = 1
 
 
 class Module:
@@ -100,12 +101,12 @@ class Module:
         outputs, inputs = shape
 
         def unpack(rows: range) -> Quantized:
-            scales, zeros, groups = grid()
+            scales, zeros, groups, factor = grid()
             if isinstance(zeros, Tensor):
                 zeros = int(zeros.max()) if zeros.min() == zeros.max() else zeros[rows.start : rows.stop]
             scales = scales[rows.start : rows.stop]
             scales = scales.float() if scales.itemsize == 1 else scales
-            return Quantized(code, codes(rows), scales, zeros, inputs, inputs).regrouped(groups)
+            return Quantized(code, codes(rows), scales, zeros, inputs, inputs, factor=factor).regrouped(groups)
 
         return StoredQuantized(
             f"{self.name}.weight",

@@ -1,4 +1,4 @@
-"""compressed-tensors, as llmcompressor writes it: signed integers, packed or one a byte, or FP8."""
+"""compressed-tensors, as llmcompressor writes it: signed integers, packed or one a byte, FP8 or FP4."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.quantization.formats import fp8
+from shardline.quantization.formats import fp4, fp8
 from shardline.quantization.formats.base import (
+    FLOATS,
     INTEGER_CODES,
     OTHER_SCALES,
     BlockScales,
@@ -22,8 +23,16 @@ from shardline.quantization.formats.base import (
 from shardline.quantization.stored import StoredTensor
 
 _NAME = "compressed-tensors"
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-_UNUSED = (*OTHER_SCALES, *(name.replace("scale", "zero_point") for name in OTHER_SCALES))
+_LAYOUTS = (
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "mixed-precision",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+)
+_UNUSED = ("input_global_scale", *OTHER_SCALES, *(name.replace("scale", "zero_point") for name in OTHER_SCALES))
 
 
 def parse(settings: Mapping[str, Any]) -> Format:
@@ -47,6 +56,8 @@ def parse(settings: Mapping[str, Any]) -> Format:
 
 def _name(weights: Mapping[str, Any], activations: Mapping[str, Any] | None) -> str:
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
+    if (kind, bits) == ("float", 4):
+        return "MXFP4" if weights.get("group_size") == 32 else "NVFP4"
     if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
         raise Unsupported(f"{_NAME} with {kind} weights of {bits} bits")
     return "FP8" if kind == "float" else f"W{bits}A{activations.get('num_bits', 8) if activations else 16}"
@@ -59,8 +70,8 @@ def _block(weights: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def _matrix(heights: Sequence[int], widths: Sequence[int], module: Module) -> StoredTensor | None:
-    if "weight_packed" in module.tensors:
-        return _packed(heights, widths, module)
+    if packed := module.tensors.get("weight_packed"):
+        return _fp4(module) if packed.dtype == torch.uint8 else _packed(heights, widths, module)
     if "weight_scale" not in module.tensors:
         return None
     weight = module.take("weight", [torch.int8, torch.float8_e4m3fn], (None, None))
@@ -77,6 +88,14 @@ def _matrix(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
         lambda: ScaleGrid(scales.read(), _read_zeros(zeros, scales, 8), groups()),
         scales.row_bytes + scales.groups * (zeros is not None),
     )
+
+
+def _fp4(module: Module) -> StoredTensor:
+    codes = module.take("weight_packed", [torch.uint8], (None, None))
+    if "weight_global_scale" not in module.tensors:
+        return fp4.matrix(module, codes, "weight_scale")
+    divisor = module.take("weight_global_scale", FLOATS, (), (1,))
+    return fp4.matrix(module, codes, "weight_scale", lambda: float(1 / divisor.read().float()))
 
 
 def _packed(heights: Sequence[int], widths: Sequence[int], module: Module) -> StoredTensor:
