@@ -107,6 +107,11 @@ class Delta:
     def width(self) -> int:
         return len(self.down if self.up is None else self.up)
 
+    def merged(self, weight: Tensor) -> Tensor:
+        """The matrix that gives the same outputs by itself, but for `shift`."""
+        change = self.down.float() if self.up is None else self.up.float() @ self.down.float()
+        return (change + weight.to(change) * (1 if self.keep is None else self.keep[:, None])).to(self.down.dtype)
+
     def apply(self, x: Tensor, outputs: Tensor) -> Tensor:
         change = x.to(self.down.dtype) @ self.down.T
         change = (change if self.up is None else change @ self.up.T).float()

@@ -40,6 +40,9 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
     """`folder` holds the staged config files."""
     _check_is_model(source, folder)
     raw = config_files.read_json(folder / "config.json")
+    if raw.get("model_type") == "kimi_k2":  # DeepSeek V3 under a name that transformers lacks
+        raw["model_type"] = "deepseek_v3"
+        (folder / "config.json").write_text(json.dumps(raw))
     remote_code = _check_model_type(raw, source.name, options.trust_remote_code)
     quantization = detect(raw, folder, source.name, options.quantize)
     _hide_quantization(raw, folder)

@@ -10,6 +10,7 @@ import torch
 from loguru import logger
 
 from shardline.checkpoint import config_files
+from shardline.checkpoint.experts import unstack
 from shardline.checkpoint.quantization_config import Quantization
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.weight_files import list_tensors
@@ -42,7 +43,10 @@ class Storage:
     rounding: Code | None = None  # what --quantize asks of them
 
 
-def open_storage(source: Source, headers_only: bool, quantization: Quantization | None = None) -> Storage:
+def open_storage(
+    source: Source, headers_only: bool, quantization: Quantization | None = None, single_experts: bool = False
+) -> Storage:
+    """With `single_experts`, fused experts are listed one by one."""
     files = _weight_files(source, any_name=quantization is not None and quantization.format is not None)
     folder = Path(source.name) if headers_only else source.fetch(files)
     tensors = [tensor for name in files for tensor in tensors_in(source, folder, name)]
@@ -54,6 +58,8 @@ def open_storage(source: Source, headers_only: bool, quantization: Quantization 
         )
     if not tensors:
         raise Problem(f"{some(files)} in {source.name} holds no tensors", "Save the model again")
+    stored_count = len(tensors)
+    tensors = list(unstack(tensors)) if single_experts else tensors
     gathered = quantization.gather(tensors) if quantization else tensors
     if quantization and quantization.format and set(gathered) == set(tensors):
         logger.warning(f"The config of {source.name} says {quantization.description}, but no tensor is stored that way")
@@ -62,7 +68,7 @@ def open_storage(source: Source, headers_only: bool, quantization: Quantization 
         counts[tensor.dtype] += tensor.count
     dtype = max(counts, key=lambda dtype: (counts[dtype], str(dtype)))
     where = files[0] if len(files) == 1 else f"{len(files)} {Path(files[0]).suffix} files"
-    layout = f"{len(tensors)} tensors in {where}, {str(dtype).removeprefix('torch.')}"
+    layout = f"{stored_count} tensors in {where}, {str(dtype).removeprefix('torch.')}"
     return Storage(gathered, layout, dtype, quantization.rounding if quantization else None)
 
 

@@ -62,6 +62,12 @@ class _ShardedDecoder(Decoder[Weight]):
     def _all_reduce(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
         return ops.collective(x, width, self._group.all_reduce)
 
+    def _all_gather(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
+        def side_by_side(own: Tensor, result: Tensor) -> None:
+            result.copy_(self._group.all_gather(own).transpose(0, 1).flatten(1))
+
+        return ops.collective(x, width * self._plan.rank.count, side_by_side)
+
     def _gather_logits(self, own: Tensor, logits: Tensor) -> None:
         for tokens, part in zip(self._plan.predicted, self._group.all_gather(own), strict=True):
             logits[:, tokens.start : tokens.stop] = part

@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from shardline.backends.interface import AttentionSettings, Value, Weight
+from shardline.backends.interface import AttentionSettings, QueryScaling, Value, Weight
 from shardline.checkpoint.slicing import TensorSlice
 from shardline.errors import Problem
 from shardline.layers.cache import CacheSlot, PagedKV
@@ -23,6 +23,9 @@ class Attention(Kind, frozen=True, kw_only=True):
     window: int | None = None
     soft_cap: float | None = None
     qk_norm: NormSpec | None = None  # of each head's queries and keys
+    query_scaling: QueryScaling | None = None
+    sinks: bool = False
+    output_gate: bool = False  # each head's query is followed by as many values, whose sigmoid scales its result
     qkv_bias: bool = False
     out_bias: bool = False
     fused: bool = False  # queries, keys and values are stored as one tensor
@@ -37,14 +40,21 @@ class Attention(Kind, frozen=True, kw_only=True):
                 f"config.json has a sliding window of {self.window}", "Set sliding_window to its length, or to null"
             )
 
+    @property
+    def query_size(self) -> int:
+        """A head's outputs in the queries' linear layer."""
+        return self.head_size * (1 + self.output_gate)
+
     def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        queries, keys = self.heads * self.query_size, self.kv_heads * self.head_size
         outputs = {"qkv": queries + 2 * keys} if self.fused else {"q": queries, "k": keys, "v": keys}
         modules = {
             f"attn.{name}": ModuleSpec((size, hidden_size), self.qkv_bias, "high" if name == "v" else "any")
             for name, size in outputs.items()
         }
-        modules["attn.o"] = ModuleSpec((hidden_size, queries), self.out_bias)
+        modules["attn.o"] = ModuleSpec((hidden_size, self.heads * self.head_size), self.out_bias)
+        if self.sinks:
+            modules["attn.sinks"] = ModuleSpec((self.heads,), adaptable=False)
         if self.qk_norm:
             modules |= dict.fromkeys(("attn.q_norm", "attn.k_norm"), self.qk_norm.module(self.head_size))
         return modules
@@ -57,14 +67,15 @@ class Attention(Kind, frozen=True, kw_only=True):
 
     def split(self, rank: TensorRank) -> tuple[Self, dict[str, TensorSlice]]:
         heads, kv_heads = rank.heads(self.heads), rank.heads(self.kv_heads)
-        queries = features(heads, self.head_size), self.heads * self.head_size
+        queries = features(heads, self.query_size), self.heads * self.query_size
         keys = features(kv_heads, self.head_size), self.kv_heads * self.head_size
         return replace(self, heads=len(heads), kv_heads=len(kv_heads)), {
             "attn.q": by_outputs(queries),
             "attn.k": by_outputs(keys),
             "attn.v": by_outputs(keys),
             "attn.qkv": by_outputs(queries, keys, keys),
-            "attn.o": by_inputs(queries[0]),
+            "attn.sinks": by_outputs((heads, self.heads)),
+            "attn.o": by_inputs(features(heads, self.head_size)),
         }
 
     def cache(self) -> PagedKV:
@@ -74,13 +85,13 @@ class Attention(Kind, frozen=True, kw_only=True):
         return (self.rope,) if self.rope else ()
 
     def load(self, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> Sublayer[Weight]:
-        return _Attention(self, parameters.within("attn"), slot, is_last)
+        return SelfAttention(self, parameters.within("attn"), slot, is_last)
 
 
-class _Attention(Sublayer[Weight]):
+class SelfAttention(Sublayer[Weight]):
     def __init__(self, spec: Attention, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> None:
         self.drops_tokens = is_last  # of the others, only the keys and values are needed
-        self._rope = spec.rope
+        self._spec = spec
         self._qkv = parameters.linear("qkv") if spec.fused else parameters.linear("q", "k", "v")
         self._out = parameters.linear("o")
         self._settings = AttentionSettings(
@@ -93,9 +104,26 @@ class _Attention(Sublayer[Weight]):
             group=slot.group,
             slot=slot.slot,
             logits_only=is_last,
+            sinks=parameters.constant("sinks") if spec.sinks else None,
+            query_scaling=spec.query_scaling,
         )
 
     def __call__(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
-        ops, cos_sin = context.ops, context.cos_sin[self._rope] if self._rope else None
-        attended = ops.attention(ops.linear(x, self._qkv), cos_sin, self._settings)
+        ops, spec = context.ops, self._spec
+        cos_sin, projected = context.cos_sin[spec.rope] if spec.rope else None, self.project(context, x)
+        if spec.output_gate:
+            attended = self._gated(context, projected, cos_sin)
+        else:
+            attended = ops.attention(projected, cos_sin, self._settings)
+        del projected  # so that a back end may reuse its memory
         return ops.linear(ops.logit_tokens(attended) if self.drops_tokens else attended, self._out)
+
+    def project(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
+        return context.ops.linear(x, self._qkv)
+
+    def _gated(self, context: ForwardContext[Value, Weight], projected: Value, cos_sin: Value | None) -> Value:
+        ops, heads, size = context.ops, self._spec.heads, self._spec.head_size
+        parts = [(projected, range(start, start + size)) for start in range(0, 2 * heads * size, size)]
+        keys_and_values = projected, range(2 * heads * size, 2 * (heads + self._spec.kv_heads) * size)
+        attended = ops.attention(ops.columns([*parts[::2], keys_and_values]), cos_sin, self._settings)
+        return ops.activate(ops.columns([*parts[1::2], (attended, range(heads * size))]), "sigmoid", gated=True)

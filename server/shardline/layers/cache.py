@@ -15,6 +15,7 @@ class PagedKV:
     kv_heads: int
     head_size: int
     window: int | None
+    latent_size: int | None = None  # as in `CacheShape`
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,5 @@ class CacheGroups:
                 slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), slot, group_size))
             else:
                 slots.append(CacheSlot(0, earlier, counts[spec]))
-        ((kv_heads, head_size),) = {(spec.kv_heads, spec.head_size) for spec in paged}
-        shape = CacheShape(group_size, kv_heads, head_size)
+        (shape,) = {CacheShape(group_size, spec.kv_heads, spec.head_size, spec.latent_size) for spec in paged}
         return CacheGroups(shape, tuple(spec.window for spec, _ in groups), tuple(slots))

@@ -11,17 +11,21 @@ from shardline.layers.attention import Attention
 from shardline.layers.cache import CacheSlot, CacheSpec
 from shardline.layers.cross_attention import CrossAttention, CrossDense
 from shardline.layers.dense import Dense
+from shardline.layers.experts import Experts
+from shardline.layers.full_norm_attention import FullNormAttention
 from shardline.layers.kind import ForwardContext, Kind, Sublayer
+from shardline.layers.latent_attention import LatentAttention
 from shardline.layers.parameters import ModuleSpec, NormSpec, Parameters
 from shardline.layers.tensor_parallel import TensorRank
 
 # A mixer is where tokens meet. A feed-forward network takes each token alone.
-Mixer = Attention | CrossAttention
-FeedForward = Dense | CrossDense
+Mixer = Attention | FullNormAttention | LatentAttention | CrossAttention
+FeedForward = Dense | Experts | CrossDense
 
-# Where a layer's norms stand. "pre": before each sublayer. "post": after each sum with the residual stream.
-# "sandwich": on both sides of each sublayer. "parallel": one, before both sublayers, which then run side by side.
-NormOrder = Literal["pre", "post", "sandwich", "parallel"]
+# Where a layer's norms stand. "pre": before each sublayer. "output": after each. "sandwich": both of those.
+# "post": after each sum with the residual stream. "parallel": one, before both sublayers, which run side by side.
+NormOrder = Literal["pre", "output", "sandwich", "post", "parallel"]
+_NORM_NAMES = {"pre": ("norm",), "output": ("out_norm",), "sandwich": ("norm", "out_norm"), "post": ("norm",)}
 
 
 class Norms(Struct, frozen=True):
@@ -33,6 +37,7 @@ class LayerSpec(Struct, frozen=True):
     mixer: Mixer | None
     ffn: FeedForward | None
     norms: Norms
+    residual_scale: float = 1  # of what each sublayer adds to the residual stream
 
     @property
     def kinds(self) -> dict[str, Kind]:
@@ -43,8 +48,7 @@ class LayerSpec(Struct, frozen=True):
     def norm_modules(self) -> list[str]:
         if self.norms.order == "parallel":
             return ["attn_norm"]
-        suffixes = ("norm", "out_norm") if self.norms.order == "sandwich" else ("norm",)
-        return [f"{name}_{suffix}" for name in self.kinds for suffix in suffixes]
+        return [f"{name}_{suffix}" for name in self.kinds for suffix in _NORM_NAMES[self.norms.order]]
 
     def cache(self) -> CacheSpec | None:
         return self.mixer.cache() if self.mixer else None
@@ -68,6 +72,7 @@ class DecoderLayer(Generic[Weight]):
         self, spec: LayerSpec, hidden_size: int, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool
     ) -> None:
         self._order = spec.norms.order
+        self._residual_scale = spec.residual_scale
         self._hidden_size = hidden_size
         self._sublayers = {name: kind.load(parameters, slot, is_last) for name, kind in spec.kinds.items()}
         self._norms = {name: parameters.norm(name, spec.norms.spec) for name in spec.norm_modules}
@@ -84,14 +89,14 @@ class DecoderLayer(Generic[Weight]):
     def _with_residual(
         self, context: ForwardContext[Value, Weight], name: str, sublayer: Sublayer[Weight], x: Value
     ) -> Value:
-        ops, norm = context.ops, self._norms[f"{name}_norm"]
-        result = self._run(context, sublayer, x if self._order == "post" else ops.norm(x, norm))
+        ops, norm, out_norm = context.ops, self._norms.get(f"{name}_norm"), self._norms.get(f"{name}_out_norm")
+        result = self._run(context, sublayer, ops.norm(x, norm) if norm and self._order != "post" else x)
         if sublayer.drops_tokens:
             x = ops.logit_tokens(x)
-        if self._order == "sandwich":
-            result = ops.norm(result, self._norms[f"{name}_out_norm"])
+        if out_norm:
+            result = ops.norm(result, out_norm)
         x = sublayer.add_to_residual(ops, x, result)
-        return ops.norm(x, norm) if self._order == "post" else x
+        return ops.norm(x, norm) if norm and self._order == "post" else x
 
     def _side_by_side(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
         ops, (mixer, ffn) = context.ops, self._sublayers.values()
@@ -102,4 +107,5 @@ class DecoderLayer(Generic[Weight]):
         return ops.add(x, ops.add(mixed, self._run(context, ffn, normed)))
 
     def _run(self, context: ForwardContext[Value, Weight], sublayer: Sublayer[Weight], x: Value) -> Value:
-        return context.all_reduce(sublayer(context, x), self._hidden_size)
+        result = context.all_reduce(sublayer(context, x), self._hidden_size)
+        return result if self._residual_scale == 1 else context.ops.scale(result, self._residual_scale)

@@ -18,14 +18,18 @@ class Dense(Kind, frozen=True, kw_only=True):
     gated: bool = True
     bias: bool = False
     fused: bool = False  # gate and up are stored as one tensor
+    name: str = "mlp"  # of its module
 
     @property
     def up_modules(self) -> tuple[str, ...]:
-        return ("mlp.up",) if not self.gated else ("mlp.gate_up",) if self.fused else ("mlp.gate", "mlp.up")
+        parts = ("up",) if not self.gated else ("gate_up",) if self.fused else ("gate", "up")
+        return tuple(f"{self.name}.{part}" for part in parts)
 
     def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
         up = ModuleSpec((self.size * (1 + (self.gated and self.fused)), hidden_size), self.bias)
-        return dict.fromkeys(self.up_modules, up) | {"mlp.down": ModuleSpec((hidden_size, self.size), self.bias)}
+        return dict.fromkeys(self.up_modules, up) | {
+            f"{self.name}.down": ModuleSpec((hidden_size, self.size), self.bias)
+        }
 
     def divides(self, ranks: int) -> bool:
         return ranks <= self.size
@@ -34,10 +38,10 @@ class Dense(Kind, frozen=True, kw_only=True):
         width = rank.width(self.size)
         section = width, self.size
         return replace(self, size=len(width)), {
-            "mlp.gate": by_outputs(section),
-            "mlp.up": by_outputs(section),
-            "mlp.gate_up": by_outputs(section, section),
-            "mlp.down": by_inputs(width),
+            f"{self.name}.gate": by_outputs(section),
+            f"{self.name}.up": by_outputs(section),
+            f"{self.name}.gate_up": by_outputs(section, section),
+            f"{self.name}.down": by_inputs(width),
         }
 
     def load(self, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> Sublayer[Weight]:
@@ -48,7 +52,7 @@ class Mlp(Sublayer[Weight]):
     def __init__(self, spec: Dense, parameters: Parameters[Weight]) -> None:
         self._spec = spec
         self._up = parameters.linear(*spec.up_modules)
-        self._down = parameters.linear("mlp.down")
+        self._down = parameters.linear(f"{spec.name}.down")
 
     def __call__(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
         ops, spec = context.ops, self._spec

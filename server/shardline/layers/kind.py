@@ -21,6 +21,7 @@ class ForwardContext(Generic[Value, Weight]):
     ops: Ops[Value, Weight]
     cos_sin: Mapping[Rope, Value]
     all_reduce: Callable[[Value, int], Value]  # sums a value of that width over the ranks
+    all_gather: Callable[[Value, int], Value]  # puts all ranks' values of that width side by side
 
 
 class Sublayer(Generic[Weight]):

@@ -1,6 +1,6 @@
 """Loads a model's weights into a back end by canonical name, and so knows where an adapter's weights go."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic, Literal
@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from shardline.backends.interface import AdapterWeights, Backend, Norm, Weight
+from shardline.backends.interface import AdapterWeights, Backend, Delta, Norm, Weight
 from shardline.checkpoint.weights import Weights
 from shardline.lora.module import ModuleAdapter
 from shardline.quantization.stored import Shape
@@ -45,6 +45,7 @@ class Parameters(Generic[Weight]):
     _linears: dict[str, tuple[Weight, int]] = field(default_factory=dict)  # with the module's first output
     _embeddings: dict[str, Weight] = field(default_factory=dict)
     _norms: dict[str, tuple[Norm, NormSpec]] = field(default_factory=dict)
+    _derived: dict[str, Callable[[Delta], Iterable[tuple[Weight, Delta]]]] = field(default_factory=dict)
 
     def within(self, scope: str) -> "Parameters[Weight]":
         return replace(self, scope=self._name(scope))
@@ -69,9 +70,23 @@ class Parameters(Generic[Weight]):
         self._linears["text.head"] = self._embeddings["text.embed"], 0
         return self._embeddings["text.embed"]
 
+    def shape(self, module: str) -> Shape:
+        return self.weights.tensors[f"{self._name(module)}.weight"].shape
+
+    def read(self, module: str) -> Tensor:
+        """Its weight's plain values, on the CPU."""
+        return self.weights.read(f"{self._name(module)}.weight")
+
+    def pack(self, matrix: Tensor) -> Weight:
+        """For a matrix that a layer derives from a module. `adapt_with` then says what adapters do to it."""
+        return self.backend.pack([matrix], (matrix.shape[0], matrix.shape[1]), None)
+
+    def adapt_with(self, module: str, derive: Callable[[Delta], Iterable[tuple[Weight, Delta]]]) -> None:
+        self._derived[self._name(module)] = derive
+
     def constant(self, module: str) -> Tensor:
         """In float32. No adapter can change it."""
-        return self._floats(self.weights.read(f"{self._name(module)}.weight"))
+        return self._floats(self.read(module))
 
     def norm(self, module: str, spec: NormSpec) -> Norm:
         name = self._name(module)
@@ -87,6 +102,9 @@ class Parameters(Generic[Weight]):
             if name in self._linears:
                 weight, column = self._linears[name]
                 result.linears.setdefault(weight, []).append(adapter.delta(base, dtype, device, column))
+            elif name in self._derived:
+                for weight, delta in self._derived[name](adapter.delta(base, dtype, device)):
+                    result.linears.setdefault(weight, []).append(delta)
             elif name in self._embeddings:
                 result.embeddings[self._embeddings[name]] = adapter.merged(base)[0].to(device, dtype)
             else:

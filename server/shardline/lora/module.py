@@ -102,7 +102,7 @@ class ModuleAdapter:
 
     def _read(self, role: str) -> Tensor:
         values = self.tensors[role].read().float()
-        return values.T if role == "weight" and self.transposed else values
+        return values.T if role == "weight" and self.transposed and values.dim() == 2 else values
 
 
 def rank_of(tensors: Mapping[str, StoredTensor]) -> int:

@@ -4,9 +4,9 @@ import hashlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import count, permutations
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from shardline.checkpoint.names import unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
+from shardline.lora.experts import by_expert, is_targeted, targeted_parameter
 from shardline.lora.module import ModuleAdapter, rank_of
 from shardline.quantization.stored import Shape, StoredTensor
 
@@ -26,7 +27,6 @@ _UNSUPPORTED = (
     "arrow_config",
     "kasa_config",
     "layer_replication",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
 )
@@ -56,6 +56,7 @@ class Targets:
     shapes: Mapping[str, Shape]  # by canonical name; matrices as [outputs, inputs]
     transposed: Callable[[str], bool]  # whether that module's own weight is stored as [inputs, outputs]
     tied: tuple[str, ...] = ()  # the canonical weights that are one tensor
+    interleaved_experts: bool = False  # in a fused parameter, the outputs of gate and up alternate
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,8 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
 
     grouped: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
     stored_names, mismatches = {}, []
-    for tensor in tensors_in(source, folder, weights):
-        name = _WRAPPING.sub("", unwrap(tensor.name))
+    parameters = [str(target) for target in config.get("target_parameters") or ()]
+    for name, tensor, parameter in _by_module(tensors_in(source, folder, weights), parameters, targets):
         # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
@@ -98,7 +99,7 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
             continue
         if grouped[canonical].setdefault(role, tensor) is not tensor:
             mismatches.append(f"{tensor.name} is there twice")
-        stored_names[canonical] = stored
+        stored_names[canonical] = parameter or stored + ".weight" * is_targeted(f"{stored}.weight", parameters)
 
     # peft loads these into the tied tensor itself, unless the module is a copy of its own.
     copies = tuple(config.get("modules_to_save") or ())
@@ -120,6 +121,25 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
             "Serve it on the model that it was trained on; after ZeRO-3, save it with its weights gathered",
         )
     return SavedAdapter(modules, (folder / _CONFIG, folder / weights))
+
+
+def _by_module(
+    tensors: Iterable[StoredTensor], parameters: Sequence[str], targets: Targets
+) -> Iterator[tuple[str, StoredTensor, str | None]]:
+    """Each tensor's name without peft's wrappers. Those of fused experts are split, and come with their parameter."""
+    for tensor in tensors:
+        name = unwrap(tensor.name)
+        parameter = targeted_parameter(name, parameters)
+        experts = _count_experts(parameter.rpartition(".")[0], targets) if parameter else 0
+        if parameter and experts and len(tensor.shape) == 2 and tensor.shape[".lora_B." in name] % experts == 0:
+            for own, part in by_expert(tensor, parameter, experts, targets.interleaved_experts):
+                yield own, part, parameter
+        else:
+            yield _WRAPPING.sub("", name), tensor, None
+
+
+def _count_experts(module: str, targets: Targets) -> int:
+    return next(e for e in count() if targets.canonical(f"{module}.{e}.down_proj.weight") not in targets.shapes)
 
 
 def _check_config(config: dict[str, Any], name: str) -> None:

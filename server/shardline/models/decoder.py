@@ -23,7 +23,7 @@ def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> 
     fixed = {name for name, module in spec.modules().items() if not module.adaptable}
     shapes = {name: shape for name, shape in spec.tensor_shapes().items() if name.rpartition(".")[0] not in fixed}
     tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
-    return Targets(names.canonical, {**shapes, **tower}, lambda module: names.transposed and ".layers." in module, tied)
+    return Targets(names.canonical, {**shapes, **tower}, names.is_transposed, tied, names.interleaved_experts)
 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
@@ -63,7 +63,7 @@ class Decoder(Generic[Weight]):
     def _forward(self, ops: Ops[Value, Weight]) -> Value:
         spec = self._spec
         cos_sin = {rope: ops.cos_sin(rope.frequencies, rope.scale) for rope in self._ropes}
-        context = ForwardContext(ops, cos_sin, partial(self._all_reduce, ops))
+        context = ForwardContext(ops, cos_sin, partial(self._all_reduce, ops), partial(self._all_gather, ops))
         x = self._embed_tokens(ops)
         if spec.embeds_images:
             x = ops.embed_images(x)
@@ -78,6 +78,8 @@ class Decoder(Generic[Weight]):
         if self._project_out is not None:
             x = ops.linear(x, self._project_out)
         logits = ops.linear(x, self._head)
+        if spec.logit_scale != 1:
+            logits = ops.scale(logits, spec.logit_scale)
         return ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
 
     def _embed_tokens(self, ops: Ops[Value, Weight]) -> Value:
@@ -85,4 +87,7 @@ class Decoder(Generic[Weight]):
 
     def _all_reduce(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
         """A single rank has the whole sum."""
+        return x
+
+    def _all_gather(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
         return x

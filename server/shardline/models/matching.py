@@ -1,13 +1,14 @@
 """Matches a checkpoint's tensors with those that a native spec expects."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from loguru import logger
 from msgspec import structs
 
 from shardline.checkpoint import mismatch
-from shardline.checkpoint.names import TensorNames, is_derived, is_vision
+from shardline.checkpoint.experts import gate_and_up
+from shardline.checkpoint.names import TensorNames, is_derived, is_prediction_head, is_vision
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.models.spec import ModelSpec
@@ -22,7 +23,8 @@ def match_weights(
     spec: ModelSpec, names: TensorNames, storage: Storage, tokenizer_size: int, tower: Mapping[str, Shape]
 ) -> tuple[ModelSpec, Weights]:
     """`tower` is what a vision tower expects. Without one, such tensors are passed over."""
-    found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower})
+    prediction_layers = range(len(spec.layers), len(spec.layers) + spec.prediction_layers)
+    found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower}, prediction_layers)
     if not tower and (unused := [name for name in extra if is_vision(name)]):
         logger.warning(f"config.json describes a text model, so {len(unused)} vision tensors are not loaded")
         extra = [name for name in extra if not is_vision(name)]
@@ -65,20 +67,31 @@ def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -
 
 
 def _by_canonical_name(
-    names: TensorNames, storage: Storage, expected: Mapping[str, object]
+    names: TensorNames, storage: Storage, expected: Mapping[str, object], prediction_layers: range
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     found: dict[str, StoredTensor] = {}
     extra = {}
-    for tensor in storage.tensors:
-        name = names.canonical(tensor.name)
+    used = (tensor for tensor in storage.tensors if not is_prediction_head(tensor.name, prediction_layers))
+    for name, tensor in (pair for stored in used for pair in _canonical(names, stored)):
         if name == HEAD and name in found:
             continue  # saved under both the old and the new layout's name
         if name is not None and name in expected and name not in found:
-            is_transposed = names.transposed and name.startswith("text.layers.") and len(tensor.shape) == 2
-            found[name] = tensor.transposed() if is_transposed and not tensor.outputs_first else tensor
+            found[name] = tensor
         elif not is_derived(tensor.name):
             extra[tensor.name] = tensor
     return found, mismatch.drop_spare_biases(found, extra)
+
+
+def _canonical(names: TensorNames, tensor: StoredTensor) -> Iterator[tuple[str | None, StoredTensor]]:
+    """Matrices as [outputs, inputs], and an expert's gate and up apart."""
+    name = names.canonical(tensor.name)
+    if name and names.is_transposed(name) and len(tensor.shape) == 2 and not tensor.outputs_first:
+        tensor = tensor.transposed()
+    if name and ".experts." in name and ".gate_up." in name and tensor.shape:
+        halves = gate_and_up(tensor, names.interleaved_experts)
+        yield from zip((name.replace(".gate_up.", half) for half in (".gate.", ".up.")), halves, strict=True)
+    else:
+        yield name, tensor
 
 
 def _first_rows(tensor: StoredTensor, rows: int) -> StoredTensor:

@@ -18,7 +18,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     final_norm: NormSpec | None
     tied_head: bool
     head_bias: bool = False
+    logit_scale: float = 1
     logit_cap: float | None = None
+    prediction_layers: int = 0  # for multi-token prediction: a checkpoint may store them after the others, unused
 
     embed_size: int | None = None  # if set, linear layers lead to the hidden size and back
     embed_scale: float = 1

@@ -61,7 +61,7 @@ def make_plan(
             plan, storage = _plan_transformers(known.config, fetch, known.tokens, device, model)
         else:
             model.implementation = "native"
-            storage = fetch()
+            storage = fetch(single_experts=True)
             plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
         if options.processor is not None and not model.HasField("vision"):
             raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")

@@ -5,17 +5,46 @@ from msgspec.structs import replace
 
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import TensorNames
-from shardline.models.families import gemma, gpt2, llama, mistral, mllama, opt, phi, phi3, qwen
+from shardline.models.families import (
+    deepseek,
+    gemma,
+    glm4_moe,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    minimax_m2,
+    ministral3,
+    mistral,
+    mixtral,
+    mllama,
+    olmo3,
+    opt,
+    phi,
+    phi3,
+    qwen,
+    qwen3_moe,
+    smollm3,
+)
 from shardline.models.families.common import NotNative
 from shardline.models.spec import ModelSpec
 
 _FAMILIES = {
+    "deepseek_v3": deepseek,
     "gemma2": gemma,
     "gemma3_text": gemma,
+    "glm4_moe": glm4_moe,
+    "glm4_moe_lite": deepseek,
     "gpt2": gpt2,
+    "gpt_oss": gpt_oss,
+    "granite": granite,
     "llama": llama,
+    "minimax_m2": minimax_m2,
+    "ministral3": ministral3,
     "mistral": mistral,
+    "mixtral": mixtral,
     "mllama_text_model": mllama,
+    "olmo3": olmo3,
     "opt": opt,
     "phi": phi,
     "phi3": phi3,
@@ -23,6 +52,8 @@ _FAMILIES = {
     "qwen2_5_vl_text": qwen,
     "qwen2_vl_text": qwen,
     "qwen3": qwen,
+    "qwen3_moe": qwen3_moe,
+    "smollm3": smollm3,
 }
 
 

@@ -32,6 +32,7 @@ def activation(name: str) -> Activation:
 
 def rope(config: PreTrainedConfig, head_size: int, layer_type: str | None = None, partial: bool = False) -> Rope:
     """`partial`: the family reads `partial_rotary_factor`; the others rotate whole heads whatever it says."""
+    layer_type = layer_type if layer_type in rope_parameters(config) else None
     parameters = rope_parameters(config)[layer_type]
     kind = parameters["rope_type"]
 

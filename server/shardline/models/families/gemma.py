@@ -1,7 +1,5 @@
 """Gemma 2 caps its attention scores. Gemma 3 normalizes queries and keys, and has a rope for each kind of layer."""
 
-from dataclasses import replace
-
 from transformers import PreTrainedConfig
 
 from shardline.layers.decoder_layer import LayerSpec, Norms
@@ -11,14 +9,12 @@ from shardline.models.families import llama
 from shardline.models.families.common import NotNative, activation, rope
 from shardline.models.spec import ModelSpec
 
-NAMES = replace(
-    llama.NAMES,
-    block={
-        **llama.NAMES.block,
+NAMES = llama.NAMES.extended(
+    {
         "post_attention_layernorm": "attn_out_norm",
         "pre_feedforward_layernorm": "mlp_norm",
         "post_feedforward_layernorm": "mlp_out_norm",
-    },
+    }
 )
 
 
@@ -31,7 +27,7 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
         mixer = llama.attention(
             config,
             scale=config.query_pre_attn_scalar**-0.5,
-            rope=rope(config, config.head_dim, layer_type if is_third else None),
+            rope=rope(config, config.head_dim, layer_type),
             window=llama.window(config, layer_type),
             soft_cap=None if is_third else config.attn_logit_softcapping,
             qk_norm=norm if is_third else None,

@@ -49,7 +49,7 @@ def model(config: PreTrainedConfig, layers: Iterable[LayerSpec], **differences: 
     return ModelSpec(layers=layers, **usual | differences)
 
 
-def attention(config: PreTrainedConfig, **differences: Any) -> Attention:
+def attention(config: PreTrainedConfig, kind: type[Attention] = Attention, **differences: Any) -> Attention:
     size = head_size(config)
     usual: dict[str, Any] = {
         "heads": config.num_attention_heads,
@@ -58,7 +58,7 @@ def attention(config: PreTrainedConfig, **differences: Any) -> Attention:
         "scale": size**-0.5,
         "rope": None if "rope" in differences else rope(config, size),
     }
-    return Attention(**usual | differences)
+    return kind(**usual | differences)
 
 
 def dense(config: PreTrainedConfig, **differences: Any) -> Dense:

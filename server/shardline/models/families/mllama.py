@@ -1,7 +1,5 @@
 """Llama 3.2 Vision's decoder: Llama, with gated layers between its own that attend to images."""
 
-from dataclasses import replace
-
 from transformers import PreTrainedConfig
 
 from shardline.layers.cross_attention import CrossAttention, CrossDense
@@ -10,16 +8,14 @@ from shardline.models.families import llama
 from shardline.models.families.common import activation
 from shardline.models.spec import ModelSpec
 
-NAMES = replace(
-    llama.NAMES,
-    block={
-        **llama.NAMES.block,
+NAMES = llama.NAMES.extended(
+    {
         "cross_attn.q_proj": "cross.q",
         "cross_attn.o_proj": "cross.o",
         "cross_attn.q_norm": "cross.q_norm",
         "cross_attn_attn_gate": "attn_gate",
         "cross_attn_mlp_gate": "mlp_gate",
-    },
+    }
 )
 
 

@@ -1,7 +1,5 @@
 """Phi-3 and Phi-4: Mistral with fused tensors and partial rotary."""
 
-from dataclasses import replace
-
 from transformers import PreTrainedConfig
 
 from shardline.layers.decoder_layer import LayerSpec
@@ -9,9 +7,7 @@ from shardline.models.families import llama
 from shardline.models.families.common import rope
 from shardline.models.spec import ModelSpec
 
-NAMES = replace(
-    llama.NAMES, block={**llama.NAMES.block, "self_attn.qkv_proj": "attn.qkv", "mlp.gate_up_proj": "mlp.gate_up"}
-)
+NAMES = llama.NAMES.extended({"self_attn.qkv_proj": "attn.qkv", "mlp.gate_up_proj": "mlp.gate_up"})
 
 
 def spec(config: PreTrainedConfig) -> ModelSpec:

@@ -1,0 +1,50 @@
+"""Experts that are stored fused, in one tensor for a whole layer, as the tensors of single experts."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from shardline.quantization.stored import StoredQuantized, StoredTensor
+
+_FUSED = re.compile(r"(.+\.experts)\.(gate_up_proj|up_proj|down_proj)(?:_(.+))?")
+# The end of a fused tensor's name, and what a linear layer calls that part.
+_PARTS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
+
+
+def unstack(tensors: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
+    """`experts.down_proj_bias` becomes `experts.0.down_proj.bias` and so on. Other tensors pass."""
+    for tensor in tensors:
+        if (fused := _FUSED.fullmatch(tensor.name)) is None or len(tensor.shape) < 2:
+            yield tensor
+            continue
+        for expert in range(tensor.shape[0]):
+            name = f"{fused[1]}.{expert}.{fused[2]}.{_PARTS.get(fused[3], fused[3])}"
+            yield StoredTensor(name, tensor.shape[1:], tensor.dtype, partial(_read_expert, tensor, expert))
+
+
+def gate_and_up(tensor: StoredTensor, interleaved: bool) -> tuple[StoredTensor, StoredTensor]:
+    """Of a tensor with a row for each output of both: they alternate, or else the gate's come first."""
+    half = tensor.shape[0] // 2
+    gate, up = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+    return take_rows(tensor, gate), take_rows(tensor, up)
+
+
+def take_rows(tensor: StoredTensor, index: slice) -> StoredTensor:
+    """For a small tensor: it is read whole."""
+    whole = range(tensor.shape[0])
+    shape = (len(whole[index]), *tensor.shape[1:])
+    part = replace(tensor, shape=shape, read=lambda: tensor.read()[index], read_rows=None)
+    if not isinstance(part, StoredQuantized):
+        return part
+    return replace(
+        part,
+        unpack=lambda rows: part.unpack(whole).rows(index).rows(slice(rows.start, rows.stop)),
+        packed_bytes=part.packed_bytes * shape[0] // len(whole),
+    )
+
+
+def _read_expert(tensor: StoredTensor, expert: int) -> Tensor:
+    return tensor.rows(range(expert, expert + 1))[0]
