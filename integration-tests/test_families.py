@@ -9,6 +9,10 @@ from harness import Server
 NO_GQA = {"num_key_value_heads": ..., "intermediate_size": ...}
 GEMMA = {"head_dim": 14, "sliding_window": 21, "query_pre_attn_scalar": 9}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 1], "long_factor": [2, 3, 5, 9]}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 50}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 10}
+ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "routed_scaling_factor": 2.5}
+LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 14, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 9}
 
 FAMILIES = {
     "llama 2": ("llama", {"num_key_value_heads": 6}),
@@ -31,6 +35,29 @@ FAMILIES = {
     "opt": ("opt", NO_GQA | {"ffn_dim": 74}),
     "opt-350m": ("opt", NO_GQA | {"ffn_dim": 74, "word_embed_proj_dim": 36, "do_layer_norm_before": False}),
     "gpt2": ("gpt2", NO_GQA | {"scale_attn_by_inverse_layer_idx": True}),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 1.5},
+    ),
+    "olmo 3": ("olmo3", {"sliding_window": 21, "num_hidden_layers": 4, "rope_scaling": YARN}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "ministral 3": ("ministral3", {"head_dim": 14, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}),
+    "mixtral": ("mixtral", EXPERTS | {"sliding_window": 21}),
+    "qwen3 moe": (
+        "qwen3_moe",
+        {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "mlp_only_layers": [1]},
+    ),
+    "gpt-oss": ("gpt_oss", EXPERTS | {"sliding_window": 21, "swiglu_limit": 1.5, "rope_parameters": YARN}),
+    "minimax m2": ("minimax_m2", EXPERTS | {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.6}}),
+    "glm-4.5": ("glm4_moe", ROUTED | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "glm-4.7-flash": ("glm4_moe_lite", ROUTED | LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    "deepseek v3": (
+        "deepseek_v3",
+        ROUTED
+        | LATENT
+        | {"q_lora_rank": 18, "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}},
+    ),
 }
 
 ROPES = {

@@ -47,6 +47,11 @@ WORDS = {
     "bnb-nf4": "bitsandbytes, NF4",
     "bnb-nf4-qlora": "bitsandbytes, NF4",
     "bnb-int8": "bitsandbytes, 8 bits",
+    "mxfp4": "MXFP4",
+    "ct-mxfp4": "compressed-tensors, MXFP4",
+    "ct-nvfp4": "compressed-tensors, NVFP4",
+    "modelopt-nvfp4": "ModelOpt, NVFP4",
+    "modelopt-fp8": "ModelOpt, FP8",
 }
 TOKENS = list(range(5, 245, 20))
 DOWN = "model.layers.0.mlp.down_proj"
@@ -248,7 +253,7 @@ def test_fp8_as_autofp8_and_fbgemm_name_it(method, written):
         ("gptq-4", {"group_size": "all"}, "is malformed (ValueError"),
         ("auto-round", {"data_type": "mx_fp"}, "auto-round in mx_fp, which"),
         ("bnb-nf4", {"bnb_4bit_quant_type": "fp4"}, "bitsandbytes in fp4, which"),
-        ("ct-w4a16", {"format": "nvfp4-pack-quantized"}, "in the nvfp4-pack-quantized layout, which"),
+        ("ct-w4a16", {"format": "marlin-24"}, "in the marlin-24 layout, which"),
         ("ct-w8a8", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "in the sparse-24-bitmask layout, which"),
         ("ct-w8a8", {"transform_config": {"config_groups": {"u": {}}}}, "with transforms, which"),
         ("ct-w8a8", {"config_groups": {"a": {"weights": {"num_bits": 2}}}}, "int weights of 2 bits, which"),

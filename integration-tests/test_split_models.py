@@ -41,8 +41,9 @@ def test_two_shards_match_one(name, tmp_path):
     assert_same(tiny.save(tiny.model(model_type, **settings), tmp_path), 2, PROMPTS)
 
 
-def test_shards_share_key_value_heads_if_there_are_too_few(tmp_path):
-    assert_same(tiny.save(tiny.model("qwen2", num_attention_heads=4, head_dim=14), tmp_path), 4, PROMPTS)
+@pytest.mark.parametrize("model_type", ["qwen2", "olmo3"])
+def test_shards_share_key_value_heads_if_there_are_too_few(model_type, tmp_path):
+    assert_same(tiny.save(tiny.model(model_type, num_attention_heads=4, head_dim=14), tmp_path), 4, PROMPTS)
 
 
 def test_three_shards_give_the_same_bits_whatever_shares_the_step(tmp_path):
@@ -104,7 +105,15 @@ def test_weights_quantized_at_load_are_split_without_changing_their_values(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("name", "reference"), [("ct-act-order", False), ("awq", False), ("bnb-nf4-qlora", False), ("ct-fp8-blocks", True)]
+    ("name", "reference"),
+    [
+        ("ct-act-order", False),
+        ("awq", False),
+        ("bnb-nf4-qlora", False),
+        ("ct-fp8-blocks", True),
+        ("mxfp4", False),
+        ("modelopt-nvfp4", False),
+    ],
 )
 def test_two_shards_give_what_a_quantized_checkpoints_own_tool_gives(name, reference, written):  # noqa: F811
     (found,) = ranks.logprobs(written(name), 2, [Prompt(TOKENS)], dtype="float32", disable_custom_kernels=reference)

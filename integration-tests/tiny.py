@@ -58,6 +58,9 @@ def randomize(model):
                 parameter.add_(0.3 * noise)
             else:
                 parameter.copy_(noise * (0.3 if "embed" in name or "wte" in name else 0.17))
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
+                buffer.normal_(0, 0.1, generator=generator)
     return model.eval()
 
 
