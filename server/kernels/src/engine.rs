@@ -5,9 +5,9 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
-use crate::arithmetic::{Arithmetic, Dtype, Float, Widening};
+use crate::arithmetic::{ALIGN, Arithmetic, Dtype, Float, Widening};
 use crate::format::dense::{Dense, Plain};
-use crate::format::dot::{Dot, Floats, Fp8, Int4, Int8, Nf4};
+use crate::format::dot::{Dot, Floats, Fp4, Fp8, Int4, Int8, Nf4};
 use crate::format::{Format, WeightType, packed_bf16::PackedBf16, quantized::Quantized};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
@@ -27,8 +27,8 @@ impl Engine {
         self.kernels.formats[weight_type as usize]
     }
 
-    pub fn head_bytes(&self, head_size: usize) -> usize {
-        (self.kernels.head_bytes)(head_size)
+    pub fn head_bytes(&self, head_size: usize, latent: bool) -> usize {
+        (self.kernels.head_bytes)(head_size, latent)
     }
 
     pub unsafe fn run(&mut self, ops: &[Op]) {
@@ -38,13 +38,13 @@ impl Engine {
 
 struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
-    head_bytes: fn(usize) -> usize,
+    head_bytes: fn(usize, bool) -> usize,
     /// For each `WeightType`.
-    formats: [Option<&'static dyn Format>; 6],
+    formats: [Option<&'static dyn Format>; 8],
 }
 
 fn quantized<D: Dot>() -> Option<&'static dyn Format> {
-    Some(&Quantized::<D>(PhantomData))
+    Some(&Quantized::<D, ALIGN>(PhantomData))
 }
 
 impl Kernels {
@@ -107,7 +107,10 @@ impl Kernels {
     fn with_cache<A: Arithmetic<Stored: Float>, C: Arithmetic, I: IntegerDots>() -> Self {
         let (nf4, fp8) = (quantized::<Floats<A::Vector, Nf4>>(), quantized::<Floats<A::Vector, Fp8>>());
         let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
-        let formats = [Some(dense), None, quantized::<I::Four>(), quantized::<I::Eight>(), nf4, fp8];
+        let (int4, int8, fp4) =
+            (quantized::<I::Four>(), quantized::<I::Eight>(), quantized::<Floats<A::Vector, Fp4>>());
+        let fp4_group_16: &dyn Format = &Quantized::<Floats<A::Vector, Fp4>, 16>(PhantomData);
+        let formats = [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16)];
         Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }

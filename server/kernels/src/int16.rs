@@ -26,6 +26,13 @@ pub fn scale_by_absmax(values: &mut [f32]) -> f32 {
     divide(values, absmax(values).min(f32::MAX) / MAX_VALUE as f32)
 }
 
+/// Scales a key whose numbers are also values to within both bounds, and returns its scale.
+#[inline(always)]
+pub unsafe fn scale_latent<V: Vector>(values: &mut [f32]) -> f32 {
+    let scale = scale_by_norm::<V>(values);
+    if absmax(values) > MAX_VALUE as f32 { scale * scale_by_absmax(values) } else { scale }
+}
+
 /// The scale for up to `count` weights. Rounding adds less than `count` to their sum.
 #[inline(always)]
 pub fn weights_scale(largest: f32, sum: f32, count: usize) -> f32 {

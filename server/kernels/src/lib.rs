@@ -71,16 +71,17 @@ c_functions! {
         drop(engine);
     }
 
-    /// Chooses the format of `weight`, and so its chunks. Both stay unset if the engine has no format for its type.
+    /// Chooses the format of `weight`, and so its sizes. All stay unset if the engine has no format for its type.
     unsafe fn shardline_lay_out(engine: &Engine, weight: &mut Weight) -> () {
         if let Some(format) = engine.format(weight.weight_type) {
             (weight.format, (weight.chunks, weight.chunk_bytes)) = (Some(format), format.chunks(weight));
+            weight.row_words = format.row_words(weight.columns);
         }
     }
 
     /// What one page of the KV cache takes for one KV head of one layer.
-    unsafe fn shardline_head_bytes(engine: &Engine, head_size: usize) -> usize {
-        engine.head_bytes(head_size)
+    unsafe fn shardline_head_bytes(engine: &Engine, head_size: usize, latent: bool) -> usize {
+        engine.head_bytes(head_size, latent)
     }
 
     /// Runs the `count` operations at `ops`, each after the one before it has finished.

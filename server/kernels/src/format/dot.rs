@@ -2,7 +2,6 @@
 
 use std::marker::PhantomData;
 
-use crate::arithmetic::ALIGN;
 use crate::vector::{Vector, absmax, methods};
 
 /// A *step* is the codes of `DEPTH` columns for a panel's two vectors of outputs: `[2 * LANES][DEPTH]` bytes, or
@@ -18,7 +17,7 @@ pub trait Dot: 'static {
 
     /// What is rounded to 127 in a block of activations.
     #[inline(always)]
-    fn range(block: &[f32; ALIGN]) -> f32 {
+    fn range(block: &[f32]) -> f32 {
         absmax(block)
     }
 
@@ -37,6 +36,8 @@ pub trait Codes: 'static {
     const BITS: usize;
     /// What `widen`'s results are to be multiplied by.
     const SCALE: f32 = 1.0;
+    /// Whether `Weight::factor` applies.
+    const HAS_FACTOR: bool = false;
     fn value(code: u8) -> f32;
     /// A step of one column.
     unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2];
@@ -45,6 +46,7 @@ pub trait Codes: 'static {
 pub struct Int4;
 pub struct Int8;
 pub struct Nf4;
+pub struct Fp4;
 pub struct Fp8;
 
 impl Codes for Int4 {
@@ -74,7 +76,7 @@ impl Codes for Int8 {
     }
 }
 
-/// As `quantized.NF4`.
+/// As Python's `NF4`.
 #[rustfmt::skip]
 const NF4: [f32; 16] = [
     -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
@@ -92,6 +94,24 @@ impl Codes for Nf4 {
     unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
         let [low, high] = V::load_u8(step).nibbles();
         [low.look_up(&NF4), high.look_up(&NF4)]
+    }
+}
+
+/// E2M1, as Python's `FP4`.
+const FP4: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
+impl Codes for Fp4 {
+    const BITS: usize = 4;
+    const HAS_FACTOR: bool = true;
+
+    fn value(code: u8) -> f32 {
+        FP4[usize::from(code)]
+    }
+
+    #[inline(always)]
+    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
+        let [low, high] = V::load_u8(step).nibbles();
+        [low.look_up(&FP4), high.look_up(&FP4)]
     }
 }
 

@@ -22,7 +22,7 @@ impl<V: Integers> Dot for Bytes<V> {
 
     /// `dot_u8` saturates above 255 * 128, so no two neighbours may add up to more than 128.
     #[inline(always)]
-    fn range(block: &[f32; ALIGN]) -> f32 {
+    fn range(block: &[f32]) -> f32 {
         let sums: [f32; ALIGN / 2] = std::array::from_fn(|pair| block[2 * pair] + block[2 * pair + 1]);
         absmax(&[absmax(block), absmax(&sums) * (127.0 / 128.0)])
     }

@@ -56,16 +56,20 @@ c_enum! {
         Int8,
         Nf4,
         Fp8,
+        Fp4,
+        /// The same in groups of 16, as NVFP4 has them.
+        Fp4Group16,
     }
 }
 
 c_struct! {
     /// A matrix of `[outputs, columns]`.
     pub struct Weight {
-        /// These three are set by `shardline_lay_out`.
+        /// These four are set by `shardline_lay_out`.
         pub format: Option<&'static dyn Format>,
         pub chunks: usize,
         pub chunk_bytes: usize,
+        pub row_words: usize,
         pub streams: [*mut u8; STREAMS],
         /// For each N-block, if it is packed bfloat16.
         pub codebooks: *const packed_bf16::Codebook,
@@ -73,12 +77,14 @@ c_struct! {
         pub columns: usize,
         /// `[columns]`: the input that each multiplies, or -1 for none. Null if they are the inputs in order.
         pub order: *const i32,
-        /// Columns that share a scale: a multiple of `ALIGN`.
+        /// Columns that share a scale: a multiple of `ALIGN`, but for `Fp4Group16`.
         pub group: usize,
         pub weight_type: WeightType,
         pub scales: Dtype,
         /// Of all groups; negative if each has its own.
         pub zero: i32,
+        /// Of all scales, if the codes are FP4.
+        pub factor: f32,
     }
 }
 

@@ -1,7 +1,7 @@
 //! Group-wise quantized weights. An N-block is `[panels][groups]` chunks, each its scales, its zeros if it
 //! has any, and its blocks.
 //!
-//! A *block* is `ALIGN` columns. It is summed by itself, in integers where the [`Dot`] has them, and then scaled and
+//! A *block* is `BLOCK` columns. It is summed by itself, in integers where the [`Dot`] has them, and then scaled and
 //! added to the blocks before it. Activations are rounded block by block, so no row depends on another.
 //! They are packed as `[blocks][rows]` of the block's words, its scale, and minus the sum of its activations, by
 //! which the zeros are taken off.
@@ -18,12 +18,12 @@ use crate::int16::inverse;
 use crate::tile::{Prefetch, with_height};
 use crate::vector::Vector;
 
-pub struct Quantized<D>(pub PhantomData<fn() -> D>);
+pub struct Quantized<D, const BLOCK: usize>(pub PhantomData<fn() -> D>);
 
-impl<D: Dot> Quantized<D> {
+impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
     const LANES: usize = D::Vector::LANES;
     const WIDTH: usize = 2 * Self::LANES;
-    const STEPS: usize = ALIGN / D::DEPTH;
+    const STEPS: usize = BLOCK / D::DEPTH;
     const STEP_BYTES: usize = Self::WIDTH * D::DEPTH * D::Codes::BITS / 8;
     const BLOCK_BYTES: usize = Self::STEPS * Self::STEP_BYTES;
     const BLOCK_WORDS: usize = Self::STEPS + 2;
@@ -46,7 +46,7 @@ impl<D: Dot> Quantized<D> {
     unsafe fn locate(weight: &Weight, output: usize, column: usize) -> (*mut u8, *mut u8) {
         let chunk = output % ALIGN / Self::WIDTH * Self::groups(weight) + column / weight.group;
         let header = weight.chunks(output / ALIGN, chunk).take();
-        (header, header.add(Self::header_bytes(weight) + column % weight.group / ALIGN * Self::BLOCK_BYTES))
+        (header, header.add(Self::header_bytes(weight) + column % weight.group / BLOCK * Self::BLOCK_BYTES))
     }
 
     /// The byte of a block that holds (`output`, `column`), and the code's shift in it.
@@ -78,7 +78,7 @@ impl<D: Dot> Quantized<D> {
     }
 
     #[inline(always)]
-    unsafe fn pack_block(weight: &Weight, values: &[f32; ALIGN], to: *mut f32) {
+    unsafe fn pack_block(weight: &Weight, values: &[f32; BLOCK], to: *mut f32) {
         let (mut scale, mut sums) = (1.0, D::Vector::splat(0.0));
         let mut values = *values;
         if D::DEPTH > 1 {
@@ -135,7 +135,7 @@ impl<D: Dot> Quantized<D> {
         ahead: PrefetchPlan,
     ) {
         let weight = matmul.weight;
-        let (blocks, group_blocks) = (weight.columns.div_ceil(ALIGN), weight.group / ALIGN);
+        let (blocks, group_blocks) = (weight.columns.div_ceil(BLOCK), weight.group / BLOCK);
         let (dtype, header, own_zeros) = (weight.scales, Self::header_bytes(weight), weight.zero < 0);
         let mut packed_input = matmul.packed_input.add(row * blocks * Self::BLOCK_WORDS);
         let mut chunks = weight.chunks(matmul.n_block, panel * Self::groups(weight));
@@ -146,7 +146,11 @@ impl<D: Dot> Quantized<D> {
         let mut left = blocks;
         while left > 0 {
             let (chunk, count) = (chunks.take(), group_blocks.min(left));
-            let (scales, mut ahead) = (Self::scales(dtype, chunk), ahead.during(chunk));
+            let (mut scales, mut ahead) = (Self::scales(dtype, chunk), ahead.during(chunk));
+            if D::Codes::HAS_FACTOR {
+                let factor = D::Vector::splat(weight.factor);
+                scales = [scales[0].mul(factor), scales[1].mul(factor)];
+            }
             if !PRESUBTRACTED && own_zeros {
                 zeros = Self::scales(Dtype::Bfloat16, chunk.add(Self::WIDTH * dtype.bytes()));
             }
@@ -176,18 +180,18 @@ impl<D: Dot> Quantized<D> {
     }
 }
 
-impl<D: Dot> Format for Quantized<D> {
+impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
     fn tile_rows(&self) -> usize {
         D::TILE_ROWS
     }
 
     fn chunks(&self, weight: &Weight) -> (usize, usize) {
-        let bytes = Self::header_bytes(weight) + weight.group / ALIGN * Self::BLOCK_BYTES;
+        let bytes = Self::header_bytes(weight) + weight.group / BLOCK * Self::BLOCK_BYTES;
         (ALIGN / Self::WIDTH * weight.columns.div_ceil(weight.group), bytes)
     }
 
     fn row_words(&self, columns: usize) -> usize {
-        columns.div_ceil(ALIGN) * Self::BLOCK_WORDS
+        columns.div_ceil(BLOCK) * Self::BLOCK_WORDS
     }
 
     unsafe fn pack_weight(&self, weight: &Weight, source: &SourceRows, outputs: Range<usize>) {
@@ -201,10 +205,10 @@ impl<D: Dot> Format for Quantized<D> {
                 if weight.zero < 0 {
                     *Self::zero_at(weight, header, output) = (*source.zeros.add(row * groups + group)).into();
                 }
-                for left in (first..weight.columns.min(first + weight.group)).step_by(ALIGN) {
-                    let (from, mut codes) = (source.values.add(row * weight.columns + left), [0; ALIGN]);
+                for left in (first..weight.columns.min(first + weight.group)).step_by(BLOCK) {
+                    let (from, mut codes) = (source.values.add(row * weight.columns + left), [0; BLOCK]);
                     match weight.columns - left {
-                        ALIGN.. => codes = *from.cast(),
+                        count if count >= BLOCK => codes = *from.cast(),
                         count => codes.as_mut_ptr().copy_from_nonoverlapping(from, count),
                     }
                     for (column, code) in codes.into_iter().enumerate() {
@@ -218,8 +222,9 @@ impl<D: Dot> Format for Quantized<D> {
     }
 
     unsafe fn look_up(&self, weight: &Weight, output: usize, columns: &mut [f32]) {
-        for (index, values) in columns.chunks_mut(ALIGN).enumerate() {
-            let (header, block) = Self::locate(weight, output, index * ALIGN);
+        let factor = if D::Codes::HAS_FACTOR { weight.factor } else { 1.0 };
+        for (index, values) in columns.chunks_mut(BLOCK).enumerate() {
+            let (header, block) = Self::locate(weight, output, index * BLOCK);
             let scale = match weight.scales {
                 Dtype::Float32 => *header.cast::<f32>().add(output % Self::WIDTH),
                 Dtype::Float16 => (*header.cast::<f16>().add(output % Self::WIDTH)).into(),
@@ -230,18 +235,18 @@ impl<D: Dot> Format for Quantized<D> {
             for (column, value) in values.iter_mut().enumerate() {
                 let (byte, shift) = Self::place(output, column);
                 let code = *block.add(byte) >> shift & u8::MAX >> (8 - D::Codes::BITS);
-                *value = (D::Codes::value(code) - zero) * scale;
+                *value = (D::Codes::value(code) - zero) * scale * factor;
             }
         }
     }
 
     unsafe fn pack_input(&self, weight: &Weight, values: &[f32], tile: *mut f32, height: usize, row: usize) {
-        let ((whole, rest), mut tail) = (values.as_chunks(), [0.0; ALIGN]);
+        let ((whole, rest), mut tail) = (values.as_chunks(), [0.0; BLOCK]);
         tail[..rest.len()].copy_from_slice(rest);
         D::vectorize(
             #[inline(always)]
             || {
-                for block in 0..values.len().div_ceil(ALIGN) {
+                for block in 0..values.len().div_ceil(BLOCK) {
                     let to = tile.add((block * height + row) * Self::BLOCK_WORDS);
                     Self::pack_block(weight, whole.get(block).unwrap_or(&tail), to);
                 }
@@ -254,7 +259,7 @@ impl<D: Dot> Format for Quantized<D> {
         let ahead = match matmul.tiles.len() {
             1 => PrefetchPlan::streaming(weight),
             readers => {
-                PrefetchPlan::shared(weight, Self::groups(weight), readers, weight.group / ALIGN * Self::FETCHES)
+                PrefetchPlan::shared(weight, Self::groups(weight), readers, weight.group / BLOCK * Self::FETCHES)
             }
         };
         for panel in 0..ALIGN / Self::WIDTH {

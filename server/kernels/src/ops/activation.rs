@@ -19,6 +19,8 @@ c_enum! {
         Sigmoid,
         Identity,
         SoftCap,
+        /// Always gated: `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `cap` and `u` within it either way.
+        ClampedSwiglu,
     }
 }
 
@@ -28,6 +30,7 @@ c_struct! {
         x: Matrix,
         function: Activation,
         cap: f32,
+        alpha: f32,
         out: Matrix,
     }
 }
@@ -48,6 +51,10 @@ impl RowKernel for Activate {
                 Activation::Sigmoid => A::Vector::splat(1.0).gated_by(x),
                 Activation::Identity => x,
                 Activation::SoftCap => x.soft_cap(cap),
+                Activation::ClampedSwiglu => {
+                    clamped_swiglu(x, A::Vector::load(from.add(width + at)), self.alpha, cap).store(to.add(at));
+                    continue;
+                }
             };
             if gated { y.mul(A::Vector::load(from.add(width + at))) } else { y }.store(to.add(at));
         }
@@ -57,6 +64,12 @@ impl RowKernel for Activate {
 #[inline(always)]
 unsafe fn squared<V: Vector>(x: V) -> V {
     x.mul(x)
+}
+
+#[inline(always)]
+unsafe fn clamped_swiglu<V: Vector>(gate: V, linear: V, alpha: f32, cap: f32) -> V {
+    let (gate, linear) = (V::splat(cap).min(gate), V::splat(-cap).max(V::splat(cap).min(linear)));
+    gate.gated_by(gate.mul(V::splat(alpha))).mul(linear.add(V::splat(1.0)))
 }
 
 #[inline(always)]

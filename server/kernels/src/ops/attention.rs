@@ -50,18 +50,18 @@ impl Attention {
 
 impl CacheKernel for Attention {
     unsafe fn tasks(&self) -> usize {
-        self.args.paged.tasks()
+        self.args.tasks()
     }
 
     /// As in cascade attention, the group's shared prefix is read once, by tiles of all its queries.
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (prefix_group, kv_head) = self.args.paged.task(task);
+        let (prefix_group, heads, kv_head) = self.args.task(task);
         if !prefix_group.iter().any(|span| self.needs_output(span)) {
             return;
         }
         let (mut queries, shared_prefix) =
-            (OnlineSoftmax::new::<A>(&self.args, prefix_group, kv_head, worker), self.shared_prefix(prefix_group));
+            (OnlineSoftmax::new::<A>(&self.args, prefix_group, heads, worker), self.shared_prefix(prefix_group));
         let mut parts = Vec::with_capacity(prefix_group.len() + 1);
         if shared_prefix > 0 {
             parts.push((
@@ -71,11 +71,11 @@ impl CacheKernel for Attention {
         }
         let mut first = 0;
         for span in prefix_group {
-            let count = span.tokens as usize * self.args.paged.heads / self.args.paged.kv_heads;
+            let count = span.tokens as usize * self.args.heads_per_task;
             parts.push((first..first + count, self.keys(span, kv_head, shared_prefix)));
             first += count;
         }
-        let (next_group, next_head) = self.args.paged.task((task + 1).min(self.tasks() - 1));
+        let (next_group, _, next_head) = self.args.task((task + 1).min(self.tasks() - 1));
         let next_task = self.keys(&next_group[0], next_head, 0);
         for (index, (subset, keys)) in parts.iter().enumerate() {
             queries.attend::<A>(subset.clone(), keys, parts.get(index + 1).map_or(&next_task, |(_, keys)| keys));
@@ -105,13 +105,13 @@ c_struct! {
 
 impl CacheKernel for CrossAttention {
     unsafe fn tasks(&self) -> usize {
-        self.args.paged.tasks()
+        self.args.tasks()
     }
 
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (prefix_group, kv_head) = self.args.paged.task(task);
-        let mut queries = OnlineSoftmax::new::<A>(&self.args, prefix_group, kv_head, worker);
+        let (prefix_group, heads, kv_head) = self.args.task(task);
+        let mut queries = OnlineSoftmax::new::<A>(&self.args, prefix_group, heads, worker);
         for image in prefix_group[0].table..prefix_group[0].end {
             let image = &*self.images.add(image as usize);
             let pages = self.args.paged.pages_at(image.pages.add(self.offset), kv_head);

@@ -1,4 +1,6 @@
-//! Adding and gathering rows.
+//! Adding, scaling and gathering.
+
+use std::slice;
 
 use super::{Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
@@ -66,6 +68,51 @@ impl RowKernel for MaskedAxpby {
         for at in (0..self.out.width).step_by(A::Vector::LANES) {
             let x = A::Vector::load(x.add(at));
             if flagged { A::Vector::load(y.add(at)).mul_add(scale, x.mul(keep)) } else { x }.store(out.add(at));
+        }
+    }
+}
+
+c_struct! {
+    pub struct Scale {
+        x: Matrix,
+        factor: f32,
+        out: Matrix,
+    }
+}
+
+impl RowKernel for Scale {
+    #[inline(always)]
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
+        let (x, out, factor) = (self.x.start(row), self.out.start(row), A::Vector::splat(self.factor));
+        for at in (0..self.out.width).step_by(A::Vector::LANES) {
+            A::Vector::load(x.add(at)).mul(factor).store(out.add(at));
+        }
+    }
+}
+
+c_struct! {
+    /// Copies runs of `x`'s columns to `out`, side by side from column `first` on.
+    pub struct CopyColumns {
+        x: Matrix,
+        /// `[run_count]` pairs of a first column and a length.
+        runs: *const [u32; 2],
+        run_count: usize,
+        first: usize,
+        out: Matrix,
+    }
+}
+
+impl RowKernel for CopyColumns {
+    #[inline(always)]
+    unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
+        let (x, mut out) = (self.x.start(row), self.out.start(row).add(self.first));
+        for &[column, length] in slice::from_raw_parts(self.runs, self.run_count) {
+            match length {
+                // Without a call, for rotary pairs that are taken apart.
+                1 => *out = *x.add(column as usize),
+                _ => out.copy_from_nonoverlapping(x.add(column as usize), length as usize),
+            }
+            out = out.add(length as usize);
         }
     }
 }

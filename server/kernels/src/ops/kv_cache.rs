@@ -4,19 +4,23 @@
 //! the head's size. Their values are a panel, `WIDTH` tokens deep, for every `WIDTH` of the head's size.
 //! So both matmuls of attention are the micro-kernel of `Linear`. If the arithmetic is
 //! `INT16`, the keys' scales and the values' follow.
+//!
+//! With a *latent*, a page holds no values: they are the last numbers of each key, which attention transposes.
 
+use std::ops::Range;
 use std::slice;
 
 use super::{CacheKernel, Matrix, norm::NormWeights, rope::prepare_head};
-use crate::arithmetic::{Arithmetic, Stored, padded};
+use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
 use crate::ffi::c_struct;
 use crate::int16;
 use crate::pool::Worker;
 
 pub const PAGE_TOKENS: usize = 32;
 
-pub fn head_bytes<A: Arithmetic>(head_size: usize) -> usize {
-    2 * PAGE_TOKENS * (padded(head_size) * size_of::<A::Stored>() + usize::from(A::INT16) * size_of::<f32>())
+pub fn head_bytes<A: Arithmetic>(head_size: usize, latent: bool) -> usize {
+    let (numbers, scales) = (if latent { 1 } else { 2 } * padded(head_size), 2 * usize::from(A::INT16));
+    PAGE_TOKENS * (numbers * size_of::<A::Stored>() + scales * size_of::<f32>())
 }
 
 c_struct! {
@@ -34,9 +38,9 @@ c_struct! {
 }
 
 c_struct! {
-    /// A task is one KV head of a *prefix group*: one span, or several whose sequences may start with the same pages.
+    /// A task is some heads of a *prefix group*: one span, or several whose sequences may start with the same pages.
     pub struct PagedKV {
-        /// `[tokens, (heads + 2 * kv_heads) * head_size]`
+        /// `[tokens, (heads + 2 * kv_heads) * head_size]`, less the values if there is a latent.
         pub qkv: Matrix,
         /// From `CosSin`; zero wide without rope.
         pub cos_sin: Matrix,
@@ -51,15 +55,27 @@ c_struct! {
         pub heads: usize,
         pub kv_heads: usize,
         pub head_size: usize,
+        /// Zero for none.
+        pub latent_size: usize,
     }
 }
 
 impl PagedKV {
-    pub unsafe fn tasks(&self) -> usize {
-        *self.prefix_group_count * self.kv_heads
+    /// With the heads cut into so many `parts`.
+    pub unsafe fn tasks(&self, parts: usize) -> usize {
+        *self.prefix_group_count * parts
     }
 
-    /// Head by head, so that a worker's consecutive tasks read the same keys.
+    /// Where a value lies among the columns that attention sums: a latent's are whole panels of the key.
+    #[inline(always)]
+    pub fn value_columns(&self) -> Range<usize> {
+        match self.latent_size {
+            0 => 0..self.head_size,
+            size => (self.head_size - size) % ALIGN..(self.head_size - size) % ALIGN + size,
+        }
+    }
+
+    /// Its prefix group and its part of the heads. Part by part, so that a worker's consecutive tasks read the same keys.
     pub unsafe fn task(&self, task: usize) -> (&[Span], usize) {
         let [start, end] = self.prefix_groups.add(task % *self.prefix_group_count).cast::<[u32; 2]>().read();
         (slice::from_raw_parts(self.spans.add(start as usize), (end - start) as usize), task / *self.prefix_group_count)
@@ -92,8 +108,8 @@ impl PagedKV {
     /// Pages that lie in order from `start`.
     #[inline(always)]
     pub fn pages_at(&self, start: *mut u8, kv_head: usize) -> HeadPages {
-        let depth = padded(self.head_size);
-        HeadPages { start, table: std::ptr::null(), page_bytes: self.page_bytes, kv_head, depth }
+        let (depth, latent) = (padded(self.head_size), self.latent_size > 0);
+        HeadPages { start, table: std::ptr::null(), page_bytes: self.page_bytes, kv_head, depth, latent }
     }
 }
 
@@ -106,6 +122,7 @@ pub struct HeadPages {
     page_bytes: usize,
     kv_head: usize,
     depth: usize,
+    latent: bool,
 }
 
 impl HeadPages {
@@ -114,7 +131,7 @@ impl HeadPages {
     unsafe fn page<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
         let index = position / PAGE_TOKENS;
         let page = if self.table.is_null() { index } else { *self.table.add(index) as usize };
-        self.start.add(page * self.page_bytes + self.kv_head * head_bytes::<A>(self.depth)).cast()
+        self.start.wrapping_add(page * self.page_bytes + self.kv_head * head_bytes::<A>(self.depth, self.latent)).cast()
     }
 
     /// The panel of keys that holds `position`.
@@ -126,13 +143,51 @@ impl HeadPages {
     /// The scales of the keys from `position` to the end of its page, and those of the values.
     #[inline(always)]
     pub unsafe fn scales<A: Arithmetic>(&self, position: usize) -> [*mut f32; 2] {
-        let keys = self.page::<A>(position).add(2 * PAGE_TOKENS * self.depth).cast::<f32>().add(position % PAGE_TOKENS);
+        let after = self.page::<A>(position).add(PAGE_TOKENS * self.depth + self.values_offset());
+        let keys = after.cast::<f32>().add(position % PAGE_TOKENS);
         [keys, keys.add(PAGE_TOKENS)]
     }
 
     #[inline(always)]
     pub unsafe fn values<A: Arithmetic>(&self, position: usize) -> *mut A::Stored {
-        self.keys::<A>(position).add(PAGE_TOKENS * self.depth)
+        self.keys::<A>(position).add(self.values_offset())
+    }
+
+    #[inline(always)]
+    fn values_offset(&self) -> usize {
+        if self.latent { 0 } else { PAGE_TOKENS * self.depth }
+    }
+
+    /// Writes the last `depth` numbers of the keys at `positions` to `to`, as values. Returns the pages that they make.
+    #[inline(always)]
+    pub unsafe fn transpose<A: Arithmetic>(&self, positions: Range<usize>, depth: usize, to: *mut f32) -> Self {
+        let (first_page, page_bytes) = (positions.start / PAGE_TOKENS, PAGE_TOKENS * depth * size_of::<A::Stored>());
+        let start = to.cast::<u8>().wrapping_sub(first_page * page_bytes);
+        let pages = Self { start, table: std::ptr::null(), page_bytes, kv_head: 0, depth, latent: true };
+        for position in (first_page * PAGE_TOKENS..positions.end.next_multiple_of(PAGE_TOKENS)).step_by(A::WIDTH) {
+            let keys = self.keys::<A>(position).add((self.depth - depth) * A::WIDTH);
+            for at in (0..depth * A::WIDTH).step_by(A::WIDTH * A::WIDTH) {
+                let (from, to) = (keys.add(at), pages.values::<A>(position).add(at));
+                let count = A::WIDTH * A::WIDTH;
+                transpose_square::<A>(slice::from_raw_parts(from, count), slice::from_raw_parts_mut(to, count));
+            }
+        }
+        pages
+    }
+}
+
+/// Swaps the columns and the depth of a panel that is `WIDTH` deep.
+#[inline(always)]
+unsafe fn transpose_square<A: Arithmetic>(from: &[A::Stored], to: &mut [A::Stored]) {
+    // In squares of `DEPTH`, which lie together on both sides.
+    for token in (0..A::WIDTH).step_by(A::DEPTH) {
+        for column in (0..A::WIDTH).step_by(A::DEPTH) {
+            let (source, target) = (A::panel_index(0, token, column), A::panel_index(0, column, token));
+            for at in 0..A::DEPTH * A::DEPTH {
+                *to.get_unchecked_mut(target + at) =
+                    *from.get_unchecked(source + at % A::DEPTH * A::DEPTH + at / A::DEPTH);
+            }
+        }
     }
 }
 
@@ -147,7 +202,7 @@ c_struct! {
 
 impl CacheKernel for WriteKV {
     unsafe fn tasks(&self) -> usize {
-        self.paged.tasks()
+        self.paged.tasks(self.paged.kv_heads)
     }
 
     #[inline(always)]
@@ -160,6 +215,10 @@ impl CacheKernel for WriteKV {
             for token in 0..span.tokens as usize {
                 let (row, position) = (span.row as usize + token, span.position as usize + token);
                 paged.prepare::<A>(row, paged.heads + kv_head, self.key_norm, key);
+                if paged.latent_size > 0 {
+                    write_latent::<A>(&pages, position, key);
+                    continue;
+                }
                 value.copy_from_slice(paged.head(row, paged.heads + paged.kv_heads + kv_head));
                 if A::INT16 {
                     let [key_scale, value_scale] = pages.scales::<A>(position);
@@ -174,5 +233,18 @@ impl CacheKernel for WriteKV {
                 }
             }
         }
+    }
+}
+
+#[inline(always)]
+unsafe fn write_latent<A: Arithmetic>(pages: &HeadPages, position: usize, key: &mut [f32]) {
+    if A::INT16 {
+        let ([key_scale, value_scale], scale) = (pages.scales::<A>(position), int16::scale_latent::<A::Vector>(key));
+        // A value's scale is finite: see `scale_by_absmax`.
+        (*key_scale, *value_scale) = (scale, scale.min(f32::MAX));
+    }
+    let keys = pages.keys::<A>(position);
+    for (at, &number) in key.iter().enumerate() {
+        *keys.add(A::panel_index(0, position % A::WIDTH, at)) = Stored::narrow(number);
     }
 }

@@ -1,5 +1,6 @@
 //! Packed weight matrices: filling them, looking rows up in them, and multiplying by them.
 
+use std::ops::Range;
 use std::slice;
 
 use super::{Kernel, Matrix, RowKernel};
@@ -18,6 +19,21 @@ impl Weight {
     #[inline(always)]
     unsafe fn order(&self) -> Option<&[i32]> {
         (!self.order.is_null()).then(|| slice::from_raw_parts(self.order, self.columns))
+    }
+
+    /// Makes `values` that `row` of a left operand of `rows`.
+    #[inline(always)]
+    pub unsafe fn pack_row(&self, values: &[f32], to: *mut f32, rows: usize, row: usize, worker: &mut Worker) {
+        let mut values = values;
+        if let Some(order) = self.order() {
+            let [columns] = worker.scratch([order.len()]);
+            for (column, &input) in columns.iter_mut().zip(order) {
+                *column = values.get(input as usize).copied().unwrap_or(0.0);
+            }
+            values = columns;
+        }
+        let tile = Tiling::new(rows, self.format().tile_rows()).around(row);
+        self.format().pack_input(self, values, to.add(tile.start * self.row_words), tile.len(), row - tile.start);
     }
 }
 
@@ -123,35 +139,71 @@ c_struct! {
 impl RowKernel for PackInput {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {
-        let (format, mut values) = (self.weight.format(), self.x.row(row));
-        if let Some(order) = self.weight.order() {
-            let [columns] = worker.scratch([order.len()]);
-            for (column, &input) in columns.iter_mut().zip(order) {
-                *column = values.get(input as usize).copied().unwrap_or(0.0);
-            }
-            values = columns;
-        }
-        let tile = Tiling::new(self.x.count(), format.tile_rows()).around(row);
-        format.pack_input(
-            &self.weight,
-            values,
-            self.packed_input.add(tile.start * format.row_words(values.len())),
-            tile.len(),
-            row - tile.start,
-        );
+        self.weight.pack_row(self.x.row(row), self.packed_input, self.x.count(), row, worker);
     }
 }
 
 c_struct! {
-    /// `out = packed_input * weight' + bias`, for the outputs from `first` on. A task is one N-block of some rows.
-    ///
-    /// It may overwrite up to `ALIGN` outputs past its last, so the parts of one matrix run from left to right.
-    pub struct Linear {
-        packed_input: *const f32,
-        weight: Weight,
-        /// `[padded(out.width) + ALIGN]`, or null.
+    /// Consecutive outputs of a matrix, of one format.
+    pub struct Band {
+        pub weight: Weight,
+        /// The whole matrix's: `[padded(outputs) + ALIGN]`, or null.
         bias: *const f32,
         first: usize,
+    }
+}
+
+impl Band {
+    #[inline(always)]
+    pub fn n_blocks(&self) -> usize {
+        self.weight.outputs.div_ceil(ALIGN)
+    }
+
+    /// Writes an N-block of some `tiles` to `out`, which has the whole matrix's `width`. No other band's outputs change.
+    #[inline(always)]
+    pub unsafe fn multiply(
+        &self,
+        n_block: usize,
+        packed_input: *const f32,
+        tiling: Tiling,
+        tiles: Range<usize>,
+        (out, width): (*mut f32, usize),
+        worker: &mut Worker,
+    ) {
+        let (output, stride, end) = (self.first + n_block * ALIGN, padded(width), self.first + self.weight.outputs);
+        // The last N-block may reach into the next band or the next row.
+        let overhangs = output + ALIGN > if end == width { stride } else { end };
+        let rows = tiling.rows(tiles.start).start..tiling.rows(tiles.end).start;
+        let [scratch, aside] = worker.scratch([K_BLOCK_BYTES / 4, usize::from(overhangs) * rows.end * ALIGN]);
+        self.weight.format().multiply(&Matmul {
+            weight: &self.weight,
+            n_block,
+            packed_input,
+            tiling,
+            tiles,
+            bias: if self.bias.is_null() { const { &[0.0; ALIGN] }.as_ptr() } else { self.bias.add(output) },
+            out: if overhangs { aside.as_mut_ptr() } else { out.add(output) },
+            stride: if overhangs { ALIGN } else { stride },
+            scratch: scratch.as_mut_ptr(),
+        });
+        if overhangs {
+            for row in rows {
+                out.add(row * stride + output).copy_from_nonoverlapping(aside[row * ALIGN..].as_ptr(), end - output);
+            }
+        }
+    }
+}
+
+/// The most rows that one pass over the weights serves.
+pub fn block_rows(row_words: usize) -> usize {
+    MIN_BLOCK_ROWS.max(BLOCK_BYTES / (row_words * size_of::<f32>()))
+}
+
+c_struct! {
+    /// `out = packed_input * weight' + bias`, for the outputs of one band. A task is one N-block of some rows.
+    pub struct Linear {
+        packed_input: *const f32,
+        band: Band,
         out: Matrix,
         /// The next `Linear` to run, whose first weights are prefetched after this one's last; or null.
         next: *const Linear,
@@ -159,60 +211,30 @@ c_struct! {
 }
 
 impl Linear {
-    fn n_blocks(&self) -> usize {
-        self.weight.outputs.div_ceil(ALIGN)
-    }
-
     unsafe fn blocks(&self) -> usize {
         match self.out.count() {
             rows @ ..=MIN_BLOCK_ROWS => rows.min(1),
-            rows => {
-                let row_bytes = self.weight.format().row_words(self.weight.columns) * size_of::<f32>();
-                rows.div_ceil(MIN_BLOCK_ROWS.max(BLOCK_BYTES / row_bytes))
-            }
+            rows => rows.div_ceil(block_rows(self.band.weight.row_words)),
         }
     }
 
     unsafe fn multiply(&self, task: usize, worker: &mut Worker) {
-        let (format, stride) = (self.weight.format(), padded(self.out.width));
-        let tiling = Tiling::new(self.out.count(), format.tile_rows());
+        let tiling = Tiling::new(self.out.count(), self.band.weight.format().tile_rows());
         // An N-block can take as little as a thousand cycles, beside which divisions are slow.
         let (n_block, tiles) = match self.blocks() {
             1 => (task, 0..tiling.count),
             blocks => {
-                let block = task / self.n_blocks();
-                (task % self.n_blocks(), tiling.count * block / blocks..tiling.count * (block + 1) / blocks)
+                let block = task / self.band.n_blocks();
+                (task % self.band.n_blocks(), tiling.count * block / blocks..tiling.count * (block + 1) / blocks)
             }
         };
-        let output = self.first + n_block * ALIGN;
-        // The last N-block of a part that starts off the grid would reach into the next row.
-        let overhangs = output + ALIGN > stride;
-        let [scratch, aside] = worker.scratch([K_BLOCK_BYTES / 4, usize::from(overhangs) * self.out.count() * ALIGN]);
-        let matmul = Matmul {
-            weight: &self.weight,
-            n_block,
-            packed_input: self.packed_input,
-            tiling,
-            tiles,
-            bias: if self.bias.is_null() { const { &[0.0; ALIGN] }.as_ptr() } else { self.bias.add(output) },
-            out: self.out.start(0).add(output),
-            stride,
-            scratch: scratch.as_mut_ptr(),
-        };
-        if !overhangs {
-            return format.multiply(&matmul);
-        }
-        let rows = tiling.rows(matmul.tiles.start).start..tiling.rows(matmul.tiles.end).start;
-        format.multiply(&Matmul { out: aside.as_mut_ptr(), stride: ALIGN, ..matmul });
-        for row in rows {
-            self.out.start(row).add(output).copy_from_nonoverlapping(aside[row * ALIGN..].as_ptr(), stride - output);
-        }
+        self.band.multiply(n_block, self.packed_input, tiling, tiles, (self.out.start(0), self.out.width), worker);
     }
 }
 
 impl Kernel for Linear {
     unsafe fn tasks(&self) -> usize {
-        self.blocks() * self.n_blocks()
+        self.blocks() * self.band.n_blocks()
     }
 
     #[inline(always)]
@@ -221,7 +243,7 @@ impl Kernel for Linear {
         if let Some(next) = self.next.as_ref()
             && worker.ends_partition()
         {
-            next.weight.fetch(worker.partition(next.tasks()).start % next.n_blocks());
+            next.band.weight.fetch(worker.partition(next.tasks()).start % next.band.n_blocks());
         }
     }
 }

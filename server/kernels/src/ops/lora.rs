@@ -17,7 +17,7 @@ const PREFETCH_BYTES: usize = 2048;
 
 c_struct! {
     /// For `width` outputs from `column` on: `out = keep * out + x * down' * up + shift`.
-    struct LoraSlice {
+    pub struct LoraSlice {
         /// `[rank / RANK_BLOCK][padded(inputs) / ALIGN][RANK_BLOCK][ALIGN]`
         down: *const u8,
         /// `[padded(width) / ALIGN][rank][ALIGN]`; or null, if `down` leads straight to the outputs.
@@ -57,7 +57,7 @@ impl Lora {
 
     unsafe fn slices(&self, row: u32) -> &[LoraSlice] {
         let found = self.x.adapter_weights::<LoraSlices>(row as usize, self.module);
-        found.map_or(&[], |found| slice::from_raw_parts(found.slices, found.count))
+        found.map_or(&[], |found| found.all())
     }
 
     #[inline(always)]
@@ -67,27 +67,48 @@ impl Lora {
         first: usize,
         worker: &mut Worker,
     ) {
-        let (depth, width) = (padded(self.x.width), padded(part.width));
-        let [inputs, low_rank, expanded] = worker.scratch([ROWS * depth, ROWS * part.rank, ROWS * width]);
-        for (row, input) in inputs.chunks_exact_mut(depth).enumerate() {
-            input[..self.x.width].copy_from_slice(self.x.row(first + row));
-            input[self.x.width..].fill(0.0);
+        part.apply::<A, ROWS>(std::array::from_fn(|row| self.x.row(first + row)), &self.out, first, worker);
+    }
+}
+
+impl LoraSlices {
+    #[inline(always)]
+    pub unsafe fn all(&self) -> &[LoraSlice] {
+        slice::from_raw_parts(self.slices, self.count)
+    }
+}
+
+impl LoraSlice {
+    /// Updates the rows of `out` from `first` on, whose inputs are `x`.
+    #[inline(always)]
+    pub unsafe fn apply<A: Arithmetic<Stored: Float>, const ROWS: usize>(
+        &self,
+        x: [&[f32]; ROWS],
+        out: &Matrix,
+        first: usize,
+        worker: &mut Worker,
+    ) {
+        let (depth, width) = (padded(x[0].len()), padded(self.width));
+        let [inputs, low_rank, expanded] = worker.scratch([ROWS * depth, ROWS * self.rank, ROWS * width]);
+        for (input, x) in inputs.chunks_exact_mut(depth).zip(x) {
+            input[..x.len()].copy_from_slice(x);
+            input[x.len()..].fill(0.0);
         }
-        shrink::<A, ROWS>(part, inputs, low_rank);
-        let (deltas, stride) = if part.up.is_null() {
-            (low_rank, part.rank)
+        shrink::<A, ROWS>(self, inputs, low_rank);
+        let (deltas, stride) = if self.up.is_null() {
+            (low_rank, self.rank)
         } else {
-            expand::<A, ROWS>(part, low_rank, expanded);
+            expand::<A, ROWS>(self, low_rank, expanded);
             (expanded, width)
         };
         for row in 0..ROWS {
-            let out = slice::from_raw_parts_mut(self.out.start(first + row).add(part.column), part.width);
-            if !part.keep.is_null() {
-                out.iter_mut().zip(slice::from_raw_parts(part.keep, part.width)).for_each(|(out, keep)| *out *= keep);
+            let out = slice::from_raw_parts_mut(out.start(first + row).add(self.column), self.width);
+            if !self.keep.is_null() {
+                out.iter_mut().zip(slice::from_raw_parts(self.keep, self.width)).for_each(|(out, keep)| *out *= keep);
             }
             add(out, &deltas[row * stride..]);
-            if !part.shift.is_null() {
-                add(out, slice::from_raw_parts(part.shift, part.width));
+            if !self.shift.is_null() {
+                add(out, slice::from_raw_parts(self.shift, self.width));
             }
         }
     }

@@ -3,12 +3,14 @@
 mod activation;
 mod attention;
 mod elementwise;
+mod grouped;
 mod kv_cache;
 mod linear;
 mod lora;
 mod norm;
 mod online_softmax;
 mod rope;
+mod routing;
 mod sample;
 
 use std::slice;
@@ -98,6 +100,10 @@ operations! {
         linear::PackWeight,
         linear::Linear,
         lora::Lora,
+        grouped::SortSlots,
+        grouped::PackGrouped,
+        grouped::GroupedLinear,
+        grouped::GroupedLora,
         sample::Sample,
     ],
     CacheKernel: [
@@ -111,9 +117,14 @@ operations! {
         elementwise::Add,
         elementwise::Gather,
         elementwise::MaskedAxpby,
+        elementwise::Scale,
+        elementwise::CopyColumns,
         norm::Norm,
         activation::Activate,
         rope::CosSin,
+        routing::Route,
+        routing::Combine,
+        grouped::JoinSlots,
     ],
 }
 
@@ -173,10 +184,20 @@ c_struct! {
     }
 }
 
+impl Rows {
+    /// The weights that the adapter of `row`, if it has one, has for `module`.
+    #[inline(always)]
+    unsafe fn adapter_weights<'a, T>(&self, row: usize, module: usize) -> Option<&'a T> {
+        let adapter = if self.run_count > 0 { *self.adapters.add(row) } else { return None };
+        if adapter.is_null() { None } else { (*adapter.add(module)).cast::<T>().as_ref() }
+    }
+}
+
 c_struct! {
     /// `[rows.count, padded(width)]` values, and `ALIGN` more that may be read. The padding holds anything.
     pub struct Matrix {
         data: *mut f32,
+        /// Null if the rows are the slots of a grouped matmul.
         rows: *const Rows,
         width: usize,
     }
@@ -188,12 +209,9 @@ impl Matrix {
         (*self.rows).count
     }
 
-    /// The weights that the adapter of `row`, if it has one, has for `module`.
     #[inline(always)]
     unsafe fn adapter_weights<'a, T>(&self, row: usize, module: usize) -> Option<&'a T> {
-        let rows = &*self.rows;
-        let adapter = if rows.run_count > 0 { *rows.adapters.add(row) } else { return None };
-        if adapter.is_null() { None } else { (*adapter.add(module)).cast::<T>().as_ref() }
+        (*self.rows).adapter_weights(row, module)
     }
 
     #[inline(always)]

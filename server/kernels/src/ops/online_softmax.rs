@@ -27,12 +27,39 @@ c_struct! {
         pub scale: f32,
         /// Zero for none.
         pub soft_cap: f32,
-        /// `[tokens, heads * head_size]`
+        /// `[heads]`: the score of one more key, whose value is zero. Or null.
+        sinks: *const f32,
+        /// A query at position `p` is multiplied by `1 + beta * ln(1 + p / length)`, unless `beta` is zero.
+        scaling_beta: f32,
+        scaling_length: usize,
+        /// Divides the number of heads that share a KV head.
+        pub heads_per_task: usize,
+        /// `[tokens, heads * value size]`
         pub out: Matrix,
     }
 }
 
 impl AttentionArgs {
+    pub unsafe fn tasks(&self) -> usize {
+        self.paged.tasks(self.paged.heads / self.heads_per_task)
+    }
+
+    /// Its prefix group, its heads, and their KV head.
+    pub unsafe fn task(&self, task: usize) -> (&[Span], Range<usize>, usize) {
+        let (prefix_group, part) = self.paged.task(task);
+        let first = part * self.heads_per_task;
+        (prefix_group, first..first + self.heads_per_task, first * self.paged.kv_heads / self.paged.heads)
+    }
+
+    /// What makes the scores of a query at `position` powers of two.
+    #[inline(always)]
+    fn query_scale(&self, position: usize) -> f32 {
+        match self.scaling_beta {
+            0.0 => self.scale * LOG2_E,
+            beta => self.scale * LOG2_E * (1.0 + beta * ((position / self.scaling_length) as f32).ln_1p()),
+        }
+    }
+
     /// The positions of the keys that a token of `span` sees.
     #[inline(always)]
     pub fn visible(&self, span: &Span, token: usize) -> Range<usize> {
@@ -49,6 +76,7 @@ pub struct Keys {
 /// One head of one token.
 struct Query {
     out: *mut f32,
+    head: usize,
     visible: Range<usize>,
     /// If the arithmetic is `INT16`.
     scale: f32,
@@ -56,7 +84,7 @@ struct Query {
     max_score: f32,
 }
 
-/// For each token of a prefix group, every head that shares the KV head.
+/// For each token of a prefix group, some heads that share a KV head.
 pub struct OnlineSoftmax<'a> {
     args: &'a AttentionArgs,
     queries: Vec<Query>,
@@ -69,6 +97,8 @@ pub struct OnlineSoftmax<'a> {
     scores: &'a mut [f32],
     weights: &'a mut [f32],
     scales: &'a mut [f32],
+    /// One block's values, if the cache has a latent.
+    latents: &'a mut [f32],
 }
 
 impl<'a> OnlineSoftmax<'a> {
@@ -76,21 +106,22 @@ impl<'a> OnlineSoftmax<'a> {
     pub unsafe fn new<A: Arithmetic>(
         args: &'a AttentionArgs,
         prefix_group: &[Span],
-        kv_head: usize,
+        heads: Range<usize>,
         worker: &'a mut Worker,
     ) -> Self {
         let paged = &args.paged;
-        let (depth, group) = (padded(paged.head_size), paged.heads / paged.kv_heads);
-        let count = prefix_group.iter().map(|span| span.tokens as usize * group).sum::<usize>();
+        let (depth, value_depth) = (padded(paged.head_size), padded(paged.value_columns().end));
+        let count = prefix_group.iter().map(|span| span.tokens as usize * heads.len()).sum::<usize>();
         let block = A::Vector::TILE_ROWS * BLOCK_KEYS;
-        let [head, packed_queries, totals, sums, scores, weights, scales] = worker.scratch([
+        let [head, packed_queries, totals, sums, scores, weights, scales, latents] = worker.scratch([
             paged.head_size,
             count * depth,
             count * A::Vector::LANES,
-            count * depth,
+            count * value_depth,
             block,
             block,
             BLOCK_KEYS,
+            paged.latent_size.min(1) * BLOCK_KEYS * value_depth * size_of::<A::Stored>() / size_of::<f32>(),
         ]);
         totals.fill(0.0);
         sums.fill(0.0);
@@ -98,19 +129,20 @@ impl<'a> OnlineSoftmax<'a> {
         for span in prefix_group {
             for token in 0..span.tokens as usize {
                 let (row, visible) = (span.row as usize + token, args.visible(span, token));
-                for number in kv_head * group..(kv_head + 1) * group {
+                let factor = args.query_scale(span.position as usize + token);
+                for number in heads.clone() {
                     paged.prepare::<A>(row, number, args.query_norm, head);
                     for value in head.iter_mut() {
-                        *value *= args.scale * LOG2_E;
+                        *value *= factor;
                     }
                     let scale = if A::INT16 { int16::scale_by_norm::<A::Vector>(head) } else { 1.0 };
                     A::pack_row(packed_queries.as_mut_ptr().add(queries.len() * A::LINE), count * A::LINE, head);
-                    let out = args.out.start(row).add(number * paged.head_size);
-                    queries.push(Query { out, visible: visible.clone(), scale, max_score: f32::MIN });
+                    let out = args.out.start(row).add(number * paged.value_columns().len());
+                    queries.push(Query { out, head: number, visible: visible.clone(), scale, max_score: f32::MIN });
                 }
             }
         }
-        Self { args, queries, packed_queries, totals, sums, scores, weights, scales }
+        Self { args, queries, packed_queries, totals, sums, scores, weights, scales, latents }
     }
 
     #[inline(always)]
@@ -134,6 +166,14 @@ impl<'a> OnlineSoftmax<'a> {
         for block in (start / BLOCK_KEYS * BLOCK_KEYS..end).step_by(BLOCK_KEYS) {
             let following = Keys { pages: keys.pages, positions: block + BLOCK_KEYS..end };
             let mut next = Some(if following.positions.is_empty() { upcoming } else { &following });
+            let values = match self.args.paged.latent_size {
+                0 => keys.pages,
+                _ => keys.pages.transpose::<A>(
+                    block.max(start)..end.min(block + BLOCK_KEYS),
+                    padded(self.args.paged.value_columns().end),
+                    self.latents.as_mut_ptr(),
+                ),
+            };
             for tile in 0..tiling.count {
                 let (first, rows) = (subset.start + tiling.rows(tile).start, tiling.rows(tile).len());
                 let visible = self.visible_to(first..first + rows);
@@ -141,9 +181,9 @@ impl<'a> OnlineSoftmax<'a> {
                 if !positions.is_empty() {
                     with_height!(A, A::Vector::TILE_ROWS, ROWS = rows, {
                         if const { takes_two_panels::<A>(ROWS) } {
-                            self.attend_block::<A, ROWS, 2>(first, keys.pages, positions, next.take())
+                            self.attend_block::<A, ROWS, 2>(first, keys.pages, values, positions, next.take())
                         } else {
-                            self.attend_block::<A, ROWS, 1>(first, keys.pages, positions, next.take())
+                            self.attend_block::<A, ROWS, 1>(first, keys.pages, values, positions, next.take())
                         }
                     });
                 }
@@ -153,12 +193,14 @@ impl<'a> OnlineSoftmax<'a> {
 
     #[inline(always)]
     pub unsafe fn finish<A: Arithmetic>(self) {
-        let size = self.args.paged.head_size;
+        let columns = self.args.paged.value_columns();
         for (index, query) in self.queries.iter().enumerate() {
-            let scale = A::Vector::load(self.totals.as_ptr().add(index * A::Vector::LANES)).lane_sum().recip();
-            for (out, sum) in
-                std::slice::from_raw_parts_mut(query.out, size).iter_mut().zip(&self.sums[index * padded(size)..])
-            {
+            let mut total = A::Vector::load(self.totals.as_ptr().add(index * A::Vector::LANES)).lane_sum();
+            if !self.args.sinks.is_null() {
+                total += A::Vector::splat(*self.args.sinks.add(query.head) * LOG2_E - query.max_score).exp2().first();
+            }
+            let (scale, sums) = (total.recip(), &self.sums[index * padded(columns.end)..][columns.clone()]);
+            for (out, sum) in std::slice::from_raw_parts_mut(query.out, sums.len()).iter_mut().zip(sums) {
                 *out = sum * scale;
             }
         }
@@ -183,6 +225,7 @@ impl<'a> OnlineSoftmax<'a> {
         &mut self,
         first: usize,
         pages: HeadPages,
+        values: HeadPages,
         keys: Range<usize>,
         next: Option<&Keys>,
     ) {
@@ -193,7 +236,7 @@ impl<'a> OnlineSoftmax<'a> {
         let (packed_queries, stride) = (self.packed_queries.as_ptr().add(first * A::LINE), self.count() * A::LINE);
         let query_scales: [f32; ROWS] = std::array::from_fn(|row| self.queries[first + row].scale);
         for key in keys.clone().step_by(width) {
-            let ahead = if next.is_some() { pages.values::<A>(key) } else { pages.keys::<A>(last.min(key + width)) };
+            let ahead = if next.is_some() { values.values::<A>(key) } else { pages.keys::<A>(last.min(key + width)) };
             let (key_panels, mut ahead) = (pages.keys::<A>(key), Prefetch::new(ahead, 64));
             let mut tile = Tile::<A, ROWS, PANELS>::zero();
             for line in 0..depth / A::WIDTH {
@@ -220,11 +263,13 @@ impl<'a> OnlineSoftmax<'a> {
         let rescales = self.update_max::<A, ROWS>(first, &keys);
         let scales = self.exponentiate::<A, ROWS>(first, keys.len(), &rescales);
 
+        let size = self.args.paged.value_columns().end;
+        let depth = padded(size);
         for column in (0..size).step_by(width) {
             let sums = self.sums.as_mut_ptr().add(first * depth + column);
             let mut tile = Tile::<A, ROWS, PANELS>::zero();
             for line in 0..keys.len() / A::WIDTH {
-                let panels = pages.values::<A>(keys.start + line * A::WIDTH).add(column * A::WIDTH);
+                let panels = values.values::<A>(keys.start + line * A::WIDTH).add(column * A::WIDTH);
                 let ahead = match next {
                     Some(Keys { pages, positions }) => {
                         let later = (positions.start + line * A::WIDTH).min(positions.end.saturating_sub(1));
@@ -233,7 +278,7 @@ impl<'a> OnlineSoftmax<'a> {
                         }
                         pages.keys::<A>(later)
                     }
-                    None => pages.values::<A>(last.min(keys.start + (line + 2) * A::WIDTH)),
+                    None => values.values::<A>(last.min(keys.start + (line + 2) * A::WIDTH)),
                 };
                 let mut ahead = Prefetch::new(ahead.add(column * A::WIDTH), 64);
                 tile.accumulate(self.weights.as_ptr().add(line * ROWS * A::LINE), panels, A::WIDTH, &mut ahead);

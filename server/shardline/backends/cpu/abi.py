@@ -76,7 +76,9 @@ class Engine:
 
     def slot_bytes(self, cache: CacheShape) -> int:
         """What one layer takes of a page."""
-        return cache.kv_heads * self._library.shardline_head_bytes(self._handle, cache.head_size)
+        return cache.kv_heads * self._library.shardline_head_bytes(
+            self._handle, cache.head_size, bool(cache.latent_size)
+        )
 
     def run(self, program: Program) -> None:
         self._library.shardline_run(self._handle, program.address, len(program.operations))

@@ -50,6 +50,8 @@ class WeightType(IntEnum):
     INT8 = 3
     NF4 = 4
     FP8 = 5
+    FP4 = 6
+    FP4_GROUP16 = 7
 
 
 class Dtype(IntEnum):
@@ -58,28 +60,38 @@ class Dtype(IntEnum):
     BFLOAT16 = 2
 
 
-@struct(size=120)
+@struct(size=128)
 class Weight(ctypes.Structure):
     __slots__ = ()
     format: Any = field(ctypes.c_void_p * 2, offset=0)
     chunks: int = field(ctypes.c_size_t, offset=16)
     chunk_bytes: int = field(ctypes.c_size_t, offset=24)
-    streams: ctypes.Array[Any] = field(ctypes.c_void_p * 4, offset=32)
-    codebooks: Pointer = field(ctypes.c_void_p, offset=64)
-    outputs: int = field(ctypes.c_size_t, offset=72)
-    columns: int = field(ctypes.c_size_t, offset=80)
-    order: Pointer = field(ctypes.c_void_p, offset=88)
-    group: int = field(ctypes.c_size_t, offset=96)
-    weight_type: int = field(ctypes.c_uint32, offset=104)
-    scales: int = field(ctypes.c_uint32, offset=108)
-    zero: int = field(ctypes.c_int32, offset=112)
+    row_words: int = field(ctypes.c_size_t, offset=32)
+    streams: ctypes.Array[Any] = field(ctypes.c_void_p * 4, offset=40)
+    codebooks: Pointer = field(ctypes.c_void_p, offset=72)
+    outputs: int = field(ctypes.c_size_t, offset=80)
+    columns: int = field(ctypes.c_size_t, offset=88)
+    order: Pointer = field(ctypes.c_void_p, offset=96)
+    group: int = field(ctypes.c_size_t, offset=104)
+    weight_type: int = field(ctypes.c_uint32, offset=112)
+    scales: int = field(ctypes.c_uint32, offset=116)
+    zero: int = field(ctypes.c_int32, offset=120)
+    factor: float = field(ctypes.c_float, offset=124)
 
 
-@struct(size=160)
+@struct(size=168)
 class PackWeight(ctypes.Structure):
     __slots__ = ()
     source: SourceRows = field(SourceRows, offset=0)
     weight: Weight = field(Weight, offset=40)
+
+
+@struct(size=144)
+class Band(ctypes.Structure):
+    __slots__ = ()
+    weight: Weight = field(Weight, offset=0)
+    bias: Pointer = field(ctypes.c_void_p, offset=128)
+    first: int = field(ctypes.c_size_t, offset=136)
 
 
 @struct(size=24)
@@ -90,15 +102,13 @@ class Matrix(ctypes.Structure):
     width: int = field(ctypes.c_size_t, offset=16)
 
 
-@struct(size=176)
+@struct(size=184)
 class Linear(ctypes.Structure):
     __slots__ = ()
     packed_input: Pointer = field(ctypes.c_void_p, offset=0)
-    weight: Weight = field(Weight, offset=8)
-    bias: Pointer = field(ctypes.c_void_p, offset=128)
-    first: int = field(ctypes.c_size_t, offset=136)
-    out: Matrix = field(Matrix, offset=144)
-    next: Pointer = field(ctypes.c_void_p, offset=168)
+    band: Band = field(Band, offset=8)
+    out: Matrix = field(Matrix, offset=152)
+    next: Pointer = field(ctypes.c_void_p, offset=176)
 
 
 @struct(size=56)
@@ -107,6 +117,44 @@ class Lora(ctypes.Structure):
     x: Matrix = field(Matrix, offset=0)
     module: int = field(ctypes.c_size_t, offset=24)
     out: Matrix = field(Matrix, offset=32)
+
+
+@struct(size=16)
+class SortSlots(ctypes.Structure):
+    __slots__ = ()
+    assignment: Pointer = field(ctypes.c_void_p, offset=0)
+    row_words: int = field(ctypes.c_size_t, offset=8)
+
+
+@struct(size=16)
+class PackGrouped(ctypes.Structure):
+    __slots__ = ()
+    linear: Pointer = field(ctypes.c_void_p, offset=0)
+    activate: Pointer = field(ctypes.c_void_p, offset=8)
+
+
+class SlotInput(IntEnum):
+    TOKEN = 0
+    PART = 1
+    SLOT = 2
+
+
+@struct(size=88)
+class GroupedLinear(ctypes.Structure):
+    __slots__ = ()
+    assignment: Pointer = field(ctypes.c_void_p, offset=0)
+    matrices: Pointer = field(ctypes.c_void_p, offset=8)
+    inputs: int = field(ctypes.c_size_t, offset=16)
+    row_words: int = field(ctypes.c_size_t, offset=24)
+    x: Matrix = field(Matrix, offset=32)
+    slot_input: int = field(ctypes.c_uint32, offset=56)
+    out: Matrix = field(Matrix, offset=64)
+
+
+@struct(size=8)
+class GroupedLora(ctypes.Structure):
+    __slots__ = ()
+    linear: Pointer = field(ctypes.c_void_p, offset=0)
 
 
 @struct(size=48)
@@ -118,7 +166,7 @@ class Sample(ctypes.Structure):
     logprobs: Pointer = field(ctypes.c_void_p, offset=40)
 
 
-@struct(size=120)
+@struct(size=128)
 class PagedKV(ctypes.Structure):
     __slots__ = ()
     qkv: Matrix = field(Matrix, offset=0)
@@ -132,60 +180,65 @@ class PagedKV(ctypes.Structure):
     heads: int = field(ctypes.c_size_t, offset=96)
     kv_heads: int = field(ctypes.c_size_t, offset=104)
     head_size: int = field(ctypes.c_size_t, offset=112)
+    latent_size: int = field(ctypes.c_size_t, offset=120)
 
 
-@struct(size=128)
+@struct(size=136)
 class WriteKV(ctypes.Structure):
     __slots__ = ()
     paged: PagedKV = field(PagedKV, offset=0)
-    key_norm: Pointer = field(ctypes.c_void_p, offset=120)
+    key_norm: Pointer = field(ctypes.c_void_p, offset=128)
 
 
-@struct(size=168)
+@struct(size=208)
 class AttentionArgs(ctypes.Structure):
     __slots__ = ()
     paged: PagedKV = field(PagedKV, offset=0)
-    query_norm: Pointer = field(ctypes.c_void_p, offset=120)
-    window: int = field(ctypes.c_size_t, offset=128)
-    scale: float = field(ctypes.c_float, offset=136)
-    soft_cap: float = field(ctypes.c_float, offset=140)
-    out: Matrix = field(Matrix, offset=144)
+    query_norm: Pointer = field(ctypes.c_void_p, offset=128)
+    window: int = field(ctypes.c_size_t, offset=136)
+    scale: float = field(ctypes.c_float, offset=144)
+    soft_cap: float = field(ctypes.c_float, offset=148)
+    sinks: Pointer = field(ctypes.c_void_p, offset=152)
+    scaling_beta: float = field(ctypes.c_float, offset=160)
+    scaling_length: int = field(ctypes.c_size_t, offset=168)
+    heads_per_task: int = field(ctypes.c_size_t, offset=176)
+    out: Matrix = field(Matrix, offset=184)
 
 
-@struct(size=184)
+@struct(size=224)
 class Attention(ctypes.Structure):
     __slots__ = ()
     args: AttentionArgs = field(AttentionArgs, offset=0)
-    logit_tokens: Pointer = field(ctypes.c_void_p, offset=168)
-    logit_rows: Pointer = field(ctypes.c_void_p, offset=176)
+    logit_tokens: Pointer = field(ctypes.c_void_p, offset=208)
+    logit_rows: Pointer = field(ctypes.c_void_p, offset=216)
 
 
-@struct(size=184)
+@struct(size=224)
 class CrossAttention(ctypes.Structure):
     __slots__ = ()
     args: AttentionArgs = field(AttentionArgs, offset=0)
-    images: Pointer = field(ctypes.c_void_p, offset=168)
-    offset: int = field(ctypes.c_size_t, offset=176)
+    images: Pointer = field(ctypes.c_void_p, offset=208)
+    offset: int = field(ctypes.c_size_t, offset=216)
 
 
-@struct(size=184)
+@struct(size=192)
 class Embed(ctypes.Structure):
     __slots__ = ()
     table: Weight = field(Weight, offset=0)
-    first: int = field(ctypes.c_size_t, offset=120)
-    ids: Pointer = field(ctypes.c_void_p, offset=128)
-    offset: int = field(ctypes.c_size_t, offset=136)
-    module: int = field(ctypes.c_size_t, offset=144)
-    scale: float = field(ctypes.c_float, offset=152)
-    out: Matrix = field(Matrix, offset=160)
+    first: int = field(ctypes.c_size_t, offset=128)
+    ids: Pointer = field(ctypes.c_void_p, offset=136)
+    offset: int = field(ctypes.c_size_t, offset=144)
+    module: int = field(ctypes.c_size_t, offset=152)
+    scale: float = field(ctypes.c_float, offset=160)
+    out: Matrix = field(Matrix, offset=168)
 
 
-@struct(size=152)
+@struct(size=160)
 class PackInput(ctypes.Structure):
     __slots__ = ()
     x: Matrix = field(Matrix, offset=0)
     weight: Weight = field(Weight, offset=24)
-    packed_input: Pointer = field(ctypes.c_void_p, offset=144)
+    packed_input: Pointer = field(ctypes.c_void_p, offset=152)
 
 
 @struct(size=72)
@@ -217,6 +270,24 @@ class MaskedAxpby(ctypes.Structure):
 
 
 @struct(size=56)
+class Scale(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    factor: float = field(ctypes.c_float, offset=24)
+    out: Matrix = field(Matrix, offset=32)
+
+
+@struct(size=72)
+class CopyColumns(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    runs: Pointer = field(ctypes.c_void_p, offset=24)
+    run_count: int = field(ctypes.c_size_t, offset=32)
+    first: int = field(ctypes.c_size_t, offset=40)
+    out: Matrix = field(Matrix, offset=48)
+
+
+@struct(size=56)
 class Norm(ctypes.Structure):
     __slots__ = ()
     x: Matrix = field(Matrix, offset=0)
@@ -233,15 +304,17 @@ class Activation(IntEnum):
     SIGMOID = 5
     IDENTITY = 6
     SOFT_CAP = 7
+    CLAMPED_SWIGLU = 8
 
 
-@struct(size=56)
+@struct(size=64)
 class Activate(ctypes.Structure):
     __slots__ = ()
     x: Matrix = field(Matrix, offset=0)
     function: int = field(ctypes.c_uint32, offset=24)
     cap: float = field(ctypes.c_float, offset=28)
-    out: Matrix = field(Matrix, offset=32)
+    alpha: float = field(ctypes.c_float, offset=32)
+    out: Matrix = field(Matrix, offset=40)
 
 
 @struct(size=56)
@@ -252,12 +325,53 @@ class CosSin(ctypes.Structure):
     out: Matrix = field(Matrix, offset=32)
 
 
+class Scoring(IntEnum):
+    SOFTMAX = 0
+    SIGMOID = 1
+
+
+@struct(size=104)
+class Route(ctypes.Structure):
+    __slots__ = ()
+    logits: Matrix = field(Matrix, offset=0)
+    scoring: int = field(ctypes.c_uint32, offset=24)
+    bias: Pointer = field(ctypes.c_void_p, offset=32)
+    groups: int = field(ctypes.c_size_t, offset=40)
+    top_groups: int = field(ctypes.c_size_t, offset=48)
+    normalize: bool = field(ctypes.c_bool, offset=56)
+    eps: float = field(ctypes.c_float, offset=60)
+    scale: float = field(ctypes.c_float, offset=64)
+    assignment: Pointer = field(ctypes.c_void_p, offset=72)
+    weights: Matrix = field(Matrix, offset=80)
+
+
+@struct(size=80)
+class Combine(ctypes.Structure):
+    __slots__ = ()
+    assignment: Pointer = field(ctypes.c_void_p, offset=0)
+    results: Matrix = field(Matrix, offset=8)
+    weights: Matrix = field(Matrix, offset=32)
+    out: Matrix = field(Matrix, offset=56)
+
+
+@struct(size=56)
+class JoinSlots(ctypes.Structure):
+    __slots__ = ()
+    assignment: Pointer = field(ctypes.c_void_p, offset=0)
+    results: Matrix = field(Matrix, offset=8)
+    out: Matrix = field(Matrix, offset=32)
+
+
 OPERATIONS = (
     FusedRows,
     BuildCodebooks,
     PackWeight,
     Linear,
     Lora,
+    SortSlots,
+    PackGrouped,
+    GroupedLinear,
+    GroupedLora,
     Sample,
     WriteKV,
     Attention,
@@ -271,9 +385,14 @@ ROW_OPERATIONS = (
     Add,
     Gather,
     MaskedAxpby,
+    Scale,
+    CopyColumns,
     Norm,
     Activate,
     CosSin,
+    Route,
+    Combine,
+    JoinSlots,
 )
 
 
@@ -306,8 +425,8 @@ class Library:
         self.shardline_lay_out: Callable[[Pointer, Pointer], None] = function(
             library.shardline_lay_out, None, ctypes.c_void_p, ctypes.c_void_p
         )
-        self.shardline_head_bytes: Callable[[Pointer, int], int] = function(
-            library.shardline_head_bytes, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t
+        self.shardline_head_bytes: Callable[[Pointer, int, bool], int] = function(
+            library.shardline_head_bytes, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
         )
         self.shardline_run: Callable[[Pointer, Pointer, int], None] = function(
             library.shardline_run, None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
@@ -329,6 +448,27 @@ class Codebook(ctypes.Structure):
     table: ctypes.Array[Any] = field(ctypes.c_uint8 * 16, offset=0)
     outliers: Pointer = field(ctypes.c_void_p, offset=16)
     count: int = field(ctypes.c_size_t, offset=24)
+
+
+@struct(size=64)
+class Assignment(ctypes.Structure):
+    __slots__ = ()
+    tokens: Pointer = field(ctypes.c_void_p, offset=0)
+    top_k: int = field(ctypes.c_size_t, offset=8)
+    matrices: int = field(ctypes.c_size_t, offset=16)
+    chosen: Pointer = field(ctypes.c_void_p, offset=24)
+    slot_indices: Pointer = field(ctypes.c_void_p, offset=32)
+    slots: Pointer = field(ctypes.c_void_p, offset=40)
+    groups: Pointer = field(ctypes.c_void_p, offset=48)
+    group_count: Pointer = field(ctypes.c_void_p, offset=56)
+
+
+@struct(size=24)
+class GroupedMatrix(ctypes.Structure):
+    __slots__ = ()
+    bands: Pointer = field(ctypes.c_void_p, offset=0)
+    band_count: int = field(ctypes.c_size_t, offset=8)
+    module: int = field(ctypes.c_size_t, offset=16)
 
 
 @struct(size=24)
@@ -378,3 +518,26 @@ class LoraSlice(ctypes.Structure):
     rank: int = field(ctypes.c_size_t, offset=32)
     column: int = field(ctypes.c_size_t, offset=40)
     width: int = field(ctypes.c_size_t, offset=48)
+
+
+@struct(size=8)
+class Slot(ctypes.Structure):
+    __slots__ = ()
+    token: int = field(ctypes.c_uint32, offset=0)
+    group: int = field(ctypes.c_uint32, offset=4)
+
+
+@struct(size=16)
+class Group(ctypes.Structure):
+    __slots__ = ()
+    matrix: int = field(ctypes.c_uint32, offset=0)
+    first_slot: int = field(ctypes.c_uint32, offset=4)
+    slots: int = field(ctypes.c_uint32, offset=8)
+    cost_before: int = field(ctypes.c_uint32, offset=12)
+
+
+@struct(size=152)
+class GroupedBand(ctypes.Structure):
+    __slots__ = ()
+    band: Band = field(Band, offset=0)
+    packed_input: Pointer = field(ctypes.c_void_p, offset=144)

@@ -23,6 +23,7 @@ _WEIGHTS_PER_OUTLIER = 200
 _MAX_PACKED_BF16_COLUMNS = 2**24 // ALIGN
 # A longer group is cut up, and its scale repeated, so that the streams alternate often enough.
 _MOST_GROUP_BLOCKS = 4
+_NVFP4_GROUP = BLOCK // 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class PackedWeight:
     outputs: int
     inputs: int
     bias: Tensor | None  # float32, padded
+
+    def band(self, partition: Partition) -> bindings.Band:
+        bias = None if self.bias is None else self.bias.data_ptr()
+        return bindings.Band(weight=partition.weight, bias=bias, first=partition.first)
 
 
 class Packer:
@@ -153,14 +158,16 @@ def _in_short_groups(part: Quantized) -> Quantized:
     groups = (outputs, -(-columns // part.group))
     # The kernels trust these shapes.
     if (
-        part.group % BLOCK
+        (part.group % BLOCK and (part.code, part.group) != ("fp4", _NVFP4_GROUP))
         or (part.codes.dtype, part.scales.shape) != (torch.uint8, groups)
         or (isinstance(part.zeros, Tensor) and (part.zeros.dtype, part.zeros.shape) != (torch.uint8, groups))
         or columns != (part.inputs if part.order is None else len(part.order))
     ):
         raise ValueError(f"the arrays of an {part.code} matrix of {part.shape} do not fit groups of {part.group}")
+    if part.factor != 1 and part.code != "fp4":
+        raise ValueError(f"an {part.code} matrix cannot have a factor")
     sizes = [blocks * BLOCK for blocks in range(1, _MOST_GROUP_BLOCKS + 1)]
-    group = max(size for size in sizes if min(part.group, abi.padded(columns)) % size == 0)
+    group = max((size for size in sizes if min(part.group, abi.padded(columns)) % size == 0), default=_NVFP4_GROUP)
     if group == part.group:
         return part
     sources = torch.arange(0, columns, group) // part.group
@@ -175,15 +182,24 @@ def _describe(part: Quantized, first: int) -> Partition:
         columns=part.codes.shape[1],
         order=None if order is None else order.data_ptr(),
         group=part.group,
-        weight_type=bindings.WeightType[part.code.upper()],
+        weight_type=bindings.WeightType.FP4_GROUP16
+        if part.group == _NVFP4_GROUP
+        else bindings.WeightType[part.code.upper()],
         scales=abi.DTYPES[part.scales.dtype],
         zero=-1 if isinstance(part.zeros, Tensor) else part.zeros,
+        factor=part.factor,
     )
     return Partition(weight, first, order)
 
 
 def _same_format(one: Partition, other: Partition) -> bool:
-    formats = [(w.weight_type, w.columns, w.group, w.scales, w.zero) for w in (one.weight, other.weight)]
+    formats = [(w.group, w.scales, w.factor) for w in (one.weight, other.weight)]
+    return formats[0] == formats[1] and same_input(one, other)
+
+
+def same_input(one: Partition, other: Partition) -> bool:
+    """Whether both take their input packed in the same way."""
+    formats = [(w.weight_type, w.columns, w.zero) for w in (one.weight, other.weight)]
     if one.order is None or other.order is None:
         return formats[0] == formats[1] and one.order is other.order
     return formats[0] == formats[1] and torch.equal(one.order, other.order)

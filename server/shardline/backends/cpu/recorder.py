@@ -2,21 +2,32 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import Structure, addressof
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.backends.batch import Frequencies
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.adapter import ModuleIds, norm_weights
 from shardline.backends.cpu.arena import Arena
+from shardline.backends.cpu.grouped import Slots
 from shardline.backends.cpu.inputs import AFTER_IMAGE, CROSS_ATTENDS, EMBEDDED, Inputs, Rows
 from shardline.backends.cpu.packing import PackedWeight
-from shardline.backends.cpu.spans import Spans
-from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm
+from shardline.backends.cpu.spans import Spans, heads_per_task
+from shardline.backends.interface import (
+    Activation,
+    AttentionSettings,
+    CacheShape,
+    ClampedSwiglu,
+    ExpertSettings,
+    Norm,
+    Routing,
+)
 
 _NO_WINDOW = 2**32
 # Values that make a task worth handing to another core.
@@ -48,7 +59,24 @@ def paged(qkv: bindings.Matrix, spans: Spans, cache: CacheShape, heads: int, eng
         heads=heads,
         kv_heads=cache.kv_heads,
         head_size=cache.head_size,
+        latent_size=cache.latent_size or 0,
     )
+
+
+def _activate(x: bindings.Matrix, function: Activation | ClampedSwiglu, out: bindings.Matrix) -> bindings.Activate:
+    if isinstance(function, ClampedSwiglu):
+        code = bindings.Activation.CLAMPED_SWIGLU
+        return bindings.Activate(x=x, function=code, cap=function.limit, alpha=function.alpha, out=out)
+    return bindings.Activate(x=x, function=bindings.Activation[function.upper()], out=out)
+
+
+def _runs(columns: Sequence[int], width: int) -> NDArray[np.uint32]:
+    """Pairs of a first column and a length."""
+    indices = np.asarray(columns, np.int64)
+    if ((indices < 0) | (indices >= width)).any():
+        raise ValueError(f"the columns {indices.min()} to {indices.max()} do not lie within {width}")
+    starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+    return np.stack([indices[starts], np.diff(starts, append=len(indices))], 1).astype(np.uint32)
 
 
 class Recorder:
@@ -65,6 +93,7 @@ class Recorder:
         self._kept: list[object] = []
         self._unused: defaultdict[tuple[Rows, int], list[Tensor]] = defaultdict(list)
         self._packed_inputs: dict[tuple[Rows, int], Tensor] = {}
+        self._slots: dict[tuple[Rows, int, int, bool], Slots] = {}
         self._last_linear: bindings.Linear | None = None
         self._shape = cache
         self._slot_bytes = engine.slot_bytes(cache)
@@ -82,18 +111,59 @@ class Recorder:
         return self._embed(table, self._inputs.positions.ctypes.data, offset, 1)
 
     def linear(self, x: Buffer, weight: PackedWeight) -> Buffer:
-        out, bias = self._buffer(x.rows, weight.outputs), None if weight.bias is None else weight.bias.data_ptr()
+        out = self._buffer(x.rows, weight.outputs)
         for partition in weight.partitions:
             packed = self._packed_input(x.rows, partition.weight.columns)
-            linear = bindings.Linear(
-                packed_input=packed, weight=partition.weight, bias=bias, first=partition.first, out=out.matrix
-            )
+            linear = bindings.Linear(packed_input=packed, band=weight.band(partition), out=out.matrix)
             if self._last_linear is not None:
                 self._last_linear.next = addressof(linear)
             self._last_linear = linear
             self._fuse(x, bindings.PackInput(x=x.matrix, weight=partition.weight, packed_input=packed))
             self._record(out, linear)
         return self._record(out, bindings.Lora(x=x.matrix, module=self._modules.number(weight), out=out.matrix))
+
+    def grouped_linear(self, x: Buffer, weights: Sequence[PackedWeight]) -> Buffer:
+        slots = self._slots_for(x.rows, len(weights), len(weights), routed=False)
+        linear = slots.linear(x.matrix, bindings.SlotInput.PART, weights, "results")
+        out = self._buffer(x.rows, len(weights) * weights[0].outputs)
+        self._record(out, slots.sort(linear), *slots.run(linear))
+        return self._fuse(out, bindings.JoinSlots(assignment=slots.assignment, results=linear.out, out=out.matrix))
+
+    def experts(
+        self,
+        x: Buffer,
+        router_logits: Buffer,
+        up: Sequence[PackedWeight],
+        down: Sequence[PackedWeight],
+        settings: ExpertSettings,
+    ) -> Buffer:
+        slots = self._slots_for(x.rows, settings.routing.top_k, router_logits.width, routed=True)
+        weights = self._route(router_logits, settings.routing, slots)
+        first = slots.linear(x.matrix, bindings.SlotInput.TOKEN, up, "up")
+        hidden = slots.matrix("hidden", first.out.width // 2 if settings.gated else first.out.width)
+        second = slots.linear(hidden, bindings.SlotInput.SLOT, down, "results")
+        activate = _activate(first.out, settings.activation, hidden)
+        out = self._buffer(x.rows, second.out.width)
+        self._record(out, slots.sort(first, second), *slots.run(first), *slots.run(second, activate))
+        combine = bindings.Combine(
+            assignment=slots.assignment, results=second.out, weights=weights.matrix, out=out.matrix
+        )
+        return self._fuse(out, combine)
+
+    def columns(self, sources: Sequence[tuple[Buffer, Sequence[int]]]) -> Buffer:
+        out, first = self._buffer(sources[0][0].rows, sum(len(columns) for _, columns in sources)), 0
+        for x, columns in sources:
+            self._kept.append(runs := _runs(columns, x.width))
+            copy = bindings.CopyColumns(
+                x=x.matrix, runs=runs.ctypes.data, run_count=len(runs), first=first, out=out.matrix
+            )
+            self._fuse(out, copy)
+            first += len(columns)
+        return out
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        out = self._buffer(x.rows, x.width)
+        return self._fuse(out, bindings.Scale(x=x.matrix, factor=factor, out=out.matrix))
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         out = self._buffer(x.rows, x.width)
@@ -105,8 +175,7 @@ class Recorder:
 
     def activate(self, x: Buffer, function: Activation, gated: bool) -> Buffer:
         out = self._buffer(x.rows, x.width // 2 if gated else x.width)
-        code = bindings.Activation[function.upper()]
-        return self._fuse(out, bindings.Activate(x=x.matrix, function=code, out=out.matrix))
+        return self._fuse(out, _activate(x.matrix, function, out.matrix))
 
     def soft_cap(self, x: Buffer, cap: float) -> Buffer:
         out = self._buffer(x.rows, x.width)
@@ -125,6 +194,11 @@ class Recorder:
             args.paged.cos_sin = cos_sin.matrix
         args.paged.tables = self._inputs.tables(settings.group).ctypes.data
         args.paged.cache = self._cache.data_ptr() + settings.slot * self._slot_bytes
+        if settings.sinks is not None:
+            self._kept.append(sinks := settings.sinks.float().contiguous())
+            args.sinks = sinks.data_ptr()
+        if settings.query_scaling:
+            args.scaling_beta, args.scaling_length = settings.query_scaling
         attention = bindings.Attention(args=args)
         if settings.logits_only:
             attention.logit_tokens = self._inputs.logit_tokens.ctypes.data
@@ -179,6 +253,36 @@ class Recorder:
             self._fuse(out, embed)
         return out
 
+    def _slots_for(self, rows: Rows, top_k: int, matrices: int, routed: bool) -> Slots:
+        """Unless they are `routed`, each token goes through every matrix."""
+        if (key := (rows, top_k, matrices, routed)) not in self._slots:
+            self._slots[key] = Slots(rows, top_k, matrices, self._arena, self._modules)
+            if not routed:
+                self._slots[key].chosen[:] = torch.arange(matrices)
+        return self._slots[key]
+
+    def _route(self, logits: Buffer, routing: Routing, slots: Slots) -> Buffer:
+        """The weights of each token's experts."""
+        experts = logits.width
+        self._kept.append(bias := None if routing.bias is None else routing.bias.float().contiguous())
+        # The kernels trust these sizes.
+        if not 0 < routing.top_k <= experts or experts % routing.groups or (bias is not None and len(bias) != experts):
+            raise ValueError(f"{routing} does not fit {experts} experts")
+        weights = self._buffer(logits.rows, routing.top_k)
+        route = bindings.Route(
+            logits=logits.matrix,
+            scoring=bindings.Scoring[routing.scoring.upper()],
+            bias=None if bias is None else bias.data_ptr(),
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            normalize=routing.normalize,
+            eps=routing.eps,
+            scale=routing.scale,
+            assignment=slots.assignment,
+            weights=weights.matrix,
+        )
+        return self._fuse(weights, route)
+
     def _masked_axpby(self, x: Buffer, y: Buffer, flag: int, keep: float, scale: float) -> Buffer:
         out, flags = self._buffer(x.rows, x.width), self._inputs.flags.ctypes.data
         axpby = bindings.MaskedAxpby(
@@ -189,14 +293,15 @@ class Recorder:
     def _attention_args(
         self, x: Buffer, spans: Spans, cache: CacheShape, settings: AttentionSettings
     ) -> tuple[Buffer, bindings.AttentionArgs]:
-        spans.queries_per_token = settings.heads // cache.kv_heads
-        out = self._buffer(x.rows, settings.heads * cache.head_size)
+        spans.queries_per_token = heads_per_task(settings.heads, cache, self._engine.threads)
+        out = self._buffer(x.rows, settings.heads * cache.value_size)
         return out, bindings.AttentionArgs(
             paged=paged(x.matrix, spans, cache, settings.heads, self._engine),
             query_norm=self._norm_weights(settings.query_norm),
             window=settings.window or _NO_WINDOW,
             scale=settings.scale,
             soft_cap=settings.soft_cap or 0,
+            heads_per_task=spans.queries_per_token,
             out=out.matrix,
         )
 

@@ -10,11 +10,14 @@ import numpy as np
 from shardline.backends.batch import PAGE_TOKENS, Row
 from shardline.backends.cpu import bindings, ffi
 from shardline.backends.cpu.bindings import BLOCK_KEYS
+from shardline.backends.interface import CacheShape
 
 # Queries that one task holds: enough to reuse a block of keys, few enough to stay in the L1 cache.
 _QUERIES_PER_TASK = 96
 # With fewer, threads would wait for the last one.
 _TASKS_PER_THREAD = 3
+# Each task transposes the latents anew, which fewer heads would not repay.
+_LEAST_LATENT_HEADS = 8
 
 
 class Span(NamedTuple):
@@ -63,6 +66,15 @@ class Spans:
             [*starts, len(words) // len(Span._fields)],
         )
         self.prefix_group_count.value = len(starts)
+
+
+def heads_per_task(heads: int, cache: CacheShape, threads: int) -> int:
+    """All that share a KV head. But a latent may have over a hundred, which would leave one stream a single task."""
+    sharing = heads // cache.kv_heads
+    if not cache.latent_size:
+        return sharing
+    most = min(_QUERIES_PER_TASK, max(_LEAST_LATENT_HEADS, heads // threads))
+    return max(count for count in range(1, most + 1) if sharing % count == 0)
 
 
 def prefix_groups(rows: Sequence[Row], wanted: int) -> Iterator[Sequence[Span]]:
