@@ -197,8 +197,8 @@ def test_a_bad_prompt_is_named_with_its_cause(llm, prompt, settings, cause):
 
 
 def test_a_prompt_that_cannot_fit_fails_before_the_others_have_run(llm, monkeypatch):
-    asked, ask = [], client._Connection.ask
-    monkeypatch.setattr(client._Connection, "ask", lambda self, call: (asked.append(call), ask(self, call)))
+    asked, ask = [], client._Connection.send_call
+    monkeypatch.setattr(client._Connection, "send_call", lambda self, call: (asked.append(call), ask(self, call)))
     with pytest.raises(ValueError, match="Prompt 5000"):
         llm.generate([*["the"] * 5000, "the " * CONTEXT], GREEDY)
     assert asked[0].subject == "Prompt 5000"
@@ -206,7 +206,7 @@ def test_a_prompt_that_cannot_fit_fails_before_the_others_have_run(llm, monkeypa
 
 def test_ctrl_c_ends_the_call_and_its_requests_but_not_the_model(llm, model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(client._Connection, "answer", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        patch.setattr(client._Connection, "read_answer", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         before = psutil.Process().num_fds()
         with pytest.raises(KeyboardInterrupt) as _kept_as_a_notebook_keeps_it:
             llm.generate(["the"] * 500, GREEDY)
