@@ -44,6 +44,7 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "would_start": description.problems.is_empty(),
         "family": known(&model.family),
         "implementation": known(&model.implementation),
+        "limitations": model.limitations,
         "layout": known(&model.layout),
         "device": known(&model.device),
         "backend": known(&model.backend),
@@ -61,6 +62,8 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
         "weight_bytes": measured(model.weight_bytes),
         "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
+        "state_bytes": description.cache.as_ref().map(|cache| cache.state_bytes),
+        "state_slots": checked.budgets.as_ref().map(|budgets| budgets.states.map_or(0, |states| states.slots)),
         "free_bytes": measured(model.memory_bytes),
         "problems": problems.collect::<Value>(),
     })
@@ -74,6 +77,7 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
         rows.extend([
             ("Family", model.family.clone()),
             ("Implementation", model.implementation.clone()),
+            ("Limitations", model.limitations.join("; ")),
             ("Layout", model.layout.clone()),
             ("Device", model.device.clone()),
             ("Back end", model.backend.clone()),
@@ -96,6 +100,9 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
         let mut memory = format!("{} for the weights", format_bytes(model.weight_bytes));
         if let Some(budgets) = &checked.budgets {
             rows.push(("Max total tokens", format!("{} ({})", budgets.total.tokens, budgets.total.source)));
+            if let Some((states, cache)) = budgets.states.zip(description.cache.as_ref()) {
+                rows.push(("State slots", format!("{} of {} each", states.slots, format_bytes(cache.state_bytes))));
+            }
             memory += &format!(" and {} of cache for one request of that length", format_bytes(budgets.context_bytes));
         }
         if model.weight_bytes > 0 {

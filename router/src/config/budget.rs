@@ -1,12 +1,15 @@
 //! Token budgets: from the flags, else from the model's context length, lowered by nothing but memory.
 
-use crate::types::proto::{CacheLayout, Model};
+use super::state_budget::{StateBudget, count_slots};
+use crate::types::proto::{CacheGroup, CacheLayout, Model};
 use crate::types::{Problem, format_bytes};
 
 /// The KV cache takes this fraction of spare memory; the rest is for other processes and the page cache.
 const DEFAULT_MEMORY_FRACTION: f64 = 0.5;
 /// It takes up to this fraction to hold one whole context, or when a flag asks for it.
 const MAX_MEMORY_FRACTION: f64 = 0.9;
+/// A state that grows with its sequence is held twice while it is read from a checkpoint or saved to one.
+const STATE_COPIES: usize = 2;
 
 /// What the user set.
 #[derive(Clone, Default)]
@@ -46,7 +49,11 @@ pub struct Budgets {
     pub lowered_by_memory: bool,
     /// Cache that one sequence of `total` tokens takes.
     pub context_bytes: u64,
+    /// Of the whole cache: pages and states.
+    pub cache_bytes: u64,
     pub pages: usize,
+    /// For a model with recurrent layers.
+    pub states: Option<StateBudget>,
     pub rows: usize,
 }
 
@@ -62,10 +69,13 @@ impl Budgets {
             }
             _ => prefill,
         };
-        let sizer = CacheSizer { layout, chunk: prefill.tokens };
+        let paged = layout.as_paged();
+        let mut sizer = CacheSizer { layout: &paged, chunk: prefill.tokens, state_bytes: 0 };
         let mut total = requested_total(flags, model)?;
         // A GPU is ours alone, as far as --cuda-memory-fraction says.
         let fraction = if model.device.starts_with("cuda") { MAX_MEMORY_FRACTION } else { DEFAULT_MEMORY_FRACTION };
+        let slots = (layout.state_bytes > 0).then(|| sizer.state_slots(flags, total.tokens, fraction)).transpose()?;
+        sizer.state_bytes = slots.unwrap_or(0) as u64 * layout.state_bytes;
         let (pages, cache) = sizer.size_cache(flags, total.tokens, fraction)?;
 
         let lowered = sizer.pages_for(total.tokens) > pages;
@@ -87,8 +97,13 @@ impl Budgets {
         };
         let rows = flags.rows();
         let lowered_by_memory = lowered && flags.max_batch_total_tokens.is_none();
-        let context_bytes = sizer.pages_for(total.tokens) as u64 * layout.page_bytes;
-        Ok(Self { total, input, prefill, cache, lowered_by_memory, context_bytes, pages, rows })
+        let context_bytes = sizer.pages_for(total.tokens) as u64 * paged.page_bytes + layout.state_bytes;
+        let cache_bytes = pages as u64 * paged.page_bytes + sizer.state_bytes;
+        let has_pages = !layout.groups.is_empty();
+        let counts_tokens = !has_pages && (layout.state_token_bytes > 0 || flags.max_batch_total_tokens.is_some());
+        let tokens = counts_tokens.then_some(STATE_COPIES * pages * layout.page_tokens as usize);
+        let (pages, states) = (if has_pages { pages } else { 0 }, slots.map(|slots| StateBudget { slots, tokens }));
+        Ok(Self { total, input, prefill, cache, lowered_by_memory, context_bytes, cache_bytes, pages, states, rows })
     }
 
     pub fn named(&self) -> [(&'static str, &Budget); 4] {
@@ -128,9 +143,23 @@ pub fn requested_total(flags: &BudgetFlags, model: &Model) -> Result<Budget, Pro
 struct CacheSizer<'a> {
     layout: &'a CacheLayout,
     chunk: usize,
+    /// Set aside for state slots.
+    state_bytes: u64,
 }
 
 impl CacheSizer<'_> {
+    /// States take half of the cache's memory, or what the pages have no use for, but none that a flag asks for.
+    fn state_slots(&self, flags: &BudgetFlags, total: usize, fraction: f64) -> Result<usize, Problem> {
+        let spare = |fraction| (self.layout.spare_bytes as f64 * fraction) as u64;
+        let bytes = |pages: usize| self.layout.page_bytes.saturating_mul(pages as u64);
+        let batch = flags.max_batch_total_tokens.map(|tokens| self.pages_for_all(tokens));
+        let useful = batch.unwrap_or(self.pages_for_all(total).saturating_mul(flags.max_concurrent_requests));
+        let asked = batch.or(flags.max_total_tokens.map(|tokens| self.pages_for(tokens))).unwrap_or(0);
+        let share = (spare(fraction) / 2).max(spare(fraction).saturating_sub(bytes(useful)));
+        let limit = spare(MAX_MEMORY_FRACTION);
+        count_slots(self.layout, flags.rows(), share.min(limit.saturating_sub(bytes(asked))), limit)
+    }
+
     fn pages_for(&self, tokens: usize) -> usize {
         self.layout.peak_pages(tokens, self.chunk)
     }
@@ -141,7 +170,8 @@ impl CacheSizer<'_> {
     }
 
     fn pages_in(&self, fraction: f64) -> usize {
-        ((self.layout.spare_bytes as f64 * fraction) as u64 / self.layout.page_bytes).min(u32::MAX.into()) as usize
+        let bytes = ((self.layout.spare_bytes as f64 * fraction) as u64).saturating_sub(self.state_bytes);
+        bytes.checked_div(self.layout.page_bytes).unwrap_or(u64::MAX).min(u32::MAX.into()) as usize
     }
 
     fn size_of(&self, pages: usize) -> String {
@@ -170,7 +200,7 @@ impl CacheSizer<'_> {
         let tokens = pages / self.layout.groups.len() * self.layout.page_tokens as usize;
         let source = format!(
             "a cache of {}, from {} of spare memory",
-            self.size_of(pages),
+            format_bytes(self.layout.page_bytes * pages as u64 + self.state_bytes),
             format_bytes(self.layout.spare_bytes)
         );
         Ok((pages, Budget::new(tokens, source)))
@@ -208,6 +238,15 @@ impl CacheSizer<'_> {
 }
 
 impl CacheLayout {
+    /// A model without pages is budgeted as if it had one group, which takes what its states grow by.
+    fn as_paged(&self) -> Self {
+        if !self.groups.is_empty() {
+            return self.clone();
+        }
+        let page_bytes = STATE_COPIES as u64 * self.state_token_bytes * u64::from(self.page_tokens);
+        Self { groups: vec![CacheGroup::default()], page_bytes, ..self.clone() }
+    }
+
     /// The most pages that a sequence holds at once, up to `tokens` long and read `chunk` tokens at a time.
     pub(crate) fn peak_pages(&self, tokens: usize, chunk: usize) -> usize {
         let pages = |tokens: usize| tokens.div_ceil(self.page_tokens as usize);
@@ -220,17 +259,27 @@ impl CacheLayout {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::proto::{CacheGroup, Context};
+    use crate::types::proto::Context;
 
     const MIB: u64 = 1 << 20;
 
     /// A model of 128,000 positions whose pages of 32 tokens take 1 MiB in each group.
     fn resolve(flags: BudgetFlags, spare_mib: u64, windows: &[Option<u32>]) -> Result<Budgets, Problem> {
+        with_states(flags, spare_mib, windows, (0, 0))
+    }
+
+    fn with_states(
+        flags: BudgetFlags,
+        spare_mib: u64,
+        windows: &[Option<u32>],
+        (state_bytes, state_token_bytes): (u64, u64),
+    ) -> Result<Budgets, Problem> {
         let context = Context { length: 128_000, source: "max_position_embeddings".into(), limit: 128_000 };
         let model = Model { context: Some(context), prefill_tokens: 256, ..Model::default() };
         let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
         let spare_bytes = spare_mib * MIB;
-        let layout = CacheLayout { page_tokens: 32, page_bytes: MIB, groups, spare_bytes, ..CacheLayout::default() };
+        let layout =
+            CacheLayout { page_tokens: 32, page_bytes: MIB, groups, spare_bytes, state_bytes, state_token_bytes };
         Budgets::new(&BudgetFlags { max_concurrent_requests: 128, ..flags }, &model, &layout)
     }
 
@@ -259,6 +308,27 @@ mod tests {
     #[test]
     fn windows_let_a_long_context_fit_little_memory() {
         assert_eq!(resolve(BudgetFlags::default(), 200, &[Some(4096)]).unwrap().total.tokens, 128_000);
+    }
+
+    #[test]
+    fn states_and_pages_share_the_memory_and_a_flag_comes_first() {
+        let hybrid = |flags, spare| with_states(flags, spare, &[None], (50 * MIB, 0));
+        let sizes = |budgets: Budgets| (budgets.states.unwrap().slots, budgets.pages, budgets.cache_bytes / MIB);
+        assert_eq!(sizes(hybrid(BudgetFlags::default(), 20_000).unwrap()), (100, 5_000, 10_000));
+        let batch = |tokens| BudgetFlags { max_batch_total_tokens: Some(tokens), ..BudgetFlags::default() };
+        assert_eq!(sizes(hybrid(batch(3_200), 20_000).unwrap()), (198, 100, 10_000));
+        assert_eq!(sizes(hybrid(batch(25_600), 1_000).unwrap()), (2, 800, 900));
+        assert!(hybrid(BudgetFlags::default(), 100).unwrap_err().cause.contains("states need 100.0 MiB"));
+    }
+
+    #[test]
+    fn a_model_without_pages_has_its_whole_context_unless_its_states_grow() {
+        let fixed = with_states(BudgetFlags::default(), 1_000, &[], (50 * MIB, 0)).unwrap();
+        let states = Some(StateBudget { slots: 10, tokens: None });
+        assert_eq!((fixed.total.tokens, fixed.pages, fixed.states), (128_000, 0, states));
+        let growing = with_states(BudgetFlags::default(), 1_000, &[], (50 * MIB, MIB / 32)).unwrap();
+        let states = Some(StateBudget { slots: 5, tokens: Some(650 * 32) });
+        assert_eq!((growing.total.tokens, growing.pages, growing.states), (325 * 32, 0, states));
     }
 
     #[test]

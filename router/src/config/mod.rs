@@ -3,7 +3,9 @@
 pub mod budget;
 mod limits;
 mod settings;
+mod state_budget;
 
 pub use budget::Budgets;
 pub use limits::{ImageLimits, Limit, Limits};
 pub use settings::Settings;
+pub use state_budget::StateBudget;

@@ -21,7 +21,7 @@ use crate::shards::{
 };
 use crate::telemetry::metrics;
 use crate::text::Tokenizer;
-use crate::types::proto::{AdapterInfo, Description, Model, Rank, StepLimits};
+use crate::types::proto::{AdapterInfo, Description, Model, Rank, StepLimits, WarmupResponse};
 use crate::types::{Error, Problem, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
@@ -75,15 +75,21 @@ impl Server {
         if budgets.lowered_by_memory {
             warn!("There is too little memory for the model's whole context; see max total tokens above");
         }
-        model.backend = warm_up(&ranks, budgets.pages).await?;
+        if let Some(states) = budgets.states {
+            let (size, running) = (format_bytes(layout.state_bytes), budgets.rows.min(states.max_running()));
+            info!("State slots: {} of {size} each, for up to {running} requests at once", states.slots);
+        }
+        WarmupResponse { backend: model.backend, limitations: model.limitations } = warm_up(&ranks, &budgets).await?;
+        model.limitations.iter().for_each(|what| info!("Limit of the {} implementation: {what}", model.implementation));
 
         let metrics = metrics::install(&budgets, layout.page_tokens)
             .map_err(|error| Problem::new(format!("Metrics cannot be set up: {error}"), "Please report this"))?;
         // By default, adapters and images may each take a quarter of what the cache leaves.
-        let share = layout.spare_bytes.saturating_sub(budgets.pages as u64 * layout.page_bytes) / 4;
+        let share = layout.spare_bytes.saturating_sub(budgets.cache_bytes) / 4;
         let config = scheduler::SchedulerConfig {
             layout,
             pages: budgets.pages,
+            states: budgets.states,
             prefill_tokens: budgets.prefill.tokens,
             max_rows: budgets.rows,
             extra_logits,
@@ -152,7 +158,7 @@ impl Server {
         let ranks = ShardedClient { clients: clients.into(), epoch: self.epoch + 1 };
         describe(&ranks, 0, rank, &self.app.settings, &self.app.model).await?;
         load(&ranks, self.limits).await?;
-        warm_up(&ranks, self.app.budgets.pages).await?;
+        warm_up(&ranks, &self.app.budgets).await?;
         self.epoch = ranks.epoch;
         self.app.connection.set_up(ranks);
         metrics::shards_restarted();

@@ -49,6 +49,12 @@ struct Info<'a> {
     max_batch_total_tokens: usize,
     model_family: &'a str,
     model_implementation: &'a str,
+    /// What that implementation lacks beside a native one.
+    model_limitations: &'a [String],
+    /// Of the KV cache. Zero for a model that keeps states alone.
+    cache_pages: usize,
+    /// For recurrent states and their checkpoints. Zero for a model that has none.
+    state_slots: usize,
     model_device_type: &'a str,
     model_dtype: &'a str,
     quantization: Option<&'a str>,
@@ -82,6 +88,9 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         max_batch_total_tokens: budgets.cache.tokens,
         model_family: &model.family,
         model_implementation: &model.implementation,
+        model_limitations: &model.limitations,
+        cache_pages: budgets.pages,
+        state_slots: budgets.states.map_or(0, |states| states.slots),
         model_device_type: &model.device,
         model_dtype: &model.dtype,
         quantization: model.quantization.as_deref(),

@@ -3,20 +3,25 @@
 //! Requests are served in order of arrival, and when pages run out the youngest is preempted. The cache holds
 //! any one sequence, so the oldest always advances and none starves.
 
+mod branch_points;
 mod ngram;
 mod page_pool;
 mod page_tables;
 mod sequence;
 #[cfg(test)]
 mod simulation;
+mod state_pool;
+mod states;
 mod step_budget;
 
 use std::collections::VecDeque;
 
 use page_pool::PagePool;
 use sequence::{RunningSequence, Sequence};
+use states::StateCache;
 use step_budget::{Chunk, StepBudget};
 
+use crate::config::StateBudget;
 use crate::types::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
 use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
 
@@ -31,6 +36,8 @@ const DRAFT_BUDGET_DIVISOR: usize = 16;
 pub struct SchedulerConfig {
     pub layout: CacheLayout,
     pub pages: usize,
+    /// For a model with recurrent layers.
+    pub states: Option<StateBudget>,
     /// Prompt tokens in a step. Decoded tokens come on top.
     pub prefill_tokens: usize,
     pub max_rows: usize,
@@ -39,6 +46,16 @@ pub struct SchedulerConfig {
     /// The longest draft.
     pub speculate: usize,
     pub rope_switch: Option<RopeSwitch>,
+}
+
+impl SchedulerConfig {
+    fn empty_state_cache(&self) -> Option<StateCache> {
+        self.states.map(|budget| StateCache::new(budget, self.layout.page_tokens as usize))
+    }
+
+    fn max_running(&self) -> usize {
+        self.states.map_or(self.max_rows, |states| self.max_rows.min(states.max_running()))
+    }
 }
 
 #[derive(Debug)]
@@ -57,6 +74,7 @@ pub enum Event {
 pub struct Scheduler {
     config: SchedulerConfig,
     pages: PagePool,
+    states: Option<StateCache>,
     /// Both oldest first.
     waiting: VecDeque<Sequence>,
     running: Vec<RunningSequence>,
@@ -72,10 +90,10 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(config: SchedulerConfig) -> Self {
-        let pages = PagePool::new(config.pages);
         Self {
+            pages: PagePool::new(config.pages),
+            states: config.empty_state_cache(),
             config,
-            pages,
             waiting: VecDeque::new(),
             running: vec![],
             next_run: 0,
@@ -88,7 +106,12 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, id: RequestId, job: Job) {
-        self.waiting.push_back(Sequence::new(id, job, self.config.speculate > 0));
+        let mut sequence = Sequence::new(id, job, self.config.speculate > 0);
+        if let Some(states) = &mut self.states {
+            sequence.update_rope_length(self.config.rope_switch);
+            states.note_prompt(&mut sequence);
+        }
+        self.waiting.push_back(sequence);
     }
 
     /// Frees the request's pages at once. Steps in flight run before any that could reuse them.
@@ -121,6 +144,8 @@ impl Scheduler {
             }
         }
         self.pages = PagePool::new(self.config.pages);
+        self.states = self.config.empty_state_cache();
+        self.states.iter_mut().for_each(|states| self.waiting.iter_mut().for_each(|next| states.note_prompt(next)));
         self.finished.clear();
     }
 
@@ -141,7 +166,7 @@ impl Scheduler {
         while index < self.running.len() || (admitting && self.admit_next(&budget)) {
             let chunk = budget.next_chunk(&self.running[index], self.config.rope_switch);
             if chunk.tokens > 0 {
-                if self.running[index].allocate(chunk.tokens, &mut self.pages) {
+                if self.running[index].allocate(chunk.tokens, &mut self.pages, self.states.as_mut()) {
                     self.add_row(index, &chunk, &mut budget, &mut step);
                 } else {
                     admitting = false;
@@ -182,6 +207,7 @@ impl Scheduler {
                 }
             }
             run.cache_full_pages(self.config.layout.page_tokens as usize, &mut self.pages);
+            run.settle_states(self.states.as_mut());
             if over {
                 self.end(index);
             } else if run.sequence.crosses_rope_switch(run.sequence.tokens.len(), self.config.rope_switch) {
@@ -201,13 +227,17 @@ impl Scheduler {
 
     pub fn stats(&self) -> SchedulerStats {
         let sequences = || self.running.iter().map(|run| &run.sequence);
+        let states = self.states.as_ref().map(|states| &states.pool);
+        let page_usage = self.pages.held() as f64 / self.config.pages.max(1) as f64;
         SchedulerStats {
             waiting: self.waiting.len(),
             running: self.running.len(),
             running_tokens: sequences().map(|sequence| sequence.tokens.len()).sum(),
             max_running_tokens: sequences().map(|sequence| sequence.max_length).sum(),
             held_pages: self.pages.held(),
-            kv_cache_usage: self.pages.held() as f64 / self.config.pages as f64,
+            held_states: states.map_or(0, |pool| pool.held()),
+            checkpoints: states.map_or(0, |pool| pool.checkpoints()),
+            kv_cache_usage: states.map_or(page_usage, |pool| page_usage.max(pool.usage())),
         }
     }
 
@@ -252,9 +282,9 @@ impl Scheduler {
         if !run.tables.grow(run.computed + chunk.tokens + draft.len(), &mut self.pages) {
             draft.clear();
         }
-        budget.draft_tokens -= draft.len();
         budget.extra_logits -= chunk.extra_logits;
-        let row = run.advance(chunk.tokens, draft, self.sent + 1);
+        let row = run.advance(chunk.tokens, draft, self.sent + 1, self.states.as_mut());
+        budget.draft_tokens -= row.draft.len();
         step.awaits_masks |= row.sample && run.sequence.constrained;
         step.rows.push(row);
         run.cache_full_pages(layout.page_tokens as usize, &mut self.pages);
@@ -263,6 +293,11 @@ impl Scheduler {
     /// Adds what the shard can forget. `None` if there is nothing to send.
     fn finish_step(&mut self, mut step: Step) -> Option<Step> {
         self.sent += u64::from(!step.rows.is_empty());
+        if let Some(states) = self.states.as_mut().filter(|_| !step.rows.is_empty()) {
+            // What the runs let go of now, this step may still read.
+            step.freed_states = states.finish_step();
+            self.running.iter_mut().for_each(|run| run.settle_states(Some(states)));
+        }
         step.finished = std::mem::take(&mut self.finished);
         step.evicted_assets = std::mem::take(&mut self.evicted_assets);
         (step != Step::default()).then_some(step)
@@ -275,18 +310,23 @@ impl Scheduler {
 
     /// Starts the oldest waiting sequence, if all that it has to compute will fit.
     fn admit(&mut self) -> bool {
-        let SchedulerConfig { layout, prefill_tokens, max_rows, rope_switch, .. } = &self.config;
-        let Some(sequence) = self.waiting.front_mut().filter(|_| self.running.len() < *max_rows) else { return false };
+        let SchedulerConfig { layout, prefill_tokens, rope_switch, .. } = &self.config;
+        let has_row = self.running.len() < self.config.max_running();
+        let Some(sequence) = self.waiting.front_mut().filter(|_| has_row) else { return false };
         sequence.update_rope_length(*rope_switch);
-        let (length, tables) = (sequence.tokens.len(), sequence.find_prefix(layout, &self.pages));
+        let (length, tables) = (sequence.tokens.len(), sequence.find_prefix(layout, &self.pages, self.states.as_ref()));
         let held_by_others = tables.held().filter(|&page| !self.pages.is_evictable(page)).count();
         if layout.peak_pages(length, *prefill_tokens) > self.pages.available() + held_by_others {
             return false;
         }
+        let states = match self.states.as_mut().map(|states| states.admit(sequence, tables.capacity())) {
+            Some(None) => return false,
+            states => states.flatten(),
+        };
         let Some(sequence) = self.waiting.pop_front() else { return false };
         tables.acquire(&mut self.pages);
         self.events.push((sequence.id, Event::Admitted { cached_tokens: tables.capacity() }));
-        self.running.push(RunningSequence::new(self.next_run, sequence, tables));
+        self.running.push(RunningSequence::new(self.next_run, sequence, tables, states));
         self.next_run += 1;
         true
     }
@@ -317,6 +357,9 @@ impl Scheduler {
         let run = self.running.remove(index);
         self.finished.extend(run.started.then_some(run.id));
         run.tables.release(&mut self.pages);
+        if let Some((cache, states)) = self.states.as_mut().zip(run.states) {
+            cache.release(states);
+        }
         run.sequence
     }
 }

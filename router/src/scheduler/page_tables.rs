@@ -23,7 +23,9 @@ impl PageTable {
 
 pub struct PageTables {
     page_tokens: usize,
+    /// None for a model of recurrent layers alone.
     tables: Vec<PageTable>,
+    len: usize,
     /// Of the tables: what the shard has been sent, and what has been added to the prefix cache.
     sent: usize,
     cached: usize,
@@ -63,12 +65,12 @@ impl PageTables {
             table.pages.truncate(length);
             table.first_held = table.first_read(length * page_tokens, page_tokens);
         }
-        Self { page_tokens, tables, sent: 0, cached: length }
+        Self { page_tokens, tables, len: length, sent: 0, cached: length }
     }
 
     /// The tokens that the tables have room for.
     pub fn capacity(&self) -> usize {
-        self.len() * self.page_tokens
+        self.len * self.page_tokens
     }
 
     pub fn held(&self) -> impl Iterator<Item = PageId> {
@@ -91,19 +93,20 @@ impl PageTables {
 
     /// Makes room for `tokens` in all, or takes nothing.
     pub fn grow(&mut self, tokens: usize, pool: &mut PagePool) -> bool {
-        let more = tokens.div_ceil(self.page_tokens).saturating_sub(self.len());
+        let more = tokens.div_ceil(self.page_tokens).saturating_sub(self.len);
         if more * self.tables.len() > pool.available() {
             return false;
         }
         for table in &mut self.tables {
             table.pages.extend((0..more).map_while(|_| pool.allocate()));
         }
+        self.len += more;
         true
     }
 
     /// The entries that the shard has yet to learn.
     pub fn take_unsent(&mut self) -> Vec<proto::PageIds> {
-        let from = std::mem::replace(&mut self.sent, self.tables[0].pages.len());
+        let from = std::mem::replace(&mut self.sent, self.len);
         let tables = self.tables.iter().filter(|_| from < self.sent);
         tables.map(|table| proto::PageIds { ids: table.pages[from..].to_vec() }).collect()
     }
@@ -120,14 +123,10 @@ impl PageTables {
 
     /// From the end, so that a prefix's tail is evicted before its head.
     pub fn release(self, pool: &mut PagePool) {
-        for index in (0..self.len()).rev() {
+        for index in (0..self.len).rev() {
             for table in self.tables.iter().filter(|table| index >= table.first_held) {
                 pool.release(table.pages[index]);
             }
         }
-    }
-
-    fn len(&self) -> usize {
-        self.tables[0].pages.len()
     }
 }

@@ -3,6 +3,7 @@
 use super::ngram::NgramProposer;
 use super::page_pool::PagePool;
 use super::page_tables::PageTables;
+use super::states::{SequenceStates, StateCache};
 use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, RopeSwitch, Row, SamplingParams, Token};
 use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
 
@@ -10,7 +11,7 @@ pub struct Sequence {
     pub id: RequestId,
     /// The prompt, and the generated tokens that have come back.
     pub tokens: Vec<u32>,
-    prompt_length: usize,
+    pub prompt_length: usize,
     pub max_length: usize,
     eos_ids: Vec<u32>,
     sampling: SamplingParams,
@@ -116,6 +117,16 @@ impl Sequence {
         &self.page_hashes[..count]
     }
 
+    /// Of the page that ends at `position`, if its tokens are known.
+    pub fn hash_at(&mut self, position: usize, page_tokens: usize) -> Option<Digest> {
+        self.page_hashes(position, page_tokens).get(position / page_tokens - 1).copied()
+    }
+
+    /// Of the pages that may come from the cache. Tokens whose logits are needed, as the last one's are, never do.
+    pub fn reusable_hashes(&mut self, page_tokens: usize) -> &[Digest] {
+        self.page_hashes(if self.wants_prompt_logprobs { 0 } else { self.tokens.len() - 1 }, page_tokens)
+    }
+
     /// The last position up to `position` where a chunk can end.
     pub fn chunk_boundary(&self, position: usize) -> usize {
         let mut spans = self.images.iter().filter(|_| self.bidirectional_images).flat_map(|image| &image.spans);
@@ -123,16 +134,15 @@ impl Sequence {
         inside.map_or(position, |span| span.start as usize)
     }
 
-    /// Its longest cached prefix. Tokens whose logits are needed, as the last one's are, are always computed.
-    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &PagePool) -> PageTables {
-        let reusable = if self.wants_prompt_logprobs { 0 } else { self.tokens.len() - 1 };
-        let count = self.page_hashes(reusable, layout.page_tokens as usize).len();
-        PageTables::find_prefix(
-            layout,
-            &self.page_hashes[..count],
-            |length| self.chunk_boundary(length) == length,
-            pool,
-        )
+    /// Its longest cached prefix. For a model with `states`, that ends at a checkpoint.
+    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &PagePool, states: Option<&StateCache>) -> PageTables {
+        let page_tokens = layout.page_tokens as usize;
+        let count = self.reusable_hashes(page_tokens).len();
+        let may_end = |length: usize| {
+            let hash = &self.page_hashes[length / page_tokens - 1];
+            self.chunk_boundary(length) == length && states.is_none_or(|states| states.pool.find(hash).is_some())
+        };
+        PageTables::find_prefix(layout, &self.page_hashes[..count], may_end, pool)
     }
 
     fn to_new_sequence(&self) -> NewSequence {
@@ -155,6 +165,8 @@ pub struct RunningSequence {
     pub id: u64,
     pub sequence: Sequence,
     pub tables: PageTables,
+    /// For a model with recurrent layers.
+    pub states: Option<SequenceStates>,
     /// Tokens whose keys are in the cache, or will be once the steps in flight have run.
     pub computed: usize,
     /// Samples that have been asked for and have not come back.
@@ -170,13 +182,14 @@ pub struct RunningSequence {
 }
 
 impl RunningSequence {
-    pub fn new(id: u64, sequence: Sequence, tables: PageTables) -> Self {
+    pub fn new(id: u64, sequence: Sequence, tables: PageTables, states: Option<SequenceStates>) -> Self {
         let computed = tables.capacity();
         Self {
             id,
             sequence,
             computed,
             tables,
+            states,
             in_flight: 0,
             started: false,
             last_step: 0,
@@ -205,19 +218,19 @@ impl RunningSequence {
     }
 
     /// Makes room for `count` more tokens, after freeing the pages that have left a sliding window.
-    pub fn allocate(&mut self, count: usize, pool: &mut PagePool) -> bool {
+    pub fn allocate(&mut self, count: usize, pool: &mut PagePool, cache: Option<&mut StateCache>) -> bool {
         self.tables.free_outside_window(self.computed, pool);
         self.tables.grow(self.computed + count, pool)
+            && cache.zip(self.states.as_ref()).is_none_or(|(cache, states)| cache.grow(states, self.computed + count))
     }
 
     /// The row that computes the next `count` tokens and then `draft`, for which the tables have room.
-    pub fn advance(&mut self, count: usize, draft: Vec<u32>, step: u64) -> Row {
+    pub fn advance(&mut self, count: usize, draft: Vec<u32>, step: u64, cache: Option<&mut StateCache>) -> Row {
         let (position, sample) = (self.computed, count == self.remaining());
         self.computed += count;
         self.in_flight += usize::from(sample);
-        (self.last_step, self.drafted) = (step, !draft.is_empty());
         let following = self.sequence.tokens.iter().skip(position + 1);
-        Row {
+        let mut row = Row {
             prompt_logprob_ids: following
                 .take(if self.sequence.wants_prompt_logprobs { count } else { 0 })
                 .copied()
@@ -231,6 +244,18 @@ impl RunningSequence {
             pages: self.tables.take_unsent(),
             sample,
             ..Row::default()
+        };
+        if let Some((cache, states)) = cache.zip(self.states.as_mut()) {
+            cache.place(states, &mut self.sequence, &mut row, self.computed);
+        }
+        (self.last_step, self.drafted) = (step, !row.draft.is_empty());
+        row
+    }
+
+    /// Not while a step's rows are being chosen: a slot that one of them reads or writes is no other's to use.
+    pub fn settle_states(&mut self, cache: Option<&mut StateCache>) {
+        if let Some((cache, states)) = cache.zip(self.states.as_mut()) {
+            cache.settle(states, &mut self.sequence, self.computed, self.in_flight > 0);
         }
     }
 

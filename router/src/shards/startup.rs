@@ -6,7 +6,9 @@ use super::client::{Client, ShardError, ShardedClient};
 use crate::config::{Budgets, Settings};
 use crate::text::Tokenizer;
 use crate::types::Problem;
-use crate::types::proto::{CacheLayout, DescribeRequest, Description, Model, Rank, StepLimits, WarmupRequest};
+use crate::types::proto::{
+    CacheLayout, DescribeRequest, Description, Model, Rank, StepLimits, WarmupRequest, WarmupResponse,
+};
 
 /// Tokens with logits in a step beyond one a row. A prompt's logprobs are made in slices of so many.
 pub const EXTRA_LOGITS: usize = 64;
@@ -116,10 +118,10 @@ pub async fn load(ranks: &ShardedClient, limits: StepLimits) -> Result<CacheLayo
     Ok(layouts.into_iter().min_by_key(|layout| layout.spare_bytes / layout.page_bytes.max(1)).unwrap_or_default())
 }
 
-/// The back end that is in use afterwards.
-pub async fn warm_up(ranks: &ShardedClient, pages: usize) -> Result<String, Status> {
-    let request = WarmupRequest { pages: pages as u32, state_slots: 0 };
-    Ok(ranks.broadcast(|mut client| async move { client.warmup(request).await }).await?.remove(0).backend)
+pub async fn warm_up(ranks: &ShardedClient, budgets: &Budgets) -> Result<WarmupResponse, Status> {
+    let state_slots = budgets.states.map_or(0, |states| states.slots as u32);
+    let request = WarmupRequest { pages: budgets.pages as u32, state_slots };
+    Ok(ranks.broadcast(|mut client| async move { client.warmup(request).await }).await?.remove(0))
 }
 
 #[cfg(test)]

@@ -32,7 +32,7 @@ const LABELLED_COUNTERS: [(&str, &str); 6] = [
     ("shardline_adapter_requests_total", "Requests accepted, by adapter; the base model's label is empty"),
 ];
 
-const GAUGES: [(&str, &str); 10] = [
+const GAUGES: [(&str, &str); 13] = [
     ("tgi_queue_size", "Requests that wait for a place in the batch"),
     ("tgi_batch_current_size", "Requests in the batch"),
     ("tgi_batch_total_tokens", "Tokens of the requests in the batch"),
@@ -41,6 +41,9 @@ const GAUGES: [(&str, &str); 10] = [
     ("shardline_ready", "1 while the shards are up"),
     ("shardline_cache_pages", "Pages of the cache"),
     ("shardline_cache_pages_held", "Pages that requests hold"),
+    ("shardline_state_slots", "Slots for recurrent states"),
+    ("shardline_state_slots_held", "State slots that requests hold"),
+    ("shardline_state_checkpoints", "Recurrent states in the prefix cache"),
     ("shardline_kv_cache_usage_ratio", "The share of the cache that requests hold"),
     ("shardline_cache_config_info", "The cache's tokens a page, and its pages"),
 ];
@@ -91,6 +94,7 @@ pub fn install(budgets: &Budgets, page_tokens: u32) -> Result<PrometheusHandle, 
     drop(histogram!("tgi_request_skipped_tokens"));
     gauge!("tgi_batch_max_total_tokens").set(budgets.cache.tokens as f64);
     gauge!("shardline_cache_pages").set(budgets.pages as f64);
+    gauge!("shardline_state_slots").set(budgets.states.map_or(0, |states| states.slots) as f64);
     let (size, count) = (page_tokens.to_string(), budgets.pages.to_string());
     gauge!("shardline_cache_config_info", "block_size" => size, "num_gpu_blocks" => count).set(1);
     Ok(handle)
@@ -174,6 +178,8 @@ pub fn scheduler_state(stats: &SchedulerStats) {
     gauge!("tgi_batch_total_tokens").set(stats.running_tokens as f64);
     gauge!("tgi_batch_current_max_tokens").set(stats.max_running_tokens as f64);
     gauge!("shardline_cache_pages_held").set(stats.held_pages as f64);
+    gauge!("shardline_state_slots_held").set(stats.held_states as f64);
+    gauge!("shardline_state_checkpoints").set(stats.checkpoints as f64);
     gauge!("shardline_kv_cache_usage_ratio").set(stats.kv_cache_usage);
 }
 

@@ -36,6 +36,9 @@ pub struct SchedulerStats {
     pub running_tokens: usize,
     pub max_running_tokens: usize,
     pub held_pages: usize,
-    /// The share of the KV cache that requests hold.
+    pub held_states: usize,
+    /// States in the prefix cache.
+    pub checkpoints: usize,
+    /// The share of the cache that requests hold: of its pages or of its states, whichever is greater.
     pub kv_cache_usage: f64,
 }

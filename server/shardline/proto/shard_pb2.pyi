@@ -57,7 +57,7 @@ class Problem(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level")
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level", "limitations")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Model(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     CPU_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    LIMITATIONS_FIELD_NUMBER: _ClassVar[int]
     family: str
     implementation: str
     layout: str
@@ -94,7 +95,8 @@ class Model(_message.Message):
     shards: int
     quantization: str
     cpu_level: str
-    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ...) -> None: ...
+    limitations: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ..., limitations: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("error", "processor_source", "markup", "placeholder", "token_id", "bidirectional_tokens", "affects_all_tokens", "template_takes_parts", "template_needs_parts")
@@ -293,10 +295,12 @@ class WarmupRequest(_message.Message):
     def __init__(self, pages: _Optional[int] = ..., state_slots: _Optional[int] = ...) -> None: ...
 
 class WarmupResponse(_message.Message):
-    __slots__ = ("backend",)
+    __slots__ = ("backend", "limitations")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
+    LIMITATIONS_FIELD_NUMBER: _ClassVar[int]
     backend: str
-    def __init__(self, backend: _Optional[str] = ...) -> None: ...
+    limitations: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, backend: _Optional[str] = ..., limitations: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StepInput(_message.Message):
     __slots__ = ("step", "masks")

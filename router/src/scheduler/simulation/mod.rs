@@ -1,39 +1,22 @@
-//! The scheduler against a mock shard, whose "keys" are hashes of everything before them. A page that is
-//! shared, reused or released wrongly shows as a wrong hash where some token reads it.
+//! The scheduler against a mock shard, under seeded loads and in chosen cases.
+
+mod shard;
+mod states;
 
 use std::collections::{HashMap, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
+use self::shard::{Shard, keys, next_token};
 use super::{Event, Scheduler, SchedulerConfig};
-use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, Token};
+use crate::config::StateBudget;
+use crate::types::proto::{CacheGroup, CacheLayout, RopeSwitch, Span, Step, Token};
 use crate::types::{Job, JobImage, RequestId};
 
 const PAGE: usize = 4;
 const VOCABULARY: u32 = 6;
 const EOS: u32 = 0;
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// The key of each position, given the rope regime.
-fn keys(tokens: &[u32], rope_length: u32) -> Vec<u64> {
-    let chain = |before: &mut u64, token| {
-        *before = hash((*before, token));
-        Some(*before)
-    };
-    tokens.iter().scan(rope_length.into(), chain).collect()
-}
-
-fn next_token(last_key: u64) -> u32 {
-    // Seldom the end, so that sequences grow long.
-    if last_key.is_multiple_of(40) { EOS } else { 1 + (last_key % u64::from(VOCABULARY - 1)) as u32 }
-}
 
 /// What a request gets when it is served alone and without a cache.
 fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {
@@ -53,100 +36,6 @@ fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {
     }
 }
 
-#[derive(Default)]
-struct ShardSequence {
-    tables: Vec<Vec<u32>>,
-    rope_length: u32,
-    last_token: u32,
-}
-
-struct Shard {
-    config: SchedulerConfig,
-    /// For each place in each page: the group, the key before it, and the key.
-    cache: Vec<(usize, u64, u64)>,
-    sequences: HashMap<u64, ShardSequence>,
-    computed_tokens: usize,
-    accepted_drafts: usize,
-}
-
-impl Shard {
-    fn run(&mut self, step: Step) -> Vec<Output> {
-        for id in step.finished {
-            self.sequences.remove(&id).expect("only known sequences finish");
-        }
-        let sizes = step.rows.iter().map(|row| row.tokens.len().max(1));
-        assert!(step.rows.len() <= self.config.max_rows);
-        assert!(sizes.filter(|&size| size > 1).sum::<usize>() <= self.config.prefill_tokens);
-        let logits =
-            step.rows.iter().map(|row| row.prompt_logprob_ids.len() + row.draft.len() + usize::from(row.sample));
-        assert!(logits.sum::<usize>() <= self.config.max_rows + self.config.extra_logits);
-        // As on the real shard, all rows write before any reads.
-        let ends: Vec<usize> = step.rows.iter().map(|row| self.write(row)).collect();
-        step.rows.iter().zip(ends).filter_map(|(row, end)| self.read(row, end)).collect()
-    }
-
-    fn write(&mut self, row: &Row) -> usize {
-        if let Some(start) = &row.new_sequence {
-            let tables = vec![Vec::new(); self.config.layout.groups.len()];
-            self.sequences
-                .insert(row.sequence, ShardSequence { tables, rope_length: start.rope_length, last_token: 0 });
-        }
-        let sequence = self.sequences.get_mut(&row.sequence).unwrap();
-        for (table, pages) in sequence.tables.iter_mut().zip(&row.pages) {
-            table.extend(&pages.ids);
-        }
-        let tokens = if row.tokens.is_empty() { &[sequence.last_token][..] } else { &row.tokens };
-        for (position, token) in (row.position as usize..).zip(tokens.iter().chain(&row.draft)) {
-            for (group, table) in sequence.tables.iter().enumerate() {
-                let before = match position {
-                    0 => sequence.rope_length.into(),
-                    _ => self.cache[place(table, position - 1)].2,
-                };
-                self.cache[place(table, position)] = (group, before, hash((before, token)));
-            }
-        }
-        self.computed_tokens += tokens.len();
-        row.position as usize + tokens.len()
-    }
-
-    fn read(&mut self, row: &Row, end: usize) -> Option<Output> {
-        let sequence = self.sequences.get_mut(&row.sequence).unwrap();
-        let last_key = self.cache[place(&sequence.tables[0], end - 1)].2;
-        for (group, table) in sequence.tables.iter().enumerate() {
-            let window = self.config.layout.groups[group].window.unwrap_or(u32::MAX);
-            let mut expected = last_key;
-            for position in ((row.position + 1).saturating_sub(window) as usize..end).rev() {
-                let (owner, before, key) = self.cache[place(table, position)];
-                assert_eq!((owner, key), (group, expected), "position {position} of {}", row.sequence);
-                expected = before;
-            }
-        }
-        // A score stands for the key that it was computed from.
-        let key_at = |position| self.cache[place(&sequence.tables[0], position)].2;
-        let score = |(position, &id)| Token { id, logprob: key_at(position) as u16 as f32, top: vec![] };
-        let prompt_logprobs: Vec<Token> = (row.position as usize..).zip(&row.prompt_logprob_ids).map(score).collect();
-        let mut tokens: Vec<Token> = Vec::new();
-        for ahead in (0..=row.draft.len()).filter(|_| row.sample) {
-            tokens.push(Token { id: next_token(key_at(end - 1 + ahead)), ..Token::default() });
-            if row.draft.get(ahead) != Some(&tokens[ahead].id) {
-                break;
-            }
-            self.accepted_drafts += 1;
-        }
-        sequence.last_token = tokens.last().map_or(sequence.last_token, |token| token.id);
-        (row.sample || !prompt_logprobs.is_empty()).then_some(Output {
-            sequence: row.sequence,
-            tokens,
-            prompt_logprobs,
-            error: None,
-        })
-    }
-}
-
-fn place(table: &[u32], position: usize) -> usize {
-    table[position / PAGE] as usize * PAGE + position % PAGE
-}
-
 struct Simulation {
     scheduler: Scheduler,
     shard: Shard,
@@ -163,10 +52,9 @@ struct Simulation {
 
 impl Simulation {
     fn new(config: SchedulerConfig) -> Self {
-        let cache = vec![Default::default(); config.pages * PAGE];
         Self {
             scheduler: Scheduler::new(config.clone()),
-            shard: Shard { config, cache, sequences: HashMap::new(), computed_tokens: 0, accepted_drafts: 0 },
+            shard: Shard::new(config),
             in_flight: VecDeque::new(),
             generated: HashMap::new(),
             prompt_logprobs: HashMap::new(),
@@ -211,8 +99,7 @@ impl Simulation {
 
     fn crash(&mut self) {
         self.in_flight.clear();
-        self.shard.sequences.clear();
-        self.shard.cache.fill(Default::default());
+        self.shard.crash();
         self.scheduler.reset_after_crash();
     }
 
@@ -224,14 +111,15 @@ impl Simulation {
 fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> SchedulerConfig {
     let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
     let layout = CacheLayout { page_tokens: PAGE as u32, groups, ..CacheLayout::default() };
-    SchedulerConfig { layout, pages, prefill_tokens, max_rows: 8, extra_logits: 6, speculate: 0, rope_switch: None }
+    let (states, rope_switch) = (None, None);
+    SchedulerConfig { layout, pages, states, prefill_tokens, max_rows: 8, extra_logits: 6, speculate: 0, rope_switch }
 }
 
 fn job(prompt: Vec<u32>, max_new_tokens: usize) -> Job {
     Job { prompt, max_new_tokens, ..Job::default() }
 }
 
-fn simulate(seed: u64) -> Simulation {
+fn simulate(seed: u64, has_states: bool) -> Simulation {
     const MAX_LENGTH: usize = 70;
     let mut random = StdRng::seed_from_u64(seed);
     let window = Some(random.random_range(2..20));
@@ -242,6 +130,14 @@ fn simulate(seed: u64) -> Simulation {
     config.max_rows = random.random_range(1..10);
     config.speculate = random.random_range(0..2) * random.random_range(1..8);
     config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, is_dynamic: random.random() });
+    if has_states {
+        let grows = random.random_bool(0.3);
+        let tokens = grows.then(|| 2 * MAX_LENGTH + random.random_range(0..3) * 100);
+        config.states = Some(StateBudget { slots: [2, 3, 6, 12, 60][random.random_range(0..5)], tokens });
+        if grows || random.random_bool(0.2) {
+            (config.layout.groups, config.pages) = (Vec::new(), 0);
+        }
+    }
 
     let mut sim = Simulation::new(config.clone());
     let mut jobs: Vec<Job> = Vec::new();
@@ -292,13 +188,14 @@ fn simulate(seed: u64) -> Simulation {
             false => assert_eq!((found, sim.ended.contains(&id)), (expected, true), "seed {seed}, request {id}"),
         }
     }
-    assert_eq!((sim.scheduler.stats().held_pages, sim.shard.sequences.len()), (0, 0), "seed {seed} leaks");
+    let stats = sim.scheduler.stats();
+    assert_eq!((stats.held_pages, stats.held_states, sim.shard.sequences.len()), (0, 0, 0), "seed {seed} leaks");
     sim
 }
 
 #[test]
 fn every_request_ends_as_it_would_alone_and_no_page_leaks() {
-    let sims: Vec<Simulation> = (0..400).map(simulate).collect();
+    let sims: Vec<Simulation> = (0..400).map(|seed| simulate(seed, false)).collect();
     assert!(sims.iter().filter(|sim| sim.preemptions > 0).count() > 100);
     assert!(sims.iter().filter(|sim| sim.cached_tokens > 0).count() > 300);
     assert!(sims.iter().filter(|sim| sim.shard.accepted_drafts > 0).count() > 30);
