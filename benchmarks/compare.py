@@ -20,7 +20,7 @@ import chart
 import results
 import roofline
 import workloads
-from checkpoints import checkpoint, sizes_of
+from checkpoints import checkpoint
 from peer import Peer
 from servers import serving, shardline
 from shardline.backends.cpu.abi import available_levels
@@ -32,6 +32,9 @@ HERE = Path(__file__).parent
 class Model(StrEnum):
     SMALL = "small"
     LARGE = "large"
+    DENSE = "dense"
+    EXPERTS = "experts"
+    HYBRID = "hybrid"
 
 
 class Weights(StrEnum):
@@ -53,8 +56,8 @@ class Level(StrEnum):
 
 
 # What each model is compared on, unless the options say otherwise.
-WEIGHTS_OF = {Model.SMALL: list(Weights), Model.LARGE: [Weights.SIXTEEN, Weights.INT8]}
-WORKLOADS_OF = {Model.SMALL: list(WorkloadName), Model.LARGE: [WorkloadName.SINGLE, WorkloadName.BATCH]}
+WEIGHTS_OF = {model: [Weights.SIXTEEN, Weights.INT8] for model in Model} | {Model.SMALL: list(Weights)}
+WORKLOADS_OF = {model: [WorkloadName.SINGLE, WorkloadName.BATCH] for model in Model} | {Model.SMALL: list(WorkloadName)}
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Session:
         folder, machine = checkpoint(self.model, peer.folder), describe(self.level, peer.threads)
         flags = ["--cpu-threads", peer.threads, "--cpu-level", self.level, "--max-total-tokens", 4096]
         flags += [] if self.weights == Weights.SIXTEEN else ["--quantize", self.weights]
-        sizes = sizes_of(folder)
+        sizes = roofline.Sizes.of(folder)
         with serving(shardline(str(folder), *flags), peer.folder / "shardline.log") as port:
             for name in self.workload_names:
                 work, ours, theirs = workloads.WORKLOADS[name], [], []
@@ -98,7 +101,7 @@ def describe(level: str, threads: int) -> str:
 
 
 def main(
-    model: Annotated[list[Model] | None, typer.Option(help="SmolLM2-135M, or Qwen2.5-1.5B's shape")] = None,
+    model: Annotated[list[Model] | None, typer.Option(help="SmolLM2-135M, or random weights in a real shape")] = None,
     weights: Annotated[list[Weights] | None, typer.Option()] = None,
     workload: Annotated[list[WorkloadName] | None, typer.Option()] = None,
     level: Annotated[list[Level] | None, typer.Option(help="By default both, if the CPU has more than AVX2")] = None,

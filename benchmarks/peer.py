@@ -7,7 +7,7 @@ from pathlib import Path
 
 import to_gguf
 import workloads
-from checkpoints import checkpoint
+from checkpoints import SHAPES, checkpoint
 from servers import serving
 
 QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}
@@ -38,7 +38,13 @@ class Peer:
     def gguf(self, model: str, name: str) -> Path:
         path, unfinished = self.folder / f"{model}-{name}.gguf", self.folder / f"{model}-{name}.part"
         if not path.exists():
-            if name == "F16":
+            if name == "F16" and model in SHAPES:
+                (converter,) = self.folder.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")
+                command = [sys.executable, converter, checkpoint(model, self.folder), "--outfile", unfinished]
+                # The checkpoint has no weights for multi-token prediction, which the converter expects of its type.
+                command += ["--outtype", "f16", *["--no-mtp"] * (model == "hybrid")]
+                subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+            elif name == "F16":
                 to_gguf.main(str(checkpoint(model, self.folder)), str(unfinished))
             else:
                 command = [self.folder / "llama/bin/llama-quantize", self.gguf(model, "F16"), unfinished, name]

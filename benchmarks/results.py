@@ -22,7 +22,7 @@ class Comparison:
     peer_format: str
     ours: list[float]  # tokens a second in each round, as is `peer`
     peer: list[float]
-    sizes: dict[str, int]  # of the model
+    sizes: roofline.Sizes
     rates: dict[str, float]  # of the machine, just before the rounds
     limit: float = 0  # the roofline in tokens a second, which `merge` works out
 
@@ -40,7 +40,8 @@ class Comparison:
 
 
 def read(path: Path) -> list[Comparison]:
-    return [Comparison(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return [Comparison(**row | {"sizes": roofline.Sizes(**row["sizes"])}) for row in rows]
 
 
 def merge(path: Path, new: Comparison) -> None:
