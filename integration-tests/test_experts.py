@@ -21,6 +21,7 @@ ADAPTERS = {
     "all-linear": {"target_modules": "all-linear"},
     "experts": {"target_modules": ["o_proj"], "target_parameters": BOTH, "alpha_pattern": {"experts.down_proj": 19}},
     "gate and up": {"target_modules": [], "target_parameters": BOTH[:1], "use_rslora": True},
+    "saved experts": {"target_modules": ["o_proj"], "modules_to_save": ["1.mlp.experts"]},
     "one layer's down": {"target_modules": [], "target_parameters": ["2.mlp.experts.down_proj"]},
 }
 LATENT_ADAPTERS = {
@@ -91,6 +92,24 @@ def test_adapters_give_pefts_logprobs_in_shared_steps_and_on_two_shards(name, ki
         for answer, prompt, model in zip(found, prompts, models.values(), strict=True):
             assert_logprobs([answer], [prompt], model)
         assert all(np.abs(answer[0] - found[0, 0]).max() > 0.01 for answer in found[1:])
+
+
+def test_an_adapter_of_single_experts_is_the_same_as_merging_it(tmp_path):
+    """As peft saved them before transformers fused experts."""
+    tensors = load_file(tiny.save(model_of("mixtral"), tmp_path / "base") / "model.safetensors")
+    generator, lora, merged = torch.Generator().manual_seed(0), {}, {}
+    for name in [name for name in tensors if ".experts." in name]:
+        outputs, inputs = tensors[name].shape
+        a, b = (0.1 * torch.randn(shape, generator=generator) for shape in ((4, inputs), (outputs, 4)))
+        lora |= {f"base_model.model.{name[:-7]}.lora_{half}.weight": x for half, x in (("A", a), ("B", b))}
+        merged[name] = tensors[name] + 2 * b @ a
+    (tmp_path / "lora").mkdir()
+    save_file(lora, tmp_path / "lora/adapter_model.safetensors")
+    (tmp_path / "lora/adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 8}))
+    prompts = [random_prompt(40, adapter=tmp_path / "lora")]
+    found = InProcess(tmp_path / "base").logprobs(prompts)
+    edit_tensors(tmp_path / "base", merged)
+    assert_logprobs(found, prompts, tiny.load(tmp_path / "base"))
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

@@ -5,12 +5,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, permutations
 from pathlib import Path
 from typing import Any
 
 from shardline.checkpoint import config_files
+from shardline.checkpoint.experts import gate_and_up, unstack
 from shardline.checkpoint.names import unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
@@ -131,11 +132,31 @@ def _by_module(
         name = unwrap(tensor.name)
         parameter = targeted_parameter(name, parameters)
         experts = _count_experts(parameter.rpartition(".")[0], targets) if parameter else 0
-        if parameter and experts and len(tensor.shape) == 2 and tensor.shape[".lora_B." in name] % experts == 0:
+        if parameter and not experts:
+            raise Problem(
+                f"The adapter targets {parameter}, which only a native family with those experts can adapt",
+                "Serve it on the model that it was trained on, or merge it with `merge_and_unload()` and serve that",
+            )
+        if parameter and len(tensor.shape) == 2 and tensor.shape[".lora_B." in name] % experts == 0:
             for own, part in by_expert(tensor, parameter, experts, targets.interleaved_experts):
                 yield own, part, parameter
         else:
-            yield _WRAPPING.sub("", name), tensor, None
+            yield from ((own, part, None) for own, part in _unfused(_WRAPPING.sub("", name), tensor, targets))
+
+
+def _unfused(name: str, tensor: StoredTensor, targets: Targets) -> Iterator[tuple[str, StoredTensor]]:
+    """`modules_to_save` may hold a whole fused tensor. The native decoder has single experts."""
+    if ".experts." not in name or not _count_experts(name.rpartition(".")[0], targets):
+        yield name, tensor
+        return
+    for part in unstack([replace(tensor, name=name)]):
+        if ".gate_up_proj." not in part.name:
+            yield part.name, part
+            continue
+        turn = len(part.shape) == 2 and targets.transposed(targets.canonical(part.name) or "")
+        halves = gate_and_up(part.transposed() if turn else part, targets.interleaved_experts)
+        for projection, half in zip(("gate_proj", "up_proj"), halves, strict=True):
+            yield part.name.replace("gate_up_proj", projection), half.transposed() if turn else half
 
 
 def _count_experts(module: str, targets: Targets) -> int:
