@@ -8,37 +8,46 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import constants
 
 from harness import Server, refusal, run
+from shardline.checkpoint import config_files
+from shardline.checkpoint.source import locate
+from shardline.checkpoint.storage import open_storage
 
 SHA = "5" * 40
 CHAT = {"messages": [{"role": "user", "content": "the cat"}], "max_tokens": 8, "temperature": 0}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Has one gated repository, `org/tiny`, with one branch, `v2`."""
+    """Has one gated repository, `org/tiny` or just `tiny`, with one branch, `v2`."""
 
     def log_message(self, *_):
         pass
 
     def answer(self):
         path = self.path.partition("?")[0]
-        found = re.fullmatch(r"(?:/api/models)?/org/tiny(?:/(revision|resolve|tree|paths-info)/([^/]+)/?(.*))?", path)
+        if self.server.busy and (self.command, path) not in self.server.asked:
+            self.server.asked.add((self.command, path))
+            return self.send(self.server.busy, headers={"Retry-After": 0})
+        found = re.fullmatch(
+            r"(?:/api/models)?/(?:org/)?tiny(?:/(revision|resolve|tree|paths-info)/([^/]+)/?(.*))?", path
+        )
         if not found:
             return self.send(404, headers={"X-Error-Code": "RepoNotFound"})
         kind, revision, name = found.groups()
-        if revision not in ("v2", SHA, None):
+        if revision not in (self.server.branch, self.server.sha, None):
             return self.send(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()} | {"optimizer.pt": b"unwanted"}
         if kind in ("tree", "paths-info"):
             entries = [{"type": "file", "path": file, "size": len(data), "oid": SHA} for file, data in files.items()]
             return self.send(200, json.dumps(entries).encode())
         if kind != "resolve":
-            info = {"id": "org/tiny", "sha": SHA, "siblings": [{"rfilename": file} for file in files]}
+            info = {"id": "org/tiny", "sha": self.server.sha, "siblings": [{"rfilename": file} for file in files]}
             return self.send(200, json.dumps(info).encode())
         if self.headers["Authorization"] != "Bearer hf_test":
             return self.send(401, headers={"X-Error-Code": "GatedRepo"})
-        data, headers = files[name], {"X-Repo-Commit": SHA, "ETag": hashlib.sha1(files[name]).hexdigest()}
+        data, headers = files[name], {"X-Repo-Commit": self.server.sha, "ETag": hashlib.sha1(files[name]).hexdigest()}
         if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
             return self.send(206, data[int(part[1]) : int(part[2]) + 1], headers)
         self.server.downloads.extend([name] * (self.command == "GET"))
@@ -58,6 +67,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(llama_folder, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.downloads = llama_folder, []
+        server.branch, server.sha, server.busy, server.asked = "v2", SHA, None, set()
         server.env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         server.env |= {"HF_TOKEN": "", "HF_HUB_CACHE": "", "HF_HUB_OFFLINE": ""}
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -104,3 +114,61 @@ def test_no_network(hub):
         assert f"Cannot reach {endpoint} to fetch org/tiny" in refusal(
             "org/tiny", env=hub.env | {"HF_ENDPOINT": endpoint}
         )
+
+
+@pytest.fixture
+def fetch(hub, tmp_path, monkeypatch):
+    """What a start, or with `headers_only` an inspection, does with the hub, in this process. Gives the commit."""
+    endpoint, hub.branch = hub.env["HF_ENDPOINT"], "main"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "home/hub"))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+
+    def fetch(name="org/tiny", headers_only=False, offline=False, token="hf_test"):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        monkeypatch.setenv("HF_TOKEN", token)
+        source = locate(name, None, None)
+        config_files.fetch(source, with_code=False)
+        assert open_storage(source, headers_only).tensors
+        return source.sha
+
+    return fetch
+
+
+def test_a_snapshot_without_weights_never_hides_one_with_them(hub, fetch, tmp_path):
+    ref = tmp_path / "home/hub/models--org--tiny/refs/main"
+    assert fetch() == SHA
+    hub.sha = "6" * 40
+    assert fetch(headers_only=True) == hub.sha
+    config_files.fetch_from("org/tiny", None, with_code=False)  # as --tokenizer does
+    assert ref.read_text() == fetch(offline=True) == SHA
+    ref.write_text(hub.sha)  # as transformers does when it loads only a config
+    assert fetch(offline=True) == SHA
+    assert fetch() == fetch(offline=True) == hub.sha
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(status, hub, fetch, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.busy = status
+    assert fetch() == SHA
+
+
+def test_a_gated_model_is_served_from_the_cache_after_a_commit_that_we_may_not_read(hub, fetch):
+    fetch()
+    hub.sha = "6" * 40
+    assert fetch(token="") == SHA
+
+
+def test_a_cache_that_is_mounted_at_hf_home_is_found(hub, fetch, tmp_path):
+    fetch()
+    (tmp_path / "home/hub/models--org--tiny").rename(tmp_path / "home/models--org--tiny")
+    hub.downloads.clear()
+    assert (fetch(), fetch(offline=True), hub.downloads) == (SHA, SHA, [])
+
+
+def test_a_name_without_an_owner_can_be_inspected(hub, fetch):
+    assert fetch("tiny", headers_only=True) == SHA
+    assert "model.safetensors" not in hub.downloads

@@ -11,7 +11,7 @@ from typing import Any
 
 from loguru import logger
 
-from shardline.checkpoint.source import Source
+from shardline.checkpoint.source import Source, locate
 from shardline.errors import Problem
 
 _TEXT = (
@@ -48,6 +48,14 @@ def fetch(source: Source, with_code: bool) -> dict[str, Path]:
         return {}
     folder = source.fetch(files)
     return {file: folder / file for file in files}
+
+
+def fetch_from(name: str, cache: Path | None, with_code: bool) -> dict[str, Path]:
+    """From another folder or repository than the model's, of which nothing else is needed."""
+    source = locate(name, None, cache)
+    files = fetch(source, with_code)
+    source.keep_for_offline()
+    return files
 
 
 def stage(files: Mapping[str, Path], folder: Path) -> Path:

@@ -10,14 +10,20 @@ from pathlib import Path
 from typing import BinaryIO, Protocol, cast
 
 import huggingface_hub as hub
+import tenacity
 from huggingface_hub import constants, errors
 from loguru import logger
 
+from shardline.checkpoint.hub_cache import CachedRepository, has_weights
 from shardline.checkpoint.progress import LoggedBar
 from shardline.errors import Problem, describe, some
 
 _REPO_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 10
+_BUSY = (429, 500, 502, 503, 504)
+_ATTEMPTS = 4
+_LONGEST_PAUSE_SECONDS = 60
+_CONFIGS = ("config.json", "adapter_config.json")
 
 
 class Source(Protocol):
@@ -40,6 +46,9 @@ class Source(Protocol):
     def open(self, file: str) -> BinaryIO:
         """For reading parts of a file without fetching all of it."""
 
+    def keep_for_offline(self) -> None:
+        """Once all that is needed has been fetched: a start without the hub will find it by its revision."""
+
 
 @dataclass(frozen=True)
 class Folder:
@@ -61,44 +70,47 @@ class Folder:
     def open(self, file: str) -> BinaryIO:
         return (self.path / file).open("rb")
 
+    def keep_for_offline(self) -> None:
+        pass
+
 
 @dataclass(frozen=True)
 class Repository:
     name: str
+    id: str  # with its owner, which an old name such as gpt2 lacks
     revision: str
-    cache: Path | None
+    cache: CachedRepository
     files: Collection[str]
-    sha: str | None
+    sha: str
     pipeline_tag: str | None
 
     def fetch(self, files: Collection[str]) -> Path:
-        missing = [file for file in files if self._cached(file) is None]
-        if missing:
+        snapshot = self.cache.snapshot(self.sha)
+        if missing := [file for file in files if not (snapshot / file).exists()]:
             logger.info(f"Downloading {some(missing)} from {self.name}")
         bar = None if sys.stderr.isatty() else LoggedBar
         with _hub_errors(self.name, self.revision):
             for file in missing:
-                hub.hf_hub_download(
-                    self.name, file, revision=self.sha, cache_dir=self.cache, token=_token(), tqdm_class=bar
+                _while_busy(_ATTEMPTS)(
+                    hub.hf_hub_download,
+                    self.name,
+                    file,
+                    revision=self.sha,
+                    cache_dir=self.cache.root,
+                    token=_token(),
+                    tqdm_class=bar,
                 )
-            # A download by commit leaves no record of the branch, which an offline start looks the commit up by.
-            anchor = "config.json" if "config.json" in self.files else min(files)
-            if not isinstance(
-                known := hub.try_to_load_from_cache(self.name, anchor, self.cache, self.revision), str
-            ) or (known != self._cached(anchor)):
-                hub.hf_hub_download(self.name, anchor, revision=self.revision, cache_dir=self.cache, token=_token())
-        return Path(self._cached(anchor) or "").parents[anchor.count("/")]
+        return snapshot
 
     def open(self, file: str) -> BinaryIO:
-        if (cached := self._cached(file)) is not None:
-            return Path(cached).open("rb")
+        if (cached := self.cache.snapshot(self.sha) / file).exists():
+            return cached.open("rb")
         with _hub_errors(self.name, self.revision):
-            files = hub.HfFileSystem(token=_token())
-            return cast(BinaryIO, files.open(f"{self.name}/{file}", revision=self.sha, block_size=1 << 18))
+            files = hub.HfFileSystem(endpoint=constants.ENDPOINT, token=_token())
+            return cast(BinaryIO, files.open(f"{self.id}/{file}", revision=self.sha, block_size=1 << 18))
 
-    def _cached(self, file: str) -> str | None:
-        path = hub.try_to_load_from_cache(self.name, file, self.cache, self.sha)
-        return path if isinstance(path, str) else None
+    def keep_for_offline(self) -> None:
+        self.cache.point(self.revision, self.sha)
 
 
 def locate(name: str, revision: str | None, cache: Path | None) -> Source:
@@ -106,7 +118,7 @@ def locate(name: str, revision: str | None, cache: Path | None) -> Source:
     if path.is_dir():
         if revision is not None:
             logger.warning(f"--revision {revision} has no effect: {name} is a folder")
-        return Folder.at(path.absolute(), name)
+        return _newest_checkpoint(Folder.at(path.absolute(), name))
     if path.exists():
         raise Problem(
             f"{name} is a file, not a model's folder", "Give the folder that holds config.json and the weights"
@@ -117,27 +129,73 @@ def locate(name: str, revision: str | None, cache: Path | None) -> Source:
             f"No such folder: {path.absolute()}",
             "Check the path (in a container, that it is mounted), or give a hub id such as owner/name",
         )
-    return _locate_repository(repo, revision or "main", cache)
+    return _locate_repository(repo, revision or "main", CachedRepository.of(repo, cache))
 
 
-def _locate_repository(repo: str, revision: str, cache: Path | None) -> Source:
+def _newest_checkpoint(folder: Folder) -> Folder:
+    """A trainer that was stopped, or that never called `save_model`, leaves only its checkpoint-N folders."""
+    if any(config in folder.files for config in _CONFIGS):
+        return folder
+    saved = (re.fullmatch(r"(checkpoint-([0-9]+))/(.+)", file) for file in folder.files)
+    steps = {int(found[2]): found[1] for found in saved if found and found[3] in _CONFIGS}
+    # The newest may be half written.
+    whole = [step for step, name in steps.items() if has_weights(folder.path / name)]
+    if not whole:
+        return folder
+    newest = steps[max(whole)]
+    logger.info(f"Using {newest}, the newest checkpoint in {folder.name}")
+    return Folder.at(folder.path / newest, str(Path(folder.name, newest)))
+
+
+def _locate_repository(repo: str, revision: str, cache: CachedRepository) -> Source:
+    cached = cache.find(revision)
+    can_do_without = cached is not None and has_weights(cached)
     try:
         if constants.HF_HUB_OFFLINE:
             raise Problem(
-                f"Offline mode is on, and {repo} is neither a folder nor cached in {cache or constants.HF_HUB_CACHE}",
+                f"Offline mode is on, and {repo} is neither a folder nor cached in {cache.root}",
                 "Unset HF_HUB_OFFLINE to download it, or point HF_HOME at a cache that has it",
             )
         with _hub_errors(repo, revision):
-            info = hub.model_info(repo, revision=revision, timeout=_HUB_TIMEOUT_SECONDS, token=_token())
+            ask = _while_busy(1 if can_do_without else _ATTEMPTS)
+            info = ask(
+                hub.HfApi(constants.ENDPOINT).model_info,
+                repo,
+                revision=revision,
+                timeout=_HUB_TIMEOUT_SECONDS,
+                token=_token(),
+            )
+        files = {file.rfilename for file in info.siblings or ()}
+        found = Repository(repo, info.id, revision, cache, files, info.sha or revision, info.pipeline_tag)
+        if can_do_without:
+            # A gated repository lists its files for anyone. Only a download shows whether we may have them.
+            found.fetch(files.intersection(_CONFIGS))
     except Problem as problem:
-        for file in ("config.json", "tokenizer_config.json", "adapter_config.json"):
-            if isinstance(cached := hub.try_to_load_from_cache(repo, file, cache, revision), str):
-                reason = "offline mode is on" if constants.HF_HUB_OFFLINE else problem.cause
-                logger.info(f"Using the cached copy of {repo}: {reason}")
-                return Folder.at(Path(cached).parent, repo, sha=Path(cached).parent.name)
-        raise
-    files = {file.rfilename for file in info.siblings or ()}
-    return Repository(repo, revision, cache, files, info.sha, info.pipeline_tag)
+        if cached is None:
+            raise
+        level, reason = ("INFO", "offline mode is on") if constants.HF_HUB_OFFLINE else ("WARNING", problem.cause)
+        logger.log(level, f"Using the cached copy of {repo}: {reason}")
+        return Folder.at(cached, repo, sha=cached.name)
+    return found
+
+
+def _while_busy(attempts: int) -> tenacity.Retrying:
+    """huggingface_hub retries only some of its requests."""
+
+    def is_busy(error: BaseException) -> bool:
+        return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _BUSY
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        error = state.outcome.exception() if state.outcome else None
+        asked = error.response.headers.get("Retry-After", "") if isinstance(error, errors.HfHubHTTPError) else ""
+        seconds = min(int(asked) if asked.isdecimal() else state.attempt_number, _LONGEST_PAUSE_SECONDS)
+        logger.info(f"The hub is busy; asking again in {seconds} s")
+        return seconds
+
+    retry, stop = tenacity.retry_if_exception(is_busy), tenacity.stop_after_attempt(attempts)
+    return tenacity.Retrying(
+        retry=retry, stop=stop, wait=lambda state: 0 if stop(state) else pause(state), reraise=True
+    )
 
 
 def _token() -> str | None:

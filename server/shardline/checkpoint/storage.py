@@ -49,6 +49,8 @@ def open_storage(
     """With `single_experts`, fused experts are listed one by one."""
     files = _weight_files(source, any_name=quantization is not None and quantization.format is not None)
     folder = Path(source.name) if headers_only else source.fetch(files)
+    if not headers_only:
+        source.keep_for_offline()
     tensors = [tensor for name in files for tensor in tensors_in(source, folder, name)]
 
     if empty := [tensor.name for tensor in tensors if tensor.count == 0]:
@@ -82,7 +84,7 @@ def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
 
 def _weight_files(source: Source, any_name: bool) -> list[str]:
     """AutoGPTQ called its files after its settings, or whatever the user chose."""
-    entry = next((name for name in _ENTRY_POINTS if name in source.files), None)
+    entry = _named_in_config(source) or next((name for name in _ENTRY_POINTS if name in source.files), None)
     if entry is not None:
         return _indexed_files(source, entry) if entry.endswith(".json") else [entry]
     for pattern in _NUMBERED:
@@ -92,6 +94,16 @@ def _weight_files(source: Source, any_name: bool) -> list[str]:
         if len(lone := [file for file in source.files if re.fullmatch(pattern, file)]) == 1:
             return _indexed_files(source, lone[0]) if lone[0].endswith(".json") else lone
     raise _no_weights(source.name, source.files)
+
+
+def _named_in_config(source: Source) -> str | None:
+    name = config_files.read_json(source.fetch(["config.json"]) / "config.json").get("transformers_weights")
+    if name and str(name) not in source.files:
+        raise Problem(
+            f"transformers_weights in config.json names {name}, which {source.name} lacks",
+            "Copy that file there, or remove the setting",
+        )
+    return name or None
 
 
 def _indexed_files(source: Source, index: str) -> list[str]:

@@ -9,7 +9,6 @@ from shardline.checkpoint import config_files
 from shardline.checkpoint.chat_template import ChatTemplates, find_chat_templates
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.checkpoint.source import locate
 from shardline.errors import Problem, describe
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
@@ -29,7 +28,7 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
     name, folder = config.name, config.folder
     if options.tokenizer is not None:
         name = options.tokenizer
-        files = config_files.fetch(locate(name, None, options.hub_cache), options.trust_remote_code)
+        files = config_files.fetch_from(name, options.hub_cache, options.trust_remote_code)
         folder = config_files.stage(files, scratch)
     if options.tokenizer_config is not None:
         config_files.copy_text(options.tokenizer_config.expanduser(), folder / "tokenizer_config.json")
@@ -69,6 +68,11 @@ def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> P
         )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise Problem(f"{type(tokenizer).__name__} found no vocabulary among the files of {name}", elsewhere)
+    if tokenizer.split_special_tokens:
+        raise Problem(
+            f"The tokenizer of {name} has split_special_tokens set, so it would spell out a chat template's markers",
+            "Set it to false in tokenizer_config.json",
+        )
     return tokenizer
 
 

@@ -9,7 +9,6 @@ from loguru import logger
 from shardline.checkpoint import config_files
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.checkpoint.source import locate
 from shardline.errors import Problem, describe
 from shardline.multimodal.families import VisionFamily
 
@@ -22,7 +21,7 @@ def find_processor(
     """With where it is from."""
 
     def elsewhere(name: str) -> dict[str, Any]:
-        files = config_files.fetch(locate(name, None, options.hub_cache), with_code=False)
+        files = config_files.fetch_from(name, options.hub_cache, with_code=False)
         return _settings(config_files.stage(files, scratch))
 
     settings: dict[str, Any] | None
