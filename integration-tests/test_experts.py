@@ -180,11 +180,11 @@ def test_modelopts_settings_may_stand_in_a_file_of_their_own(written):  # noqa: 
 
 
 def test_a_server_gives_the_same_bytes_warm_with_drafts_and_across_a_kill(tmp_path):
-    tiny.save(model_of("deepseek v3", **WIDE).to(torch.bfloat16), tmp_path)
-    prompts = [tiny.text(40 + 9 * seed, seed) for seed in range(4)]
+    tiny.save(model_of("deepseek v3", **WIDE, tie_word_embeddings=True).to(torch.bfloat16), tmp_path)
+    prompts = [tiny.text(9 + seed, seed) * 4 for seed in range(4)]
 
     def stream(server, prompt, kill=False):
-        parameters = {"max_new_tokens": 150, "do_sample": True, "top_k": 2, "seed": 1}
+        parameters = {"max_new_tokens": 150, "temperature": 0.05, "seed": 1}
         for index, event in enumerate(server.events("/generate_stream", inputs=prompt, parameters=parameters)):
             if kill and index == 0:
                 server.shard.kill()

@@ -53,6 +53,11 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
         raise Problem(
             f"transformers rejects the config.json of {source.name}: {describe(error)}", "Correct that setting"
         ) from error
+    if not all(getattr(part, "is_causal", True) for part in (whole, text)):
+        raise Problem(
+            f"The config.json of {source.name} sets is_causal to false, so its tokens would attend to later ones",
+            "Serve a model that was trained to generate text, or remove the setting",
+        )
     if not remote_code:
         rope.check_types(text)
     context = find_context(raw, text, nested=text is not whole)

@@ -24,15 +24,13 @@ _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Options that change the answer in ways that the saved tensors do not show.
 _UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "arrow_config",
     "kasa_config",
     "layer_replication",
     "use_bdlora",
     "use_qalora",
 )
 # The others, such as PiSSA, also change the base weights.
-_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _ROLES = {
     "lora_A.weight": "a",
     "lora_B.weight": "b",
@@ -46,6 +44,13 @@ _ROLES = {
     "bias": "bias",
 }
 _NAME = re.compile(rf"(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
+# peft cannot merge these either.
+_UNMERGEABLE = {
+    "alora_invocation_tokens": "aLoRA, which applies only from its invocation tokens on",
+    "arrow_config": "Arrow, which routes each token between several adapters",
+}
+# The frozen copy beside a retrained module, and what VeLoRA needs only for its gradients.
+_UNUSED = re.compile(r"\.(original_module|lora_velora_embed)(\.|$)")
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save|default)(?=\.|$)")
 
 
@@ -56,7 +61,7 @@ class Targets:
     canonical: Callable[[str], str | None]  # of a stored tensor's name
     shapes: Mapping[str, Shape]  # by canonical name; matrices as [outputs, inputs]
     transposed: Callable[[str], bool]  # whether that module's own weight is stored as [inputs, outputs]
-    tied: tuple[str, ...] = ()  # the canonical weights that are one tensor
+    tied: tuple[str, ...] = ()  # the canonical weights that are one tensor, the embedding first
     interleaved_experts: bool = False  # in a fused parameter, the outputs of gate and up alternate
 
 
@@ -85,6 +90,8 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
             "Give the folder that peft saved, such as a trainer's checkpoint-N",
         )
     folder = source.fetch([_CONFIG] if headers_only else [_CONFIG, weights])
+    if not headers_only:
+        source.keep_for_offline()
     config = config_files.parse_json(folder / _CONFIG)
     _check_config(config, source.name)
 
@@ -106,7 +113,8 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
     copies = tuple(config.get("modules_to_save") or ())
     for one, other in permutations(targets.tied, 2):
         if one in grouped and not any(stored_names.get(name, "").endswith(copies) for name in (one, other)):
-            for role in grouped[one].keys() & {"weight", "rows"}:
+            # Trained rows pass from the embedding to the head, but not the other way.
+            for role in grouped[one].keys() & ({"weight", "rows"} if one == targets.tied[0] else {"weight"}):
                 grouped[other].setdefault(role, grouped[one][role])
                 stored_names.setdefault(other, stored_names[one])
 
@@ -128,8 +136,10 @@ def _by_module(
     tensors: Iterable[StoredTensor], parameters: Sequence[str], targets: Targets
 ) -> Iterator[tuple[str, StoredTensor, str | None]]:
     """Each tensor's name without peft's wrappers. Those of fused experts are split, and come with their parameter."""
-    for tensor in tensors:
-        name = unwrap(tensor.name)
+    by_name = {unwrap(tensor.name): tensor for tensor in tensors if not _UNUSED.search(tensor.name)}
+    for name, tensor in by_name.items():
+        if (plain := re.sub(r"\.modules_to_save(\.default)?\.", ".", name)) != name and plain in by_name:
+            continue  # peft saves a retrained embedding under both names
         parameter = targeted_parameter(name, parameters)
         experts = _count_experts(parameter.rpartition(".")[0], targets) if parameter else 0
         if parameter and not experts:
@@ -167,6 +177,11 @@ def _check_config(config: dict[str, Any], name: str) -> None:
     merge = "Merge it into its base with `merge_and_unload()`, and serve that"
     if (kind := config.get("peft_type", "LORA")) != "LORA":
         raise Problem(f"The adapter {name} is of type {kind}, and only LORA is supported", merge)
+    for option, what in _UNMERGEABLE.items():
+        if config.get(option):
+            raise Problem(
+                f"The adapter {name} uses {what}; that is not supported", "Train a plain LoRA adapter instead"
+            )
     if used := [option for option in _UNSUPPORTED if config.get(option)]:
         raise Problem(f"The adapter {name} uses {some(used)}, which is not supported", merge)
     if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITIALIZATIONS:
