@@ -1,13 +1,19 @@
-"""Tiny models through the running server, on the cuda back end: on a GPU, or else on CPU tensors with doubles."""
+"""Tiny models on the cuda back end, most through the running server: on a GPU, or else on CPU tensors with doubles."""
 
 from pathlib import Path
 
 import pytest
 import torch
+from cuda_rig import runtime
 
+import in_process
 import tiny
 import tiny_vision
 from harness import Server
+from shardline.backends.cuda.backend import CudaBackend
+from shardline.backends.cuda.program import Program
+from shardline.startup import planner
+from test_families import FAMILIES
 from tiny_vision import picture
 
 pytestmark = pytest.mark.gpu
@@ -40,3 +46,25 @@ def test_a_vision_model_matches_with_and_without_an_adapter_in_graphs(family, tm
     with Server(tmp_path / "model", *flags, env=DOUBLES) as server:
         assert server.info["backend"] == "cuda (Triton attention, graphs)", server.log
         tiny_vision.assert_matches(server, processor, family, [["<s>the", picture(30, 21), "a cat"]], models)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize(("name", "modules"), [("gpt-oss", ["o_proj"]), ("deepseek v3", ["kv_b_proj"])])
+def test_experts_match_with_and_without_an_adapter_in_graphs(name, modules, tmp_path, monkeypatch, one_torch_thread):
+    model_type, settings = FAMILIES[name]
+    small = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 22}
+    model = tiny.model(model_type, **settings | small)
+    parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    adapted = tiny.adapter(model, tmp_path / "adapter", target_modules=modules, target_parameters=parameters)
+    backend = CudaBackend(runtime(), torch.float32, graphs=(2,))
+    monkeypatch.setattr(planner, "choose_backend", lambda *_, **__: backend)
+    shard = in_process.InProcess(tiny.save(model, tmp_path / "model"))
+    assert backend.name == "cuda (Triton attention, graphs)"
+
+    eager, run = [], Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda self, batch: eager.append(len(batch.tokens)) or run(self, batch))
+    prompts = [in_process.random_prompt(23), in_process.random_prompt(4, adapter=tmp_path / "adapter")]
+    found = shard.logprobs(prompts)
+    assert eager == [27], "decoding did not replay a graph"
+    in_process.assert_logprobs(found[:1], prompts[:1], model)
+    in_process.assert_logprobs(found[1:], prompts[1:], adapted)

@@ -1,7 +1,7 @@
 """Compiles what the launchers would launch on each common GPU, and prints each kernel's shared memory.
 
 A process of its own, since Triton either interprets or compiles. Triton asks the driver only for its target.
-Some variants are compiled for sm_86 alone, unless --all is given.
+Some variants are compiled for sm_86 alone, and rare ones not at all, unless --all is given.
 """
 
 import json
@@ -12,12 +12,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shardline.backends.cuda import weights
-from shardline.backends.cuda.kernels import attention, lora, matmul, rowwise, sampling
-from shardline.backends.interface import AttentionSettings, Norm
+from shardline.backends.cuda.grouped import MatrixGroup
+from shardline.backends.cuda.kernels import attention, experts, grouped, lora, matmul, rowwise, sampling
+from shardline.backends.cuda.program import cache_size
+from shardline.backends.interface import AttentionSettings, CacheShape, ClampedSwiglu, Norm, QueryScaling, Routing
 from shardline.quantization.matrix import Quantized
 
 CAPABILITIES = (80, 86, 89, 90)
-HALF, WIDTH = torch.bfloat16, 2048
+HALF, FP8, WIDTH, CPU = torch.bfloat16, torch.float8_e4m3fn, 2048, torch.device("cpu")
+LATENT = CacheShape(1, 1, 576, 512)  # DeepSeek-V3's
 
 
 class Driver:
@@ -31,22 +34,27 @@ def empty(*shape, dtype=HALF):
     return torch.empty(shape, dtype=dtype)
 
 
-def attend(size, heads, dtype, cache_dtype, decoding, cap=None):
-    q, cache, words = (
-        empty(1, heads, size, dtype=dtype),
-        empty(2, 1, 32, 2, size, dtype=cache_dtype),
-        empty(1, dtype=torch.int64),
-    )
-    pages, tile = attention.Pages(words, words, words, 1, 0), attention.Tile.of(heads // 2, size, dtype, decoding)
-    settings = AttentionSettings(heads, 0.1, None, cap, None, None, 0, 0)
-    attention.attend(q, cache, pages, words, words, tile, settings, 100)
+def attend(shape, heads, dtype, cache_dtype, decoding, cap=None, sinks=None):
+    q, words = empty(1, heads, shape.head_size, dtype=dtype), empty(1, dtype=torch.int64)
+    cache = empty(*cache_size(shape, 1)[1:], dtype=cache_dtype)
+    pages, tile = attention.Pages(words, words, words, 1, 0), attention.Tile.of(heads, shape, dtype, decoding)
+    settings = AttentionSettings(heads, 0.1, None, cap, None, None, 0, 0, sinks=sinks)
+    attention.attend(q, cache, shape.value_size, pages, words, words, tile, settings, 100)
     return q, cache, pages, words, tile, settings
 
 
-def packed(code, group, zeros):
+def packed(code, group, zeros, order=None):
     codes, groups = empty(64, WIDTH, dtype=torch.uint8), WIDTH // group
-    matrix = Quantized(code, codes, empty(64, groups), codes[:, :groups] if zeros is None else zeros, group, WIDTH)
-    return weights.pack([matrix], None, HALF, codes.device).parts[0]
+    zeros = codes[:, :groups] if zeros is None else zeros
+    matrix = Quantized(code, codes, empty(64, groups), zeros, group, WIDTH, order)
+    return weights.pack([matrix], empty(64), HALF, codes.device)
+
+
+def multiply_experts(matrix, tokens, routed=True):
+    integers = empty(1, dtype=torch.int32) if routed else None
+    assignment = grouped.Assignment(tokens, 8, 256 if routed else 8, integers, integers)
+    MatrixGroup([matrix], [0], CPU).multiply(empty(tokens, WIDTH), assignment, False)
+    return assignment
 
 
 def launch_each_kernel():
@@ -54,23 +62,41 @@ def launch_each_kernel():
     x, words, vector = empty(64, WIDTH), empty(64, dtype=torch.int64), empty(WIDTH, dtype=torch.float32)
     rowwise.normalize(x.float(), x, Norm(vector, vector, 1e-5, True), words, 0, HALF)
     rowwise.activate(x, "gelu", True)
+    rowwise.activate(x, ClampedSwiglu(1.702, 7), True)
     lora.apply_lora(x, x, words, 0, 16)
     lora.replace_embeddings(x, words, words, 0)
-    matmul.matmul(x, packed("int4", 128, None), None, False)
-    matmul.dequantize(packed("nf4", 64, 0), words, HALF)
+    matmul.matmul(x, *packed("int4", 128, None).parts, None, False)
+    matmul.dequantize(*packed("nf4", 64, 0).parts, words, HALF)
     sampling.sample(empty(1, 128256, dtype=torch.float32), empty(1, 5, dtype=torch.float64))
-    q, cache, pages, words, tile, settings = attend(128, 14, HALF, torch.float8_e4m3fn, decoding=True)
-    attention.rope_and_write_kv(q, q[:, :2], q[:, :2], empty(1, 128, dtype=torch.float32), cache, pages)
+    q, cache, pages, words, tile, settings = attend(CacheShape(1, 2, 128), 14, HALF, FP8, decoding=True, sinks=vector)
+    cos_sin = empty(1, 128, dtype=torch.float32)
+    attention.rope_and_write_kv(q, q[:, :2], q[:, :2], cos_sin, cache, pages, QueryScaling(0.1, 8192))
     attention.cross_attend(q, words, words, tile, 2, settings)
+    _, shares = experts.route(empty(8, 256), Routing(8, "sigmoid", vector, groups=8, top_groups=4))
+    experts.combine(x, shares)
+    grouped.lora_runs(multiply_experts(packed("fp4", 32, 0), 1), words, words)
 
 
 def launch_other_formats():
     """The other codes, and the largest tiles."""
     x = empty(1, WIDTH)
-    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0)):
-        matmul.matmul(x, packed(*form), None, False)
+    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("fp4", 16, 0)):
+        matmul.matmul(x, *packed(*form).parts, None, False)
     matmul.matmul(x, x, x[0], True)
-    attend(256, 4, torch.float16, torch.float16, decoding=False, cap=50.0)
+    multiply_experts(packed("int4", 128, None, torch.arange(WIDTH)), 1024)
+    multiply_experts(weights.pack([x], None, HALF, CPU), 1024, routed=False)
+    attend(CacheShape(1, 2, 256), 4, torch.float16, torch.float16, decoding=False, cap=50.0)
+    attend(LATENT, 128, HALF, HALF, decoding=False)
+
+
+def launch_rare_variants():
+    experts.route(empty(8, 60), Routing(4, normalize=False))
+    matmul.dequantize(*packed("fp4", 16, 0).parts, None, HALF)
+    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("fp4", 16, 0)):
+        multiply_experts(packed(*form), 1024)
+    attend(LATENT, 128, torch.float32, torch.float32, decoding=False)
+    q, cache, pages, *_ = attend(LATENT, 128, HALF, FP8, decoding=True)
+    attention.rope_and_write_kv(q, q[:, :1], None, empty(1, 64, dtype=torch.float32), cache, pages, None)
 
 
 def main():
@@ -85,6 +111,8 @@ def main():
         launch_each_kernel()
         if capability == 86 or "--all" in sys.argv:  # the least shared memory, and no instructions for fp8
             launch_other_formats()
+        if "--all" in sys.argv:
+            launch_rare_variants()
 
 
 if __name__ == "__main__":

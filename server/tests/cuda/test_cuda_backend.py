@@ -20,10 +20,19 @@ from shardline.backends.cuda import flash
 from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.graphs import graph_sizes
 from shardline.backends.cuda.kernels import attention as attention_kernels
-from shardline.backends.cuda.kernels import lora, matmul, rowwise
+from shardline.backends.cuda.kernels import experts, lora, matmul, rowwise
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
-from shardline.backends.interface import AdapterWeights, AttentionSettings, CacheShape, Delta, Draw
+from shardline.backends.interface import (
+    AdapterWeights,
+    AttentionSettings,
+    CacheShape,
+    ClampedSwiglu,
+    Delta,
+    Draw,
+    QueryScaling,
+    Routing,
+)
 from shardline.errors import Problem
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("one_torch_thread")]
@@ -134,6 +143,60 @@ def test_graphs_follow_each_rows_images():
     assert pair.ours.backend.name.endswith(", graphs)")
     pair.assert_same([(2, 0, 1), (1, 0, 1), (0, 0, 1)], multimodal_inputs)
     pair.assert_same([(0, 1, 2)], multimodal_inputs)
+
+
+def sparse_layer(**attending):
+    """Attention, a matrix for each head, and two experts of three on the logit tokens, with an adapter's extras."""
+    case = attention(2, 1, 64, rotary=16, **attending)
+    routing = Routing(2, "sigmoid", torch.tensor([0.0, -2, 0.1]))
+    mixture = cases.experts(
+        3,
+        routing,
+        32,
+        16,
+        ClampedSwiglu(1.7, 2),
+        matrix=lambda *given: [cases.nvfp4(*given[:2], seed=given[2])],
+        device=DEVICE,
+    )
+    attend, size = case["body"], case["cache"].value_size
+    case["matrices"] = mixture["matrices"] + [(cases.plain(18, size, seed), None) for seed in range(2)]
+    case["body"] = lambda ops, x, own: ops.grouped_linear(attend(ops, x, None), own[6:])
+    case["head"] = lambda ops, x, own: mixture["body"](ops, x, own[:6])
+    inputs = {2: (32, 32), 3: (16, 32), 7: (size, 18)}
+    deltas = {1: {index: [(randn(3, n) / n**0.5, randn(m, 3) / 2)] for index, (n, m) in inputs.items()}}
+    return case, lambda rig: cases.adapters(rig, deltas, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("attending", "lacking"),
+    [({"latent": 48}, "latent attention"), ({"sinks": True, "scaling": QueryScaling(0.3, 4)}, "attention sinks")],
+)
+def test_graphs_replay_experts_with_adapters_and_the_attention_that_flashinfer_lacks(attending, lacking, monkeypatch):
+    case, extras = sparse_layer(**attending)
+    lines = []
+    sink = logger.add(lines.append, level="INFO", format="{message}")
+    pair = Pair(CudaBackend(runtime(), torch.float16, graphs=(4,)), **case)
+    logger.remove(sink)
+    assert pair.ours.backend.name == "cuda (Triton attention, graphs)"
+    assert lines == [
+        f"Attention runs in Triton, not FlashInfer: its paged prefill and decode kernels have no {lacking}\n"
+    ]
+    pair.assert_same([(0, 0, 9), (1, 0, 12)], extras, wanted=[8, 19, 20])
+    monkeypatch.setattr(Program, "__call__", fail)
+    pair.assert_same([(1, 12, 14), (0, 9, 10)], extras)
+    pair.assert_same([(0, 10, 11)])
+
+
+def test_experts_that_disagree_give_way_to_torch(monkeypatch, warnings):
+    combine = experts.combine
+    monkeypatch.setattr(experts, "combine", lambda results, weights: combine(results, weights.flip(1)))
+    monkeypatch.setattr("shardline.backends.cuda.step.Assignment", fail)
+    monkeypatch.setattr(attention_kernels, "attend", fail)
+    case, extras = sparse_layer(latent=48)
+    pair = Pair(CudaBackend(runtime(), torch.float32), **case)
+    assert pair.ours.backend.name == "cuda (torch attention, no graphs, torch experts, torch grouped-linear)"
+    assert warnings[1].startswith("The experts kernel fails its self-check, so plain torch takes its place: it differs")
+    pair.assert_same([(0, 0, 9), (1, 0, 12)], extras, wanted=[7, 8, 19, 20])
 
 
 def test_graph_sizes_end_at_the_largest_step():

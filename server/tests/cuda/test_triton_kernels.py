@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from cases import VOCABULARY, attention, quantized, randn
+from cases import VOCABULARY, attention, experts, nvfp4, quantized, randn
 from cuda_rig import DEVICE, MARKS, Unchecked
-from rig import Rig
+from rig import Comparison, Rig
 
+from shardline.backends.interface import Routing
 from shardline.backends.reference import ReferenceBackend
 
 pytestmark = MARKS
@@ -14,6 +15,25 @@ pytestmark = MARKS
 def test_weights_stay_quantized_and_parts_of_one_format_are_joined():
     [part] = Unchecked(torch.float16).pack([quantized("int4", 64, 256, 128, 8)] * 3, (192, 256), None).parts
     assert part.codes.nbytes + part.scales.nbytes == 192 * (256 // 2 + 2 * 2)
+
+
+def test_fp4_parts_are_joined_whatever_their_factors():
+    [part] = Unchecked(torch.float16).pack([nvfp4(64, 256, factor) for factor in (0.3, 2)], (128, 256), None).parts
+    assert part.codes.nbytes + part.scales.nbytes + part.factors.nbytes == 128 * (256 // 2 + 16 * 2 + 4)
+
+
+def test_an_expert_that_every_token_chooses_takes_several_tiles_beside_idle_ones():
+    routing = Routing(2, "sigmoid", torch.tensor([-9.0, 0, 0, 9, -9, 0]))
+    comparison = Comparison([Unchecked(torch.float32)], **experts(6, routing, 16, 8, device=DEVICE))
+    for count in (33, 130):
+        comparison.assert_close([(0, 0, count)], 1e-4)
+
+
+def test_more_query_heads_than_a_tile_holds_share_a_latent():
+    case = attention(heads=20, kv_heads=1, size=576, rotary=64, latent=512, sinks=True, device=DEVICE)
+    comparison = Comparison([Unchecked(torch.float32)], **case)
+    for parts in ([(0, 0, 3)], [(0, 3, 4)]):
+        comparison.assert_close(parts, 1e-4)
 
 
 @pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)

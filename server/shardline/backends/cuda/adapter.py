@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardline.backends.cuda.trace import Module
-from shardline.backends.cuda.weights import Matrix
+from shardline.backends.cuda.weights import Matrix, aligned
 from shardline.backends.interface import AdapterWeights, Delta
 
 
@@ -20,7 +20,7 @@ class PackedAdapter:
         self.linears = {
             weight: [_aligned_delta(delta) for delta in deltas] for weight, deltas in adapter_weights.linears.items()
         }
-        self.embeddings = {table: _aligned(values) for table, values in adapter_weights.embeddings.items()}
+        self.embeddings = {table: aligned(values) for table, values in adapter_weights.embeddings.items()}
         self.norms = adapter_weights.norms
         self.ranks = max((sum(map(_rank, deltas)) for deltas in self.linears.values()), default=0)
 
@@ -57,13 +57,8 @@ def _rank(delta: Delta) -> int:
 
 
 def _aligned_delta(delta: Delta) -> Delta:
-    up, keep, shift = (None if values is None else _aligned(values) for values in (delta.up, delta.keep, delta.shift))
-    return replace(delta, down=_aligned(delta.down), up=up, keep=keep, shift=shift)
-
-
-def _aligned(values: Tensor) -> Tensor:
-    fit = values.is_contiguous() and values.data_ptr() % 16 == 0
-    return values if fit else values.clone(memory_format=torch.contiguous_format)
+    up, keep, shift = (None if values is None else aligned(values) for values in (delta.up, delta.keep, delta.shift))
+    return replace(delta, down=aligned(delta.down), up=up, keep=keep, shift=shift)
 
 
 def _address(values: Tensor | None) -> int:

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from loguru import logger
 from torch import Tensor
 
-from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.batch import Batch, Limits, Row
 from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.graphs import Graphs, graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
-from shardline.backends.cuda.program import Program
+from shardline.backends.cuda.program import Program, cache_size
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of
 from shardline.backends.cuda.step import KERNELS, Settings
@@ -61,7 +61,7 @@ class CudaBackend:
         return matrix
 
     def page_bytes(self, cache: CacheShape) -> int:
-        return cache.slots * 2 * PAGE_TOKENS * cache.kv_heads * cache.head_size * self._settings.cache_dtype.itemsize
+        return cache_size(cache, 1).numel() * self._settings.cache_dtype.itemsize
 
     def compile(self, forward: Model, cache: CacheShape, pages: int, limits: Limits) -> Forward:
         self._trace = ShapeTrace(forward, cache, self.device)
@@ -101,7 +101,7 @@ class CudaBackend:
     def _check(self) -> Settings:
         settings = self._settings
         needless = "--deterministic is given" if settings.deterministic else None
-        needless = needless or flash.unsupported(self._trace.cache.head_size, self.dtype)
+        needless = needless or flash.unsupported(self._trace, self.dtype)
         # Ranks on other hosts may have other packages.
         lacking = None if needless else _on_any_rank(flash.missing())
         if needless or lacking:

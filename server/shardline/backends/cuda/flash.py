@@ -39,9 +39,13 @@ def missing() -> str | None:
     return None
 
 
-def unsupported(head_size: int, dtype: torch.dtype) -> str | None:
-    if head_size not in _HEAD_SIZES:
-        return f"it has no kernel for a head size of {head_size}"
+def unsupported(trace: ShapeTrace, dtype: torch.dtype) -> str | None:
+    if trace.cache.latent_size:
+        return "its paged prefill and decode kernels have no latent attention"
+    if any(settings.sinks is not None for settings, _ in trace.attentions):
+        return "its paged prefill and decode kernels have no attention sinks"
+    if trace.cache.head_size not in _HEAD_SIZES:
+        return f"it has no kernel for a head size of {trace.cache.head_size}"
     return "it has no kernel for float32" if dtype == torch.float32 else None
 
 

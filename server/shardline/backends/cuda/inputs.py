@@ -81,7 +81,7 @@ def lay_out(
     tile = cross_tile = None
     spans = np.zeros((0, 2), np.int64)
     if trace.groups:
-        tile = Tile.of(trace.groups[0].heads // trace.cache.kv_heads, trace.cache.head_size, dtype, decoding)
+        tile = Tile.of(trace.groups[0].heads, trace.cache, dtype, decoding)
         spans = _split_rows(sizes, tile.tokens)
     # Entry 0 is the padding's.
     lengths = np.array([1, *(len(row.tables[0]) for row in batch.rows)], np.int64)
@@ -100,7 +100,7 @@ def lay_out(
     tiles: list[tuple[int, int, int, int]] = []
     if trace.cross is not None:
         shape, settings = trace.cross
-        cross_tile = Tile.of(settings.heads // shape.kv_heads, shape.head_size, dtype, decoding)
+        cross_tile = Tile.of(settings.heads, shape, dtype, decoding)
         for tokens, cross_span in (pair for row in batch.rows for pair in row.cross_attention_spans()):
             flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
             start = entries.size + len(images)

@@ -9,6 +9,7 @@ from shardline.backends.cuda.inputs import Layout, lay_out
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings, Step
 from shardline.backends.cuda.trace import Model, ShapeTrace
+from shardline.backends.interface import CacheShape
 
 
 class Program:
@@ -21,8 +22,7 @@ class Program:
             self.flash = FlashInfer(trace, runtime, settings.dtype, settings.cache_dtype, settings.flash_mask)
         self._model = model
         self._spare_page = pages  # where padding writes
-        shape = trace.cache.slots, 2, pages + 1, PAGE_TOKENS, trace.cache.kv_heads, trace.cache.head_size
-        self.cache = torch.empty(shape, dtype=settings.cache_dtype, device=runtime.device)
+        self.cache = torch.empty(cache_size(trace.cache, pages + 1), dtype=settings.cache_dtype, device=runtime.device)
 
     def __call__(self, batch: Batch) -> Tensor:
         layout = self.lay_out(batch)
@@ -37,6 +37,11 @@ class Program:
     def run(self, step: Step) -> Tensor:
         result: Tensor = self._model(step).tensor
         return result
+
+
+def cache_size(cache: CacheShape, pages: int) -> torch.Size:
+    """Each slot has keys and values, or the keys alone if the values are part of them."""
+    return torch.Size([cache.slots, 1 if cache.latent_size else 2, pages, PAGE_TOKENS, cache.kv_heads, cache.head_size])
 
 
 def lora_ranks(batch: Batch) -> int | None:

@@ -13,11 +13,13 @@ from torch import Tensor
 from shardline.backends.batch import Batch, CrossAttentionSpan, ImageKV, MultimodalInputs, Row
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.adapter import PackedAdapter
+from shardline.backends.cuda.grouped import MatrixGroup
+from shardline.backends.cuda.kernels.matmul import FEW_ROWS
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings
-from shardline.backends.cuda.trace import Model, ShapeTrace
+from shardline.backends.cuda.trace import Experts, Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import Activation, AdapterWeights, AttentionSettings, Delta, Draw, Norm, Ops
 from shardline.backends.reference import ReferenceBackend
@@ -76,6 +78,8 @@ class SelfCheck:
             "norm": self._norms,
             "activation": self._activations,
             "linear": self._linears,
+            "grouped-linear": self._grouped_linears,
+            "experts": self._expert_layers,
             "adapter": self._adapters,
             "attention": partial(self._attentions, False, self._trace.embeds_images, _STEPS),
             "cross-attention": self._cross_attention,
@@ -111,26 +115,54 @@ class SelfCheck:
             if packed or (role == "linear" and self._settings.deterministic):
                 self._compare("linear", self._using(role, matrix), steps)
 
+    def _grouped_linears(self) -> None:
+        for group in {group.kind: group for group in self._trace.grouped_linears}.values():
+            self._grouped_linear(group)
+
+    def _grouped_linear(self, group: MatrixGroup) -> None:
+        model = self._on_noise(
+            len(group.matrices) * group.shape[1], lambda ops, x: ops.grouped_linear(x, group.matrices)
+        )
+        self._compare("grouped-linear", model, [[(0, 0, FEW_ROWS + 1)]])
+        self._compare("grouped-linear", model, _STEPS[2:], self._adapting(group))
+
+    def _expert_layers(self) -> None:
+        kinds = {(one.up.kind, one.down.kind, one.settings.activation): one for one in self._trace.expert_layers}
+        for layer in kinds.values():
+            self._experts(layer)
+
+    def _experts(self, layer: Experts) -> None:
+        up, down, settings = layer
+        count, logits = len(up.matrices), self._table(len(up.matrices))
+        model = self._on_noise(
+            up.shape[1],
+            lambda ops, x: ops.experts(x, ops.embed_tokens(logits, 1), up.matrices, down.matrices, settings),
+        )
+        # Enough tokens for the taller tiles.
+        self._compare("experts", model, [[(0, 0, FEW_ROWS * count // settings.routing.top_k + 1)]])
+        self._compare("experts", model, _STEPS[2:], self._adapting(up, down))
+
     def _adapters(self) -> None:
         dtype = self._settings.dtype
         for role, matrix in self._matrices():
-            (outputs, inputs), column = matrix.shape, matrix.shape[0] // 3
+            outputs, inputs = matrix.shape
             adapter_weights = AdapterWeights(embeddings={matrix: self._noise(min(outputs, _TOKENS), inputs).to(dtype)})
             if role == "linear":
-                down, up = self._noise(8, inputs) / inputs**0.5, self._noise(outputs - column, 8)
-                delta = Delta(down.to(dtype), up.to(dtype), self._noise(len(up)), self._noise(len(up)), column)
-                adapter_weights = AdapterWeights({matrix: [delta]})
+                adapter_weights = AdapterWeights({matrix: [self._delta(matrix.shape)]})
             self._compare("adapter", self._using(role, matrix), _STEPS[2:], adapter_weights)
 
     def _attentions(self, flashinfer: bool, image: bool, steps: _Steps) -> None:
-        kinds = {(one.window is None, one.soft_cap, cos_sin): (one, cos_sin) for one, cos_sin in self._trace.attentions}
+        kinds = {
+            (one.window is None, one.soft_cap, one.sinks is None, one.query_scaling, cos_sin): (one, cos_sin)
+            for one, cos_sin in self._trace.attentions
+        }
         for real, cos_sin in kinds.values():
             self._attention(self._probing(real), cos_sin // 2, flashinfer, image, steps)
 
     def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
         shape, frequencies = self._trace.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
         model = self._on_noise(
-            (settings.heads + 2 * shape.kv_heads) * shape.head_size,
+            (settings.heads + (1 if shape.latent_size else 2) * shape.kv_heads) * shape.head_size,
             lambda ops, x: ops.attention(x, ops.cos_sin(lambda _: frequencies, 1) if pairs else None, settings),
         )
         multimodal = MultimodalInputs(bidirectional=[range(3, 33)]) if image else None
@@ -203,7 +235,29 @@ class SelfCheck:
     def _probing(self, real: AttentionSettings) -> AttentionSettings:
         """Trained norms can make scores so large that rounding alone would fail the check."""
         query_norm, key_norm = (norm and self._like(norm) for norm in (real.query_norm, real.key_norm))
-        return replace(real, window=real.window and _WINDOW, query_norm=query_norm, key_norm=key_norm, group=0, slot=0)
+        return replace(
+            real,
+            window=real.window and _WINDOW,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            group=0,
+            slot=0,
+            sinks=None if real.sinks is None else 2 + self._noise(real.heads),
+            query_scaling=real.query_scaling and real.query_scaling._replace(length=_WINDOW),
+        )
+
+    def _delta(self, shape: tuple[int, int], size: float = 1) -> Delta:
+        (outputs, inputs), column, dtype = shape, shape[0] // 3, self._settings.dtype
+        down, up = self._noise(8, inputs) / inputs**0.5, size * self._noise(outputs - column, 8)
+        return Delta(down.to(dtype), up.to(dtype), self._noise(len(up)), size * self._noise(len(up)), column)
+
+    def _adapting(self, *groups: MatrixGroup) -> AdapterWeights[Matrix]:
+        """Neighbours get different changes, so that a wrong matrix's would show."""
+        linears: dict[Matrix, list[Delta]] = {}
+        for group in groups:
+            deltas = [self._delta(group.shape, 0.3) for _ in range(3)]
+            linears |= {matrix: [deltas[index % 3]] for index, matrix in enumerate(group.matrices)}
+        return AdapterWeights(linears)
 
     def _like(self, norm: Norm) -> Norm:
         width = len(norm.weight)
@@ -212,8 +266,11 @@ class SelfCheck:
         )
 
     def _on_noise(self, width: int, body: Callable[[Ops[Any, Matrix], Any], Any]) -> Model:
-        table = weights.pack([self._noise(_TOKENS, width)], None, self._settings.dtype, self._runtime.device)
+        table = self._table(width)
         return lambda ops: body(ops, ops.embed_tokens(table, 1))
+
+    def _table(self, width: int) -> Matrix:
+        return weights.pack([self._noise(_TOKENS, width)], None, self._settings.dtype, self._runtime.device)
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._runtime.device)

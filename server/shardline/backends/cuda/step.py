@@ -1,24 +1,33 @@
 """One step's operations. What they launch depends on the step's shapes alone, so that a graph can replay it."""
 
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from shardline.backends.batch import Batch, Frequencies
 from shardline.backends.cuda.flash import Attend
+from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
-from shardline.backends.cuda.kernels import attention, lora, rowwise
+from shardline.backends.cuda.kernels import attention, experts, lora, rowwise
+from shardline.backends.cuda.kernels.grouped import Assignment, lora_runs
 from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm
+from shardline.backends.interface import Activation, AttentionSettings, CacheShape, ClampedSwiglu, ExpertSettings, Norm
 from shardline.backends.paged import LayerCache
-from shardline.backends.reference import ReferenceOps
+from shardline.backends.reference import ReferenceOps, route
+
+Traced = TypeVar("Traced")
 
 # The Triton kernels, as the self-check and its warnings name them. Plain torch can stand in for each.
-KERNELS = frozenset({"norm", "activation", "linear", "adapter", "attention", "cross-attention", "sampling"})
+KERNELS = frozenset(
+    {"norm", "activation", "linear", "grouped-linear", "experts", "adapter", "attention", "cross-attention", "sampling"}
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,7 @@ class Value:
 class Step:
     settings: Settings
     trace: ShapeTrace
-    cache: Tensor  # [slots, 2, pages, page tokens, kv heads, head size]
+    cache: Tensor  # [slots, 2 or 1, pages, page tokens, kv heads, head size]
     batch: Batch  # for image embeddings and for plain torch, neither of which is in a graph
     layout: Layout
     inputs: Inputs[Tensor]
@@ -57,6 +66,7 @@ class Step:
     flash: Attend | None
     _logits: bool = False  # whether the rows are by now those of the logit tokens
     _pairs: int = 0  # of the ropes so far
+    _taken: Counter[int] = field(default_factory=Counter)  # from each of the trace's lists
 
     def embed_tokens(self, table: Matrix, scale: float) -> Value:
         return Value(self._look_up(table, self.inputs.tokens).float() * scale)
@@ -71,21 +81,47 @@ class Step:
             runs = self.inputs.logit_runs if self._logits else self.inputs.runs
             lora.apply_lora(narrow, out, runs, self.trace.modules["linear", weight], self.ranks)
         elif self.ranks is not None:
-            for start, end, adapter in self.batch.adapted(self._logits):
-                for delta in adapter.linears.get(weight, ()):
-                    outputs = out[start:end, delta.column : delta.column + delta.width]
-                    outputs[:] = delta.apply(narrow[start:end], outputs)
+            self._adapt_in_torch(narrow, out, weight, range(len(out)))
         return Value(out)
+
+    def grouped_linear(self, x: Value, weights: Sequence[Matrix]) -> Value:
+        group, narrow = self._next(self.trace.grouped_linears), x.tensor.to(self.settings.dtype)
+        count, (outputs, inputs) = len(narrow), group.shape
+        if not self._has("grouped-linear"):
+            pairs = zip(narrow.split(inputs, 1), weights, strict=True)
+            return Value(torch.cat([self._linear_of(part.contiguous(), own, range(count)) for part, own in pairs], 1))
+        out = self._grouped(narrow.view(-1, inputs), group, Assignment(count, len(weights), len(weights)))
+        return Value(out.view(count, len(weights) * outputs))
+
+    def experts(
+        self, x: Value, router_logits: Value, up: Sequence[Matrix], down: Sequence[Matrix], settings: ExpertSettings
+    ) -> Value:
+        layer, narrow = self._next(self.trace.expert_layers), x.tensor.to(self.settings.dtype)
+        if not self._has("experts"):
+            return Value(self._experts_in_torch(narrow, router_logits.tensor, up, down, settings))
+        assignment, weights = experts.route(router_logits.tensor, settings.routing)
+        hidden = rowwise.activate(self._grouped(narrow, layer.up, assignment), settings.activation, settings.gated)
+        return Value(experts.combine(self._grouped(hidden, layer.down, assignment), weights))
+
+    def columns(self, sources: Sequence[tuple[Value, Sequence[int]]]) -> Value:
+        firsts, index = self._next(self.trace.gathers)
+        if len({x for x, _ in sources}) > len(firsts):
+            raise ValueError("the trace took two values for one: an operation there returns its input")
+        values = [sources[place][0].tensor for place in firsts]
+        return Value((values[0] if len(values) == 1 else torch.cat(values, 1)).index_select(1, index))
 
     def add(self, x: Value, y: Value) -> Value:
         return Value(x.tensor, y.tensor)
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return Value(x.tensor.float() * factor)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         if not self._has("norm"):
             return Value(self._reference.norm(x.tensor.float(), norm).to(self.settings.dtype))
         # Another variant of the kernel might sum in another order.
         adapted = self.ranks is not None or self.settings.deterministic
-        own = (self.inputs.logit_adapters if self._logits else self.inputs.adapters) if adapted else None
+        own = self._adapters if adapted else None
         normed, x.x = rowwise.normalize(x.x, x.y, norm, own, self.trace.modules["norm", norm], self.settings.dtype)
         x.y = None
         return Value(normed)
@@ -110,19 +146,19 @@ class Step:
         if tile is None or not (self.flash or self._has("attention")):
             return Value(self._reference.attention(qkv.tensor.float(), cos_sin_values, settings))
         kv_heads, size = cache.shape[-2:]
-        q, k, v = (
-            qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, size)).split([settings.heads, kv_heads, kv_heads], 1)
-        )
+        heads = qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, size))
+        q, k, v = heads.tensor_split([settings.heads, settings.heads + kv_heads], 1)
         q, k = self._norm_heads(q, settings.query_norm), self._norm_heads(k, settings.key_norm)
         pages = attention.Pages(
             inputs.positions, inputs.table_starts, inputs.words, len(self.trace.groups), settings.group
         )
-        q = attention.rope_and_write_kv(q, k, v, cos_sin_values, cache, pages)
+        q = attention.rope_and_write_kv(
+            q, k, None if self.trace.cache.latent_size else v, cos_sin_values, cache, pages, settings.query_scaling
+        )
         if self.flash:
             return Value(self.flash(q, cache, settings).flatten(1))
-        out = attention.attend(
-            q, cache, pages, inputs.last_keys, inputs.spans, tile, settings, self.settings.multiprocessors
-        )
+        value_size, processors = self.trace.cache.value_size, self.settings.multiprocessors
+        out = attention.attend(q, cache, value_size, pages, inputs.last_keys, inputs.spans, tile, settings, processors)
         return Value(out.flatten(1))
 
     def embed_images(self, x: Value) -> Value:
@@ -157,13 +193,64 @@ class Step:
 
     @cached_property
     def _reference(self) -> ReferenceOps:
-        return ReferenceOps(self.batch, [LayerCache(*slot) for slot in self.cache.flatten(2, 3)], self.cache.device)
+        size = self.trace.cache.value_size
+        slots = [LayerCache(slot[0], slot[-1, ..., -size:]) for slot in self.cache.flatten(2, 3)]
+        return ReferenceOps(self.batch, slots, self.cache.device)
+
+    @property
+    def _adapters(self) -> Tensor:
+        return self.inputs.logit_adapters if self._logits else self.inputs.adapters
+
+    def _next(self, traced: list[Traced]) -> Traced:
+        """What the trace noted at this call."""
+        self._taken[id(traced)] += 1
+        return traced[self._taken[id(traced)] - 1]
 
     def _has(self, kernel: str) -> bool:
         return kernel in self.settings.kernels
 
     def _norm_heads(self, heads: Tensor, norm: Norm | None) -> Tensor:
         return heads if norm is None else self.norm(Value(heads), norm).tensor.contiguous()
+
+    def _grouped(self, x: Tensor, group: MatrixGroup, assignment: Assignment) -> Tensor:
+        out = group.multiply(x, assignment, self.settings.deterministic)
+        if self.ranks is None:
+            return out
+        # Most adapters leave experts alone. A graph, whose batch is empty, must be ready for any.
+        adapters = {row.adapter for row in self.batch.rows} - {None}
+        if not adapters or any(not own.linears.keys().isdisjoint(group.matrices) for own in adapters):
+            lora.apply_lora(x, out, lora_runs(assignment, self._adapters, group.modules), 0, self.ranks)
+        return out
+
+    def _experts_in_torch(
+        self, x: Tensor, logits: Tensor, up: Sequence[Matrix], down: Sequence[Matrix], settings: ExpertSettings
+    ) -> Tensor:
+        chosen, weights = route(logits, settings.routing)
+        results = x.new_empty(*chosen.shape, down[0].shape[0])
+        for expert in chosen.unique().tolist():
+            tokens, choices = (chosen == expert).nonzero(as_tuple=True)
+            order = tokens.tolist()
+            hidden = self._linear_of(x[tokens], up[expert], order).float()
+            if isinstance(function := settings.activation, ClampedSwiglu):
+                gate, linear = hidden.clamp(max=function.limit).chunk(2, -1)
+                hidden = gate * torch.sigmoid(function.alpha * gate) * (linear.clamp(min=-function.limit) + 1)
+            else:
+                hidden = self._reference.activate(hidden, function, settings.gated)
+            results[tokens, choices] = self._linear_of(hidden.to(x.dtype), down[expert], order)
+        return (results * weights[..., None]).sum(1).to(x.dtype)
+
+    def _linear_of(self, x: Tensor, weight: Matrix, tokens: Sequence[int]) -> Tensor:
+        """`x` holds those of the step's tokens, in rising order."""
+        out = weight.multiply(x, self.settings.deterministic, self._has("linear"))
+        self._adapt_in_torch(x, out, weight, tokens)
+        return out
+
+    def _adapt_in_torch(self, x: Tensor, out: Tensor, weight: Matrix, tokens: Sequence[int]) -> None:
+        for start, end, adapter in self.batch.adapted(self._logits):
+            rows = slice(bisect_left(tokens, start), bisect_left(tokens, end))
+            for delta in adapter.linears.get(weight, ()):
+                outputs = out[rows, delta.column : delta.column + delta.width]
+                outputs[:] = delta.apply(x[rows], outputs)
 
     def _look_up(self, table: Matrix, ids: Tensor) -> Tensor:
         found = table.look_up(ids, self._has("linear"))

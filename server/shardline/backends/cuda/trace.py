@@ -1,14 +1,16 @@
 """Runs a model's forward pass on no tokens, to learn what its steps will need."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardline.backends.batch import Batch, Frequencies
+from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Activation, AttentionSettings, CacheShape, Norm, Ops
+from shardline.backends.interface import Activation, AttentionSettings, CacheShape, ExpertSettings, Norm, Ops
 from shardline.backends.reference import ReferenceOps
 
 Model = Callable[[Ops[Any, Matrix]], Any]
@@ -16,8 +18,22 @@ Model = Callable[[Ops[Any, Matrix]], Any]
 Module = tuple[Literal["linear", "embedding", "norm"], Matrix | Norm]
 
 
+class Experts(NamedTuple):
+    up: MatrixGroup
+    down: MatrixGroup
+    settings: ExpertSettings
+
+
+class Columns(NamedTuple):
+    sources: list[int]  # where each distinct value first comes; one may come once for every head
+    index: Tensor  # into those values side by side
+
+
 class ShapeTrace(ReferenceOps):
-    """Values are [0, width]. An operation with nothing to note needs no method: the reference gives its shape."""
+    """Values are [0, width]. An operation with nothing to note needs no method: the reference gives its shape.
+
+    Each operation gives a new tensor, since `columns` tells values apart by identity.
+    """
 
     def __init__(self, model: Model, cache: CacheShape, device: torch.device) -> None:
         super().__init__(Batch([], [], [], []), [], device)
@@ -28,6 +44,11 @@ class ShapeTrace(ReferenceOps):
         self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their cos_sin
         self.cross: tuple[CacheShape, AttentionSettings] | None = None
         self.embeds_images = False
+        # One for each call, in order: a step finds its own without hashing thousands of matrices or columns.
+        self.grouped_linears: list[MatrixGroup] = []
+        self.expert_layers: list[Experts] = []
+        self.gathers: list[Columns] = []
+        self._indices: dict[bytes, Tensor] = {}  # which layers share
         self.width: int = model(self).shape[1]
         # The layers of one cache group differ in nothing that a plan depends on.
         by_group = {settings.group: settings for settings, _ in self.attentions}
@@ -44,14 +65,37 @@ class ShapeTrace(ReferenceOps):
         self._note(("linear", weight))
         return self._empty(weight.shape[0])
 
+    def grouped_linear(self, x: Tensor, weights: Sequence[Matrix]) -> Tensor:  # type: ignore[override]
+        self.grouped_linears.append(self._group(weights))
+        return self._empty(len(weights) * weights[0].shape[0])
+
+    def experts(  # type: ignore[override]
+        self, x: Tensor, router_logits: Tensor, up: Sequence[Matrix], down: Sequence[Matrix], settings: ExpertSettings
+    ) -> Tensor:
+        self.expert_layers.append(Experts(self._group(up), self._group(down), settings))
+        return self._empty(down[0].shape[0])
+
+    def columns(self, sources: Sequence[tuple[Tensor, Sequence[int]]]) -> Tensor:
+        firsts: list[int] = []
+        starts: dict[Tensor, int] = {}
+        for place, (x, _) in enumerate(sources):
+            if x not in starts:
+                starts[x] = sum(earlier.shape[1] for earlier in starts)
+                firsts.append(place)
+        index = np.concatenate([np.array(own, np.int64) + starts[x] for x, own in sources])
+        if (key := index.tobytes()) not in self._indices:
+            self._indices[key] = torch.from_numpy(index).to(self._device, torch.int32)
+        self.gathers.append(Columns(firsts, self._indices[key]))
+        return self._empty(len(index))
+
     def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is not None:
             self._note(("norm", norm))
-        return x
+        return x.clone()
 
     def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
         self.activations.add((x.shape[1], function, gated))
-        return super().activate(x, function, gated)
+        return super().activate(x, function, gated).clone()
 
     def cos_sin(self, frequencies: Frequencies, scale: float) -> Tensor:
         self.ropes.append(frequencies)
@@ -59,12 +103,12 @@ class ShapeTrace(ReferenceOps):
 
     def attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
         self.attentions.append((settings, 0 if cos_sin is None else cos_sin.shape[1]))
-        out = self._empty(settings.heads * self.cache.head_size)
+        out = self._empty(settings.heads * self.cache.value_size)
         return self.norm(self.norm(out, settings.query_norm), settings.key_norm)
 
     def embed_images(self, x: Tensor) -> Tensor:
         self.embeds_images = True
-        return x
+        return x.clone()
 
     def cross_attention(self, queries: Tensor, cache: CacheShape, settings: AttentionSettings) -> Tensor:
         self.cross = cache, settings
@@ -76,5 +120,8 @@ class ShapeTrace(ReferenceOps):
     def _empty(self, width: int) -> Tensor:
         return torch.empty(0, width, device=self._device)
 
-    def _note(self, module: Module) -> None:
-        self.modules.setdefault(module, len(self.modules))
+    def _group(self, matrices: Sequence[Matrix]) -> MatrixGroup:
+        return MatrixGroup(matrices, [self._note(("linear", matrix)) for matrix in matrices], self._device)
+
+    def _note(self, module: Module) -> int:
+        return self.modules.setdefault(module, len(self.modules))

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from shardline.backends.cuda.kernels import matmul
 from shardline.backends.cuda.kernels.matmul import WIDEST_TILE, QuantizedWeight
-from shardline.quantization.matrix import NF4, Quantized
+from shardline.quantization.matrix import BITS, NF4, Quantized
 
 Part = Tensor | QuantizedWeight
 
@@ -43,7 +43,7 @@ def pack(parts: Iterable[Tensor | Quantized], bias: Tensor | None, dtype: torch.
     """Neighbours of one format are joined, so that one launch serves them."""
     runs: list[list[Part]] = []
     for part in parts:
-        placed = part.to(device, dtype).contiguous() if isinstance(part, Tensor) else _pack(part, device)
+        placed = aligned(part.to(device, dtype)) if isinstance(part, Tensor) else _pack(part, device)
         if not runs or not _same_format(runs[-1][0], placed):
             runs.append([])
         runs[-1].append(placed)
@@ -55,19 +55,35 @@ def pack(parts: Iterable[Tensor | Quantized], bias: Tensor | None, dtype: torch.
     return Matrix(tuple(joined), tuple(biases), (sum(sizes), inputs), dtype)
 
 
+def aligned(values: Tensor) -> Tensor:
+    """Kernels that find a tensor by its address take it to be contiguous, and to start at a multiple of 16 bytes."""
+    fit = values.is_contiguous() and values.data_ptr() % 16 == 0
+    return values if fit else values.clone(memory_format=torch.contiguous_format)
+
+
+def format_of(part: Part) -> tuple[object, ...]:
+    """What a kernel is compiled for, beside the shape."""
+    if isinstance(part, Tensor):
+        return ()
+    zero = part.zeros if isinstance(part.zeros, int) else None
+    return part.code, part.group, part.scales.dtype, zero, part.order is None
+
+
 def _pack(matrix: Quantized, device: torch.device) -> QuantizedWeight:
     columns = matrix.codes.shape[1]
     padding = -columns % WIDEST_TILE
     codes = functional.pad(matrix.codes.to(device), (0, padding))
-    if matrix.code in ("int4", "nf4"):
+    if BITS[matrix.code] == 4:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     order = None if matrix.order is None else matrix.order.to(device, torch.int64)
+    factor = float(matrix.factor)
     return QuantizedWeight(
         code=matrix.code,
-        codes=codes.contiguous(),
-        scales=matrix.scales.to(device).T.contiguous(),
-        zeros=matrix.zeros if isinstance(matrix.zeros, int) else matrix.zeros.to(device).T.contiguous(),
+        codes=aligned(codes),
+        scales=aligned(matrix.scales.to(device).T),
+        zeros=matrix.zeros if isinstance(matrix.zeros, int) else aligned(matrix.zeros.to(device).T),
         levels=torch.tensor(NF4, device=device) if matrix.code == "nf4" else None,
+        factors=torch.full((len(codes),), factor, device=device) if matrix.code == "fp4" else None,
         group=matrix.group if matrix.group < columns else columns + padding,
         columns=columns,
         inputs=matrix.inputs,
@@ -78,7 +94,7 @@ def _pack(matrix: Quantized, device: torch.device) -> QuantizedWeight:
 def _same_format(upper: Part, lower: Part) -> bool:
     if isinstance(upper, Tensor) or isinstance(lower, Tensor):
         return isinstance(upper, Tensor) and isinstance(lower, Tensor)
-    return _format(upper) == _format(lower) and (
+    return format_of(upper) == format_of(lower) and (
         upper.order is None or lower.order is None or torch.equal(upper.order, lower.order)
     )
 
@@ -87,17 +103,14 @@ def _join(parts: list[Part]) -> Part:
     if not (packed := [part for part in parts if isinstance(part, QuantizedWeight)]):
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
     zeros = [part.zeros for part in packed if isinstance(part.zeros, Tensor)]
+    factors = [part.factors for part in packed if part.factors is not None]
     return replace(
         packed[0],
         codes=torch.cat([part.codes for part in packed]),
         scales=torch.cat([part.scales for part in packed], 1),
         zeros=torch.cat(zeros, 1) if zeros else packed[0].zeros,
+        factors=torch.cat(factors) if factors else None,
     )
-
-
-def _format(part: QuantizedWeight) -> tuple[object, ...]:
-    zero = part.zeros if isinstance(part.zeros, int) else None
-    return part.code, part.group, part.columns, part.scales.dtype, zero, part.order is None
 
 
 def _multiply(x: Tensor, part: Part, bias: Tensor | None, batch_invariant: bool, kernels: bool) -> Tensor:
@@ -125,8 +138,9 @@ def _look_up(part: Part, ids: Tensor, dtype: torch.dtype, kernels: bool) -> Tens
 
 def _dequantize(part: QuantizedWeight, ids: Tensor) -> Tensor:
     codes = part.codes[ids]
-    if part.code in ("int4", "nf4"):
+    if BITS[part.code] == 4:
         codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
     zeros = part.zeros if isinstance(part.zeros, int) else part.zeros.T[ids]
     columns = codes[:, : part.columns].contiguous()
-    return Quantized(part.code, columns, part.scales.T[ids], zeros, part.group, part.columns).dequantize()
+    values = Quantized(part.code, columns, part.scales.T[ids], zeros, part.group, part.columns).dequantize()
+    return values if part.factors is None else values * part.factors[ids, None]

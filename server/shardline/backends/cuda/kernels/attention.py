@@ -1,4 +1,7 @@
-"""RoPE fused with the KV cache's write, and paged attention for any head size, window, cap and image mask."""
+"""RoPE fused with the KV cache's write, and paged attention for any head size, window, cap, sinks and image mask.
+
+A latent cache has keys alone. A block of them is read once, and its last columns also serve as the values.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from shardline.backends.batch import PAGE_TOKENS
 from shardline.backends.cuda.kernels.numerics import from_fp8, tanh, to_fp8
-from shardline.backends.interface import AttentionSettings
+from shardline.backends.interface import AttentionSettings, CacheShape, QueryScaling
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _FP8_EXPONENTS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
@@ -31,36 +34,47 @@ class Pages(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """What one program holds: the query heads of one key head for a span of tokens, and a block of keys."""
+    """What one program holds: query heads of one key head for a span of tokens, and a block of keys."""
 
     queries: int
     keys: int
-    size: int
+    size: int  # of a value, padded
+    heads: int
     tokens: int
     decoding: bool
 
     @staticmethod
-    def of(group_size: int, head_size: int, dtype: torch.dtype, decoding: bool) -> "Tile":
-        """`group_size` query heads have one key head. The tile fits the 99 KiB of shared memory of sm_86 and sm_89."""
-        size = max(16, triton.next_power_of_2(head_size))
-        keys = min(64, max(16, 16384 // (size * dtype.itemsize)))
-        queries = max(16 if decoding else min(64, 2 * keys), triton.next_power_of_2(group_size))
-        return Tile(queries, keys, size, 1 if decoding else queries // group_size, decoding)
+    def of(heads: int, cache: CacheShape, dtype: torch.dtype, decoding: bool) -> "Tile":
+        """The tile fits the 99 KiB of shared memory of sm_86 and sm_89."""
+        size, group_size = _padded(cache.value_size), heads // cache.kv_heads
+        keys, queries = (min(64, max(16, room // (size * dtype.itemsize))) for room in (16384, 32768))
+        if decoding:
+            queries = min(queries, _padded(group_size))
+        heads = min(group_size, queries)
+        return Tile(queries, keys, size, heads, 1 if decoding else queries // heads, decoding)
+
+    def programs(self, heads: int, kv_heads: int) -> int:
+        """For one span."""
+        return kv_heads * -(-heads // kv_heads // self.heads)
 
 
-def rope_and_write_kv(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor | None, cache: Tensor, pages: Pages) -> Tensor:
-    """Gives the rotated queries. Heads are [tokens, heads, size], and `cache` is [2, pages, tokens, kv heads, size]."""
+def rope_and_write_kv(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    cos_sin: Tensor | None,
+    cache: Tensor,
+    pages: Pages,
+    scaling: QueryScaling | None,
+) -> Tensor:
+    """Gives rotated queries. Heads are [tokens, heads, size]; `cache` is [2 or 1, pages, tokens, kv heads, size]."""
     count, heads, size = q.shape
     out, (keys, values, exponent) = q.new_empty(q.shape), _bytes(cache)
     _rope_and_write_kv[triton.cdiv(count, _WRITTEN_TOKENS), heads + k.shape[1]](
-        *(q, k, v, cos_sin, out, keys, values, *pages, count, q.stride(0), k.stride(0), v.stride(0), heads, k.shape[1]),
-        *(
-            size,
-            0 if cos_sin is None else cos_sin.shape[1] // 2,
-            exponent,
-            _WRITTEN_TOKENS,
-            triton.next_power_of_2(size),
-        ),
+        *(q, k, v, cos_sin, out, keys, values, *pages, count, *(scaling or (None, None))),
+        *(q.stride(0), k.stride(0), 0 if v is None else v.stride(0), heads, k.shape[1], size),
+        *(0 if cos_sin is None else cos_sin.shape[1] // 2, exponent, _WRITTEN_TOKENS, triton.next_power_of_2(size)),
+        num_warps=8 if size > 256 else 4,
     )
     return out
 
@@ -68,6 +82,7 @@ def rope_and_write_kv(q: Tensor, k: Tensor, v: Tensor, cos_sin: Tensor | None, c
 def attend(
     q: Tensor,
     cache: Tensor,
+    value_size: int,
     pages: Pages,
     last_keys: Tensor,
     spans: Tensor,
@@ -77,17 +92,20 @@ def attend(
 ) -> Tensor:
     """`spans` holds first tokens and counts. A decoding tile's keys are split until the GPU is full."""
     (count, heads, size), kv_heads = q.shape, cache.shape[3]
-    splits = min(_MOST_SPLITS, max(1, 2 * multiprocessors // (count * kv_heads))) if tile.decoding else 1
-    out, (keys, values, exponent) = torch.empty_like(q), _bytes(cache)
-    parts = q.new_empty(count, heads, splits, size, dtype=torch.float32) if splits > 1 else out
+    programs = tile.programs(heads, kv_heads)
+    splits = min(_MOST_SPLITS, max(1, 2 * multiprocessors // (count * programs))) if tile.decoding else 1
+    out, (keys, values, exponent) = q.new_empty(count, heads, value_size), _bytes(cache)
+    parts = q.new_empty(count, heads, splits, value_size, dtype=torch.float32) if splits > 1 else out
     weights = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 else None
-    _attend[len(spans), kv_heads, splits](
-        *(q, keys, values, parts, weights, spans, last_keys, *pages, settings.window or _NO_WINDOW, settings.scale),
-        *(settings.soft_cap or 0.0, heads, kv_heads, size, exponent, *tile[:3]),
+    _attend[len(spans), programs, splits](
+        *(q, keys, values, settings.sinks, parts, weights, spans, last_keys, *pages),
+        *(settings.window or _NO_WINDOW, settings.scale, settings.soft_cap or 0.0, heads, kv_heads, size, value_size),
+        *(exponent, _padded(size - value_size), *tile[:4]),
         num_stages=2,
+        num_warps=8 if tile.size > 256 else 4,
     )
     if splits > 1:
-        _merge[(count * heads,)](parts, weights, out, splits, size, _MOST_SPLITS, tile.size)
+        _merge[(count * heads,)](parts, weights, out, splits, value_size, _MOST_SPLITS, tile.size)
     return out
 
 
@@ -99,17 +117,22 @@ def cross_attend(
     An image is three words: the address of [slots, 2, tokens, kv heads, size], those tokens, and how many are seen.
     """
     out = torch.zeros_like(q)
-    _cross_attend[len(spans), kv_heads](
-        q, out, spans, words, settings.slot, settings.scale, q.shape[1], kv_heads, q.shape[2], *tile[:3], num_stages=2
+    _cross_attend[len(spans), tile.programs(q.shape[1], kv_heads)](
+        q, out, spans, words, settings.slot, settings.scale, q.shape[1], kv_heads, q.shape[2], *tile[:4], num_stages=2
     )
     return out
 
 
-def _bytes(cache: Tensor) -> tuple[Tensor, Tensor, int]:
+def _padded(size: int) -> int:
+    padded: int = max(16, triton.next_power_of_2(size))
+    return padded
+
+
+def _bytes(cache: Tensor) -> tuple[Tensor, Tensor | None, int]:
     """Triton has no float8_e4m3fn before sm_89, so the kernels take 8-bit caches as bytes."""
     exponent = _FP8_EXPONENTS.get(cache.dtype, 0)
-    keys, values = cache.view(torch.uint8) if exponent else cache
-    return keys, values, exponent
+    halves = cache.view(torch.uint8) if exponent else cache
+    return halves[0], halves[1] if len(halves) == 2 else None, exponent
 
 
 @triton.jit
@@ -130,9 +153,9 @@ def _rotated(head, cos_sin, tokens, columns, inside, PAIRS: tl.constexpr):
     return values
 
 
-@triton.jit(do_not_specialize=["groups", "group", "count"])
+@triton.jit(do_not_specialize=["groups", "group", "count", "length"])
 def _rope_and_write_kv(
-    q, k, v, cos_sin, out, keys, values, positions, table_starts, entries, groups, group, count,
+    q, k, v, cos_sin, out, keys, values, positions, table_starts, entries, groups, group, count, beta, length,
     Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, EXPONENT: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -140,34 +163,51 @@ def _rope_and_write_kv(
     head, columns = tl.program_id(1), tl.arange(0, COLUMNS)[None, :]
     live = tokens < count
     inside = live & (columns < SIZE)
+    position = tl.load(positions + tokens, live, 0)
     if head < HEADS:
         query = _rotated(q + tokens * Q_STRIDE + head * SIZE, cos_sin, tokens, columns, inside, PAIRS)
+        if beta is not None:
+            query *= 1 + beta * tl.log((1 + position // length).to(tl.float32))
         tl.store(out + (tokens * HEADS + head) * SIZE + columns, query, inside)
     else:
         offset = (head - HEADS) * SIZE
         key = _rotated(k + tokens * K_STRIDE + offset, cos_sin, tokens, columns, inside, PAIRS)
-        value = tl.load(v + tokens * V_STRIDE + offset + columns, inside, 0.0)
-        if EXPONENT:
-            key, value = to_fp8(key, EXPONENT), to_fp8(value.to(tl.float32), EXPONENT)
-        own, position = tl.load(table_starts + tokens, live, 0), tl.load(positions + tokens, live, 0)
+        own = tl.load(table_starts + tokens, live, 0)
         target = _places(entries, own, groups, group, position, live) * KV_HEADS * SIZE + offset + columns
-        tl.store(keys + target, key, inside)
-        tl.store(values + target, value, inside)
+        _write(keys + target, key, inside, EXPONENT)
+        if v is not None:
+            _write(values + target, tl.load(v + tokens * V_STRIDE + offset + columns, inside, 0.0), inside, EXPONENT)
 
 
 @triton.jit
-def _queries(span, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr):
-    """For each of a tile's queries: its token, which repeats the span's last where it is not live, and its head."""
+def _write(target, values, inside, EXPONENT: tl.constexpr):
+    if EXPONENT:
+        values = to_fp8(values.to(tl.float32), EXPONENT)
+    tl.store(target, values, inside)
+
+
+@triton.jit
+def _read(source, inside, DTYPE: tl.constexpr, EXPONENT: tl.constexpr):
+    values = tl.load(source, inside, 0)
+    if EXPONENT:
+        values = from_fp8(values, EXPONENT).to(DTYPE)
+    return values
+
+
+@triton.jit
+def _queries(span, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERIES: tl.constexpr, TILE_HEADS: tl.constexpr):
+    """The tile's key head, and its queries' tokens, heads and liveness. One that is not live repeats one that is."""
     GROUP_SIZE: tl.constexpr = HEADS // KV_HEADS
-    index, count = tl.arange(0, QUERIES), tl.load(span + 1)
-    tokens = tl.load(span) + tl.maximum(tl.minimum(index // GROUP_SIZE, count - 1), 0)
-    return tokens, tokens * HEADS + tl.program_id(1) * GROUP_SIZE + index % GROUP_SIZE, index // GROUP_SIZE < count
+    index, count, kv_head = tl.arange(0, QUERIES), tl.load(span + 1), tl.program_id(1) % KV_HEADS
+    tokens = tl.load(span) + tl.maximum(tl.minimum(index // TILE_HEADS, count - 1), 0)
+    members = tl.program_id(1) // KV_HEADS * TILE_HEADS + index % TILE_HEADS
+    live = (index // TILE_HEADS < count) & (members < GROUP_SIZE)
+    return kv_head, tokens, kv_head * GROUP_SIZE + tl.minimum(members, GROUP_SIZE - 1), live
 
 
 @triton.jit
-def _online_softmax(query, key, value, visible, scale, max_score, total, result, CAP: tl.constexpr):
-    """One more block of keys in a online softmax."""
-    scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+def _online_softmax(scores, value, visible, max_score, total, result, CAP: tl.constexpr):
+    """One more block of keys in an online softmax."""
     if CAP > 0:
         scores = tanh(scores / CAP) * CAP
     scores = tl.where(visible, scores, -float("inf"))
@@ -179,35 +219,47 @@ def _online_softmax(query, key, value, visible, scale, max_score, total, result,
 
 @triton.jit(do_not_specialize=["groups", "group", "window"])
 def _attend(
-    q, keys, values, out, weights, spans, last_keys, positions, table_starts, entries, groups, group, window, scale,
-    CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, EXPONENT: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    q, keys, values, sinks, out, weights, spans, last_keys, positions, table_starts, entries, groups, group, window,
+    scale, CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    EXPONENT: tl.constexpr, FRONT_COLUMNS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TILE_HEADS: tl.constexpr,
 ):  # fmt: skip
+    # What a key has before its latent is a matmul of its own: 576 columns would be padded to 1024, 64 and 512 are not.
+    FRONT: tl.constexpr = SIZE - VALUE_SIZE
     span, split, splits = spans + 2 * tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    query = tl.load(q + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
+    kv_head, tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES, TILE_HEADS)
+    rows, columns, front = tokens * HEADS + heads, tl.arange(0, COLUMNS)[None, :], tl.arange(0, FRONT_COLUMNS)[None, :]
+    query = tl.load(q + rows[:, None] * SIZE + FRONT + columns, columns < VALUE_SIZE, 0.0)
+    if FRONT:
+        query_front = tl.load(q + rows[:, None] * SIZE + front, front < FRONT, 0.0)
     first = tl.maximum(tl.load(positions + tokens).to(tl.int32) + 1 - window, 0)
     last = tl.load(last_keys + tokens).to(tl.int32)
     start, end, own = tl.min(first), tl.max(last) + 1, tl.load(table_starts + tl.load(span))
 
     max_score, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:
+        sink = tl.where(split == 0, tl.load(sinks + heads), -float("inf"))
+        max_score = tl.maximum(max_score, sink)
+        total = tl.exp(sink - max_score)
     result = tl.zeros((QUERIES, COLUMNS), tl.float32)
     for block in range(start // KEYS + split, tl.cdiv(end, KEYS), splits):
         at = block * KEYS + tl.arange(0, KEYS)
         # What lies outside may be another sequence's, and not finite.
         wanted = (at >= start) & (at < end)
-        places = _places(entries, own, groups, group, at, wanted)[:, None]
-        source, inside = (places * KV_HEADS + tl.program_id(1)) * SIZE + columns, wanted[:, None] & (columns < SIZE)
-        key, value = tl.load(keys + source, inside, 0), tl.load(values + source, inside, 0)
-        if EXPONENT:
-            key, value = from_fp8(key, EXPONENT).to(query.dtype), from_fp8(value, EXPONENT).to(query.dtype)
+        source = (_places(entries, own, groups, group, at, wanted)[:, None] * KV_HEADS + kv_head) * SIZE
+        inside = wanted[:, None] & (columns < VALUE_SIZE)
+        key = _read(keys + source + FRONT + columns, inside, query.dtype, EXPONENT)
+        value = key if values is None else _read(values + source + columns, inside, query.dtype, EXPONENT)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if FRONT:
+            key_front = _read(keys + source + front, wanted[:, None] & (front < FRONT), query.dtype, EXPONENT)
+            scores = tl.dot(query_front, tl.trans(key_front), scores, input_precision="ieee")
         visible = (at[None, :] >= first[:, None]) & (at[None, :] <= last[:, None])
-        max_score, total, result = _online_softmax(query, key, value, visible, scale, max_score, total, result, CAP)
+        max_score, total, result = _online_softmax(scores * scale, value, visible, max_score, total, result, CAP)
 
     total = tl.where(total == 0, 1.0, total)  # a split without keys, whose maximum leaves it no weight
-    target = heads * splits + split
-    tl.store(out + target[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))
+    target, stored = rows * splits + split, live[:, None] & (columns < VALUE_SIZE)
+    tl.store(out + target[:, None] * VALUE_SIZE + columns, result / total[:, None], stored)
     if weights is not None:
         tl.store(weights + target, max_score + tl.log(total), live)
 
@@ -228,12 +280,12 @@ def _merge(parts, weights, out, splits, SIZE: tl.constexpr, SPLITS: tl.constexpr
 @triton.jit(do_not_specialize=["slot"])
 def _cross_attend(
     q, out, spans, words, slot, scale, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TILE_HEADS: tl.constexpr,
 ):  # fmt: skip
     span = spans + 4 * tl.program_id(0)
-    _, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    query = tl.load(q + heads[:, None] * SIZE + columns, columns < SIZE, 0.0)
+    kv_head, tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES, TILE_HEADS)
+    rows, columns = tokens * HEADS + heads, tl.arange(0, COLUMNS)[None, :]
+    query = tl.load(q + rows[:, None] * SIZE + columns, columns < SIZE, 0.0)
     max_score, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
     result = tl.zeros((QUERIES, COLUMNS), tl.float32)
     for image in range(tl.load(span + 2), tl.load(span + 3), 3):
@@ -241,11 +293,10 @@ def _cross_attend(
         half, seen = tl.load(words + image + 1) * KV_HEADS * SIZE, tl.load(words + image + 2).to(tl.int32)
         for first in range(0, seen, KEYS):
             at = first + tl.arange(0, KEYS)
-            source = state + 2 * slot * half + (at[:, None] * KV_HEADS + tl.program_id(1)) * SIZE + columns
+            source = state + 2 * slot * half + (at[:, None] * KV_HEADS + kv_head) * SIZE + columns
             inside = (at[:, None] < seen) & (columns < SIZE)
             key, value = tl.load(source, inside, 0.0), tl.load(source + half, inside, 0.0)
-            max_score, total, result = _online_softmax(
-                query, key, value, at[None, :] < seen, scale, max_score, total, result, 0.0
-            )
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            max_score, total, result = _online_softmax(scores, value, at[None, :] < seen, max_score, total, result, 0.0)
     total = tl.where(total == 0, 1.0, total)
-    tl.store(out + heads[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))
+    tl.store(out + rows[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))

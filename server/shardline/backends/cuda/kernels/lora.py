@@ -24,13 +24,16 @@ _OUTPUTS = tl.constexpr(128)
 
 
 def apply_lora(x: Tensor, out: Tensor, runs: Tensor, module: int, ranks: int) -> None:
-    """Changes `out` in place. No adapter's slices at this module have more than `ranks` together."""
-    inputs, outputs = x.shape[1], out.shape[1]
+    """Changes `out` in place. No adapter's slices at this module have more than `ranks` together.
+
+    The runs count the rows of `out`. It may have several in a row for each of `x`, as a token's experts do.
+    """
+    inputs, outputs, repeat = x.shape[1], out.shape[1], len(out) // len(x) if len(x) else 1
     splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(inputs, _SPLIT_INPUTS)))
-    low = x.new_empty(len(x), splits, ranks, dtype=torch.float32)
-    _shrink[len(runs), splits, _LANES.value](x, low, runs, module, ranks, inputs, splits)
+    low = x.new_empty(len(out), splits, ranks, dtype=torch.float32)
+    _shrink[len(runs), splits, _LANES.value](x, low, runs, module, ranks, inputs, repeat, splits)
     _expand[len(runs), triton.cdiv(outputs, _OUTPUTS.value)](
-        x, low, out, runs, module, ranks, inputs, outputs, splits, num_stages=2
+        x, low, out, runs, module, ranks, inputs, outputs, repeat, splits, num_stages=2
     )
 
 
@@ -64,17 +67,18 @@ def _matrix(word, like):
 
 
 @triton.jit
-def _times_down(x, tokens, down, rows, wanted, start, end, total, INPUTS: tl.constexpr):
+def _times_down(x, tokens, down, rows, wanted, start, end, total, INPUTS: tl.constexpr, REPEAT: tl.constexpr):
+    source = x + tokens // REPEAT * INPUTS
     for first in range(start, end, _INPUTS):
         inputs = tl.multiple_of(first, _INPUTS) + tl.arange(0, _INPUTS)
-        left = tl.load(x + tokens * INPUTS + inputs[None, :], (tokens >= 0) & (inputs[None, :] < INPUTS), 0.0)
+        left = tl.load(source + inputs[None, :], (tokens >= 0) & (inputs[None, :] < INPUTS), 0.0)
         right = tl.load(down + rows * INPUTS + inputs[:, None], wanted & (inputs[:, None] < INPUTS), 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
     return total
 
 
 @triton.jit(do_not_specialize=["module", "ranks"])
-def _shrink(x, low, runs, module, ranks, INPUTS: tl.constexpr, SPLITS: tl.constexpr):
+def _shrink(x, low, runs, module, ranks, INPUTS: tl.constexpr, REPEAT: tl.constexpr, SPLITS: tl.constexpr):
     SHARE: tl.constexpr = (INPUTS + SPLITS * _INPUTS - 1) // (SPLITS * _INPUTS) * _INPUTS
     split = tl.program_id(1)
     start, end = split * SHARE, tl.minimum((split + 1) * SHARE, INPUTS)
@@ -86,12 +90,15 @@ def _shrink(x, low, runs, module, ranks, INPUTS: tl.constexpr, SPLITS: tl.conste
         for first in range(0, rank, _RANKS):
             rows = (first + tl.arange(0, _RANKS))[None, :]
             total = tl.zeros((RUN_TOKENS, _RANKS), tl.float32)
-            total = _times_down(x, tokens, down, rows, rows < rank, start, end, total, INPUTS)
+            total = _times_down(x, tokens, down, rows, rows < rank, start, end, total, INPUTS, REPEAT)
             tl.store(target + rows, total, (tokens >= 0) & (rows < rank))
 
 
 @triton.jit(do_not_specialize=["module", "ranks"])
-def _expand(x, low, out, runs, module, ranks, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr):
+def _expand(
+    x, low, out, runs, module, ranks,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, REPEAT: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
     start = tl.program_id(1) * _OUTPUTS
     columns = (start + tl.arange(0, _OUTPUTS))[None, :]
     tokens, slices, count = _run(runs, module)
@@ -120,7 +127,7 @@ def _expand(x, low, out, runs, module, ranks, INPUTS: tl.constexpr, OUTPUTS: tl.
                 right = tl.load(up + rows * rank + inner[:, None], own & (inner[:, None] < rank), 0.0)
                 values = tl.dot(left.to(right.dtype), right, values, input_precision="ieee")
             dense = tl.load(part + DENSE_INPUTS).to(tl.int32)
-            values = _times_down(x, tokens, _matrix(part + DOWN, x), rows, own, 0, dense, values, INPUTS)
+            values = _times_down(x, tokens, _matrix(part + DOWN, x), rows, own, 0, dense, values, INPUTS, REPEAT)
     tl.store(place, values, inside)
 
 

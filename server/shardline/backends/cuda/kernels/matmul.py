@@ -8,22 +8,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.backends.cuda.kernels.numerics import from_fp8
+from shardline.backends.cuda.kernels.numerics import from_fp4, from_fp8
 from shardline.quantization.matrix import Code
 
 WIDEST_TILE = 128
-_FEW_ROWS = 16
+FEW_ROWS = 16
+_FP4_TILE = 64
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A `Quantized` on the device. Its columns are padded to whole tiles, and no tile spans two groups."""
+    """A `Quantized` on the device. Its columns are padded to whole tiles. Only fp4's tiles span several groups."""
 
     code: Code
     codes: Tensor  # uint8, [outputs, bytes]; of two 4-bit codes, the earlier has the low bits
     scales: Tensor  # [groups, outputs], as are `zeros`
     zeros: Tensor | int
     levels: Tensor | None  # what each nf4 code stands for
+    factors: Tensor | None  # float32, [outputs]: fp4's, by row so that parts with different ones can be joined
     group: int
     columns: int  # without the padding
     inputs: int
@@ -34,15 +36,20 @@ class QuantizedWeight:
 
     @property
     def tile(self) -> int:
-        return math.gcd(self.group, WIDEST_TILE)
+        return _FP4_TILE if self.code == "fp4" else math.gcd(self.group, WIDEST_TILE)
+
+
+def tile_shape(few_rows: bool) -> tuple[int, int]:
+    """The rows and the outputs that one program computes."""
+    return (FEW_ROWS, 32) if few_rows else (64, 64)
 
 
 def matmul(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, batch_invariant: bool) -> Tensor:
     """`x` has the weight's columns. With `batch_invariant`, one tile shape serves every count of rows."""
     out = x.new_empty(len(x), len(weight))
-    rows, outputs = (_FEW_ROWS, 32) if len(x) <= _FEW_ROWS and not batch_invariant else (64, 64)
+    rows, outputs = tile_shape(len(x) <= FEW_ROWS and not batch_invariant)
     _matmul[triton.cdiv(len(x), rows), triton.cdiv(len(weight), outputs)](
-        x, bias, out, len(x), *_arguments(weight), rows, outputs, num_stages=2 if x.itemsize == 4 else 3
+        x, bias, out, len(x), *weight_arguments(weight), rows, outputs, num_stages=2 if x.itemsize == 4 else 3
     )
     return out
 
@@ -52,17 +59,19 @@ def dequantize(weight: QuantizedWeight, ids: Tensor | None, dtype: torch.dtype) 
     count = len(weight if ids is None else ids)
     out = weight.codes.new_empty(count, weight.columns, dtype=dtype)
     _dequantize[triton.cdiv(count, 32), triton.cdiv(weight.columns, weight.tile)](
-        ids, out, count, *_arguments(weight), 32
+        ids, out, count, *weight_arguments(weight), 32
     )
     return out
 
 
-def _arguments(weight: Tensor | QuantizedWeight) -> tuple[object, ...]:
+def weight_arguments(weight: Tensor | QuantizedWeight) -> tuple[object, ...]:
+    """The kernels' parameters from `weight` to `SPAN`, which is how many of a tile's columns share a scale."""
     if isinstance(weight, Tensor):
-        return weight, None, None, None, "plain", 0, weight.stride(0), *weight.shape, 64, 64
+        return weight, None, None, None, None, "plain", 0, weight.stride(0), *weight.shape, 64, 64, 64
     zeros, zero = (None, weight.zeros) if isinstance(weight.zeros, int) else (weight.zeros, 0)
     sizes = weight.codes.stride(0), len(weight), weight.columns, weight.group, weight.tile
-    return weight.codes, weight.scales, zeros, weight.levels, weight.code, zero, *sizes
+    span = math.gcd(weight.group, weight.tile)
+    return weight.codes, weight.scales, zeros, weight.levels, weight.factors, weight.code, zero, *sizes, span
 
 
 @triton.jit
@@ -70,13 +79,15 @@ def _codes(
     rows, first, groups, zeros, levels, DTYPE: tl.constexpr, CODE: tl.constexpr, ZERO: tl.constexpr, TILE: tl.constexpr
 ):
     """What a tile's codes stand for, less their zeros. Except for nf4, 16 bits hold that exactly."""
-    if CODE == "int4" or CODE == "nf4":
+    if CODE == "int8" or CODE == "fp8":
+        codes = tl.load(rows + first + tl.arange(0, TILE)[None, :])
+    else:
         pairs = tl.load(rows + first // 2 + tl.arange(0, TILE // 2)[None, :])
         codes = tl.interleave(pairs & 15, pairs >> 4)
-    else:
-        codes = tl.load(rows + first + tl.arange(0, TILE)[None, :])
     if CODE == "nf4":
         values = tl.load(levels + codes.to(tl.int32))
+    elif CODE == "fp4":
+        values = from_fp4(codes)
     elif CODE == "fp8":
         values = from_fp8(codes, 4)
     elif zeros is not None:
@@ -86,28 +97,60 @@ def _codes(
     return values.to(DTYPE)
 
 
+@triton.jit
+def _fp4_weights(
+    rows, read, first, width, scales, factors,
+    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """float32. Groups are too short to be a tile each, so the scales go into the weights."""
+    starts = first + tl.arange(0, TILE // SPAN)[None, :] * SPAN
+    scale = tl.load(scales + starts // GROUP * OUTPUTS + read, starts < width, 0.0).to(tl.float32)
+    values = _codes(rows, first, None, None, None, tl.float32, "fp4", 0, TILE)
+    spans = tl.reshape(values, (read.shape[0], TILE // SPAN, SPAN)) * (scale * tl.load(factors + read))[:, :, None]
+    return tl.reshape(spans, (read.shape[0], TILE))
+
+
+@triton.jit
+def accumulate(
+    total, right, rows, read, first, width, scales, zeros, levels, factors,
+    CODE: tl.constexpr, ZERO: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+):  # fmt: skip
+    """Adds a tile of the weights' rows `read`, which lie at `rows` and have `width` columns, times `right`.
+
+    The weights are the left operand, which tensor cores take from registers, where they are dequantized.
+    """
+    if CODE == "plain":
+        columns = first + tl.arange(0, TILE)[None, :]
+        total = tl.dot(tl.load(rows + columns, columns < width, 0.0), right, total, input_precision="ieee")
+    elif CODE == "fp4":
+        left = _fp4_weights(rows, read, first, width, scales, factors, OUTPUTS, GROUP, TILE, SPAN)
+        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    else:
+        groups = first // GROUP * OUTPUTS + read
+        left = _codes(rows, first, groups, zeros, levels, right.dtype, CODE, ZERO, TILE)
+        total += tl.dot(left, right, input_precision="ieee") * tl.load(scales + groups).to(tl.float32)
+    return total
+
+
 @triton.jit(do_not_specialize=["count"])
 def _matmul(
-    x, bias, out, count, weight, scales, zeros, levels,
+    x, bias, out, count, weight, scales, zeros, levels, factors,
     CODE: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
-    GROUP: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[None, :]
     outputs = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     read = outputs % OUTPUTS  # past the last, any row will do
     rows = weight + read.to(tl.int64) * STRIDE
-    # The weights are the left operand, which tensor cores take from registers, where they are dequantized.
     total = tl.zeros((BLOCK, ROWS), tl.float32)
     for first in range(0, COLUMNS, TILE):
         columns = first + tl.arange(0, TILE)
         right = tl.load(x + tokens * COLUMNS + columns[:, None], (tokens < count) & (columns[:, None] < COLUMNS), 0.0)
-        if CODE == "plain":
-            left = tl.load(rows + columns[None, :], columns[None, :] < COLUMNS, 0.0)
-            total = tl.dot(left, right, total, input_precision="ieee")
-        else:
-            groups = first // GROUP * OUTPUTS + read
-            left = _codes(rows, first, groups, zeros, levels, x.dtype.element_ty, CODE, ZERO, TILE)
-            total += tl.dot(left, right, input_precision="ieee") * tl.load(scales + groups).to(tl.float32)
+        total = accumulate(
+            total, right, rows, read, first, COLUMNS, scales, zeros, levels, factors,
+            CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN,
+        )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + read).to(tl.float32)
     tl.store(out + tokens * OUTPUTS + outputs, total, (tokens < count) & (outputs < OUTPUTS))
@@ -115,16 +158,20 @@ def _matmul(
 
 @triton.jit(do_not_specialize=["count"])
 def _dequantize(
-    ids, out, count, weight, scales, zeros, levels,
+    ids, out, count, weight, scales, zeros, levels, factors,
     CODE: tl.constexpr, ZERO: tl.constexpr, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr,
-    GROUP: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr,
+    GROUP: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     places = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     read = tl.minimum(places, count - 1)
     if ids is not None:
         read = tl.load(ids + read)
-    first = tl.program_id(1) * TILE
-    groups, columns = first // GROUP * OUTPUTS + read, (first + tl.arange(0, TILE))[None, :]
-    values = _codes(weight + read * STRIDE, first, groups, zeros, levels, tl.float32, CODE, ZERO, TILE)
-    values *= tl.load(scales + groups).to(tl.float32)
+    first, rows = tl.program_id(1) * TILE, weight + read * STRIDE
+    if CODE == "fp4":
+        values = _fp4_weights(rows, read, first, COLUMNS, scales, factors, OUTPUTS, GROUP, TILE, SPAN)
+    else:
+        groups = first // GROUP * OUTPUTS + read
+        values = _codes(rows, first, groups, zeros, levels, tl.float32, CODE, ZERO, TILE)
+        values *= tl.load(scales + groups).to(tl.float32)
+    columns = (first + tl.arange(0, TILE))[None, :]
     tl.store(out + places * COLUMNS + columns, values, (places < count) & (columns < COLUMNS))

@@ -10,6 +10,13 @@ def tanh(x):
 
 
 @triton.jit
+def from_fp4(codes):
+    """E2M1 codes as float16, in the manner of `from_fp8`."""
+    bits = codes.to(tl.uint16)
+    return (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.float16, bitcast=True) * 16384
+
+
+@triton.jit
 def from_fp8(codes, EXPONENT: tl.constexpr):
     """Bytes with 4 or 5 exponent bits, as float16. Moved into its fields, they differ only by the exponent's bias."""
     bits = codes.to(tl.uint16)

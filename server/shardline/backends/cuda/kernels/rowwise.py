@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardline.backends.cuda.kernels.lora import module_word
 from shardline.backends.cuda.kernels.numerics import tanh
-from shardline.backends.interface import Activation, Norm
+from shardline.backends.interface import Activation, ClampedSwiglu, Norm
 
 _BLOCK = 2048  # values that a program holds, unless one row is more
 
@@ -29,7 +29,13 @@ def normalize(
     return out, total
 
 
-def activate(x: Tensor, function: Activation, gated: bool) -> Tensor:
+def activate(x: Tensor, function: Activation | ClampedSwiglu, gated: bool) -> Tensor:
+    if isinstance(function, ClampedSwiglu):
+        out = x.new_empty(len(x), x.shape[1] // 2)
+        _clamped_swiglu[(triton.cdiv(out.numel(), _BLOCK),)](
+            x, out, len(x), out.shape[1], float(function.alpha), float(function.limit), _BLOCK
+        )
+        return out
     out = x.new_empty(len(x), x.shape[1] // (1 + gated))
     _activate[(triton.cdiv(out.numel(), _BLOCK),)](x, out, len(x), out.shape[1], function, gated, _BLOCK)
     return out
@@ -65,6 +71,15 @@ def _vector(base, adapters, module, WORD: tl.constexpr, tokens, count, columns, 
         replaced = tl.load(own.to(tl.pointer_type(tl.float32)) + columns, (own != 0) & (columns < WIDTH), 0.0)
         values = tl.where(own != 0, replaced, values)
     return values
+
+
+@triton.jit(do_not_specialize=["count"])
+def _clamped_swiglu(x, out, count, WIDTH: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, BLOCK: tl.constexpr):
+    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    source, inside = x + places + places // WIDTH * WIDTH, places // WIDTH < count
+    gate, up = tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+    gate, up = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL), tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    tl.store(out + places, gate * tl.sigmoid(ALPHA * gate) * (up + 1), inside)
 
 
 @triton.jit(do_not_specialize=["count"])
