@@ -38,6 +38,8 @@ class Unchecked(CudaBackend):
 
     def compile(self, forward, cache, pages, limits):
         self._trace = ShapeTrace(forward, cache, self.device)
-        self.program = Program(forward, self._trace, pages, self.settings, self._runtime)
+        self.program = Program(forward, self._trace, pages, self.settings, self._runtime, limits.state_slots)
         self.program.cache.view(torch.uint8).fill_(0xFF)  # NaN in every dtype
+        for states in (self.program.states.history, self.program.states.matrices):
+            states.fill_(torch.nan)
         return self.program

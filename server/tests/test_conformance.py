@@ -9,6 +9,7 @@ import pytest
 import torch
 from cases import ATTENTIONS, VOCABULARY, adapters, attention, experts, images, norm, nvfp4, plain, quantized, randn
 from conformance import FLOAT32, HALVES, KINDS, conformance
+from recurrent_cases import CONV, DELTA, REAL_SIZES, SCAN, recurrent, state_steps, states
 from rig import Rig, linear
 
 from shardline.backends.cpu.abi import padded
@@ -22,9 +23,11 @@ from shardline.backends.interface import (
     ClampedSwiglu,
     Delta,
     Draw,
+    GatedNormSettings,
     Ops,
     QueryScaling,
     Routing,
+    StateShape,
 )
 from shardline.backends.reference import ReferenceBackend
 
@@ -516,3 +519,56 @@ def test_a_row_of_logits_that_is_not_finite_fails_alone(target, case):
         tokens, logprobs = backend.sample(uploaded(backend, logits), [case] * 5)
         assert torch.tensor(logprobs).isfinite().tolist() == [False] * 4 + [True], backend.name
         assert all(0 <= token < 100 for token in tokens)
+
+
+def matches_from_every_state(target, case):
+    comparison = target.compare(**recurrent(**case, device=target.device))
+    for parts, extras in state_steps(target.choose(cpu=150, cuda=9)):
+        comparison.assert_close(parts, 2e-4, lambda _, extras=extras: extras)
+
+
+@conformance("causal_conv", {"3 taps": CONV}, large={"1 tap": CONV | {"channels": 5, "taps": 1}}, dtypes=FLOAT32)
+def test_a_convolution_matches_for_prompts_drafts_and_checkpoints(target, case):
+    matches_from_every_state(target, case)
+
+
+@conformance("gated_delta", {"odd sizes": DELTA}, large={"real sizes": DELTA | REAL_SIZES}, dtypes=FLOAT32)
+def test_the_gated_delta_rule_matches_for_prompts_drafts_and_checkpoints(target, case):
+    matches_from_every_state(target, case)
+
+
+@conformance("selective_scan", {"odd sizes": SCAN}, large={"real sizes": SCAN | REAL_SIZES}, dtypes=FLOAT32)
+def test_the_selective_scan_matches_for_prompts_drafts_and_checkpoints(target, case):
+    matches_from_every_state(target, case)
+
+
+@conformance("causal_conv", {"delta": DELTA, "scan": SCAN}, dtypes=[torch.float16])
+def test_a_state_has_the_same_bits_in_any_chunk_batch_and_thread_count(target, case):
+    arguments = recurrent(**case, device=target.device)
+    chunks = target.choose(cpu=random_chunks(300), cuda=[(0, 2, 1), (2, 3, 2), (3, 7, 1)])
+    for backends in zip(*(target.backends(threads, deterministic=True) for threads in (1, 3)), strict=True):
+        alone, crowded = (Rig(backend, **arguments) for backend in backends)
+        expected = alone.step(*states((0, chunks[-1][1], None, {})))
+        for start, end, company in chunks:
+            found = crowded.step(*states((start, end, 0 if start else None, {end: 0}), (0, company, None, {1: 1})))
+            assert torch.equal(found[:-company], expected[start:end]), f"{alone.backend.name}: tokens {start} to {end}"
+
+
+@conformance("gated_norm", {"each head": (14, False), "gate first": (42, True)}, dtypes=FLOAT32)
+def test_a_gated_norm_matches_with_and_without_an_adapter(target, case):
+    weights, gate_first = case
+    own, adapted = (norm(weights, seed=seed, device=target.device) for seed in (1, 5))
+
+    def body(ops, x, weight):
+        return ops.gated_norm(ops.linear(x, weight), x, GatedNormSettings(own, 14, 5, gate_first))
+
+    def extras(rig):
+        return {1: {"adapter": rig.backend.adapter(AdapterWeights(norms={own: adapted}))}}
+
+    target.compare(50, body, [randn(42, 50)]).assert_close([(0, 0, 60), (1, 0, 3)], 1e-4, extras)
+
+
+@conformance("state_bytes", dtypes=[torch.float16])
+def test_a_state_slot_holds_float32_whatever_the_dtype(target):
+    shape = StateShape(layers=3, channels=192, taps=4, heads=2, key_size=32, value_size=64)
+    assert {backend.state_bytes(shape) for backend in target.backends()} == {3 * (3 * 192 + 2 * 32 * 64) * 4}

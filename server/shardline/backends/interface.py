@@ -28,6 +28,29 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """Every state slot holds `layers` recurrent layers' states, in float32.
+
+    A layer's is its convolution's last `taps - 1` inputs, and a matrix of [key_size, value_size] for each head.
+    """
+
+    layers: int
+    channels: int
+    taps: int
+    heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+
+    @property
+    def values(self) -> int:
+        """Of all heads together."""
+        return self.heads * self.value_size
+
+
+NO_STATE = StateShape(layers=0, channels=0, taps=1)
+
+
+@dataclass(frozen=True)
 class CacheShape:
     """Every page holds `slots` layers of one group."""
 
@@ -36,6 +59,7 @@ class CacheShape:
     head_size: int
     # If set, values are not given or stored apart: they are the last so many of each key, as in latent attention.
     latent_size: int | None = None
+    state: StateShape = NO_STATE
 
     @property
     def value_size(self) -> int:
@@ -91,6 +115,49 @@ class ExpertSettings:
     routing: Routing
     activation: Activation | ClampedSwiglu
     gated: bool = True  # as in `Ops.activate`
+
+
+@dataclass(frozen=True, eq=False)
+class ConvSettings:
+    weight: Tensor  # float32, [taps, channels]; the last tap is for the token itself
+    bias: Tensor  # float32, [channels]
+    silu: bool  # of the result
+    column: int  # of the first channel in the input
+    layer: int  # which part of each state slot
+
+
+@dataclass(frozen=True, eq=False)
+class Decay:
+    """A token's time step is `softplus(gate + bias)`, and multiplies the state by `exp(rate * step)`."""
+
+    column: int  # of the first head's gate
+    bias: Tensor  # float32, [heads], as are the rates
+    rates: Tensor
+
+
+@dataclass(frozen=True)
+class DeltaSettings:
+    key_heads: int  # consecutive heads share a query and a key
+    decay: Decay
+    beta_column: int  # of the first head's gate whose sigmoid scales the update
+    layer: int
+
+
+@dataclass(frozen=True, eq=False)
+class ScanSettings:
+    groups: int  # consecutive heads share B and C
+    decay: Decay
+    skip: Tensor  # float32, [heads]: Mamba's D
+    step_limits: tuple[float, float]
+    layer: int
+
+
+@dataclass(frozen=True)
+class GatedNormSettings:
+    norm: Norm  # RMS, with the weights of one group or of all
+    group_size: int
+    column: int  # of the first gate
+    gate_first: bool  # the gate applies before the norm, rather than after it
 
 
 @dataclass(frozen=True)
@@ -185,6 +252,24 @@ class Ops(Protocol[Value, Weight_contra]):
         `qkv` holds all heads' queries, then keys, then values unless the cache has a `latent_size`.
         """
 
+    def causal_conv(self, x: Value, settings: ConvSettings) -> Value:
+        """Convolves each channel with its own past. Like the next two, it reads and saves as `Row.state` says."""
+
+    def gated_delta(self, qkv: Value, gates: Value, settings: DeltaSettings) -> Value:
+        """Each head's matrix `S` decays, and gains `k ⊗ beta * (v - k · S)`. The result is `q · S / sqrt(key_size)`.
+
+        `qkv` holds all queries, then keys, then values. Queries and keys are first scaled to unit length.
+        """
+
+    def selective_scan(self, xbc: Value, gates: Value, settings: ScanSettings) -> Value:
+        """Each head's matrix `S` decays, and gains `B ⊗ step * x`. The result is `C · S + skip * x`.
+
+        `xbc` holds all heads' `x`, then all groups' `B`, then their `C`.
+        """
+
+    def gated_norm(self, x: Value, gates: Value, settings: GatedNormSettings) -> Value:
+        """Normalizes each group of a row by itself, and multiplies each value by the SiLU of its gate."""
+
     def embed_images(self, x: Value) -> Value:
         """Puts each row's image embeddings in place of its tokens'."""
 
@@ -216,10 +301,13 @@ class Backend(Protocol[Weight]):
 
     def page_bytes(self, cache: CacheShape) -> int: ...
 
+    def state_bytes(self, state: StateShape) -> int:
+        """Of one slot."""
+
     def compile(
         self, forward: Callable[[Ops[Any, Weight]], Any], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        """Allocates the cache, without touching it."""
+        """Allocates the cache and the state slots, without touching them."""
 
     def adapter(self, adapter_weights: AdapterWeights[Weight]) -> Any:
         """What `Row.adapter` takes. Like `image_kv`, it is called after `compile`, while steps run."""

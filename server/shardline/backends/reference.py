@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -17,14 +17,20 @@ from shardline.backends.interface import (
     AttentionSettings,
     CacheShape,
     ClampedSwiglu,
+    ConvSettings,
+    DeltaSettings,
     Draw,
     ExpertSettings,
     Forward,
+    GatedNormSettings,
     Norm,
     Ops,
     Routing,
+    ScanSettings,
+    StateShape,
 )
 from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention
+from shardline.backends.recurrent import StatePool
 from shardline.quantization.matrix import PackedMatrix, Quantized
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -88,13 +94,17 @@ class ReferenceBackend:
     def page_bytes(self, cache: CacheShape) -> int:
         return cache.slots * _halves(cache) * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
 
+    def state_bytes(self, state: StateShape) -> int:
+        return StatePool.slot_bytes(state)
+
     def compile(
         self, forward: Callable[[Ops[Tensor, Matrix]], Tensor], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
         shape = (cache.slots, _halves(cache), pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
         memory = torch.empty(shape, dtype=self.dtype, device=self.device)
         slots = [LayerCache(slot[0], slot[-1, ..., -cache.value_size :]) for slot in memory]
-        return lambda batch: forward(ReferenceOps(batch, slots, self.device))
+        states = StatePool.of(cache.state, limits.state_slots, self.device)
+        return lambda batch: forward(ReferenceOps(batch, slots, states, self.device))
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> AdapterWeights[Matrix]:
         return adapter_weights
@@ -113,9 +123,10 @@ class ReferenceBackend:
 class ReferenceOps:
     """Activations are float32; only matmuls are taken in the weights' dtype."""
 
-    def __init__(self, batch: Batch, slots: Sequence[LayerCache], device: torch.device) -> None:
+    def __init__(self, batch: Batch, slots: Sequence[LayerCache], states: StatePool, device: torch.device) -> None:
         self._batch = batch
         self._slots = slots
+        self._states = states
         self._device = device
         self._plans: dict[int, PagedAttention] = {}
         self._adapted = list(batch.adapted(logits=False))
@@ -196,6 +207,25 @@ class ReferenceOps:
             self._plans[settings.group] = PagedAttention(self._batch, settings.group, mask, self._device)
         plan = self._plans[settings.group]
         return plan.run(query, key, value, cache, settings.scale, settings.soft_cap, settings.sinks).flatten(1)
+
+    def causal_conv(self, x: Tensor, settings: ConvSettings) -> Tensor:
+        return self._states.causal_conv(self._batch, x, settings)
+
+    def gated_delta(self, qkv: Tensor, gates: Tensor, settings: DeltaSettings) -> Tensor:
+        return self._states.gated_delta(self._batch, qkv, gates, settings)
+
+    def selective_scan(self, xbc: Tensor, gates: Tensor, settings: ScanSettings) -> Tensor:
+        return self._states.selective_scan(self._batch, xbc, gates, settings)
+
+    def gated_norm(self, x: Tensor, gates: Tensor, settings: GatedNormSettings) -> Tensor:
+        gate, norm = functional.silu(gates[:, settings.column :][:, : x.shape[1]]), settings.norm
+        before, after = (gate, 1) if settings.gate_first else (1, gate)
+        groups = (x * before).unflatten(1, (-1, settings.group_size))
+        normed = _normalize_groups(groups, norm)
+        for start, end, adapter in self._adapted:
+            if norm in adapter.norms:
+                normed[start:end] = _normalize_groups(groups[start:end], adapter.norms[norm])
+        return normed.flatten(1) * after
 
     def embed_images(self, x: Tensor) -> Tensor:
         x = x.clone()
@@ -288,6 +318,10 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
         x = x - x.mean(-1, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
     return x if norm.bias is None else x + norm.bias
+
+
+def _normalize_groups(groups: Tensor, norm: Norm) -> Tensor:
+    return _normalize(groups, replace(norm, weight=norm.weight.view(-1, groups.shape[-1])))
 
 
 def _sample(scores: Tensor, draw: Draw) -> int:

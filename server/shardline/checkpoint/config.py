@@ -17,6 +17,8 @@ from shardline.checkpoint.source import Source
 from shardline.errors import Problem, describe, some
 
 _VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smolvlm")
+# Their language models are native, and their vision towers are not run.
+_TEXT_ONLY_TYPES = ("lfm2_vl", "qwen3_5", "qwen3_5_moe")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Config:
     @property
     def has_vision(self) -> bool:
         return self.model_type in _VISION_TYPES
+
+    @property
+    def has_unused_tower(self) -> bool:
+        return self.model_type in _TEXT_ONLY_TYPES
 
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:

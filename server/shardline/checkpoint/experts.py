@@ -3,13 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 from torch import Tensor
 
 from shardline.quantization.stored import StoredQuantized, StoredTensor
 
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up_proj|up_proj|down_proj)(?:_(.+))?")
+# Granite's releases store them as the weights of two modules.
+_GRANITE = {
+    "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+    "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+}
 # The end of a fused tensor's name, and what a linear layer calls that part.
 _PARTS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scale"}
 
@@ -17,7 +22,8 @@ _PARTS = {None: "weight", "scale_inv": "weight_scale_inv", "scale": "weight_scal
 def unstack(tensors: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
     """`experts.down_proj_bias` becomes `experts.0.down_proj.bias` and so on. Other tensors pass."""
     for tensor in tensors:
-        if (fused := _FUSED.fullmatch(tensor.name)) is None or len(tensor.shape) < 2:
+        usual = reduce(lambda name, names: name.replace(*names), _GRANITE.items(), tensor.name)
+        if (fused := _FUSED.fullmatch(usual)) is None or len(tensor.shape) < 2:
             yield tensor
             continue
         for expert in range(tensor.shape[0]):

@@ -9,7 +9,7 @@ _INSERTED = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 # Put in front by DistributedDataParallel, DeepSpeed and peft.
 _WRAPPERS = re.compile(r"(module\.|base_model\.model\.)*")
 # transformers' own nesting, which depends on its version and on the class that was saved.
-_NESTING = re.compile(r"((model|language_model|text_model|transformer|decoder)\.)*")
+_NESTING = re.compile(r"((model|language_model|text_model|backbone|transformer|decoder)\.)*")
 _LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.(.+)")
 _EXPERT = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
 # Buffers that older versions of transformers saved, and that follow from the config.

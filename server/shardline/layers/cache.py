@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from shardline.backends.interface import CacheShape
+from shardline.backends.interface import NO_STATE, CacheShape, StateShape
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,18 @@ class ImageKVSpec:
     kv_heads: range  # those of the whole model's that this rank attends with
 
 
-CacheSpec = PagedKV | ImageKVSpec
+@dataclass(frozen=True)
+class RecurrentState:
+    """A state of fixed size for each sequence, in a state slot. The fields are as in `StateShape`."""
+
+    channels: int
+    taps: int
+    heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+
+
+CacheSpec = PagedKV | ImageKVSpec | RecurrentState
 
 
 class CacheSlot(NamedTuple):
@@ -59,5 +70,7 @@ class CacheGroups:
                 slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), slot, group_size))
             else:
                 slots.append(CacheSlot(0, earlier, counts[spec]))
-        (shape,) = {CacheShape(group_size, spec.kv_heads, spec.head_size, spec.latent_size) for spec in paged}
+        states = [StateShape(counts[spec], **asdict(spec)) for spec in counts if isinstance(spec, RecurrentState)]
+        (state,) = states or [NO_STATE]
+        (shape,) = {CacheShape(group_size, spec.kv_heads, spec.head_size, spec.latent_size, state) for spec in paged}
         return CacheGroups(shape, tuple(spec.window for spec, _ in groups), tuple(slots))

@@ -13,14 +13,18 @@ from shardline.layers.cross_attention import CrossAttention, CrossDense
 from shardline.layers.dense import Dense
 from shardline.layers.experts import Experts
 from shardline.layers.full_norm_attention import FullNormAttention
+from shardline.layers.gated_delta import GatedDelta
 from shardline.layers.kind import ForwardContext, Kind, Sublayer
 from shardline.layers.latent_attention import LatentAttention
+from shardline.layers.latent_experts import LatentExperts
 from shardline.layers.parameters import ModuleSpec, NormSpec, Parameters
+from shardline.layers.short_conv import ShortConv
+from shardline.layers.state_space import StateSpace
 from shardline.layers.tensor_parallel import TensorRank
 
 # A mixer is where tokens meet. A feed-forward network takes each token alone.
-Mixer = Attention | FullNormAttention | LatentAttention | CrossAttention
-FeedForward = Dense | Experts | CrossDense
+Mixer = Attention | FullNormAttention | LatentAttention | CrossAttention | GatedDelta | StateSpace | ShortConv
+FeedForward = Dense | Experts | LatentExperts | CrossDense
 
 # Where a layer's norms stand. "pre": before each sublayer. "output": after each. "sandwich": both of those.
 # "post": after each sum with the residual stream. "parallel": one, before both sublayers, which run side by side.
@@ -42,7 +46,8 @@ class LayerSpec(Struct, frozen=True):
     @property
     def kinds(self) -> dict[str, Kind]:
         """By the prefix of their norms' names."""
-        return {name: kind for name, kind in (("attn", self.mixer), ("mlp", self.ffn)) if kind is not None}
+        kinds: list[Kind] = [kind for kind in (self.mixer, self.ffn) if kind is not None]
+        return dict(zip(("attn", "mlp") if len(kinds) == 2 else ("only",), kinds, strict=True))
 
     @property
     def norm_modules(self) -> list[str]:

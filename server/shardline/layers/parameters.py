@@ -88,6 +88,12 @@ class Parameters(Generic[Weight]):
         """In float32. No adapter can change it."""
         return self._floats(self.read(module))
 
+    def constant_bias(self, module: str) -> Tensor:
+        """Likewise. Zeros, if the module has none."""
+        name = self._name(module)
+        bias = self.weights.parameter(name, "bias")
+        return self._floats(torch.zeros(self.weights.tensors[f"{name}.weight"].shape[0]) if bias is None else bias)
+
     def norm(self, module: str, spec: NormSpec) -> Norm:
         name = self._name(module)
         norm = self._as_norm(spec, self.weights.read(f"{name}.weight"), self.weights.parameter(name, "bias"))

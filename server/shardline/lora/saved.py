@@ -12,7 +12,7 @@ from typing import Any
 
 from shardline.checkpoint import config_files
 from shardline.checkpoint.experts import gate_and_up, unstack
-from shardline.checkpoint.names import unwrap
+from shardline.checkpoint.names import is_vision, unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
@@ -63,6 +63,7 @@ class Targets:
     transposed: Callable[[str], bool]  # whether that module's own weight is stored as [inputs, outputs]
     tied: tuple[str, ...] = ()  # the canonical weights that are one tensor, the embedding first
     interleaved_experts: bool = False  # in a fused parameter, the outputs of gate and up alternate
+    unused_tower: bool = False  # the model has a vision tower that is never run, so changes to that are passed over
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
         # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
+        if targets.unused_tower and is_vision(stored):
+            continue
         if canonical is None or canonical not in targets.shapes:
             mismatches.append(f"{tensor.name} matches nothing in the model")
             continue

@@ -28,7 +28,7 @@ def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
     groups = spec.cache_groups
-    return CacheNeeds(backend.page_bytes(groups.shape), groups.windows)
+    return CacheNeeds(backend.page_bytes(groups.shape), groups.windows, backend.state_bytes(groups.shape.state))
 
 
 class Decoder(Generic[Weight]):

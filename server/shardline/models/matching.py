@@ -26,7 +26,7 @@ def match_weights(
     prediction_layers = range(len(spec.layers), len(spec.layers) + spec.prediction_layers)
     found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower}, prediction_layers)
     if not tower and (unused := [name for name in extra if is_vision(name)]):
-        logger.warning(f"config.json describes a text model, so {len(unused)} vision tensors are not loaded")
+        logger.warning(f"Only the text model is served, so {len(unused)} vision tensors are not loaded")
         extra = [name for name in extra if not is_vision(name)]
     if spec.tied_head and EMBED not in found and HEAD in found:
         found[EMBED] = found.pop(HEAD)  # of two tensors that share memory, safetensors keeps either

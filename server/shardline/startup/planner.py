@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,7 +64,8 @@ def make_plan(
             model.implementation = "native"
             storage = fetch(single_experts=True)
             plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
-        if options.processor is not None and not model.HasField("vision"):
+        text_only = isinstance(known, CachedStartup) or known.config.has_unused_tower or not model.HasField("vision")
+        if options.processor is not None and text_only:
             raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
         _describe_plan(plan, storage, model)
         for adapter in request.adapters:
@@ -125,7 +127,9 @@ def _plan_native(
         weight_bytes=shard_plan.weights(weights).held_bytes(backend.dtype),
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size + spec.extra_embeddings,
-        targets=decoder.targets(spec, names, tower_shapes),
+        targets=replace(
+            decoder.targets(spec, names, tower_shapes), unused_tower=model.HasField("vision") and not tower
+        ),
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
         load_vision=partial(vision.load, weights, backend, kv_heads) if vision else None,
         local_rank=rank.local_rank,

@@ -52,6 +52,9 @@ def resolve(
         found.problems.add(cause=problem.cause, remedy=problem.remedy)
     if (native := native_spec(config)) and (positions := native[0].learned_positions):
         _describe_context(Context.within(config.context, positions), found.model)
+    if native and config.has_unused_tower:
+        found.model.vision.error = f"Shardline runs the language model of {config.model_type}, but not its vision tower"
+        found.model.vision.template_needs_parts = text is not None and text.chat.needs_parts
     return Resolved(config, text, native)
 
 

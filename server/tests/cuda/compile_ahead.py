@@ -13,9 +13,21 @@ from triton.backends.compiler import GPUTarget
 
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.grouped import MatrixGroup
-from shardline.backends.cuda.kernels import attention, experts, grouped, lora, matmul, rowwise, sampling
+from shardline.backends.cuda.kernels import attention, experts, grouped, lora, matmul, recurrent, rowwise, sampling
 from shardline.backends.cuda.program import cache_size
-from shardline.backends.interface import AttentionSettings, CacheShape, ClampedSwiglu, Norm, QueryScaling, Routing
+from shardline.backends.interface import (
+    AttentionSettings,
+    CacheShape,
+    ClampedSwiglu,
+    ConvSettings,
+    Decay,
+    DeltaSettings,
+    GatedNormSettings,
+    Norm,
+    QueryScaling,
+    Routing,
+    ScanSettings,
+)
 from shardline.quantization.matrix import Quantized
 
 CAPABILITIES = (80, 86, 89, 90)
@@ -57,6 +69,17 @@ def multiply_experts(matrix, tokens, routed=True):
     return assignment
 
 
+def launch_recurrent(mamba):
+    vector, words = empty(WIDTH, dtype=torch.float32), empty(8, 3, dtype=torch.int64)
+    x, gates, decay = empty(8, 3 * WIDTH, dtype=torch.float32), empty(8, 4 * WIDTH + 32), Decay(0, vector, vector)
+    conv = ConvSettings(x[:4], vector, True, 0, 0)
+    recurrent.causal_conv(gates, x.view(1, 8, -1), words.zero_(), words, conv)
+    rule = ScanSettings(16, decay, vector, (0, torch.inf), 0) if mamba else DeltaSettings(16, decay, 16, 0)
+    recurrent.scan(x, gates, empty(1, 16, 128, 128, dtype=torch.float32), words, words, rule)
+    norm = GatedNormSettings(Norm(vector, None, 1e-5, False), WIDTH if mamba else 128, 0, mamba)
+    recurrent.gated_norm(x, gates, norm, None if mamba else words, 0, HALF)
+
+
 def launch_each_kernel():
     """At a real model's sizes."""
     x, words, vector = empty(64, WIDTH), empty(64, dtype=torch.int64), empty(WIDTH, dtype=torch.float32)
@@ -75,6 +98,7 @@ def launch_each_kernel():
     _, shares = experts.route(empty(8, 256), Routing(8, "sigmoid", vector, groups=8, top_groups=4))
     experts.combine(x, shares)
     grouped.lora_runs(multiply_experts(packed("fp4", 32, 0), 1), words, words)
+    launch_recurrent(mamba=False)
 
 
 def launch_other_formats():
@@ -90,6 +114,7 @@ def launch_other_formats():
 
 
 def launch_rare_variants():
+    launch_recurrent(mamba=True)
     experts.route(empty(8, 60), Routing(4, normalize=False))
     matmul.dequantize(*packed("fp4", 16, 0).parts, None, HALF)
     for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("fp4", 16, 0)):

@@ -13,6 +13,7 @@ import torch
 from cases import quantized
 from cuda_rig import DEVICE, GPU, HALVES, MARKS, TOLERANCES, Unchecked, runtime
 from loguru import logger
+from recurrent_cases import DELTA, SCAN, SLOTS, recurrent, state_steps
 from rig import Comparison, page_tables
 
 from shardline.backends.batch import CrossAttentionSpan, ImageKV, Limits, MultimodalInputs
@@ -21,6 +22,7 @@ from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.graphs import graph_sizes
 from shardline.backends.cuda.kernels import attention as attention_kernels
 from shardline.backends.cuda.kernels import experts, lora, matmul, rowwise
+from shardline.backends.cuda.kernels import recurrent as recurrent_kernels
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.interface import (
@@ -36,7 +38,7 @@ from shardline.backends.interface import (
 from shardline.errors import Problem
 
 pytestmark = [*MARKS, pytest.mark.usefixtures("one_torch_thread")]
-LIMITS = Limits(tokens=300, rows=300, length=256)
+LIMITS = Limits(tokens=300, rows=300, length=256, state_slots=SLOTS)
 randn, norm, attention = (partial(case, device=DEVICE) for case in (cases.randn, cases.norm, cases.attention))
 
 
@@ -197,6 +199,33 @@ def test_experts_that_disagree_give_way_to_torch(monkeypatch, warnings):
     assert pair.ours.backend.name == "cuda (torch attention, no graphs, torch experts, torch grouped-linear)"
     assert warnings[1].startswith("The experts kernel fails its self-check, so plain torch takes its place: it differs")
     pair.assert_same([(0, 0, 9), (1, 0, 12)], extras, wanted=[7, 8, 19, 20])
+
+
+def recurrent_pair(case, **options):
+    arguments = recurrent(**case, device=DEVICE)
+    return Pair(
+        CudaBackend(runtime(), torch.float32, **options), **{k: v for k, v in arguments.items() if k != "limits"}
+    )
+
+
+def test_graphs_follow_each_rows_state_slots(monkeypatch):
+    pair = recurrent_pair(DELTA, graphs=(9,))
+    assert pair.ours.backend.name.endswith(", graphs)")
+    monkeypatch.setattr(Program, "__call__", fail)
+    for parts, extras in state_steps(7):
+        pair.assert_same(parts, lambda _, extras=extras: extras)
+
+
+def test_a_recurrent_kernel_that_loses_states_gives_way_to_torch(monkeypatch, warnings):
+    scan = recurrent_kernels.scan
+    monkeypatch.setattr(
+        recurrent_kernels, "scan", lambda x, gates, states, *rest: scan(x, gates, states.zero_(), *rest)
+    )
+    pair = recurrent_pair(SCAN)
+    assert pair.ours.backend.name.endswith("no graphs, torch recurrent)")
+    assert any(line.startswith("The recurrent kernel fails its self-check") for line in warnings)
+    for parts, extras in state_steps(7):
+        pair.assert_same(parts, lambda _, extras=extras: extras)
 
 
 def test_graph_sizes_end_at_the_largest_step():

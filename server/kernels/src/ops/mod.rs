@@ -2,16 +2,20 @@
 
 mod activation;
 mod attention;
+mod conv;
 mod elementwise;
+mod gated_norm;
 mod grouped;
 mod kv_cache;
 mod linear;
 mod lora;
 mod norm;
 mod online_softmax;
+mod recurrence;
 mod rope;
 mod routing;
 mod sample;
+mod state;
 
 use std::slice;
 
@@ -105,6 +109,9 @@ operations! {
         grouped::GroupedLinear,
         grouped::GroupedLora,
         sample::Sample,
+        conv::CausalConv,
+        recurrence::GatedDelta,
+        recurrence::SelectiveScan,
     ],
     CacheKernel: [
         kv_cache::WriteKV,
@@ -125,6 +132,7 @@ operations! {
         routing::Route,
         routing::Combine,
         grouped::JoinSlots,
+        gated_norm::GatedNorm,
     ],
 }
 

@@ -11,11 +11,11 @@ use crate::vector::Vector;
 c_struct! {
     pub struct NormWeights {
         /// Both as long as the rows that they apply to.
-        weight: *const f32,
+        pub weight: *const f32,
         bias: *const f32,
         /// The module for which an adapter may have other `NormWeights`.
         module: usize,
-        eps: f32,
+        pub eps: f32,
         /// Subtract the mean: layer norm rather than RMS norm.
         centered: bool,
     }

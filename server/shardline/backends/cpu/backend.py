@@ -14,9 +14,10 @@ from shardline.backends.cpu.bindings import ALIGN
 from shardline.backends.cpu.inputs import Inputs
 from shardline.backends.cpu.packing import PackedWeight, Packer
 from shardline.backends.cpu.recorder import Buffer, Recorder, paged
+from shardline.backends.cpu.recurrent import state_bytes
 from shardline.backends.cpu.sampler import Sampler
 from shardline.backends.cpu.spans import Span, Spans
-from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward, Ops
+from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward, Ops, StateShape
 from shardline.quantization.matrix import Quantized
 
 
@@ -42,10 +43,13 @@ class CpuBackend:
     def page_bytes(self, cache: CacheShape) -> int:
         return cache.slots * self._engine.slot_bytes(cache)
 
+    def state_bytes(self, state: StateShape) -> int:
+        return state_bytes(state)
+
     def compile(
         self, forward: Callable[[Ops[Buffer, PackedWeight]], Buffer], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        inputs = Inputs(limits, Spans.prefix_groups_for(self._engine.threads, cache.kv_heads))
+        inputs = Inputs(limits, Spans.prefix_groups_for(self._engine.threads, cache.kv_heads), cache.state)
         return _Replay(self._engine, forward, inputs, Recorder(inputs, self._modules, cache, pages, self._engine))
 
     def adapter(self, adapter_weights: AdapterWeights[PackedWeight]) -> PackedAdapter:

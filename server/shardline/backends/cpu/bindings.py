@@ -166,6 +166,64 @@ class Sample(ctypes.Structure):
     logprobs: Pointer = field(ctypes.c_void_p, offset=40)
 
 
+@struct(size=40)
+class States(ctypes.Structure):
+    __slots__ = ()
+    rows: Pointer = field(ctypes.c_void_p, offset=0)
+    row_count: Pointer = field(ctypes.c_void_p, offset=8)
+    saves: Pointer = field(ctypes.c_void_p, offset=16)
+    data: Pointer = field(ctypes.c_void_p, offset=24)
+    stride: int = field(ctypes.c_size_t, offset=32)
+
+
+@struct(size=128)
+class CausalConv(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    column: int = field(ctypes.c_size_t, offset=24)
+    weight: Pointer = field(ctypes.c_void_p, offset=32)
+    bias: Pointer = field(ctypes.c_void_p, offset=40)
+    taps: int = field(ctypes.c_size_t, offset=48)
+    silu: bool = field(ctypes.c_bool, offset=56)
+    states: States = field(States, offset=64)
+    out: Matrix = field(Matrix, offset=104)
+
+
+@struct(size=192)
+class Recurrence(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    query_column: int = field(ctypes.c_size_t, offset=24)
+    key_column: int = field(ctypes.c_size_t, offset=32)
+    value_column: int = field(ctypes.c_size_t, offset=40)
+    gates: Matrix = field(Matrix, offset=48)
+    step_column: int = field(ctypes.c_size_t, offset=72)
+    step_bias: Pointer = field(ctypes.c_void_p, offset=80)
+    rates: Pointer = field(ctypes.c_void_p, offset=88)
+    heads: int = field(ctypes.c_size_t, offset=96)
+    key_heads: int = field(ctypes.c_size_t, offset=104)
+    key_size: int = field(ctypes.c_size_t, offset=112)
+    value_size: int = field(ctypes.c_size_t, offset=120)
+    states: States = field(States, offset=128)
+    out: Matrix = field(Matrix, offset=168)
+
+
+@struct(size=200)
+class GatedDelta(ctypes.Structure):
+    __slots__ = ()
+    recurrence: Recurrence = field(Recurrence, offset=0)
+    beta_column: int = field(ctypes.c_size_t, offset=192)
+
+
+@struct(size=208)
+class SelectiveScan(ctypes.Structure):
+    __slots__ = ()
+    recurrence: Recurrence = field(Recurrence, offset=0)
+    skip: Pointer = field(ctypes.c_void_p, offset=192)
+    least_step: float = field(ctypes.c_float, offset=200)
+    most_step: float = field(ctypes.c_float, offset=204)
+
+
 @struct(size=128)
 class PagedKV(ctypes.Structure):
     __slots__ = ()
@@ -362,6 +420,19 @@ class JoinSlots(ctypes.Structure):
     out: Matrix = field(Matrix, offset=32)
 
 
+@struct(size=112)
+class GatedNorm(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    gates: Matrix = field(Matrix, offset=24)
+    column: int = field(ctypes.c_size_t, offset=48)
+    weights: Pointer = field(ctypes.c_void_p, offset=56)
+    weight_count: int = field(ctypes.c_size_t, offset=64)
+    group_size: int = field(ctypes.c_size_t, offset=72)
+    gate_first: bool = field(ctypes.c_bool, offset=80)
+    out: Matrix = field(Matrix, offset=88)
+
+
 OPERATIONS = (
     FusedRows,
     BuildCodebooks,
@@ -373,6 +444,9 @@ OPERATIONS = (
     GroupedLinear,
     GroupedLora,
     Sample,
+    CausalConv,
+    GatedDelta,
+    SelectiveScan,
     WriteKV,
     Attention,
     CrossAttention,
@@ -393,6 +467,7 @@ ROW_OPERATIONS = (
     Route,
     Combine,
     JoinSlots,
+    GatedNorm,
 )
 
 
@@ -479,6 +554,14 @@ class SamplingParams(ctypes.Structure):
     top_p: float = field(ctypes.c_float, offset=8)
     typical_p: float = field(ctypes.c_float, offset=12)
     uniform: float = field(ctypes.c_double, offset=16)
+
+
+@struct(size=12)
+class StateRow(ctypes.Structure):
+    __slots__ = ()
+    first: int = field(ctypes.c_uint32, offset=0)
+    tokens: int = field(ctypes.c_uint32, offset=4)
+    source: int = field(ctypes.c_int32, offset=8)
 
 
 @struct(size=20)

@@ -1,4 +1,4 @@
-"""The buffers through which a recording learns each step's tokens, row counts, pages, adapters and images."""
+"""The buffers through which a recording learns each step's tokens, row counts, pages, states, adapters and images."""
 
 from array import array
 from collections.abc import Iterable
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, ImageKV, Limits, Row
 from shardline.backends.cpu import abi, bindings
+from shardline.backends.cpu.recurrent import StateSlots
 from shardline.backends.cpu.spans import Span, Spans, prefix_groups
+from shardline.backends.interface import StateShape
 
 # Rows that one adapter task holds.
 _RUN_ROWS = 32
@@ -41,7 +43,7 @@ class Rows:
 
 
 class Inputs:
-    def __init__(self, limits: Limits, wanted_groups: int) -> None:
+    def __init__(self, limits: Limits, wanted_groups: int, state: StateShape) -> None:
         self.limits = limits
         self._wanted_groups = wanted_groups
         self.token_rows, self.logit_rows = Rows(limits.tokens), Rows(limits.rows)
@@ -49,6 +51,7 @@ class Inputs:
         self.positions = np.zeros(limits.tokens, np.uint32)
         self.logit_tokens = np.zeros(limits.tokens, np.uint32)
         self.spans, self.cross_spans = Spans(limits.tokens), Spans(limits.tokens)
+        self.states = StateSlots(state, limits)
         self.flags = np.zeros(limits.tokens, np.uint8)
         # Each cross-attention span has a token, and sees an image at most once.
         self.images = np.zeros(limits.tokens * _MAX_IMAGES, np.dtype(bindings.ImageKV))
@@ -83,6 +86,8 @@ class Inputs:
             for row in batch.rows:
                 joined += row.tables[group]
             buffer[: len(joined)] = joined
+        if self.states.shape.layers:
+            self.states.fill(batch)
         multimodal = [row for row in batch.rows if row.multimodal]
         if multimodal or self._had_images:
             self._fill_images(multimodal)

@@ -24,9 +24,13 @@ from shardline.backends.interface import (
     AttentionSettings,
     CacheShape,
     ClampedSwiglu,
+    ConvSettings,
+    DeltaSettings,
     ExpertSettings,
+    GatedNormSettings,
     Norm,
     Routing,
+    ScanSettings,
 )
 
 _NO_WINDOW = 2**32
@@ -205,6 +209,32 @@ class Recorder:
             attention.logit_rows = addressof(self._inputs.logit_rows.struct)
         write = bindings.WriteKV(paged=args.paged, key_norm=self._norm_weights(settings.key_norm))
         return self._record(out, write, attention)
+
+    def causal_conv(self, x: Buffer, settings: ConvSettings) -> Buffer:
+        out = self._buffer(x.rows, self._shape.state.channels)
+        return self._record(out, self._inputs.states.causal_conv(x.matrix, settings, out.matrix))
+
+    def gated_delta(self, qkv: Buffer, gates: Buffer, settings: DeltaSettings) -> Buffer:
+        out = self._buffer(qkv.rows, self._shape.state.values)
+        return self._record(out, self._inputs.states.gated_delta(qkv.matrix, gates.matrix, settings, out.matrix))
+
+    def selective_scan(self, xbc: Buffer, gates: Buffer, settings: ScanSettings) -> Buffer:
+        out = self._buffer(xbc.rows, self._shape.state.values)
+        return self._record(out, self._inputs.states.selective_scan(xbc.matrix, gates.matrix, settings, out.matrix))
+
+    def gated_norm(self, x: Buffer, gates: Buffer, settings: GatedNormSettings) -> Buffer:
+        out = self._buffer(x.rows, x.width)
+        norm = bindings.GatedNorm(
+            x=x.matrix,
+            gates=gates.matrix,
+            column=settings.column,
+            weights=self._norm_weights(settings.norm),
+            weight_count=len(settings.norm.weight),
+            group_size=settings.group_size,
+            gate_first=settings.gate_first,
+            out=out.matrix,
+        )
+        return self._fuse(out, norm)
 
     def embed_images(self, x: Buffer) -> Buffer:
         # Not from `_buffer`: it is filled before the step, so nothing earlier in the step may have used its memory.

@@ -21,7 +21,7 @@ from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck
 from shardline.backends.cuda.step import KERNELS, Settings
 from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward
+from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward, StateShape
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
 from shardline.quantization.matrix import Quantized
@@ -63,12 +63,15 @@ class CudaBackend:
     def page_bytes(self, cache: CacheShape) -> int:
         return cache_size(cache, 1).numel() * self._settings.cache_dtype.itemsize
 
+    def state_bytes(self, state: StateShape) -> int:
+        return self._reference.state_bytes(state)
+
     def compile(self, forward: Model, cache: CacheShape, pages: int, limits: Limits) -> Forward:
         self._trace = ShapeTrace(forward, cache, self.device)
         with self._runtime.current():
             if not self._checked:
                 self._settings, self._checked = self._check(), True
-            program = Program(forward, self._trace, pages, self._settings, self._runtime)
+            program = Program(forward, self._trace, pages, self._settings, self._runtime, limits.state_slots)
             graphs = self._capture(program, limits)
         self.name = _name(self._settings, graphs is not None)
         run = graphs or program

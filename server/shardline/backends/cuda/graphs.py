@@ -49,7 +49,8 @@ class Graphs:
         program, layout = self._program, self._program.lay_out(_NOTHING, size)
         self._send(layout.packed())
         inputs, flash = layout.views(self._packed), program.flash.plan(layout, graph=True) if program.flash else None
-        parts = program.settings, program.trace, program.cache, _NOTHING, layout, inputs, _RANKS if adapted else None
+        ranks = _RANKS if adapted else None
+        parts = program.settings, program.trace, program.cache, program.states, _NOTHING, layout, inputs, ranks
         logits = self._logits[:size]
 
         def run() -> None:

@@ -20,6 +20,7 @@ Indices = NDArray[np.int64]
 
 CROSS_ATTENDS, AFTER_IMAGE = 1, 2
 _ALIGNMENT = 16
+_NO_SLOT = -1
 
 
 class Inputs(NamedTuple, Generic[Array]):
@@ -37,6 +38,8 @@ class Inputs(NamedTuple, Generic[Array]):
     logit_runs: Array
     spans: Array
     cross_spans: Array
+    state_rows: Array  # with `state_tokens`, as the recurrent kernels take them
+    state_tokens: Array
     angles: Array  # float32, [tokens, the pairs of all ropes]
     words: Array  # the page tables, as [entries, groups], and then the cross-attention spans' images
 
@@ -120,6 +123,7 @@ def lay_out(
         angles = np.zeros((count, known.shape[1]), np.float32)
         angles[:real] = known
 
+    states = _states(batch, padded) if trace.cache.state.layers else (np.zeros(0, np.int64),) * 2
     inputs = Inputs[NDArray[Any]](
         _zero_padded(batch.tokens, count),
         positions,
@@ -131,6 +135,7 @@ def lay_out(
         *_adapted(batch.adapted(logits=True), logits, padded),
         spans,
         cross_spans,
+        *states,
         angles,
         np.concatenate([entries.reshape(-1), np.array(images, np.int64)]),
     )
@@ -155,6 +160,20 @@ def _split_rows(sizes: Indices, most: int) -> Indices:
     skipped = ragged_arange(tiles) * most
     firsts = (sizes.cumsum() - sizes).repeat(tiles) + skipped
     return np.stack([firsts, np.minimum(most, sizes.repeat(tiles) - skipped)], 1)
+
+
+def _states(batch: Batch, padded: int | None) -> tuple[Indices, Indices]:
+    """Each token of the padding is a row that reads and saves nothing. The rows after those have no tokens."""
+    real = len(batch.tokens)
+    found = [(row.first, row.size, _NO_SLOT if row.state.source is None else row.state.source) for row in batch.rows]
+    found += ((token, 1, _NO_SLOT) for token in range(real, padded or real))
+    rows = np.array(found + [(0, 0, _NO_SLOT)] * ((padded or 0) - len(found)), np.int64)
+    tokens = np.full((padded or real, 2), _NO_SLOT, np.int64)
+    tokens[:, 0] = np.arange(len(rows)).repeat(rows[:, 1])
+    for row in batch.rows:
+        for done, slot in row.state.saves:
+            tokens[row.first + done - 1, 1] = slot
+    return rows, tokens
 
 
 def _adapted(adapted: Iterable[tuple[int, int, Any]], count: int, padded: int | None) -> tuple[Indices, Indices]:

@@ -10,10 +10,13 @@ from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings, Step
 from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.interface import CacheShape
+from shardline.backends.recurrent import StatePool
 
 
 class Program:
-    def __init__(self, model: Model, trace: ShapeTrace, pages: int, settings: Settings, runtime: Runtime) -> None:
+    def __init__(
+        self, model: Model, trace: ShapeTrace, pages: int, settings: Settings, runtime: Runtime, state_slots: int
+    ) -> None:
         self.trace = trace
         self.settings = settings
         self.runtime = runtime
@@ -23,12 +26,14 @@ class Program:
         self._model = model
         self._spare_page = pages  # where padding writes
         self.cache = torch.empty(cache_size(trace.cache, pages + 1), dtype=settings.cache_dtype, device=runtime.device)
+        # A row without a source reads slot 0, and ignores it.
+        self.states = StatePool.of(trace.cache.state, max(state_slots, 1), runtime.device)
 
     def __call__(self, batch: Batch) -> Tensor:
         layout = self.lay_out(batch)
         inputs = layout.views(self.runtime.upload(layout.packed()))
         flash = self.flash.plan(layout) if self.flash else None
-        step = Step(self.settings, self.trace, self.cache, batch, layout, inputs, lora_ranks(batch), flash)
+        step = Step(self.settings, self.trace, self.cache, self.states, batch, layout, inputs, lora_ranks(batch), flash)
         return self.run(step).float()
 
     def lay_out(self, batch: Batch, padded: int | None = None) -> Layout:

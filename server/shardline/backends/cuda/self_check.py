@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.backends.batch import Batch, CrossAttentionSpan, ImageKV, MultimodalInputs, Row
+from shardline.backends.batch import Batch, CrossAttentionSpan, ImageKV, MultimodalInputs, Row, RowState, StateSave
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.grouped import MatrixGroup
@@ -21,7 +21,19 @@ from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings
 from shardline.backends.cuda.trace import Experts, Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Activation, AdapterWeights, AttentionSettings, Delta, Draw, Norm, Ops
+from shardline.backends.interface import (
+    Activation,
+    AdapterWeights,
+    AttentionSettings,
+    ConvSettings,
+    Delta,
+    DeltaSettings,
+    Draw,
+    GatedNormSettings,
+    Norm,
+    Ops,
+    ScanSettings,
+)
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import describe
 
@@ -33,6 +45,8 @@ _TOKENS = 61  # in the table of noise
 _WINDOW = 20  # stands in for any, so that a short probe passes it
 # Rows of each step, as (sequence, start, end): prompts; a chunk behind a decoded token; decoding alone.
 _STEPS = ([(0, 0, 37), (1, 0, 2)], [(1, 2, 3), (0, 37, 67)], [(0, 67, 68), (1, 3, 4)])
+# The same for recurrent layers, which go token by token. The rows of one token are shorter than a convolution.
+_STATE_STEPS = ([(0, 0, 6), (1, 0, 1)], [(1, 1, 3), (0, 6, 7)])
 _SEQUENCE_PAGES = 7
 
 # The mask is checked apart, since it is not among the kernels that FlashInfer ships compiled.
@@ -83,6 +97,7 @@ class SelfCheck:
             "adapter": self._adapters,
             "attention": partial(self._attentions, False, self._trace.embeds_images, _STEPS),
             "cross-attention": self._cross_attention,
+            "recurrent": self._recurrent,
             "sampling": self._sampling,
         }
         if self._settings.flashinfer:
@@ -183,6 +198,38 @@ class SelfCheck:
         for steps in (_STEPS[:1], _STEPS[2:]):
             self._compare("cross-attention", model, steps, first_multimodal=multimodal)
 
+    def _recurrent(self) -> None:
+        if self._trace.conv:
+            self._conv(*self._trace.conv)
+        if self._trace.recurrence:
+            self._recurrence(*self._trace.recurrence)
+        if self._trace.gated:
+            self._gated_norm(*self._trace.gated)
+
+    def _conv(self, real: ConvSettings, width: int) -> None:
+        settings = replace(real, weight=self._noise(*real.weight.shape), layer=0)
+        self._compare("recurrent", self._on_noise(width, lambda ops, x: ops.causal_conv(x, settings)), _STATE_STEPS)
+
+    def _recurrence(self, real: DeltaSettings | ScanSettings, width: int) -> None:
+        """With states that last, so that a lost one shows."""
+        heads = self._trace.cache.state.heads
+        decay = replace(real.decay, bias=self._noise(heads), rates=-self._noise(heads).abs() / 8)
+        settings = replace(real, decay=decay, layer=0)
+
+        def body(ops: Ops[Any, Matrix], gates: Any) -> Any:
+            x = ops.columns([(gates, range(self._trace.cache.state.channels))])
+            if isinstance(settings, DeltaSettings):
+                return ops.gated_delta(x, gates, settings)
+            return ops.selective_scan(x, gates, settings)
+
+        self._compare("recurrent", self._on_noise(width, body), _STATE_STEPS)
+
+    def _gated_norm(self, real: GatedNormSettings, width: int, outputs: int) -> None:
+        settings, columns = replace(real, norm=self._like(real.norm)), range(width - outputs, width)
+        model = self._on_noise(width, lambda ops, x: ops.gated_norm(ops.columns([(x, columns)]), x, settings))
+        for adapter_weights in (None, AdapterWeights[Matrix](norms={settings.norm: self._like(real.norm)})):
+            self._compare("recurrent", model, _STEPS[2:], adapter_weights)
+
     def _sampling(self) -> None:
         draws = [Draw(0, 0, 0, 0, 0), Draw(0.7, 20, 0.9, 0.9, 0.6)]
         found = 3 * self._noise(len(draws), self._trace.width)
@@ -201,13 +248,15 @@ class SelfCheck:
         first_multimodal: MultimodalInputs | None = None,
         flashinfer: bool = False,
     ) -> None:
-        trace = ShapeTrace(model, replace(self._trace.cache, slots=1), self._runtime.device)
+        cache = self._trace.cache
+        cache = replace(cache, slots=1, state=replace(cache.state, layers=min(cache.state.layers, 1)))
+        trace = ShapeTrace(model, cache, self._runtime.device)
         adapter = (
             None if adapter_weights is None else PackedAdapter(adapter_weights, trace.modules, self._runtime.device)
         )
         fast = replace(self._settings, kernels={kernel}, flashinfer=flashinfer)
         ours, plain = (
-            Program(model, trace, 2 * _SEQUENCE_PAGES, settings, self._runtime)
+            Program(model, trace, 2 * _SEQUENCE_PAGES, settings, self._runtime, state_slots=2)
             for settings in (fast, replace(fast, kernels=set(), flashinfer=False))
         )
         tokens = min(
@@ -285,7 +334,8 @@ def _probe(
     tokens: list[int] = []
     for sequence, start, end in parts:
         table = array("I", reversed(range(sequence, 2 * _SEQUENCE_PAGES, 2)))
-        row = Row(len(tokens), end - start, start, [table])
+        state = RowState(sequence if start else None, [StateSave(end - start, sequence)])
+        row = Row(len(tokens), end - start, start, [table], state=state)
         rows.append(row if sequence else row._replace(adapter=adapter, multimodal=multimodal))
         positions += range(start, end)
         tokens += ((7 * position + 11 * sequence) % vocabulary for position in range(start, end))

@@ -14,19 +14,42 @@ from shardline.backends.batch import Batch, Frequencies
 from shardline.backends.cuda.flash import Attend
 from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
-from shardline.backends.cuda.kernels import attention, experts, lora, rowwise
+from shardline.backends.cuda.kernels import attention, experts, lora, recurrent, rowwise
 from shardline.backends.cuda.kernels.grouped import Assignment, lora_runs
 from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Activation, AttentionSettings, CacheShape, ClampedSwiglu, ExpertSettings, Norm
+from shardline.backends.interface import (
+    Activation,
+    AttentionSettings,
+    CacheShape,
+    ClampedSwiglu,
+    ConvSettings,
+    DeltaSettings,
+    ExpertSettings,
+    GatedNormSettings,
+    Norm,
+    ScanSettings,
+)
 from shardline.backends.paged import LayerCache
+from shardline.backends.recurrent import StatePool
 from shardline.backends.reference import ReferenceOps, route
 
 Traced = TypeVar("Traced")
 
 # The Triton kernels, as the self-check and its warnings name them. Plain torch can stand in for each.
 KERNELS = frozenset(
-    {"norm", "activation", "linear", "grouped-linear", "experts", "adapter", "attention", "cross-attention", "sampling"}
+    {
+        "norm",
+        "activation",
+        "linear",
+        "grouped-linear",
+        "experts",
+        "adapter",
+        "attention",
+        "cross-attention",
+        "recurrent",
+        "sampling",
+    }
 )
 
 
@@ -59,6 +82,7 @@ class Step:
     settings: Settings
     trace: ShapeTrace
     cache: Tensor  # [slots, 2 or 1, pages, page tokens, kv heads, head size]
+    states: StatePool
     batch: Batch  # for image embeddings and for plain torch, neither of which is in a graph
     layout: Layout
     inputs: Inputs[Tensor]
@@ -161,6 +185,29 @@ class Step:
         out = attention.attend(q, cache, value_size, pages, inputs.last_keys, inputs.spans, tile, settings, processors)
         return Value(out.flatten(1))
 
+    def causal_conv(self, x: Value, settings: ConvSettings) -> Value:
+        if not self._has("recurrent"):
+            return Value(self._reference.causal_conv(x.tensor.float(), settings))
+        inputs, history = self.inputs, self.states.history[settings.layer]
+        return Value(recurrent.causal_conv(x.tensor, history, inputs.state_rows, inputs.state_tokens, settings))
+
+    def gated_delta(self, qkv: Value, gates: Value, settings: DeltaSettings) -> Value:
+        if not self._has("recurrent"):
+            return Value(self._reference.gated_delta(qkv.tensor.float(), gates.tensor.float(), settings))
+        return self._scan(qkv, gates, settings)
+
+    def selective_scan(self, xbc: Value, gates: Value, settings: ScanSettings) -> Value:
+        if not self._has("recurrent"):
+            return Value(self._reference.selective_scan(xbc.tensor.float(), gates.tensor.float(), settings))
+        return self._scan(xbc, gates, settings)
+
+    def gated_norm(self, x: Value, gates: Value, settings: GatedNormSettings) -> Value:
+        if not self._has("recurrent"):
+            return Value(self._reference.gated_norm(x.tensor.float(), gates.tensor.float(), settings))
+        own = self._adapters if self.ranks is not None or self.settings.deterministic else None
+        module = self.trace.modules["norm", settings.norm]
+        return Value(recurrent.gated_norm(x.tensor, gates.tensor, settings, own, module, self.settings.dtype))
+
     def embed_images(self, x: Value) -> Value:
         has_images = any(row.multimodal and row.multimodal.embeddings for row in self.batch.rows)
         return Value(self._reference.embed_images(x.tensor)) if has_images else x
@@ -195,7 +242,7 @@ class Step:
     def _reference(self) -> ReferenceOps:
         size = self.trace.cache.value_size
         slots = [LayerCache(slot[0], slot[-1, ..., -size:]) for slot in self.cache.flatten(2, 3)]
-        return ReferenceOps(self.batch, slots, self.cache.device)
+        return ReferenceOps(self.batch, slots, self.states, self.cache.device)
 
     @property
     def _adapters(self) -> Tensor:
@@ -211,6 +258,10 @@ class Step:
 
     def _norm_heads(self, heads: Tensor, norm: Norm | None) -> Tensor:
         return heads if norm is None else self.norm(Value(heads), norm).tensor.contiguous()
+
+    def _scan(self, x: Value, gates: Value, settings: DeltaSettings | ScanSettings) -> Value:
+        inputs, matrices = self.inputs, self.states.matrices[settings.layer]
+        return Value(recurrent.scan(x.tensor, gates.tensor, matrices, inputs.state_rows, inputs.state_tokens, settings))
 
     def _grouped(self, x: Tensor, group: MatrixGroup, assignment: Assignment) -> Tensor:
         out = group.multiply(x, assignment, self.settings.deterministic)

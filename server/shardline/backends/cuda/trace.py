@@ -10,7 +10,19 @@ from torch import Tensor
 from shardline.backends.batch import Batch, Frequencies
 from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.weights import Matrix
-from shardline.backends.interface import Activation, AttentionSettings, CacheShape, ExpertSettings, Norm, Ops
+from shardline.backends.interface import (
+    Activation,
+    AttentionSettings,
+    CacheShape,
+    ConvSettings,
+    DeltaSettings,
+    ExpertSettings,
+    GatedNormSettings,
+    Norm,
+    Ops,
+    ScanSettings,
+)
+from shardline.backends.recurrent import StatePool
 from shardline.backends.reference import ReferenceOps
 
 Model = Callable[[Ops[Any, Matrix]], Any]
@@ -36,7 +48,7 @@ class ShapeTrace(ReferenceOps):
     """
 
     def __init__(self, model: Model, cache: CacheShape, device: torch.device) -> None:
-        super().__init__(Batch([], [], [], []), [], device)
+        super().__init__(Batch([], [], [], []), [], StatePool.of(cache.state, 0, device), device)
         self.cache = cache
         self.modules: dict[Module, int] = {}
         self.ropes: list[Frequencies] = []
@@ -44,6 +56,10 @@ class ShapeTrace(ReferenceOps):
         self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their cos_sin
         self.cross: tuple[CacheShape, AttentionSettings] | None = None
         self.embeds_images = False
+        # Of the last recurrent layer, with the width of the values that their columns are in. All are of one shape.
+        self.conv: tuple[ConvSettings, int] | None = None
+        self.recurrence: tuple[DeltaSettings | ScanSettings, int] | None = None
+        self.gated: tuple[GatedNormSettings, int, int] | None = None  # and with that of its result
         # One for each call, in order: a step finds its own without hashing thousands of matrices or columns.
         self.grouped_linears: list[MatrixGroup] = []
         self.expert_layers: list[Experts] = []
@@ -105,6 +121,22 @@ class ShapeTrace(ReferenceOps):
         self.attentions.append((settings, 0 if cos_sin is None else cos_sin.shape[1]))
         out = self._empty(settings.heads * self.cache.value_size)
         return self.norm(self.norm(out, settings.query_norm), settings.key_norm)
+
+    def causal_conv(self, x: Tensor, settings: ConvSettings) -> Tensor:
+        self.conv = settings, x.shape[1]
+        return self._empty(self.cache.state.channels)
+
+    def gated_delta(self, qkv: Tensor, gates: Tensor, settings: DeltaSettings) -> Tensor:
+        self.recurrence = settings, gates.shape[1]
+        return self._empty(self.cache.state.values)
+
+    def selective_scan(self, xbc: Tensor, gates: Tensor, settings: ScanSettings) -> Tensor:
+        self.recurrence = settings, gates.shape[1]
+        return self._empty(self.cache.state.values)
+
+    def gated_norm(self, x: Tensor, gates: Tensor, settings: GatedNormSettings) -> Tensor:
+        self.gated = settings, gates.shape[1], x.shape[1]
+        return self.norm(x, settings.norm)
 
     def embed_images(self, x: Tensor) -> Tensor:
         self.embeds_images = True

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import TensorNames
+from shardline.layers.cache import PagedKV
 from shardline.models.families import (
     deepseek,
     gemma,
@@ -12,17 +13,21 @@ from shardline.models.families import (
     gpt2,
     gpt_oss,
     granite,
+    granite_hybrid,
+    lfm2,
     llama,
     minimax_m2,
     ministral3,
     mistral,
     mixtral,
     mllama,
+    nemotron_h,
     olmo3,
     opt,
     phi,
     phi3,
     qwen,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -38,12 +43,16 @@ _FAMILIES = {
     "gpt2": gpt2,
     "gpt_oss": gpt_oss,
     "granite": granite,
+    "granitemoehybrid": granite_hybrid,
+    "lfm2": lfm2,
+    "lfm2_moe": lfm2,
     "llama": llama,
     "minimax_m2": minimax_m2,
     "ministral3": ministral3,
     "mistral": mistral,
     "mixtral": mixtral,
     "mllama_text_model": mllama,
+    "nemotron_h": nemotron_h,
     "olmo3": olmo3,
     "opt": opt,
     "phi": phi,
@@ -52,7 +61,10 @@ _FAMILIES = {
     "qwen2_5_vl_text": qwen,
     "qwen2_vl_text": qwen,
     "qwen3": qwen,
+    "qwen3_5_moe_text": qwen3_5,
+    "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_5,
     "smollm3": smollm3,
 }
 
@@ -60,14 +72,17 @@ _FAMILIES = {
 def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
     """None if transformers has to run the model."""
     family = _FAMILIES.get(config.text.model_type)
-    if family is None or config.remote_code or (config.text is not config.whole and not config.has_vision):
+    is_nested = config.text is not config.whole
+    if family is None or config.remote_code or (is_nested and not (config.has_vision or config.has_unused_tower)):
         return None
     try:
         spec: ModelSpec = family.spec(config.text)
+        if not any(isinstance(layer.cache(), PagedKV) for layer in spec.layers):
+            raise NotNative("form without attention layers")
     except NotNative as variant:
         logger.info(f"The native {config.model_type} decoder has no {variant}")
         return None
-    if config.has_vision:
+    if is_nested:
         tied = spec.tied_head or getattr(config.whole, "tie_word_embeddings", False)
-        spec = replace(spec, tied_head=tied, embeds_images=spec.image_kv is None)
+        spec = replace(spec, tied_head=tied, embeds_images=config.has_vision and spec.image_kv is None)
     return spec, family.NAMES

@@ -30,6 +30,12 @@ def activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
+def require_silu(name: str) -> None:
+    """Of a recurrent layer's convolution."""
+    if activation(name) != "silu":
+        raise NotNative(f"{name} activation after a convolution")
+
+
 def rope(config: PreTrainedConfig, head_size: int, layer_type: str | None = None, partial: bool = False) -> Rope:
     """`partial`: the family reads `partial_rotary_factor`; the others rotate whole heads whatever it says."""
     layer_type = layer_type if layer_type in rope_parameters(config) else None

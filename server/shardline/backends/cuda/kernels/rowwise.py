@@ -57,14 +57,14 @@ def _normalize(
     if CENTERED:
         values = tl.where(inside, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
-    values *= _vector(weight, adapters, module, 0, tokens, count, columns, WIDTH)
+    values *= norm_vector(weight, adapters, module, 0, tokens, count, columns, WIDTH)
     if bias is not None:
-        values += _vector(bias, adapters, module, 1, tokens, count, columns, WIDTH)
+        values += norm_vector(bias, adapters, module, 1, tokens, count, columns, WIDTH)
     tl.store(out + dense, values, inside)
 
 
 @triton.jit
-def _vector(base, adapters, module, WORD: tl.constexpr, tokens, count, columns, WIDTH: tl.constexpr):
+def norm_vector(base, adapters, module, WORD: tl.constexpr, tokens, count, columns, WIDTH: tl.constexpr):
     values = tl.load(base + columns, columns < WIDTH, 0.0)
     if adapters is not None:
         own = module_word(adapters, tokens, count, module, WORD)
