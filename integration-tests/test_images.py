@@ -54,7 +54,7 @@ def built(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(built):
     limits = ("--max-images", 3, "--max-image-bytes", 200_000, "--max-image-pixels", 50_000, "--max-image-memory", 0)
-    with Server(built[0], "--allow-private-image-urls", *limits) as running:
+    with Server(built[0], "--allow-private-image-urls", "--openai-errors", *limits) as running:
         yield running
 
 
@@ -127,3 +127,30 @@ def test_the_address_is_checked_again_after_a_redirect(host, monkeypatch):
     with pytest.raises(Problem, match="private, loopback or link-local"):
         fetch.fetch(f"{host.url}/moved", 10**6, allow_private=False)
     assert host.asked == ["/moved"]
+
+
+def test_an_image_gives_the_same_answer_in_all_three_chat_apis(server, host):
+    def ask(route, key, image, text_type="text", status=200, **more):
+        content = [*([image] if image else []), {"type": text_type, "text": "the cat"}]
+        return server.post(route, status, **{key: [{"role": "user", "content": content}]}, temperature=0, **more)
+
+    def chat(image):
+        return ask("/v1/chat/completions", "messages", image, max_tokens=8)["choices"][0]["message"]["content"]
+
+    url = data_url(IMAGE)
+    expected = chat({"type": "image_url", "image_url": {"url": url}})
+    assert expected != chat(None)
+    response = ask(
+        "/v1/responses", "input", {"type": "input_image", "image_url": url}, "input_text", max_output_tokens=8
+    )
+    assert response["output"][0]["content"][0]["text"] == expected
+    inline = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    for source in (inline, {"type": "url", "url": f"{host.url}/image.png"}):
+        message = ask("/v1/messages", "messages", {"type": "image", "source": source}, max_tokens=8)
+        assert message["content"] == [{"type": "text", "text": expected}]
+
+
+def test_openai_errors_gives_any_client_the_error_object_but_not_on_tgis_routes(server, host):
+    image = {"type": "image_url", "image_url": {"url": f"{host.url}/gone"}}
+    refusal = server.post("/v1/chat/completions", 422, messages=[{"role": "user", "content": [image]}])["error"]
+    assert refusal["message"] == error(server, f"![]({host.url}/gone)")

@@ -115,9 +115,10 @@ def test_overload_says_when_to_come_back(server):
 
 def test_the_key_guards_every_route_that_does_work_and_is_not_logged(server):
     paths = httpx.get(f"{server.url}/api-doc/openapi.json", trust_env=False).json()["paths"]
+    model = server.info["model_id"]
     for path, methods in paths.items():
         for method in methods:
-            status = httpx.request(method, server.url + path, json={}, trust_env=False).status_code
+            status = httpx.request(method, server.url + path.format(id=model), json={}, trust_env=False).status_code
             assert status == {"post": 401, "get": 200}[method], path
     assert "Key" not in server.log
 

@@ -236,6 +236,9 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Limits", value_name = "SECONDS", default_value = "120")]
     #[arg(value_parser = value_parser!(u32).range(1..=1_000_000))]
     client_timeout: u32,
+    /// For the responses that `previous_response_id` continues; the least recently used are dropped, and 0 stores none
+    #[arg(long, env, help_heading = "Limits", value_name = "MIB", default_value = "256")]
+    max_response_memory: u32,
     /// Requests that are tokenized at once, and likewise grammars that are compiled
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
     validation_workers: usize,
@@ -267,9 +270,12 @@ pub struct Flags {
     /// Set by a container image.
     #[arg(long, env, hide = true)]
     docker_label: Option<String>,
-    /// Require `Authorization: Bearer KEY` on every POST
+    /// Require `Authorization: Bearer KEY` on every POST; /v1/messages also takes `x-api-key: KEY`
     #[arg(long, env, help_heading = "Network", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
+    /// Give every client OpenAI's error object under /v1/, which TGI's clients cannot read
+    #[arg(long, env, help_heading = "Network", value_parser = BoolishValueParser::new())]
+    openai_errors: bool,
     /// An origin that browsers may call from; repeatable [default: any]
     #[arg(long, env, help_heading = "Network", value_name = "ORIGIN", value_delimiter = ',', value_parser = origin)]
     cors_allow_origin: Vec<String>,
@@ -359,6 +365,9 @@ impl Flags {
                 allow_private_urls: self.allow_private_image_urls,
             },
             max_encoded_image_bytes: self.max_image_memory.map(|mebibytes| u64::from(mebibytes) << 20),
+            max_response_bytes: (self.max_response_memory as usize) << 20,
+            // The Python API reads TGI's errors.
+            openai_errors: self.openai_errors && !self.embedded,
             api_key: self.api_key.clone(),
             cors_allow_origins: self.cors_allow_origin.clone(),
             compute_type: self.compute_type.clone(),

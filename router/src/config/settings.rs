@@ -24,6 +24,10 @@ pub struct Settings {
     pub max_adapter_bytes: Option<u64>,
     pub images: ImageLimits,
     pub max_encoded_image_bytes: Option<u64>,
+    /// For the responses that `previous_response_id` can name.
+    pub max_response_bytes: usize,
+    /// Whether every client gets OpenAI's error object under `/v1/`.
+    pub openai_errors: bool,
     pub api_key: Option<String>,
     pub cors_allow_origins: Vec<String>,
     /// What TGI reports of its deployment, in `x-compute-type` and `/info`.

@@ -3,6 +3,7 @@
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::Semaphore;
 
+use super::responses::ResponseStore;
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
 use crate::shards::ShardConnection;
@@ -13,6 +14,7 @@ pub struct AppState {
     pub connection: ShardConnection,
     /// A permit for each byte of the large bodies that are not parsed yet.
     pub bodies: Semaphore,
+    pub responses: ResponseStore,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,

@@ -1,12 +1,18 @@
 //! The server and its routes. Each API translates its bodies to `Request` and back.
 
 mod adapters;
+mod anthropic;
+mod api;
 mod app;
 mod body;
+mod dialect;
+mod errors;
 mod listener;
+mod models;
 mod openai;
 mod response;
 mod response_format;
+mod responses;
 mod routes;
 mod sagemaker_vertex;
 mod server;

@@ -4,21 +4,18 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use axum::Json;
-use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
-use axum::middleware::Next;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::{Stream, StreamExt, stream};
 use serde::Serialize;
-use serde_json::{Value, json};
 use utoipa::openapi::{Content, ObjectBuilder, Ref, RefOr, ResponseBuilder, Type};
 use utoipa::{IntoResponses, ToSchema, openapi};
 
 use super::app::AppState;
 use crate::pipeline::{Generation, TokenOutput};
-use crate::types::{Error, RequestStats};
+use crate::types::{Error, RequestStats, ValidationError};
 
 const MAX_INLINE_TOKENS: usize = 512;
 
@@ -28,7 +25,7 @@ pub struct ErrorBody {
     pub error_type: &'static str,
 }
 
-/// One server-sent event. Its data is JSON; on OpenAI's routes, the last one's is `[DONE]`.
+/// One server-sent event. Its data is JSON; on the completions routes, the last one's is `[DONE]`.
 #[derive(Serialize, ToSchema)]
 pub struct ServerEvent {
     pub data: String,
@@ -39,6 +36,7 @@ impl Error {
         match self {
             Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::Generation(_) => StatusCode::FAILED_DEPENDENCY,
+            Self::Validation(ValidationError::NotFound { .. }) => StatusCode::NOT_FOUND,
             _ => StatusCode::UNPROCESSABLE_ENTITY,
         }
     }
@@ -51,25 +49,10 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let again = matches!(self, Self::Overloaded(_)).then_some([(header::RETRY_AFTER, "1")]);
-        (self.status(), again, Json(self.body())).into_response()
+        let body = Json(self.body());
+        // For `errors::reshape`.
+        (self.status(), again, Extension(self), body).into_response()
     }
-}
-
-/// OpenAI's clients show only an error's `message`, and TGI's need the error to be a string. A header marks the former.
-pub async fn reshape_errors_for_openai(request: Request, next: Next) -> Response {
-    let is_openai = request.headers().contains_key("x-stainless-lang");
-    let response = next.run(request).await;
-    if !is_openai || response.status().as_u16() < 400 {
-        return response;
-    }
-    let (mut parts, body) = response.into_parts();
-    let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-    let (ours, text) = (serde_json::from_slice::<Value>(&bytes).unwrap_or_default(), String::from_utf8_lossy(&bytes));
-    let plain = if text.is_empty() { parts.status.canonical_reason().unwrap_or_default() } else { &text };
-    let error = json!({"message": ours["error"].as_str().unwrap_or(plain), "type": ours["error_type"]});
-    parts.headers.remove(header::CONTENT_LENGTH);
-    parts.headers.remove(header::CONTENT_TYPE);
-    (parts, Json(json!({"error": error}))).into_response()
 }
 
 /// For the OpenAPI document: how any POST can fail.

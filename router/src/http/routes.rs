@@ -2,22 +2,22 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, header};
+use axum::extract::Request;
+use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
-use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
+use super::api::{self, Api};
 use super::app::AppState;
 use super::listener::{self, Listener};
 use super::openai::{chat, completions};
-use super::{adapters, response, sagemaker_vertex, status, tgi, tokenize};
+use super::{adapters, anthropic, errors, models, response, responses, sagemaker_vertex, status, tgi, tokenize};
 use crate::telemetry::{request_id, traces};
 
 const DOCUMENT: &str = "/api-doc/openapi.json";
@@ -36,13 +36,14 @@ pub async fn serve_metrics(app: Arc<AppState>, listener: impl Listener) {
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "Shardline", description = "The routes of Text Generation Inference, and OpenAI's"),
+    info(title = "Shardline", description = "The routes of Text Generation Inference, OpenAI's and Anthropic's"),
     paths(
         tgi::generate, tgi::generate_stream, tgi::compat_generate, tokenize::tokenize, tokenize::chat_tokenize,
-        sagemaker_vertex::invocations, sagemaker_vertex::vertex, chat::chat, completions::complete, status::models,
+        sagemaker_vertex::invocations, sagemaker_vertex::vertex, chat::chat, completions::complete, responses::responses,
+        anthropic::messages, anthropic::count_tokens, models::models, models::model,
         adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
     ),
-    components(schemas(response::ErrorBody, tgi::StreamEvent)),
+    components(schemas(response::ErrorBody, errors::OpenAiErrorBody, errors::AnthropicErrorBody, tgi::StreamEvent)),
     security((), ("api_key" = [])),
 )]
 struct Document;
@@ -58,7 +59,7 @@ fn documentation() -> SwaggerUi {
 
 fn routes(app: Arc<AppState>) -> Router {
     Router::new()
-        .route("/", post(tgi::compat_generate).get(status::health))
+        .route("/", post(tgi::compat_generate).get(status::root))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
         .route("/tokenize", post(tokenize::tokenize))
@@ -67,9 +68,13 @@ fn routes(app: Arc<AppState>) -> Router {
         .route("/vertex", post(sagemaker_vertex::vertex))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::chat))
+        .route("/v1/responses", post(responses::responses))
+        .route("/v1/messages", post(anthropic::messages))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/load_lora_adapter", post(adapters::load))
         .route("/v1/unload_lora_adapter", post(adapters::unload))
-        .route("/v1/models", get(status::models))
+        .route("/v1/models", get(models::models))
+        .route("/v1/models/{*id}", get(models::model))
         .route("/health", get(status::health))
         .route("/ping", get(status::health))
         .route("/live", get(status::live))
@@ -78,23 +83,11 @@ fn routes(app: Arc<AppState>) -> Router {
         .route("/playground", get(status::playground))
         .merge(documentation())
         .layer(middleware::from_fn(continue_trace))
-        .layer(middleware::from_fn_with_state(app.clone(), authorize))
-        .layer(middleware::from_fn(response::reshape_errors_for_openai))
+        .layer(middleware::from_fn_with_state(app.clone(), api::authorize))
+        .layer(middleware::from_fn_with_state(app.clone(), errors::reshape))
         .layer(middleware::from_fn(assign_request_id))
         .layer(cors(&app.settings.cors_allow_origins))
         .with_state(app)
-}
-
-/// With `--api-key`, every POST needs it. GETs stay open, for probes and scrapers.
-async fn authorize(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Response {
-    if let Some(key) = app.settings.api_key.as_ref().filter(|_| request.method() == Method::POST) {
-        let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let matches = |given: &str| bool::from(given.as_bytes().ct_eq(key.as_bytes()));
-        if !given.is_some_and(|(scheme, given)| scheme.eq_ignore_ascii_case("bearer") && matches(given)) {
-            return StatusCode::UNAUTHORIZED.into_response();
-        }
-    }
-    next.run(request).await
 }
 
 async fn continue_trace(request: Request, next: Next) -> Response {
@@ -104,8 +97,9 @@ async fn continue_trace(request: Request, next: Next) -> Response {
 }
 
 async fn assign_request_id(request: Request, next: Next) -> impl IntoResponse {
+    let is_anthropic = Api::of(&request) == Api::Messages;
     let (id, response) = request_id::scope(next.run(request)).await;
-    ([("x-request-id", id)], response)
+    (is_anthropic.then(|| [("request-id", id.clone())]), [("x-request-id", id)], response)
 }
 
 fn cors(origins: &[String]) -> CorsLayer {

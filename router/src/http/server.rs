@@ -9,6 +9,7 @@ use tracing::{info, warn};
 
 use super::app::AppState;
 use super::listener::Listener;
+use super::responses::ResponseStore;
 use super::routes;
 use crate::assets::{Adapters, AssetCache, Images};
 use crate::config::{Budgets, Settings, budget};
@@ -132,8 +133,9 @@ impl Server {
         let bodies = Semaphore::new(
             settings.limits.body_bytes.max.saturating_mul(MAX_BUFFERED_BODIES).min(Semaphore::MAX_PERMITS),
         );
+        let responses = ResponseStore::new(settings.max_response_bytes);
         Ok(Self {
-            app: Arc::new(AppState { generator, connection, bodies, settings, model, budgets, metrics }),
+            app: Arc::new(AppState { generator, connection, bodies, responses, settings, model, budgets, metrics }),
             limits,
             epoch: 0,
         })

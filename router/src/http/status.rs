@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::{Html, IntoResponse, Response};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{Html, IntoResponse, Redirect, Response};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -21,6 +21,16 @@ pub async fn health(State(app): State<Arc<AppState>>) -> Response {
     }
     let body = ErrorBody { error: "unhealthy".into(), error_type: "healthcheck" };
     (StatusCode::SERVICE_UNAVAILABLE, Json(body)).into_response()
+}
+
+/// Sends a browser to the playground. For any other client, this is the readiness probe.
+pub async fn root(app: State<Arc<AppState>>, headers: HeaderMap) -> impl IntoResponse {
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    // Java's HTTP client asks for HTML by default.
+    let is_browser = header(header::ACCEPT).contains("text/html") && !header(header::USER_AGENT).starts_with("Java");
+    // Relative, so that it also works under a proxy's prefix.
+    let response = if is_browser { Redirect::temporary("playground").into_response() } else { health(app).await };
+    ([(header::VARY, "accept")], response)
 }
 
 /// Liveness: it answers during a shard's restart too
@@ -100,31 +110,6 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         takes_images: model.vision.as_ref().is_some_and(|vision| vision.error.is_none()),
     };
     Json(info).into_response()
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Models {
-    object: &'static str,
-    data: Vec<ModelEntry>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ModelEntry {
-    id: String,
-    object: &'static str,
-    created: u64,
-    owned_by: String,
-    /// For an adapter, the base model.
-    parent: Option<String>,
-}
-
-/// The model and its adapters
-#[utoipa::path(get, path = "/v1/models", tag = "OpenAI", responses((status = 200, body = Models)))]
-pub async fn models(State(app): State<Arc<AppState>>) -> Json<Models> {
-    let base = &app.settings.model_id;
-    let entry = |id, parent| ModelEntry { id, object: "model", created: 0, owned_by: base.clone(), parent };
-    let adapters = app.generator.preprocessor.adapters.names().into_iter().map(|name| entry(name, Some(base.clone())));
-    Json(Models { object: "list", data: std::iter::once(entry(base.clone(), None)).chain(adapters).collect() })
 }
 
 /// Prometheus metrics

@@ -19,6 +19,7 @@ pub struct Validator {
 pub struct ValidParameters {
     sampling: SamplingParams,
     max_new_tokens: Option<usize>,
+    clamp_max_new_tokens: bool,
     pub truncate: Option<usize>,
     stop_token_ids: Vec<u32>,
     wants_prompt_logprobs: bool,
@@ -51,6 +52,7 @@ impl Validator {
         Ok(ValidParameters {
             sampling,
             max_new_tokens,
+            clamp_max_new_tokens: self.clamp_max_new_tokens || parameters.clamp_max_new_tokens,
             truncate: count("truncate", parameters.truncate, 1, Some(self.max_input_tokens))?,
             stop_token_ids: parameters.stop_token_ids.clone(),
             wants_prompt_logprobs: parameters.wants_prompt_logprobs,
@@ -72,7 +74,7 @@ impl Validator {
         }
         self.check_tokens("inputs", prompt.iter().copied())?;
         let room = self.max_total_tokens - prompt.len();
-        if let Some(new) = asked.filter(|&new| !self.clamp_max_new_tokens && new.min(MIN_ROOM_FOR_CLAMPING) > room) {
+        if let Some(new) = asked.filter(|&new| !valid.clamp_max_new_tokens && new.min(MIN_ROOM_FOR_CLAMPING) > room) {
             return Err(ValidationError::TotalLength { limit: self.max_total_tokens, input: prompt.len(), new });
         }
         let eos_ids: Vec<u32> = eos_tokens.chain(stop_token_ids).collect();

@@ -64,6 +64,8 @@ pub struct Parameters {
     pub presence_penalty: Option<f64>,
     pub seed: Option<u64>,
     pub max_new_tokens: Option<i64>,
+    /// Whether `max_new_tokens` is lowered to fit the context, however little room there is.
+    pub clamp_max_new_tokens: bool,
     pub min_tokens: Option<i64>,
     pub truncate: Option<i64>,
     pub top_n_tokens: Option<i64>,

@@ -1,0 +1,55 @@
+//! Which API a request speaks. That decides how it shows its key, and the shape of its errors.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use super::app::AppState;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Api {
+    /// Everything outside `/v1/`.
+    Tgi,
+    /// The OpenAI routes that TGI has too, whose statuses are TGI's: chat, and all the others.
+    Chat,
+    Completions,
+    /// The OpenAI routes that TGI does not have.
+    Responses,
+    Messages,
+}
+
+impl Api {
+    pub fn of(request: &Request) -> Self {
+        let Some(route) = request.uri().path().strip_prefix("/v1/") else { return Self::Tgi };
+        match route.split_once('/').map_or((route, false), |(first, _)| (first, true)) {
+            ("messages", _) => Self::Messages,
+            ("models", _) if is_anthropic_client(request.headers()) => Self::Messages,
+            ("responses", _) | ("models", true) => Self::Responses,
+            ("chat", _) => Self::Chat,
+            _ => Self::Completions,
+        }
+    }
+}
+
+/// For `/v1/models`, which both OpenAI and Anthropic have.
+pub fn is_anthropic_client(headers: &HeaderMap) -> bool {
+    headers.contains_key("anthropic-version")
+}
+
+/// With `--api-key`, every POST needs it. GETs stay open, for probes and scrapers.
+pub async fn authorize(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Response {
+    if let Some(key) = app.settings.api_key.as_ref().filter(|_| request.method() == Method::POST) {
+        let header = |name: &str| request.headers().get(name)?.to_str().ok();
+        let bearer = header(header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given);
+        let anthropic = header("x-api-key").filter(|_| Api::of(&request) == Api::Messages);
+        if !bearer.into_iter().chain(anthropic).any(|given| given.as_bytes().ct_eq(key.as_bytes()).into()) {
+            return StatusCode::UNAUTHORIZED.into_response();
+        }
+    }
+    next.run(request).await
+}

@@ -1,0 +1,92 @@
+//! The top-level fields that both APIs take: the model, sampling values, and those that are refused.
+
+use serde::{Deserialize, Deserializer, de};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::chat::{ChatRequest, TemplateOptions};
+use crate::http::app::AppState;
+use crate::types::{Parameters, ValidationError};
+
+/// They change an answer on `/v1/chat/completions`, so a client that sends one here would expect the same.
+const CHAT_ONLY: &str = "add_generation_prompt bad_words best_of chat_template continue_final_message function_call \
+    functions guided_choice guided_grammar guided_json guided_regex ignore_eos include_stop_str_in_output logit_bias \
+    logprobs max_completion_tokens max_tokens messages min_tokens n prompt_logprobs reasoning_effort response_format \
+    return_token_ids stop stop_token_ids structured_outputs thinking_token_budget tool_prompt";
+
+#[derive(Deserialize, ToSchema)]
+pub struct SharedFields {
+    /// An adapter's name. Any other means the base model.
+    model: Option<String>,
+    /// An adapter's name. Any other is refused.
+    adapter_id: Option<String>,
+    pub stream: Option<bool>,
+    /// 0 is greedy.
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    top_k: Option<i64>,
+    min_p: Option<f64>,
+    repetition_penalty: Option<f64>,
+    frequency_penalty: Option<f64>,
+    presence_penalty: Option<f64>,
+    /// Any 64 bits, signed or not.
+    #[schema(value_type = Option<i64>)]
+    seed: Option<serde_json::Number>,
+    /// More variables for the chat template.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    #[serde(flatten)]
+    #[schema(ignore, value_type = Object)]
+    others: Map<String, Value>,
+}
+
+pub fn unsupported(field: &str, reason: &str) -> ValidationError {
+    ValidationError::Refused(format!("`{field}` is not supported: {reason}"))
+}
+
+impl SharedFields {
+    /// For a flattened field, whose errors would otherwise not say which value has the wrong type.
+    pub fn read<'de, D: Deserializer<'de>>(fields: D) -> Result<Self, D::Error> {
+        serde_path_to_error::deserialize(fields).map_err(de::Error::custom)
+    }
+
+    /// As the answer names it.
+    pub fn model(&self, app: &AppState) -> String {
+        self.model.clone().unwrap_or_else(|| app.settings.model_id.clone())
+    }
+
+    /// A request without messages. `refused` has the API's own fields that cannot be obeyed, each with the reason.
+    pub fn translate(self, app: &AppState, refused: &[(&str, &str)]) -> Result<ChatRequest, ValidationError> {
+        let chat_only = CHAT_ONLY.split(' ').map(|name| (name, "it is a field of /v1/chat/completions"));
+        for (name, reason) in refused.iter().copied().chain(chat_only) {
+            let asks_nothing = match self.others.get(name) {
+                None | Some(Value::Null | Value::Bool(false)) => true,
+                Some(Value::Array(list)) => list.is_empty(),
+                Some(value) => name == "n" && *value == 1,
+            };
+            if !asks_nothing {
+                return Err(unsupported(name, reason));
+            }
+        }
+        let seed = self.seed.map(|seed| {
+            let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
+            bits.ok_or_else(|| ValidationError::parameter("seed", "a 64-bit integer", seed))
+        });
+        let named = self.model.filter(|name| app.generator.preprocessor.adapters.was_registered(name));
+        let parameters = Parameters {
+            temperature: self.temperature,
+            top_p: self.top_p,
+            top_k: self.top_k,
+            min_p: self.min_p,
+            repetition_penalty: self.repetition_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
+            seed: seed.transpose()?,
+            adapter: self.adapter_id.or(named),
+            ..Parameters::default()
+        };
+        let variables = self.chat_template_kwargs.unwrap_or_default();
+        let template = TemplateOptions { variables, ..TemplateOptions::default() };
+        Ok(ChatRequest { parameters, template, ..ChatRequest::default() })
+    }
+}
