@@ -4,13 +4,15 @@ import json
 import math
 import re
 import shutil
+import subprocess
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import tiny_vision
 import traffic
-from harness import PATIENCE, wait_for
+from harness import PATIENCE, environment, wait_for
+from schemas import record
 
 KEY = "a key"
 CHAT = "**/v1/chat/completions"
@@ -46,7 +48,7 @@ def page(browser, server):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: asked.append(request.url))
         page.goto(f"{server.url}/playground")
-        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+        expect(page.get_by_role("button", name="Send", exact=True)).to_be_enabled()
         for label, value in {"API key": KEY, "Temperature": "0", "Max tokens": "12"}.items():
             page.get_by_label(label).fill(value)
         yield page
@@ -61,7 +63,7 @@ def say(page, text):
     page.keyboard.press("Enter")
     turn = page.locator(".turn").nth(earlier)
     expect(turn).to_be_visible()
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send", exact=True)).to_be_visible()
     return turn
 
 
@@ -142,12 +144,90 @@ def test_a_tokens_probabilities_show_by_keyboard_and_by_pointer(page, server):
     expect(odds).to_be_visible()
 
 
+def test_a_browser_is_sent_from_the_root_to_the_playground_and_a_probe_is_not(page, server):
+    page.goto(server.url)
+    assert page.url == f"{server.url}/playground"
+    for headers in ({}, {"accept": "text/html, image/gif, image/jpeg, */*; q=.2", "user-agent": "Java/21"}):
+        response = server.http.get("/", headers=headers)
+        assert (response.status_code, response.content) == (200, b"")
+
+
+def fill_json(page, section, value):
+    page.get_by_text(section, exact=True).click()
+    page.get_by_label(section, exact=True).fill(json.dumps(value))
+
+
+def test_a_call_is_shown_and_its_typed_result_continues_the_conversation(page):
+    function = {"name": "legs", "parameters": record(animal={"enum": ["cat"]})}
+    fill_json(page, "Tools", [function])
+    page.get_by_label("Calling").select_option("required")
+    page.get_by_label("Max tokens").fill("200")
+    turn = say(page, "the cat")
+    name, arguments = texts(turn, ".call")[0].split(" ", 1)
+    assert (name, json.loads(arguments)) == ("legs", {"animal": "cat"})
+
+    pretend(page, {"choices": [{"delta": {"content": "Four."}}]}, "[DONE]")
+    page.get_by_label("Result of legs").first.fill("4")
+    with page.expect_request(CHAT) as sent:
+        page.get_by_role("button", name="Send results").click()
+    body = sent.value.post_data_json
+    _, assistant, result, *_ = body["messages"]
+    assert assistant["tool_calls"][0]["function"] == {"name": "legs", "arguments": arguments}
+    assert result == {"role": "tool", "tool_call_id": assistant["tool_calls"][0]["id"], "content": "4"}
+    assert (body["tools"], body.get("tool_choice")) == ([{"type": "function", "function": function}], None)
+    expect(turn.locator(".content").last).to_have_text("Four.")
+    expect(page.get_by_role("button", name="Send results")).to_be_hidden()
+
+    page.get_by_label("Max tokens").fill("1")
+    with page.expect_request(CHAT) as sent:
+        say(page, "a river")
+    ending = [{"role": "assistant", "content": "Four."}, {"role": "user", "content": "a river"}]
+    assert sent.value.post_data_json["messages"] == body["messages"] + ending
+
+
+def test_an_answer_fits_the_schema_and_one_that_is_not_json_is_not_sent(page):
+    fill_json(page, "Schema", record(legs={"const": 4}))
+    page.get_by_label("Max tokens").fill("100")
+    assert json.loads(texts(say(page, "the cat"))[0]) == {"legs": 4}
+    page.get_by_label("Schema").fill("{")
+    page.get_by_label("Message").fill("the cat")
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_contain_text("Schema must be a JSON object: ")
+    assert page.locator(".turn").count() == 1
+
+
+def test_a_plain_completion_has_no_template_and_stays_out_of_the_chat(page, server):
+    page.get_by_label("Prompt format").select_option("completion")
+    turn = say(page, "the cat")
+    expected = server.post("/v1/completions", prompt="the cat", temperature=0, max_tokens=12)["choices"][0]["text"]
+    assert texts(turn) == [expected] != [reply(server, "the cat")]
+    turn.locator(".content").press("Home")
+    expect(page.locator("#odds .chosen").first).to_be_visible()
+    page.get_by_label("Prompt format").select_option("chat")
+    assert texts(say(page, "the cat")) == [reply(server, "the cat")]
+
+
+def test_the_copied_curl_command_repeats_the_answer_and_holds_no_key(page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_label("Temperature").fill("1.5")
+    turn = say(page, "it's $HOME `id` \\n\nEOF\n字")
+    page.get_by_role("button", name="Copy as curl").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    command = page.evaluate("navigator.clipboard.readText()")
+    assert KEY not in command
+    env = environment({"API_KEY": KEY, "no_proxy": "*"})
+    printed = subprocess.run(["bash", "-c", command], env=env, capture_output=True, check=True, timeout=PATIENCE).stdout
+    assert [json.loads(printed)["choices"][0]["message"]["content"]] == texts(turn)
+
+
 def test_markup_from_the_user_the_model_and_the_server_stays_text(page):
     logprobs = {"content": [{"token": MARKUP, "logprob": -1, "top_logprobs": []}]}
     deltas = [{"choices": [{"delta": {key: MARKUP}, "logprobs": logprobs}]} for key in ("reasoning_content", "content")]
-    pretend(page, *deltas, {"error": {"message": MARKUP}})
+    call = {"index": 0, "id": MARKUP, "function": {"name": MARKUP, "arguments": MARKUP}}
+    pretend(page, *deltas, {"choices": [{"delta": {"tool_calls": [call]}}]}, {"error": {"message": MARKUP}})
     turn = say(page, MARKUP)
     assert texts(turn, ".question, .reasoning, .content, .error") == [MARKUP] * 4
+    assert texts(turn, ".call") == [f"{MARKUP} {MARKUP}"]
     turn.locator(".content").press("Home")
     assert json.loads(page.locator("#odds span").first.text_content()) == MARKUP
     assert page.locator("img, b").count() == 0
