@@ -14,6 +14,7 @@ from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.program import Program
 from shardline.startup import planner
 from test_families import FAMILIES
+from test_hybrids import hybrid
 from tiny_vision import picture
 
 pytestmark = pytest.mark.gpu
@@ -68,3 +69,14 @@ def test_experts_match_with_and_without_an_adapter_in_graphs(name, modules, tmp_
     assert eager == [27], "decoding did not replay a graph"
     in_process.assert_logprobs(found[:1], prompts[:1], model)
     in_process.assert_logprobs(found[1:], prompts[1:], adapted)
+
+
+@pytest.mark.skipif(DOUBLES is not None, reason="a recurrence is slow under Triton's interpreter")
+@pytest.mark.parametrize("name", ["qwen3.5", "nemotron, latent", "lfm2"])
+def test_a_hybrid_matches_in_graphs(name, tmp_path):
+    model = hybrid(name)
+    with Server(
+        tiny.save(model, tmp_path), "--dtype", "float32", "--cuda-graphs", 2, "--num-shard", 1, env=DOUBLES
+    ) as server:
+        assert server.info["backend"] == "cuda (Triton attention, graphs)", server.log
+        tiny.assert_matches(server, model, lengths=[3], new_tokens=2)

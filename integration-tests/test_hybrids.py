@@ -12,6 +12,8 @@ import ranks
 import tiny
 from harness import Server
 from in_process import InProcess, assert_logprobs, assert_matches, random_prompt
+from shardline.errors import Problem
+from shardline.proto.shard_pb2 import AdapterSource
 from test_quantization import dequantized, edit_tensors, plan_for, problem
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -119,6 +121,22 @@ def test_tensors_may_have_the_releases_names_or_transformers_own(name, released,
 
 
 @pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("nemotron", {"layers_block_type": ..., "hybrid_override_pattern": "ME*M-", "num_hidden_layers": 5}),
+        ("granite 4", {"layer_types": ["mamba", "mamba", "attention"]}),
+        ("lfm2", {"layer_types": ..., "full_attn_idxs": [1], "intermediate_size": ..., "block_ff_dim": 74}),
+    ],
+)
+def test_a_config_may_be_spelled_as_in_the_release(name, released, tmp_path):
+    model, prompts = hybrid(name), [random_prompt(20)]
+    tiny.edit_json(tiny.save(model, tmp_path) / "config.json", **released)
+    shard = InProcess(tmp_path)
+    assert shard.model.implementation == "native"
+    assert_logprobs(shard.logprobs(prompts), prompts, model)
+
+
+@pytest.mark.parametrize(
     ("name", "targets"),
     [
         ("qwen3.5", "all-linear"),
@@ -139,6 +157,14 @@ def test_adapters_on_the_mixers_give_pefts_logprobs_in_shared_steps_and_on_two_s
         for answer, prompt, model in zip(found, prompts, models.values(), strict=True):
             assert_logprobs([answer], [prompt], model)
         assert all(np.abs(answer[0] - found[0, 0]).max() > 0.01 for answer in found[1:])
+
+
+def test_an_adapter_that_changes_a_convolution_is_refused(tmp_path):
+    model = hybrid("qwen3.5")
+    tiny.adapter(model, tmp_path / "adapter", target_modules=["in_proj_z"], modules_to_save=["conv1d"])
+    _, plan = plan_for(tiny.save(model, tmp_path / "base"))
+    with pytest.raises(Problem, match=r"changes .*linear_attn\.conv1d\.weight, which is not supported"):
+        plan.read_adapter(AdapterSource(path=str(tmp_path / "adapter")), None)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import count, permutations
 from pathlib import Path
@@ -21,6 +21,7 @@ from shardline.lora.module import ModuleAdapter, rank_of
 from shardline.quantization.stored import Shape, StoredTensor
 
 _CONFIG = "adapter_config.json"
+_MERGE = "Merge it into its base with `merge_and_unload()`, and serve that"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Options that change the answer in ways that the saved tensors do not show.
 _UNSUPPORTED = (
@@ -64,6 +65,7 @@ class Targets:
     tied: tuple[str, ...] = ()  # the canonical weights that are one tensor, the embedding first
     interleaved_experts: bool = False  # in a fused parameter, the outputs of gate and up alternate
     unused_tower: bool = False  # the model has a vision tower that is never run, so changes to that are passed over
+    fixed: Set[str] = frozenset()  # the canonical tensors that the model has but no adapter can change
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
         if targets.unused_tower and is_vision(stored):
             continue
         if canonical is None or canonical not in targets.shapes:
+            if canonical in targets.fixed:
+                raise Problem(f"The adapter {source.name} changes {tensor.name}, which is not supported", _MERGE)
             mismatches.append(f"{tensor.name} matches nothing in the model")
             continue
         if grouped[canonical].setdefault(role, tensor) is not tensor:
@@ -177,16 +181,15 @@ def _count_experts(module: str, targets: Targets) -> int:
 
 
 def _check_config(config: dict[str, Any], name: str) -> None:
-    merge = "Merge it into its base with `merge_and_unload()`, and serve that"
     if (kind := config.get("peft_type", "LORA")) != "LORA":
-        raise Problem(f"The adapter {name} is of type {kind}, and only LORA is supported", merge)
+        raise Problem(f"The adapter {name} is of type {kind}, and only LORA is supported", _MERGE)
     for option, what in _UNMERGEABLE.items():
         if config.get(option):
             raise Problem(
                 f"The adapter {name} uses {what}; that is not supported", "Train a plain LoRA adapter instead"
             )
     if used := [option for option in _UNSUPPORTED if config.get(option)]:
-        raise Problem(f"The adapter {name} uses {some(used)}, which is not supported", merge)
+        raise Problem(f"The adapter {name} uses {some(used)}, which is not supported", _MERGE)
     if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITIALIZATIONS:
         raise Problem(
             f"The adapter {name} was initialized with {init}, which may change the base weights too",

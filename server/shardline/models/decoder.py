@@ -20,10 +20,11 @@ from shardline.quantization.stored import Shape
 
 
 def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> Targets:
-    fixed = {name for name, module in spec.modules().items() if not module.adaptable}
-    shapes = {name: shape for name, shape in spec.tensor_shapes().items() if name.rpartition(".")[0] not in fixed}
+    modules, tensors = spec.modules(), spec.tensor_shapes()
+    fixed = {name for name in tensors if not modules[name.rpartition(".")[0]].adaptable}
+    shapes = {name: shape for name, shape in tensors.items() if name not in fixed} | dict(tower)
     tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
-    return Targets(names.canonical, {**shapes, **tower}, names.is_transposed, tied, names.interleaved_experts)
+    return Targets(names.canonical, shapes, names.is_transposed, tied, names.interleaved_experts, fixed=fixed)
 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:

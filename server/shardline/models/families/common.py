@@ -1,11 +1,14 @@
 """What the families share in reading a config."""
 
+from collections.abc import Mapping, Sequence
+
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardline.backends.interface import Activation
 from shardline.checkpoint.rope import rope_parameters
 from shardline.errors import Problem, describe
+from shardline.layers.decoder_layer import Mixer
 from shardline.layers.rotary import DynamicNtk, Rope, plain_frequencies
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -28,6 +31,13 @@ def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise NotNative(f"{name} activation")
     return _ACTIVATIONS[name]
+
+
+def mixers(layer_types: Sequence[str], known: Mapping[str, Mixer]) -> list[Mixer]:
+    """Each layer's."""
+    if others := sorted({*layer_types} - known.keys()):
+        raise NotNative(f"{others[0]} layers")
+    return [known[layer_type] for layer_type in layer_types]
 
 
 def require_silu(name: str) -> None:

@@ -10,7 +10,7 @@ from shardline.layers.experts import SHARED, Experts, RoutingSpec
 from shardline.layers.parameters import NormSpec
 from shardline.layers.state_space import StateSpace
 from shardline.models.families import llama, nemotron_h
-from shardline.models.families.common import activation, require_silu, rope
+from shardline.models.families.common import activation, mixers, require_silu, rope
 from shardline.models.spec import ModelSpec
 
 NAMES = llama.NAMES.extended(
@@ -32,8 +32,8 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
     norms, bias, ffn = llama.norms(config), config.attention_bias, _ffn(config)
     rotary = rope(config, llama.head_size(config)) if config.position_embedding_type == "rope" else None
     attention = llama.attention(config, rope=rotary, scale=config.attention_multiplier, qkv_bias=bias, out_bias=bias)
-    mixers = (_mamba(config, norms.spec) if kind == "linear_attention" else attention for kind in config.layer_types)
-    layers = (LayerSpec(mixer, ffn, norms, config.residual_multiplier) for mixer in mixers)
+    each = mixers(config.layer_types, {"linear_attention": _mamba(config, norms.spec), "full_attention": attention})
+    layers = (LayerSpec(mixer, ffn, norms, config.residual_multiplier) for mixer in each)
     return llama.model(config, layers, embed_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling)
 
 

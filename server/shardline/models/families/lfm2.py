@@ -9,6 +9,7 @@ from shardline.layers.experts import Experts, RoutingSpec
 from shardline.layers.parameters import NormSpec
 from shardline.layers.short_conv import ShortConv
 from shardline.models.families import llama
+from shardline.models.families.common import mixers
 from shardline.models.spec import ModelSpec
 
 _MLP = {"w1": "gate", "w3": "up", "w2": "down"}
@@ -36,11 +37,8 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
     norms = Norms(NormSpec(config.norm_eps))
     attention = llama.attention(config, qk_norm=norms.spec)
     conv = ShortConv(channels=config.hidden_size, taps=config.conv_L_cache, bias=config.conv_bias)
-    layers = (
-        LayerSpec(conv if layer_type == "conv" else attention, _ffn(config, index), norms)
-        for index, layer_type in enumerate(config.layer_types)
-    )
-    return llama.model(config, layers)
+    layers = enumerate(mixers(config.layer_types, {"conv": conv, "full_attention": attention}))
+    return llama.model(config, (LayerSpec(mixer, _ffn(config, index), norms) for index, mixer in layers))
 
 
 def _ffn(config: PreTrainedConfig, index: int) -> Dense | Experts:

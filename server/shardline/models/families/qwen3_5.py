@@ -9,7 +9,7 @@ from shardline.layers.experts import SHARED, Experts, RoutingSpec
 from shardline.layers.gated_delta import GatedDelta
 from shardline.layers.parameters import NormSpec
 from shardline.models.families import llama, mixtral, qwen3_moe
-from shardline.models.families.common import activation, require_silu, rope
+from shardline.models.families.common import activation, mixers, require_silu, rope
 from shardline.models.spec import ModelSpec
 
 NAMES = mixtral.NAMES.extended(
@@ -40,11 +40,8 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
         norm=NormSpec(config.rms_norm_eps),
         interleaved=config.model_type == "qwen3_next",
     )
-    layers = (
-        LayerSpec(delta if layer_type == "linear_attention" else attention, _ffn(config, index), Norms(norm))
-        for index, layer_type in enumerate(config.layer_types)
-    )
-    return llama.model(config, layers)
+    layers = enumerate(mixers(config.layer_types, {"linear_attention": delta, "full_attention": attention}))
+    return llama.model(config, (LayerSpec(mixer, _ffn(config, index), Norms(norm)) for index, mixer in layers))
 
 
 def _ffn(config: PreTrainedConfig, index: int) -> Dense | Experts:
