@@ -4,7 +4,7 @@
 # The wheel is linked against RUST_IMAGE's glibc, so the other two need one at least as new.
 ARG RUST_IMAGE=docker.io/library/rust:1-slim-bookworm
 ARG CPU_IMAGE=docker.io/library/debian:bookworm-slim
-ARG CUDA_IMAGE=docker.io/nvidia/cuda:12.9.1-devel-ubuntu24.04
+ARG CUDA_IMAGE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
 
 # Debian and Ubuntu drop superseded versions, so a pinned package would stop installing.
 # hadolint global ignore=DL3008
@@ -52,8 +52,8 @@ FROM ${CUDA_IMAGE} AS cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates curl g++ python3 python3-dev \
     && rm -rf /var/lib/apt/lists/*
-# It has to match CUDA_IMAGE. The default index's torch is built for CUDA 13, which needs a 580 driver.
-ARG TORCH_BACKEND=cu129
+# It has to match CUDA_IMAGE. Empty is the default index's torch, which is built for CUDA 13.
+ARG TORCH_BACKEND=
 COPY pyproject.toml /opt/
 RUN --mount=type=cache,target=/root/.cache/uv --mount=from=tools,source=/tools/bin,target=/tools \
     /tools/install-in-image dependencies "$TORCH_BACKEND" --extra cuda
@@ -61,10 +61,8 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel --mount=from=tools,source=/to
     /tools/install-in-image wheel
 COPY deploy/healthcheck /usr/local/bin/
 ENV PATH=/opt/shardline/bin:$PATH PORT=80 HF_HOME=/data HOME=/home/shardline USER=shardline
-# Any CUDA 12 driver runs compiled 12.x code, though the base image asks for 12.9. GKE mounts its driver at
-# /usr/local/nvidia.
-ENV NVIDIA_REQUIRE_CUDA="cuda>=12.0" CUDA_HOME=/usr/local/cuda \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib64
+# GKE mounts its driver at /usr/local/nvidia.
+ENV CUDA_HOME=/usr/local/cuda LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib64
 EXPOSE 80
 HEALTHCHECK --start-period=30m --interval=15s --timeout=5s --retries=8 CMD ["healthcheck"]
 ENTRYPOINT ["shardline"]
