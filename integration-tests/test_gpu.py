@@ -12,6 +12,7 @@ import transformers
 
 import tiny_vision
 from harness import Server
+from shardline.hardware.host import usable_cores
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -19,6 +20,8 @@ PROMPTS = [" ".join(f"w{100 + (7 * i + length) % 800}" for i in range(length)) f
 FLASHINFER = "cuda (FlashInfer attention, graphs"
 # The logits of these weights spread by about 1, and both sides round to bfloat16 in every layer.
 TOLERANCE = 0.3
+# The harness gives a server one thread, with which quantizing these weights takes most of a minute.
+ALL_CORES = {"SHARDLINE_CPU_THREADS": str(usable_cores())}
 
 
 def generated(shape, folder, kind):
@@ -53,7 +56,7 @@ def assert_near(answer, model, inputs, tolerance=TOLERANCE):
 )
 def test_llama_matches_transformers_without_any_fallback(llama, flags, backend, tolerance):
     folder, model = llama
-    with Server(folder, "--cuda-memory-fraction", 0.5, *flags) as server, ThreadPoolExecutor(16) as pool:
+    with Server(folder, "--cuda-memory-fraction", 0.5, *flags, env=ALL_CORES) as server, ThreadPoolExecutor(16) as pool:
         assert server.info["backend"] == backend, server.log
 
         def ask(prompt):
@@ -77,7 +80,7 @@ def test_qwen_matches_transformers_on_a_picture_with_and_without_an_adapter(tmp_
     parts = [PROMPTS[1], tiny_vision.picture(640, 480), "w200 w300"]
     inputs = tiny_vision.inputs_for(processor, "qwen2_5_vl", parts)
     flags = ("--cuda-memory-fraction", 0.3, "--lora-adapters", f"a={tmp_path}/a")
-    with Server(folder, *flags) as server, ThreadPoolExecutor() as pool:
+    with Server(folder, *flags, env=ALL_CORES) as server, ThreadPoolExecutor() as pool:
         assert server.info["backend"] == f"{FLASHINFER})", server.log
         adapted, plain = pool.map(
             lambda id_: server.generate(tiny_vision.markdown(parts), adapter_id=id_, max_new_tokens=8, top_n_tokens=5),

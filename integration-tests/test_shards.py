@@ -121,6 +121,7 @@ def test_a_rank_that_dies_or_hangs_stops_all_and_is_the_cause_shown(sent, cause,
 def test_the_cuda_back_end_sums_inside_its_graphs(tmp_path):
     """Without two GPUs, on CPU tensors over gloo."""
     doubles = {"PYTHONPATH": str(Path(__file__).parents[1] / "server/tests/cuda/doubles"), "CUDA_VISIBLE_DEVICES": ""}
+    doubles["TRITON_INTERPRET"] = "0"  # as on a machine with one GPU
     model = tiny.model(num_hidden_layers=1, num_attention_heads=2)
     flags = (*TWO, "--dtype", "float32", "--cuda-graphs", 2)
     with Server(tiny.save(model, tmp_path), *flags, env=doubles if torch.cuda.device_count() < 2 else None) as server:

@@ -1,6 +1,9 @@
 """With this folder on PYTHONPATH, a shard serves from the cuda back end on CPU tensors."""
 
+import os
 import warnings
+
+os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported; on a machine with a GPU, nothing else sets it
 
 from fake_runtime import FakeRuntime
 
