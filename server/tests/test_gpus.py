@@ -1,14 +1,19 @@
 """The choice of cards and of a back end, from descriptions of cards."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from loguru import logger
 
 from shardline.backends.selection import DeviceOptions, choose_backend
+from shardline.checkpoint.options import CheckpointOptions
 from shardline.errors import Problem
 from shardline.hardware import host
 from shardline.hardware.gpus import Gpu, choose_gpus, find_gpus
 from shardline.hardware.memory import LocalRank, free_memory
+from shardline.proto import shard_pb2 as pb
+from shardline.worker import service
 
 A100, DISPLAY, T4, A10, ANCIENT = (80, (8, 0)), (2, (8, 6)), (15, (7, 5)), (23, (8, 6)), (96, (5, 2))
 
@@ -92,3 +97,18 @@ def test_ranks_on_a_cpu_divide_its_cores_and_memory(on_cpu, monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 900)
     assert "2 threads" in on_cpu(LocalRank(1, 3)).name
     assert free_memory(torch.device("cpu"), LocalRank(1, 3)) == 300
+
+
+def test_each_call_to_a_shard_first_enters_its_gpu(monkeypatch, tmp_path):
+    entered, server, gpu = [], Mock(), torch.device("cuda", 1)
+    monkeypatch.setattr(torch.cuda, "set_device", entered.append)
+    monkeypatch.setattr(service, "make_plan", lambda *_: (pb.Description(), Mock(backend=Mock(device=gpu))))
+    monkeypatch.setattr(service.grpc, "server", server)
+    monkeypatch.setattr(service.sys, "setswitchinterval", Mock())
+    service.serve(tmp_path / "shard.socket", CheckpointOptions("any"), DeviceOptions(), Mock())
+    [handlers] = server.call_args.args[1]
+    describe = handlers.service(Mock(method="/shardline.Shard/Describe")).unary_unary
+    describe(b"", None)
+    assert entered == [], "the GPU is not yet chosen"
+    describe(b"", None)
+    assert entered == [gpu]

@@ -1,8 +1,11 @@
 """From an image's bytes to its layout in a prompt, and to what the decoder takes."""
 
+import math
 import threading
 from collections import OrderedDict
 from typing import Any, Generic, TypeVar
+
+from PIL import Image
 
 from shardline.backends.interface import Backend
 from shardline.errors import Problem, describe
@@ -14,6 +17,9 @@ from shardline.multimodal.tower import VisionTower
 from shardline.proto import shard_pb2 as pb
 
 _Item = TypeVar("_Item")
+
+# Of a square image. Processors scale one of this size down, and one of the least size up.
+_LARGEST_SIDE, _LEAST_SIDE = 4096, 32
 
 
 class _LruCache(Generic[_Item]):
@@ -70,8 +76,20 @@ class ImageEncoder:
             embeddings=encoded[0], grid=layout.grid, bidirectional=self._family.bidirectional_tokens > 0
         )
 
+    def encode_largest(self, max_tokens: int) -> None:
+        """Runs the tower on the largest square image that fits a prompt, to measure its memory."""
+        side = _LARGEST_SIDE
+        while side >= _LEAST_SIDE:
+            pixels = self._pixels_of(Image.new("RGB", (side, side)))
+            if (tokens := self._family.layout(pixels).tokens) <= max_tokens:
+                self.tower.encode(self._family, pixels, None)
+                return
+            side = int(side * min(0.95, math.sqrt(max_tokens / tokens)))
+
     def _process(self, image: pb.Image) -> Pixels:
-        decoded = image_decoding.decode(image.data, image.max_pixels)
+        return self._pixels_of(image_decoding.decode(image.data, image.max_pixels))
+
+    def _pixels_of(self, decoded: Image.Image) -> Pixels:
         try:
             pixels: Pixels = self._processor(
                 images=[[decoded]], return_tensors="pt", **self._family.processor_arguments

@@ -1,11 +1,13 @@
-"""What a GPU has left for the cache, measured by running the largest step."""
+"""What a GPU has left for the cache, measured by running the largest step and encoding the largest image."""
 
 import gc
 from array import array
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from loguru import logger
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.backends.interface import Backend, Draw
@@ -25,6 +27,20 @@ def profile_free_memory(model: Model, backend: Backend[Any], limits: Limits) -> 
     gc.collect()
     torch.cuda.empty_cache()
     return spare
+
+
+def profile_image_memory(encode_largest: Callable[[], None], device: torch.device) -> int:
+    """What a vision tower takes at its peak. Images are encoded beside the steps, so the two peaks add up."""
+    torch.cuda.empty_cache()
+    free = free_memory(device)
+    try:
+        encode_largest()
+        taken = max(0, free - free_memory(device))
+    except torch.OutOfMemoryError:
+        logger.warning("The largest image does not fit the GPU's memory, so none is set aside: large images will fail")
+        taken = 0
+    torch.cuda.empty_cache()
+    return taken
 
 
 def largest_step(limits: Limits, groups: int) -> Batch:

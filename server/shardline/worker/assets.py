@@ -56,6 +56,10 @@ class Assets:
         self._images[request.id] = self._vision().encode(request.image, patch)
         return pb.LoadAssetResponse()
 
+    def encode_largest_image(self, max_tokens: int) -> None:
+        if self._encoder is not None:
+            self._encoder.encode_largest(max_tokens)
+
     def drop(self, id_: int) -> None:
         """An id whose loading failed is dropped too."""
         self._adapters.pop(id_, None)

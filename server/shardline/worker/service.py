@@ -20,7 +20,7 @@ from shardline.errors import Problem
 from shardline.models.interface import Model
 from shardline.multimodal.fetch import fetch
 from shardline.proto import shard_pb2 as pb
-from shardline.startup.memory_profiling import profile_free_memory
+from shardline.startup.memory_profiling import profile_free_memory, profile_image_memory
 from shardline.startup.plan import Plan
 from shardline.startup.planner import make_plan
 from shardline.worker.assets import Assets
@@ -44,12 +44,19 @@ class Shard:
         self._checkpoint = checkpoint
         self._device = device
         self._scratch = scratch
+        self._gpu: torch.device | None = None
+
+    def enter_device(self) -> None:
+        """Every thread starts on GPU 0, where a call without a device would make a context of some hundred MiB."""
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
         checkpoint = replace(self._checkpoint, revision=request.revision or self._checkpoint.revision)
         description, plan = make_plan(checkpoint, self._device, self._scratch, request)
         if plan is not None:
             self._plan = plan
+            self._gpu = plan.backend.device if plan.backend.device.type == "cuda" else None
         return description
 
     def load(self, request: pb.StepLimits) -> pb.CacheLayout:
@@ -58,7 +65,9 @@ class Shard:
         self.assets = Assets(self._plan, self._model, self._checkpoint.hub_cache)
         layout = self._plan.cache_layout(self._model.cache, self._limits)
         if self._plan.backend.device.type == "cuda":
-            layout.spare_bytes = profile_free_memory(self._model, self._plan.backend, self._limits)
+            encode = partial(self.assets.encode_largest_image, self._limits.length)
+            tower = profile_image_memory(encode, self._plan.backend.device)
+            layout.spare_bytes = max(0, profile_free_memory(self._model, self._plan.backend, self._limits) - tower)
         return layout
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
@@ -83,6 +92,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
     def guarded(method: Callable[[Any], Any], request_type: Any) -> Callable[[bytes, object], bytes]:
         def handle(request: bytes, _context: object) -> bytes:
             try:
+                shard.enter_device()
                 response: bytes = method(request_type.FromString(request)).SerializeToString()
             except (grpc.RpcError, StopIteration):
                 raise  # the router has gone, and this process is about to be ended

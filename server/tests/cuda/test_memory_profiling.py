@@ -67,6 +67,22 @@ def make_model(backend):
     return SimpleNamespace(cache=cache, compile=lambda pages, limits: backend.compile(forward, SHAPE, pages, limits))
 
 
+def test_a_towers_peak_is_measured_and_given_back(monkeypatch):
+    allocator, cpu = Allocator(), torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "empty_cache", allocator.empty_cache)
+    monkeypatch.setattr(memory_profiling, "free_memory", lambda _: CAPACITY - allocator.reserved)
+
+    def too_large():
+        torch.empty(9000, dtype=torch.uint8)
+        raise torch.OutOfMemoryError
+
+    with allocator:
+        torch.empty(CAPACITY // 2, dtype=torch.uint8)  # as loading leaves behind
+        assert memory_profiling.profile_image_memory(lambda: torch.ones(1000, dtype=torch.uint8) + 1, cpu) == 2000
+        assert allocator.reserved == 0
+        assert memory_profiling.profile_image_memory(too_large, cpu) == 0
+
+
 def test_the_largest_steps_just_fit_into_what_profiling_does_not_call_free(monkeypatch):
     allocator, backend = Allocator(), CudaBackend(runtime(), torch.float32, graphs=())
     monkeypatch.setattr(torch.cuda, "empty_cache", allocator.empty_cache)
