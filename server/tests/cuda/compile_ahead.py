@@ -42,6 +42,10 @@ class Driver:
         self.get_current_stream = lambda _: 0
 
 
+def tiling(batch_invariant=False):
+    return matmul.Tiling(batch_invariant, triton.runtime.driver.active.get_current_target().arch >= 80)
+
+
 def empty(*shape, dtype=HALF):
     return torch.empty(shape, dtype=dtype)
 
@@ -49,7 +53,10 @@ def empty(*shape, dtype=HALF):
 def attend(shape, heads, dtype, cache_dtype, decoding, cap=None, sinks=None):
     q, words = empty(1, heads, shape.head_size, dtype=dtype), empty(1, dtype=torch.int64)
     cache = empty(*cache_size(shape, 1)[1:], dtype=cache_dtype)
-    pages, tile = attention.Pages(words, words, words, 1, 0), attention.Tile.of(heads, shape, dtype, decoding)
+    pages, tile = (
+        attention.Pages(words, words, words, 1, 0),
+        attention.Tile.of(heads, shape, dtype, decoding, tiling().tensor_cores),
+    )
     settings = AttentionSettings(heads, 0.1, None, cap, None, None, 0, 0, sinks=sinks)
     attention.attend(q, cache, shape.value_size, pages, words, words, tile, settings, 100)
     return q, cache, pages, words, tile, settings
@@ -65,7 +72,7 @@ def packed(code, group, zeros, order=None):
 def multiply_experts(matrix, tokens, routed=True):
     integers = empty(1, dtype=torch.int32) if routed else None
     assignment = grouped.Assignment(tokens, 8, 256 if routed else 8, integers, integers)
-    MatrixGroup([matrix], [0], CPU).multiply(empty(tokens, WIDTH), assignment, False)
+    MatrixGroup([matrix], [0], CPU).multiply(empty(tokens, WIDTH), assignment, tiling())
     return assignment
 
 
@@ -88,7 +95,7 @@ def launch_each_kernel():
     rowwise.activate(x, ClampedSwiglu(1.702, 7), True)
     lora.apply_lora(x, x, words, 0, 16)
     lora.replace_embeddings(x, words, words, 0)
-    matmul.matmul(x, *packed("int4", 128, None).parts, None, False)
+    matmul.matmul(x, *packed("int4", 128, None).parts, None, tiling())
     matmul.dequantize(*packed("nf4", 64, 0).parts, words, HALF)
     sampling.sample(empty(1, 128256, dtype=torch.float32), empty(1, 5, dtype=torch.float64))
     q, cache, pages, words, tile, settings = attend(CacheShape(1, 2, 128), 14, HALF, FP8, decoding=True, sinks=vector)
@@ -105,12 +112,18 @@ def launch_other_formats():
     """The other codes, and the largest tiles."""
     x = empty(1, WIDTH)
     for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("fp4", 16, 0)):
-        matmul.matmul(x, *packed(*form).parts, None, False)
-    matmul.matmul(x, x, x[0], True)
+        matmul.matmul(x, *packed(*form).parts, None, tiling())
+    matmul.matmul(x, x, x[0], tiling(batch_invariant=True))
     multiply_experts(packed("int4", 128, None, torch.arange(WIDTH)), 1024)
     multiply_experts(weights.pack([x], None, HALF, CPU), 1024, routed=False)
     attend(CacheShape(1, 2, 256), 4, torch.float16, torch.float16, decoding=False, cap=50.0)
     attend(LATENT, 128, HALF, HALF, decoding=False)
+
+
+def launch_largest_without_tensor_cores():
+    x = empty(64, WIDTH, dtype=torch.float16)
+    matmul.matmul(x, x, None, tiling(batch_invariant=True))
+    attend(CacheShape(1, 2, 256), 4, x.dtype, x.dtype, decoding=False)
 
 
 def launch_rare_variants():
@@ -138,6 +151,8 @@ def main():
             launch_other_formats()
         if "--all" in sys.argv:
             launch_rare_variants()
+    triton.runtime.driver.set_active(Driver(75))
+    launch_largest_without_tensor_cores()
 
 
 if __name__ == "__main__":

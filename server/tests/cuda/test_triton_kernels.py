@@ -36,6 +36,14 @@ def test_more_query_heads_than_a_tile_holds_share_a_latent():
         comparison.assert_close(parts, 1e-4)
 
 
+def test_the_small_tiles_of_a_gpu_without_tensor_cores_match():
+    case, weight = attention(heads=18, kv_heads=1, size=16, device=DEVICE), quantized("int4", 40, 288, zero=8)
+    attend = case["body"]
+    case["body"] = lambda ops, x, weight: ops.linear(attend(ops, x, None), weight)
+    comparison = Comparison([Unchecked(torch.float32, tensor_cores=False)], weight=[weight], **case)
+    comparison.assert_close([(0, 0, 18)], 1e-4)
+
+
 @pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_an_fp8_cache_rounds_as_torch_does_and_saturates(fp8):
     case, largest = attention(heads=1, kv_heads=1, size=32), torch.finfo(fp8).max

@@ -51,7 +51,9 @@ class CudaBackend:
         self._runtime = runtime
         self._graphs = graphs
         self._reference = ReferenceBackend(dtype, runtime.device)
-        self._settings = Settings(dtype, cache_dtype or dtype, deterministic, runtime.multiprocessors)
+        self._settings = Settings(
+            dtype, cache_dtype or dtype, deterministic, runtime.multiprocessors, tensor_cores=runtime.tensor_cores
+        )
         self._checked = False
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:

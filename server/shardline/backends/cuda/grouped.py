@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline.backends.cuda.kernels.grouped import Assignment, Table, grouped_matmul, table_words
+from shardline.backends.cuda.kernels.matmul import Tiling
 from shardline.backends.cuda.weights import Matrix, Part, format_of
 
 
@@ -30,9 +31,9 @@ class MatrixGroup:
             words = [table_words(*parts.get(index, (None, None))) for index in range(len(matrices))]
             self._tables.append(Table(torch.tensor(words, device=device), *next(iter(parts.values())), column))
 
-    def multiply(self, x: Tensor, assignment: Assignment, batch_invariant: bool) -> Tensor:
+    def multiply(self, x: Tensor, assignment: Assignment, tiling: Tiling) -> Tensor:
         """`x` has a row for each token, or for each of the assignment's rows, as the result does."""
         out = x.new_empty(assignment.tokens * assignment.per_token, self.shape[0])
         for table in self._tables if assignment.tokens else ():
-            grouped_matmul(x, table, assignment, out, batch_invariant)
+            grouped_matmul(x, table, assignment, out, tiling)
         return out

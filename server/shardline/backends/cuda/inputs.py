@@ -13,6 +13,7 @@ from torch import Tensor
 from shardline.backends.batch import Batch
 from shardline.backends.cuda.kernels.attention import Tile
 from shardline.backends.cuda.kernels.lora import RUN_TOKENS
+from shardline.backends.cuda.kernels.matmul import Tiling
 from shardline.backends.cuda.trace import ShapeTrace
 
 Array = TypeVar("Array")
@@ -70,7 +71,7 @@ def lay_out(
     batch: Batch,
     trace: ShapeTrace,
     dtype: torch.dtype,
-    batch_invariant: bool,
+    tiling: Tiling,
     spare_page: int,
     padded: int | None = None,
 ) -> Layout:
@@ -79,12 +80,12 @@ def lay_out(
     count, logits = padded or real, padded or len(batch.logit_tokens)
     row_sizes = np.array([row.size for row in batch.rows], np.int64)
     sizes = np.ones(count, np.int64) if padded else row_sizes
-    decoding = len(sizes) == count and not batch_invariant
+    decoding = len(sizes) == count and not tiling.batch_invariant
 
     tile = cross_tile = None
     spans = np.zeros((0, 2), np.int64)
     if trace.groups:
-        tile = Tile.of(trace.groups[0].heads, trace.cache, dtype, decoding)
+        tile = Tile.of(trace.groups[0].heads, trace.cache, dtype, decoding, tiling.tensor_cores)
         spans = _split_rows(sizes, tile.tokens)
     # Entry 0 is the padding's.
     lengths = np.array([1, *(len(row.tables[0]) for row in batch.rows)], np.int64)
@@ -103,7 +104,7 @@ def lay_out(
     tiles: list[tuple[int, int, int, int]] = []
     if trace.cross is not None:
         shape, settings = trace.cross
-        cross_tile = Tile.of(settings.heads, shape, dtype, decoding)
+        cross_tile = Tile.of(settings.heads, shape, dtype, decoding, tiling.tensor_cores)
         for tokens, cross_span in (pair for row in batch.rows for pair in row.cross_attention_spans()):
             flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
             start = entries.size + len(images)

@@ -37,7 +37,7 @@ class Program:
         return self.run(step).float()
 
     def lay_out(self, batch: Batch, padded: int | None = None) -> Layout:
-        return lay_out(batch, self.trace, self.settings.dtype, self.settings.deterministic, self._spare_page, padded)
+        return lay_out(batch, self.trace, self.settings.dtype, self.settings.tiling, self._spare_page, padded)
 
     def run(self, step: Step) -> Tensor:
         result: Tensor = self._model(step).tensor

@@ -22,6 +22,7 @@ class Runtime:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         self.device = device
         self.multiprocessors: int = gpu.multi_processor_count
+        self.tensor_cores: bool = gpu.major >= 8  # Triton does not use those of older GPUs
 
     def current(self) -> AbstractContextManager[object]:
         """The current GPU is a thread's own, and Triton launches on it."""

@@ -16,6 +16,7 @@ from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
 from shardline.backends.cuda.kernels import attention, experts, lora, recurrent, rowwise
 from shardline.backends.cuda.kernels.grouped import Assignment, lora_runs
+from shardline.backends.cuda.kernels.matmul import Tiling
 from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import (
@@ -62,6 +63,11 @@ class Settings:
     flashinfer: bool = False
     flash_mask: bool = False  # whether FlashInfer also takes the steps in which an image's tokens see each other
     kernels: Set[str] = KERNELS
+    tensor_cores: bool = True
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.deterministic, self.tensor_cores)
 
 
 class Value:
@@ -100,7 +106,7 @@ class Step:
 
     def linear(self, x: Value, weight: Matrix) -> Value:
         narrow = x.tensor.to(self.settings.dtype)
-        out = weight.multiply(narrow, self.settings.deterministic, self._has("linear"))
+        out = weight.multiply(narrow, self.settings.tiling, self._has("linear"))
         if self.ranks is not None and self._has("adapter"):
             runs = self.inputs.logit_runs if self._logits else self.inputs.runs
             lora.apply_lora(narrow, out, runs, self.trace.modules["linear", weight], self.ranks)
@@ -264,7 +270,7 @@ class Step:
         return Value(recurrent.scan(x.tensor, gates.tensor, matrices, inputs.state_rows, inputs.state_tokens, settings))
 
     def _grouped(self, x: Tensor, group: MatrixGroup, assignment: Assignment) -> Tensor:
-        out = group.multiply(x, assignment, self.settings.deterministic)
+        out = group.multiply(x, assignment, self.settings.tiling)
         if self.ranks is None:
             return out
         # Most adapters leave experts alone. A graph, whose batch is empty, must be ready for any.
@@ -292,7 +298,7 @@ class Step:
 
     def _linear_of(self, x: Tensor, weight: Matrix, tokens: Sequence[int]) -> Tensor:
         """`x` holds those of the step's tokens, in rising order."""
-        out = weight.multiply(x, self.settings.deterministic, self._has("linear"))
+        out = weight.multiply(x, self.settings.tiling, self._has("linear"))
         self._adapt_in_torch(x, out, weight, tokens)
         return out
 

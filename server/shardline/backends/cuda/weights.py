@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.backends.cuda.kernels import matmul
-from shardline.backends.cuda.kernels.matmul import WIDEST_TILE, QuantizedWeight
+from shardline.backends.cuda.kernels.matmul import WIDEST_TILE, QuantizedWeight, Tiling
 from shardline.quantization.matrix import BITS, NF4, Quantized
 
 Part = Tensor | QuantizedWeight
@@ -25,8 +25,8 @@ class Matrix:
     shape: tuple[int, int]
     dtype: torch.dtype
 
-    def multiply(self, x: Tensor, batch_invariant: bool, kernels: bool) -> Tensor:
-        results = [_multiply(x, *pair, batch_invariant, kernels) for pair in zip(self.parts, self.biases, strict=True)]
+    def multiply(self, x: Tensor, tiling: Tiling, kernels: bool) -> Tensor:
+        results = [_multiply(x, *pair, tiling, kernels) for pair in zip(self.parts, self.biases, strict=True)]
         return results[0] if len(results) == 1 else torch.cat(results, 1)
 
     def look_up(self, ids: Tensor, kernels: bool) -> Tensor:
@@ -113,17 +113,18 @@ def _join(parts: list[Part]) -> Part:
     )
 
 
-def _multiply(x: Tensor, part: Part, bias: Tensor | None, batch_invariant: bool, kernels: bool) -> Tensor:
+def _multiply(x: Tensor, part: Part, bias: Tensor | None, tiling: Tiling, kernels: bool) -> Tensor:
     if isinstance(part, Tensor):
-        return matmul.matmul(x, part, bias, True) if batch_invariant and kernels else functional.linear(x, part, bias)
+        in_triton = tiling.batch_invariant and kernels
+        return matmul.matmul(x, part, bias, tiling) if in_triton else functional.linear(x, part, bias)
     if part.order is not None:
         x = functional.pad(x, (0, 1)).index_select(1, part.order)
     if not kernels:
         slices = torch.arange(len(part), device=x.device).split(_TORCH_ROWS)
         out = torch.cat([functional.linear(x, _dequantize(part, ids).to(x.dtype)) for ids in slices], 1)
         return out if bias is None else out + bias
-    if batch_invariant or len(x) < DEQUANTIZE_ROWS:
-        return matmul.matmul(x, part, bias, batch_invariant)
+    if tiling.batch_invariant or len(x) < DEQUANTIZE_ROWS:
+        return matmul.matmul(x, part, bias, tiling)
     return functional.linear(x, matmul.dequantize(part, None, x.dtype), bias)
 
 

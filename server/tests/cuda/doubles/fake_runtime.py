@@ -36,6 +36,7 @@ class FakeRuntime:
 
     device = torch.device("cpu")
     multiprocessors = 3
+    tensor_cores = True
 
     def __init__(self):
         self._replaying = False

@@ -44,10 +44,12 @@ class Tile(NamedTuple):
     decoding: bool
 
     @staticmethod
-    def of(heads: int, cache: CacheShape, dtype: torch.dtype, decoding: bool) -> "Tile":
-        """The tile fits the 99 KiB of shared memory of sm_86 and sm_89."""
+    def of(heads: int, cache: CacheShape, dtype: torch.dtype, decoding: bool, tensor_cores: bool) -> "Tile":
+        """The tile fits the 99 KiB of shared memory of sm_86 and sm_89, or without `tensor_cores` sm_75's 64."""
         size, group_size = _padded(cache.value_size), heads // cache.kv_heads
         keys, queries = (min(64, max(16, room // (size * dtype.itemsize))) for room in (16384, 32768))
+        if not tensor_cores:
+            keys, queries = 16, 16 if size <= 256 else 8
         if decoding:
             queries = min(queries, _padded(group_size))
         heads = min(group_size, queries)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.backends.cuda.kernels.lora import RUN_TOKENS
-from shardline.backends.cuda.kernels.matmul import FEW_ROWS, QuantizedWeight, accumulate, tile_shape, weight_arguments
+from shardline.backends.cuda.kernels.matmul import FEW_ROWS, QuantizedWeight, Tiling, accumulate, weight_arguments
 
 # A matrix's words in a `Table`. All but the last two are addresses.
 _WEIGHT, _SCALES, _ZEROS, _FACTORS, _ORDER, _BIAS, _STRIDE, _COLUMNS, _WORDS = map(tl.constexpr, range(9))
@@ -58,10 +58,9 @@ def table_words(weight: Tensor | QuantizedWeight | None, bias: Tensor | None) ->
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors] + sizes
 
 
-def grouped_matmul(x: Tensor, table: Table, assignment: Assignment, out: Tensor, batch_invariant: bool) -> None:
+def grouped_matmul(x: Tensor, table: Table, assignment: Assignment, out: Tensor, tiling: Tiling) -> None:
     """Fills the table's columns of `out`. `x` has a row for each of those of `out`, or one for each token."""
-    few = len(out) <= FEW_ROWS * assignment.matrices and not batch_invariant
-    rows, outputs = tile_shape(few)
+    rows, outputs = tiling.matmul(len(out) <= FEW_ROWS * assignment.matrices)
     order = None if isinstance(table.weight, Tensor) else table.weight.order
     _grouped_matmul[(assignment.most_tiles(rows) * triton.cdiv(len(table.weight), outputs),)](
         *(x, out, table.words, table.bias, order, *assignment.arguments(), *weight_arguments(table.weight)),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -39,15 +40,21 @@ class QuantizedWeight:
         return _FP4_TILE if self.code == "fp4" else math.gcd(self.group, WIDEST_TILE)
 
 
-def tile_shape(few_rows: bool) -> tuple[int, int]:
-    """The rows and the outputs that one program computes."""
-    return (FEW_ROWS, 32) if few_rows else (64, 64)
+class Tiling(NamedTuple):
+    """What the shapes of tiles depend on, beside the operands."""
+
+    batch_invariant: bool = False  # one shape serves every count of rows
+    tensor_cores: bool = True  # without them, operands are widened to float32, and a large tile spills
+
+    def matmul(self, few_rows: bool) -> tuple[int, int]:
+        """The rows and the outputs that one program computes."""
+        return (FEW_ROWS, 32) if (few_rows and not self.batch_invariant) or not self.tensor_cores else (64, 64)
 
 
-def matmul(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, batch_invariant: bool) -> Tensor:
-    """`x` has the weight's columns. With `batch_invariant`, one tile shape serves every count of rows."""
+def matmul(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, tiling: Tiling) -> Tensor:
+    """`x` has the weight's columns."""
     out = x.new_empty(len(x), len(weight))
-    rows, outputs = tile_shape(len(x) <= FEW_ROWS and not batch_invariant)
+    rows, outputs = tiling.matmul(len(x) <= FEW_ROWS)
     _matmul[triton.cdiv(len(x), rows), triton.cdiv(len(weight), outputs)](
         x, bias, out, len(x), *weight_arguments(weight), rows, outputs, num_stages=2 if x.itemsize == 4 else 3
     )
