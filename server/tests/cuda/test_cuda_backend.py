@@ -14,17 +14,19 @@ from cases import quantized
 from cuda_rig import DEVICE, GPU, HALVES, MARKS, TOLERANCES, Unchecked, runtime
 from loguru import logger
 from recurrent_cases import DELTA, SCAN, SLOTS, recurrent, state_steps
-from rig import Comparison, page_tables
+from rig import Comparison, linear, page_tables
 
 from shardline.backends.batch import CrossAttentionSpan, ImageKV, Limits, MultimodalInputs
 from shardline.backends.cuda import flash
+from shardline.backends.cuda import graphs as graphs_module
 from shardline.backends.cuda.backend import CudaBackend
-from shardline.backends.cuda.graphs import graph_sizes
+from shardline.backends.cuda.graphs import Graphs, graph_sizes
 from shardline.backends.cuda.kernels import attention as attention_kernels
 from shardline.backends.cuda.kernels import experts, lora, matmul, rowwise
 from shardline.backends.cuda.kernels import recurrent as recurrent_kernels
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.self_check import SelfCheck
 from shardline.backends.interface import (
     AdapterWeights,
     AttentionSettings,
@@ -325,6 +327,48 @@ def test_graphs_that_fail_are_switched_off(capture, reason, warnings):
     assert pair.ours.backend.name.endswith("no graphs)")
     assert reason in warnings[-1]
     pair.assert_same([(0, 0, 2)])
+
+
+def replays_once(run):
+    """As a graph that has its first step's inputs frozen in it."""
+    runs = iter([run])
+    return lambda: next(runs, lambda: None)()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault", "reason"),
+    [
+        (Graphs, "_send", fail, "no C compiler"),
+        (None, "capturer", lambda: lambda run: fail, "no C compiler"),
+        (None, "capturer", lambda: replays_once, "differs"),
+        (graphs_module, "lora_ranks", lambda batch: None, "differs"),
+    ],
+    ids=["rehearsal", "first replay", "second replay", "adapter"],
+)
+def test_a_fault_around_a_graph_switches_graphs_off(owner, name, fault, reason, monkeypatch, warnings):
+    device = runtime()
+    monkeypatch.setattr(owner or device, name, fault)
+    monkeypatch.setattr(SelfCheck, "failures", lambda _: {})
+    pair = Pair(CudaBackend(device, torch.float32, graphs=(4,)), 9, linear, [randn(20, 9) / 3])
+    assert pair.ours.backend.name.endswith("no graphs)")
+    assert reason in warnings[-1]
+    pair.assert_same([(0, 0, 2)])
+
+
+@pytest.mark.parametrize("window", [None, 4096])
+def test_a_flashinfer_that_is_wrong_only_where_it_splits_keys_gives_way(window, monkeypatch, warnings):
+    paging = flash.FlashInfer._paging
+
+    def without_the_first_part(self, layout, rows, settings):
+        found = paging(self, layout, rows, settings)
+        if layout.sizes.max() == 1 and found.starts[1] > 5:
+            return found._replace(starts=(found.starts - 4).clip(0), pages=found.pages[4:])
+        return found
+
+    monkeypatch.setattr(flash.FlashInfer, "_paging", without_the_first_part)
+    pair = Pair(CudaBackend(runtime(), torch.float16, graphs=()), **attention(1, 1, 64, window=window))
+    assert pair.ours.backend.name == "cuda (Triton attention, no graphs)"
+    assert "differs from the reference" in warnings[0]
 
 
 @pytest.mark.skipif(not GPU, reason="needs a GPU")

@@ -1,8 +1,8 @@
 """Chooses what runs a model on a GPU, checks that it works there, and says what is left."""
 
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -10,14 +10,14 @@ import torch.distributed as dist
 from loguru import logger
 from torch import Tensor
 
-from shardline.backends.batch import Batch, Limits, Row
+from shardline.backends.batch import Batch, Limits
 from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.graphs import Graphs, graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program, cache_size
 from shardline.backends.cuda.runtime import Runtime
-from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of
+from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of, replay_probes
 from shardline.backends.cuda.step import KERNELS, Settings
 from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
@@ -138,20 +138,36 @@ class CudaBackend:
             graphs = Graphs(program, sizes, limits)
             # The largest first, whose memory the others then share.
             for size, adapted in product(reversed(sizes), (True, False)):
-                failure = failure or _on_any_rank(failure_of(graphs.warm_up(size, adapted)))
-            failure = failure or _on_any_rank(self._replay_failure(program, graphs, min(3, sizes[-1], limits.length)))
+                failure = failure or _capture_failure(graphs, size, adapted)
+            failure = failure or _replay_failure(program, graphs, min(3, sizes[-1], limits.length), limits.length)
             if failure is None:
                 return graphs
         _log_once("WARNING", f"CUDA graphs are off, which slows decoding: {failure}")
         self._graphs = ()
         return None
 
-    def _replay_failure(self, program: Program, graphs: Graphs, count: int) -> str | None:
-        """On pages that hold nothing yet."""
-        tables = [array("I", [group]) for group in range(max(1, len(self._trace.groups)))]
-        batch = Batch([Row(0, count, 0, tables)], range(1, count + 1), range(count), range(count))
-        found, expected = graphs(batch), program(batch)
-        return failure_of(lambda: compare(found, expected, _GRAPH_TOLERANCE))
+
+def _capture_failure(graphs: Graphs, size: int, adapted: bool) -> str | None:
+    """A rank that failed between two collectives would leave the others waiting, so each first rehearses alone."""
+    if failure := _on_any_rank(failure_of(lambda: graphs.rehearse(size, adapted, alone=True))):
+        return failure
+    if dist.is_initialized():
+        graphs.rehearse(size, adapted, alone=False)
+    return _on_any_rank(failure_of(lambda: graphs.capture(size, adapted)))
+
+
+def _replay_failure(program: Program, graphs: Graphs, count: int, length: int) -> str | None:
+    for batch in replay_probes(program, count, length):
+        expected = program(batch)
+        # With other ranks waiting in the graph's collectives, an error here has to end the start.
+        replay = partial(graphs, batch) if not dist.is_initialized() else graphs(batch).clone
+        if failure := _on_any_rank(failure_of(partial(_compare_replay, replay, expected))):
+            return failure
+    return None
+
+
+def _compare_replay(replay: Callable[[], Tensor], expected: Tensor) -> None:
+    compare(replay(), expected, _GRAPH_TOLERANCE)
 
 
 def _on_any_rank(failure: str | None) -> str | None:

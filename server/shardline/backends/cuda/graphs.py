@@ -44,23 +44,12 @@ class Graphs:
         self._packed = torch.zeros(room, dtype=torch.uint8, device=device)
         self._logits = torch.zeros(most, program.trace.width, device=device)
 
-    def warm_up(self, size: int, adapted: bool) -> Callable[[], None]:
-        """Runs a step of padding, which compiles its kernels, and gives what then captures it."""
-        program, layout = self._program, self._program.lay_out(_NOTHING, size)
-        self._send(layout.packed())
-        inputs, flash = layout.views(self._packed), program.flash.plan(layout, graph=True) if program.flash else None
-        ranks = _RANKS if adapted else None
-        parts = program.settings, program.trace, program.cache, program.states, _NOTHING, layout, inputs, ranks
-        logits = self._logits[:size]
+    def rehearse(self, size: int, adapted: bool, alone: bool) -> None:
+        """Runs a step of padding, which compiles its kernels. If `alone`, it leaves out the collectives."""
+        self._padding_step(size, adapted, alone)()
 
-        def run() -> None:
-            logits.copy_(program.run(Step(*parts, flash)))
-
-        def capture() -> None:
-            self._replays[size, adapted] = self._capture(run)
-
-        run()
-        return capture
+    def capture(self, size: int, adapted: bool) -> None:
+        self._replays[size, adapted] = self._capture(self._padding_step(size, adapted, alone=False))
 
     def __call__(self, batch: Batch) -> Tensor:
         index, ranks = bisect_left(self._sizes, len(batch.tokens)), lora_ranks(batch)
@@ -78,6 +67,19 @@ class Graphs:
             self._program.flash.plan(layout, graph=True)
         self._replays[self._sizes[index], ranks is not None]()
         return self._logits[: len(batch.logit_tokens)]
+
+    def _padding_step(self, size: int, adapted: bool, alone: bool) -> Callable[[], None]:
+        program, layout = self._program, self._program.lay_out(_NOTHING, size)
+        self._send(layout.packed())
+        inputs, flash = layout.views(self._packed), program.flash.plan(layout, graph=True) if program.flash else None
+        ranks = _RANKS if adapted else None
+        parts = program.settings, program.trace, program.cache, program.states, _NOTHING, layout, inputs, ranks
+        logits = self._logits[:size]
+
+        def run() -> None:
+            logits.copy_(program.run(Step(*parts, flash, alone)))
+
+        return run
 
     def _send(self, packed: Tensor) -> None:
         self._packed[: len(packed)].copy_(self._program.runtime.pinned(packed), non_blocking=True)

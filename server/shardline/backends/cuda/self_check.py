@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.backends.batch import Batch, CrossAttentionSpan, ImageKV, MultimodalInputs, Row, RowState, StateSave
+from shardline.backends.batch import (
+    PAGE_TOKENS,
+    Batch,
+    CrossAttentionSpan,
+    ImageKV,
+    MultimodalInputs,
+    Row,
+    RowState,
+    StateSave,
+)
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.grouped import MatrixGroup
@@ -41,12 +50,16 @@ _Steps = Sequence[Sequence[tuple[int, int, int]]]
 
 # Of a token's result, by its length. Rounding to bfloat16 or fp8 stays well below; a wrong key or weight does not.
 _TOLERANCE = 0.1
-_TOKENS = 61  # in the table of noise
+_TOKENS = 211  # in the table of noise: a prime beyond the longest attention probe, so that no two keys are alike
 _WINDOW = 20  # stands in for any, so that a short probe passes it
 # Rows of each step, as (sequence, start, end): prompts; a chunk behind a decoded token; decoding alone.
 _STEPS = ([(0, 0, 37), (1, 0, 2)], [(1, 2, 3), (0, 37, 67)], [(0, 67, 68), (1, 3, 4)])
 # The same for recurrent layers, which go token by token. The rows of one token are shorter than a convolution.
 _STATE_STEPS = ([(0, 0, 6), (1, 0, 1)], [(1, 1, 3), (0, 6, 7)])
+# FlashInfer splits a row's keys, and merges the parts, only past 128: a long prompt, decoding, and a short chunk.
+_LONG = 200
+_LONG_STEPS = ([(0, 0, _LONG), (1, 0, 2)], [(0, _LONG, _LONG + 1), (1, 2, 3)], [(0, _LONG + 1, _LONG + 4)])
+_LONG_WINDOW = 170
 _SEQUENCE_PAGES = 7
 
 # The mask is checked apart, since it is not among the kernels that FlashInfer ships compiled.
@@ -101,7 +114,7 @@ class SelfCheck:
             "sampling": self._sampling,
         }
         if self._settings.flashinfer:
-            checks[FLASHINFER] = partial(self._attentions, True, False, _STEPS)
+            checks[FLASHINFER] = self._flashinfer
         if self._settings.flash_mask:
             checks[FLASH_MASK] = partial(self._attentions, True, True, _STEPS[:1])
         return {name: reason for name, check in checks.items() if (reason := failure_of(check))}
@@ -166,13 +179,17 @@ class SelfCheck:
                 adapter_weights = AdapterWeights({matrix: [self._delta(matrix.shape)]})
             self._compare("adapter", self._using(role, matrix), _STEPS[2:], adapter_weights)
 
-    def _attentions(self, flashinfer: bool, image: bool, steps: _Steps) -> None:
+    def _flashinfer(self) -> None:
+        self._attentions(True, False, _STEPS)
+        self._attentions(True, False, _LONG_STEPS, _LONG_WINDOW)
+
+    def _attentions(self, flashinfer: bool, image: bool, steps: _Steps, window: int = _WINDOW) -> None:
         kinds = {
             (one.window is None, one.soft_cap, one.sinks is None, one.query_scaling, cos_sin): (one, cos_sin)
             for one, cos_sin in self._trace.attentions
         }
         for real, cos_sin in kinds.values():
-            self._attention(self._probing(real), cos_sin // 2, flashinfer, image, steps)
+            self._attention(self._probing(real, window), cos_sin // 2, flashinfer, image, steps)
 
     def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
         shape, frequencies = self._trace.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
@@ -281,12 +298,12 @@ class SelfCheck:
             return self._on_noise(matrix.shape[1], lambda ops, x: ops.linear(x, matrix))
         return lambda ops: ops.embed_tokens(matrix, 1)
 
-    def _probing(self, real: AttentionSettings) -> AttentionSettings:
+    def _probing(self, real: AttentionSettings, window: int = _WINDOW) -> AttentionSettings:
         """Trained norms can make scores so large that rounding alone would fail the check."""
         query_norm, key_norm = (norm and self._like(norm) for norm in (real.query_norm, real.key_norm))
         return replace(
             real,
-            window=real.window and _WINDOW,
+            window=real.window and window,
             query_norm=query_norm,
             key_norm=key_norm,
             group=0,
@@ -323,6 +340,31 @@ class SelfCheck:
 
     def _noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._runtime.device)
+
+
+def replay_probes(program: Program, count: int, length: int) -> list[Batch]:
+    """Steps of `count` tokens for the whole model: at a sequence's start, far into it, and there with an adapter.
+
+    The cache may have a single page for each group. So that page is filled with noise, and a table repeats it.
+    """
+    trace, device, generator = program.trace, program.runtime.device, torch.Generator().manual_seed(0)
+    groups, far = max(1, len(trace.groups)), min(_LONG, length - count)
+    pages = program.cache[:, :, :groups]
+    pages.copy_(torch.randn(pages.shape, generator=generator))
+
+    def probe(position: int, first_token: int, adapter: PackedAdapter | None = None) -> Batch:
+        tables = [array("I", [group] * -(-(position + count) // PAGE_TOKENS)) for group in range(groups)]
+        tokens, positions = range(first_token, first_token + count), range(position, position + count)
+        return Batch([Row(0, count, position, tables, adapter=adapter)], tokens, positions, range(count))
+
+    probes = [probe(0, 1), probe(far, 2)]
+    if linears := [module for role, module in trace.modules if role == "linear" and isinstance(module, Matrix)]:
+        # On the last matrix, and large, so that its absence would show in the logits.
+        (outputs, inputs), dtype = linears[-1].shape, program.settings.dtype
+        down, up = (torch.randn(shape, generator=generator) for shape in ((8, inputs), (outputs, 8)))
+        delta = Delta((down / inputs**0.5).to(device, dtype), (3 * up).to(device, dtype))
+        probes.append(probe(far, 3, PackedAdapter(AdapterWeights({linears[-1]: [delta]}), trace.modules, device)))
+    return probes
 
 
 def _probe(

@@ -94,6 +94,7 @@ class Step:
     inputs: Inputs[Tensor]
     ranks: int | None  # room for the adapters' low ranks; None in a step without adapters
     flash: Attend | None
+    alone: bool = False  # in a rehearsal that waits for no other rank, collectives give zeros
     _logits: bool = False  # whether the rows are by now those of the logit tokens
     _pairs: int = 0  # of the ropes so far
     _taken: Counter[int] = field(default_factory=Counter)  # from each of the trace's lists
@@ -241,6 +242,8 @@ class Step:
 
     def collective(self, x: Value, width: int, function: Callable[[Tensor, Tensor], None]) -> Value:
         result = x.tensor.new_empty(len(x.tensor), width)
+        if self.alone:
+            return Value(result.zero_())
         function(x.tensor, result)
         return Value(result)
 
