@@ -38,7 +38,7 @@ class Experts(NamedTuple):
 
 class Columns(NamedTuple):
     sources: list[int]  # where each distinct value first comes; one may come once for every head
-    index: Tensor  # into those values side by side
+    columns: Tensor  # of those values side by side
 
 
 class ShapeTrace(ReferenceOps):
