@@ -99,7 +99,7 @@ def test_a_quantized_linear_matches_whatever_the_batch(target, case):
             comparison.assert_close([(0, 0, count)], target.tolerance(None))
         return
     # Activations are rounded to 8 bits at worst, but never in float32.
-    rounded = target.dtype != torch.float32 and case[0].code not in ("nf4", "fp4", "fp8")
+    rounded = target.dtype != torch.float32 and case[0].code not in ("nf4", "fp8")
     results = comparison.assert_close([(0, 0, 600)], 0.1 if rounded else 2e-5, rtol=0)
     for (rig, whole), count in product(zip(comparison.rigs, results, strict=True), range(1, 15)):
         assert torch.equal(rig.step([(0, count, 2 * count)]), whole[count : 2 * count]), rig.backend.name

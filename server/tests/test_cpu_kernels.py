@@ -52,6 +52,17 @@ def test_the_largest_codes_and_activations_do_not_overflow_and_nan_is_not_lost(l
 
 
 @levels
+@pytest.mark.parametrize("group", [16, 32])
+def test_every_fp4_value_is_exact_beside_the_largest_activations(level, group):
+    weight = replace(quantized("fp4", 16, 64, group, zero=0), factor=0.75)
+    weight.codes[:] = torch.arange(16)[:, None]
+    rows = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)  # which 8 bits hold as they are
+    rig = Rig(CpuBackend(torch.bfloat16, level, 1), body=linear, weight=[weight], table=[rows])
+    found = rig.step([(0, 0, 2)], tokens=range(2))
+    torch.testing.assert_close(found, rows @ weight.dequantize().T, atol=1e-4, rtol=1e-6)
+
+
+@levels
 def test_parts_that_do_not_fit_are_refused_before_a_kernel_reads_them(level):
     backend, part = CpuBackend(torch.float16, level, 1), quantized("int8", 4, 64)
     for parts in ([replace(part, group=64)], [replace(part, zeros=part.zeros.int())], [part, part], [randn(3, 64)]):

@@ -52,23 +52,23 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         {
             use crate::arithmetic::x86::{DotBf16, DotI16};
-            use crate::format::integer::{Bytes, Nibbles};
+            use crate::format::integer::{Bytes, Fp4Bytes, Nibbles};
             use crate::format::vnni::DotVnni;
             use crate::vector::{avx2::Avx2, avx512::Avx512};
-            type Vnni = (DotVnni<Int4>, DotVnni<Int8>);
-            type Narrow = (Nibbles<Avx2>, Bytes<Avx2>);
+            type Vnni = (DotVnni<Int4>, DotVnni<Int8>, Fp4Bytes<DotVnni<Int8>>);
+            type NoVnni<V> = (Nibbles<V>, Bytes<V>, Fp4Bytes<Bytes<V>>);
             match (level, dtype) {
                 (Level::Avx512Bf16, Dtype::Bfloat16) => {
                     return Self::new::<DotBf16, Vnni>().with_packed_bf16::<DotBf16>();
                 }
                 (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::x86::<Avx512, Vnni>(dtype),
-                (Level::Avx512, _) => return Self::x86::<Avx512, (Nibbles<Avx512>, Bytes<Avx512>)>(dtype),
+                (Level::Avx512, _) => return Self::x86::<Avx512, NoVnni<Avx512>>(dtype),
                 (Level::Avx2, Dtype::Float32) => return Self::new::<Widening<Avx2, f32>, Exact<Avx2>>(),
                 (Level::Avx2, Dtype::Float16) => {
-                    return Self::with_cache::<Widening<Avx2, f16>, DotI16, Narrow>();
+                    return Self::with_cache::<Widening<Avx2, f16>, DotI16, NoVnni<Avx2>>();
                 }
                 (Level::Avx2, Dtype::Bfloat16) => {
-                    return Self::with_cache::<Widening<Avx2, bf16>, DotI16, Narrow>()
+                    return Self::with_cache::<Widening<Avx2, bf16>, DotI16, NoVnni<Avx2>>()
                         .with_packed_bf16::<Widening<Avx2, bf16>>();
                 }
                 (Level::Portable, _) => {}
@@ -107,23 +107,24 @@ impl Kernels {
     fn with_cache<A: Arithmetic<Stored: Float>, C: Arithmetic, I: IntegerDots>() -> Self {
         let (nf4, fp8) = (quantized::<Floats<A::Vector, Nf4>>(), quantized::<Floats<A::Vector, Fp8>>());
         let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
-        let (int4, int8, fp4) =
-            (quantized::<I::Four>(), quantized::<I::Eight>(), quantized::<Floats<A::Vector, Fp4>>());
-        let fp4_group_16: &dyn Format = &Quantized::<Floats<A::Vector, Fp4>, 16>(PhantomData);
+        let (int4, int8, fp4) = (quantized::<I::Four>(), quantized::<I::Eight>(), quantized::<I::Fp4>());
+        let fp4_group_16: &dyn Format = &Quantized::<I::Fp4, 16>(PhantomData);
         let formats = [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16)];
         Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }
 
-/// How a level sums codes of four and of eight bits.
+/// How a level sums the codes whose values are, or scale to, small integers.
 trait IntegerDots {
     type Four: Dot;
     type Eight: Dot;
+    type Fp4: Dot;
 }
 
-impl<F: Dot, E: Dot> IntegerDots for (F, E) {
+impl<F: Dot, E: Dot, H: Dot> IntegerDots for (F, E, H) {
     type Four = F;
     type Eight = E;
+    type Fp4 = H;
 }
 
-type Exact<V> = (Floats<V, Int4>, Floats<V, Int8>);
+type Exact<V> = (Floats<V, Int4>, Floats<V, Int8>, Floats<V, Fp4>);

@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::arithmetic::{ALIGN, Arithmetic};
 use crate::vector::{Vector, prefetch};
 
-/// Up to so many rows leave registers to spare, for unrolling and for decoding weights on the way.
+/// Up to so many rows leave registers to spare, for unrolling.
 pub const FEW_ROWS: usize = 4;
 
 /// Memory to prefetch while a tile computes.
@@ -81,7 +81,7 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         depth: usize,
         ahead: &mut Prefetch,
     ) {
-        self.accumulate_from(
+        self.accumulate_from::<false>(
             packed,
             ahead,
             #[inline(always)]
@@ -89,9 +89,9 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         );
     }
 
-    /// The same, with a function that loads a panel at a depth.
+    /// The same, with a function that loads a panel at a depth. If that `DECODES`, four words are unrolled for it.
     #[inline(always)]
-    pub unsafe fn accumulate_from(
+    pub unsafe fn accumulate_from<const DECODES: bool>(
         &mut self,
         packed: *const f32,
         ahead: &mut Prefetch,
@@ -100,12 +100,13 @@ impl<A: Arithmetic, const ROWS: usize, const PANELS: usize> Tile<A, ROWS, PANELS
         // The compiler would keep the rows' operands for the second panel, in registers that the sums need.
         let packed =
             [packed, if ROWS * PANELS == A::Vector::TILE_ROWS && PANELS > 1 { black_box(packed) } else { packed }];
-        for run in 0..A::LINE / Self::RUN {
-            for _ in 0..Self::FETCHES * Self::RUN / A::LINE {
+        let words = if DECODES { 4 } else { Self::RUN };
+        for run in 0..A::LINE / words {
+            for _ in 0..Self::FETCHES * words / A::LINE {
                 ahead.fetch();
             }
-            for offset in 0..Self::RUN {
-                let word = run * Self::RUN + offset;
+            for offset in 0..words {
+                let word = run * words + offset;
                 for (panel, packed) in packed[..PANELS].iter().enumerate() {
                     let [low, high] = load(panel, word * A::DEPTH);
                     for (row, sums) in self.0.iter_mut().enumerate() {

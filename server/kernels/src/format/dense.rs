@@ -5,11 +5,16 @@ use std::ops::Range;
 
 use super::{Chunks, Format, Matmul, PrefetchPlan, SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Arithmetic, Stored, padded};
-use crate::tile::{FEW_ROWS, Tile, takes_two_panels, with_height};
+use crate::tile::{Tile, takes_two_panels, with_height};
 use crate::vector::Vector;
 
 /// Several tiles take an N-block in K-blocks of at most so many bytes, which stay in the cache for all of them.
 pub const K_BLOCK_BYTES: usize = 24 << 10;
+
+/// Up to so many rows leave registers for decoding weights on the way.
+const fn decoding_rows<A: Arithmetic>() -> usize {
+    A::Vector::TILE_ROWS * 2 / 3
+}
 
 /// How an N-block's chunks are encoded. An instance decodes them, in order.
 pub trait Codec<A: Arithmetic>: Copy + 'static {
@@ -129,14 +134,14 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
         let panels = 1 + usize::from(takes_two_panels::<A>(height));
         let passes = ALIGN / A::WIDTH / panels;
         let readers = passes * matmul.tiles.len();
-        let direct = C::PLAIN || (matmul.tiles.len() == 1 && height <= FEW_ROWS);
+        let direct = C::PLAIN || (matmul.tiles.len() == 1 && height <= decoding_rows::<A>());
         let streams = direct && readers == 1;
         let length = match streams {
             true => weight.chunks,
             false => weight.chunks.div_ceil(weight.chunks.div_ceil(K_BLOCK_BYTES / chunk_bytes)),
         };
         let ahead = if streams {
-            PrefetchPlan::streaming(weight)
+            PrefetchPlan::streaming(weight, height)
         } else {
             PrefetchPlan::shared(weight, length, readers, Tile::<A, 1>::FETCHES * panels)
         };
@@ -164,6 +169,9 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
             for reader in 0..readers {
                 codec = before;
                 let rows = matmul.tiling.rows(matmul.tiles.start + reader / passes);
+                if start == 0 && reader % passes == 0 && matmul.tiles.len() > 1 {
+                    matmul.fetch_outputs(rows.clone());
+                }
                 (pass.row, pass.output, pass.ahead) =
                     (rows.start, reader % passes * panels * A::WIDTH, ahead.of(reader));
                 match direct && !C::PLAIN {
@@ -200,7 +208,7 @@ impl Pass<'_> {
         } else {
             with_height!(
                 A,
-                if C::PLAIN { A::Vector::TILE_ROWS } else { FEW_ROWS },
+                if C::PLAIN { A::Vector::TILE_ROWS } else { decoding_rows::<A>() },
                 ROWS = rows,
                 self.tile::<A, C, ROWS, 1>(codec)
             );
@@ -222,12 +230,15 @@ impl Pass<'_> {
             let (chunk, ahead) = (source.take(), &mut ahead.during(stored.take()));
             if codec.is_direct(number) {
                 let panels = chunk.add(output * C::CHUNK_BYTES / ALIGN);
-                sums.accumulate_from(
-                    packed_input,
-                    ahead,
-                    #[inline(always)]
-                    |panel, k| codec.load(panels, A::panel_index(A::WIDTH, panel * A::WIDTH, k)),
-                );
+                match C::PLAIN {
+                    true => sums.accumulate(packed_input, panels.cast(), A::WIDTH, ahead),
+                    false => sums.accumulate_from::<true>(
+                        packed_input,
+                        ahead,
+                        #[inline(always)]
+                        |panel, k| codec.load(panels, A::panel_index(A::WIDTH, panel * A::WIDTH, k)),
+                    ),
+                }
             } else {
                 sums.accumulate(
                     packed_input,

@@ -14,6 +14,9 @@ pub trait Dot: 'static {
     const TILE_ROWS: usize = Self::Vector::TILE_ROWS;
     /// Whether a sum is an `i32`, which may start from any value.
     const WIDE_SUMS: bool = false;
+    /// `load` gives `value / UNIT + OFFSET` for codes with a factor, if that is how they become bytes.
+    const UNIT: f32 = 1.0;
+    const OFFSET: i32 = 0;
 
     /// What is rounded to 127 in a block of activations.
     #[inline(always)]
@@ -98,7 +101,7 @@ impl Codes for Nf4 {
 }
 
 /// E2M1, as Python's `FP4`.
-const FP4: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+pub const FP4: [f32; 16] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 impl Codes for Fp4 {
     const BITS: usize = 4;

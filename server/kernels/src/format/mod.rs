@@ -17,7 +17,7 @@ pub mod vnni;
 use std::array::from_fn;
 use std::ops::Range;
 
-use crate::arithmetic::Dtype;
+use crate::arithmetic::{ALIGN, Dtype};
 use crate::ffi::{c_enum, c_struct, c_types};
 use crate::tile::{Prefetch, Tiling};
 use crate::vector::prefetch;
@@ -165,6 +165,16 @@ pub struct Matmul<'a> {
     pub scratch: *mut f32,
 }
 
+impl Matmul<'_> {
+    /// Prefetches the outputs of some rows, whose stores would otherwise wait for memory at the end of a tile.
+    #[inline(always)]
+    fn fetch_outputs(&self, rows: Range<usize>) {
+        for out in rows.map(|row| self.out.wrapping_add(row * self.stride)) {
+            (0..ALIGN).step_by(16).for_each(|at| prefetch(out.wrapping_add(at).cast()));
+        }
+    }
+}
+
 /// What a tile prefetches while it reads a chunk.
 #[derive(Clone, Copy)]
 struct PrefetchPlan {
@@ -175,10 +185,11 @@ struct PrefetchPlan {
 }
 
 impl PrefetchPlan {
-    /// A lone reader is bound by memory, and fetches just ahead of itself.
+    /// A lone reader is bound by memory, and fetches just ahead of itself. Several `rows` read less evenly, and need
+    /// more of a lead.
     #[inline(always)]
-    fn streaming(weight: &Weight) -> Self {
-        Self { lead: PREFETCH_BYTES.max(weight.chunk_bytes), part: 0, step: 64 }
+    fn streaming(weight: &Weight, rows: usize) -> Self {
+        Self { lead: (rows.min(2) * PREFETCH_BYTES).max(weight.chunk_bytes), part: 0, step: 64 }
     }
 
     /// `readers` go through the same `length` chunks in turn. Each fetches its part of the next ones meanwhile, in

@@ -74,7 +74,7 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
     /// Whether the one zero of all groups is taken off in advance, as the value from which a block's sums start.
     #[inline(always)]
     fn presubtracts_zero(weight: &Weight) -> bool {
-        D::WIDE_SUMS && weight.zero >= 0
+        D::WIDE_SUMS && (D::OFFSET > 0 || weight.zero >= 0)
     }
 
     #[inline(always)]
@@ -97,8 +97,11 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
             sums = sums.add(D::Vector::load(lanes.as_ptr()));
         }
         let shift = -sums.lane_sum();
-        let shift =
-            if Self::presubtracts_zero(weight) { f32::from_bits((weight.zero * shift as i32) as u32) } else { shift };
+        let shift = if Self::presubtracts_zero(weight) {
+            f32::from_bits(((weight.zero + D::OFFSET) * shift as i32) as u32)
+        } else {
+            shift
+        };
         *to.add(Self::STEPS).cast() = [scale, shift];
     }
 
@@ -148,7 +151,7 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
             let (chunk, count) = (chunks.take(), group_blocks.min(left));
             let (mut scales, mut ahead) = (Self::scales(dtype, chunk), ahead.during(chunk));
             if D::Codes::HAS_FACTOR {
-                let factor = D::Vector::splat(weight.factor);
+                let factor = D::Vector::splat(weight.factor * D::UNIT);
                 scales = [scales[0].mul(factor), scales[1].mul(factor)];
             }
             if !PRESUBTRACTED && own_zeros {
@@ -257,7 +260,7 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
     unsafe fn multiply(&self, matmul: &Matmul) {
         let weight = matmul.weight;
         let ahead = match matmul.tiles.len() {
-            1 => PrefetchPlan::streaming(weight),
+            1 => PrefetchPlan::streaming(weight, matmul.tiling.rows(0).len()),
             readers => {
                 PrefetchPlan::shared(weight, Self::groups(weight), readers, weight.group / BLOCK * Self::FETCHES)
             }
@@ -265,6 +268,9 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
         for panel in 0..ALIGN / Self::WIDTH {
             for (reader, tile) in matmul.tiles.clone().enumerate() {
                 let (rows, ahead) = (matmul.tiling.rows(tile), ahead.of(reader));
+                if panel == 0 && matmul.tiles.len() > 1 {
+                    matmul.fetch_outputs(rows.clone());
+                }
                 with_height!(D, D::TILE_ROWS, ROWS = rows.len(), {
                     if Self::presubtracts_zero(weight) {
                         Self::tile::<ROWS, true>(matmul, panel, rows.start, ahead)

@@ -13,6 +13,8 @@ impl<C: Codes> Dot for DotVnni<C> {
     type Vector = Avx512;
     type Codes = C;
     const DEPTH: usize = 4;
+    // Each sum has a total beside it. With more rows, spilling those costs more than the rows save in loads.
+    const TILE_ROWS: usize = 8;
     const WIDE_SUMS: bool = true;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]

@@ -27,7 +27,7 @@ c_enum! {
 c_struct! {
     /// `out = function(x)`; or, if `x` is twice as wide as `out`, the function of its first half times its second.
     pub struct Activate {
-        x: Matrix,
+        pub x: Matrix,
         function: Activation,
         cap: f32,
         alpha: f32,

@@ -281,6 +281,7 @@ impl Kernel for PackGrouped {
         let (linear, count) = (&*self.linear, self.slots_per_task());
         for slot in task * count..(*linear.assignment).slot_count().min((task + 1) * count) {
             if let Some(activate) = self.activate.as_ref() {
+                activate.x.fetch(slot + 1);
                 activate.row::<A>(slot, worker);
             }
             let (group, mut packed) = ((*linear.assignment).locate(slot).1, std::ptr::null_mut());

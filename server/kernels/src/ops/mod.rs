@@ -23,6 +23,7 @@ use crate::arithmetic::{ALIGN, Arithmetic, Float, padded};
 use crate::ffi::{Bindings, CType, c_struct, c_types};
 use crate::format::STREAMS;
 use crate::pool::{Pool, Worker};
+use crate::vector::prefetch;
 
 pub use kv_cache::head_bytes;
 
@@ -225,6 +226,13 @@ impl Matrix {
     #[inline(always)]
     unsafe fn start(&self, row: usize) -> *mut f32 {
         self.data.add(row * padded(self.width))
+    }
+
+    /// Prefetches a row, which need not exist.
+    #[inline(always)]
+    fn fetch(&self, row: usize) {
+        let start = self.data.wrapping_add(row * padded(self.width));
+        (0..self.width).step_by(16).for_each(|at| prefetch(start.wrapping_add(at).cast()));
     }
 
     #[inline(always)]

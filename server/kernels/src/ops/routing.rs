@@ -144,6 +144,9 @@ impl RowKernel for Combine {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
         let (slots, weights, out) = ((*self.assignment).slots_of(row), self.weights.row(row), self.out.start(row));
+        if row + 1 < self.out.count() {
+            (*self.assignment).slots_of(row + 1).iter().for_each(|&slot| self.results.fetch(slot as usize));
+        }
         for at in (0..self.out.width).step_by(A::Vector::LANES) {
             let mut sum = A::Vector::splat(0.0);
             for (&slot, &weight) in slots.iter().zip(weights) {

@@ -166,6 +166,8 @@ def _in_short_groups(part: Quantized) -> Quantized:
         raise ValueError(f"the arrays of an {part.code} matrix of {part.shape} do not fit groups of {part.group}")
     if part.factor != 1 and part.code != "fp4":
         raise ValueError(f"an {part.code} matrix cannot have a factor")
+    if part.code == "fp4" and (isinstance(part.zeros, Tensor) or part.zeros):
+        raise ValueError("an fp4 matrix cannot have zeros")
     sizes = [blocks * BLOCK for blocks in range(1, _MOST_GROUP_BLOCKS + 1)]
     group = max((size for size in sizes if min(part.group, abi.padded(columns)) % size == 0), default=_NVFP4_GROUP)
     if group == part.group:
