@@ -236,8 +236,12 @@ EXPERTS = {
     "fp8": {"matrix": in_format("fp8", group=128, zero=0)},
     "bands": {"matrix": in_bands, "biased": True},
 }
-# At some levels the cpu back end rounds each matmul's inputs: to bfloat16, or to 8 bits for integer codes.
-CPU_EXPERTS = {torch.float32: 1e-4, torch.float16: 6e-2, torch.bfloat16: 6e-2}
+
+
+def expert_tolerance(target, case):
+    """The cpu back end may round the inputs of both matmuls: to bfloat16, or to 8 bits if the weights are quantized."""
+    halves = (0.2, 0.2) if "matrix" in case else (1e-4, 6e-2)
+    return target.tolerance(dict(zip(FLOAT32 + HALVES, (1e-4, *halves), strict=True)))
 
 
 @conformance(
@@ -249,7 +253,7 @@ CPU_EXPERTS = {torch.float32: 1e-4, torch.float16: 6e-2, torch.bfloat16: 6e-2}
 def test_experts_match_in_every_format(target, case):
     comparison = target.compare(**experts(5, Routing(2), **case, device=target.device))
     for count in target.choose(cpu=(1, 7, 200), cuda=(1, 45)):
-        comparison.assert_close([(0, 0, count)], target.tolerance(CPU_EXPERTS))
+        comparison.assert_close([(0, 0, count)], expert_tolerance(target, case))
 
 
 # For each sequence, by the index of the matrix: the up projections of four experts, then their down projections.
@@ -270,7 +274,7 @@ def test_each_row_gets_its_own_adapter_in_each_expert(target, case):
     comparison = target.compare(**experts(4, Routing(2), **case, device=target.device))
     parts = [(0, 0, 19), (1, 0, 2), (2, 0, 9)]
     comparison.assert_close(
-        parts, target.tolerance(CPU_EXPERTS), lambda rig: adapters(rig, EXPERT_DELTAS, target.dtype)
+        parts, expert_tolerance(target, case), lambda rig: adapters(rig, EXPERT_DELTAS, target.dtype)
     )
 
 
