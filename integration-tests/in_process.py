@@ -10,6 +10,7 @@ import torch
 from shardline.backends.batch import PAGE_TOKENS
 from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
+from shardline.errors import Problem
 from shardline.proto import shard_pb2 as pb
 from shardline.worker.service import Shard
 
@@ -38,12 +39,14 @@ class InProcess:
         self._last_id = 0
         with torch.no_grad():
             found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank))
-            assert list(found.problems) == []
+            for problem in found.problems:
+                raise Problem(problem.cause, problem.remedy)
             self.model = found.model
             length = PAGE_TOKENS * PAGES_A_TABLE
             self.cache = self.shard.load(pb.StepLimits(max_tokens=4 * length, max_rows=MAX_PROMPTS, max_length=length))
             pages, slots = PAGES_A_TABLE * len(self.cache.groups), SLOTS_A_PROMPT * bool(self.cache.state_bytes)
-            self.shard.warmup(pb.WarmupRequest(pages=pages * MAX_PROMPTS, state_slots=slots * MAX_PROMPTS))
+            request = pb.WarmupRequest(pages=pages * MAX_PROMPTS, state_slots=slots * MAX_PROMPTS)
+            self.warmed_up = self.shard.warmup(request)
 
     @torch.no_grad()
     def logprobs(self, prompts, chunk=CHUNK, warm=False, drafts=None):

@@ -115,8 +115,7 @@ FAILURES = {
     "no context length": (with_config(max_position_embeddings=...), "pass --max-total-tokens"),
     "empty window": (with_config(model_type="mistral", sliding_window=0), "sliding window of 0"),
     "encoder": (architecture("bert"), "(bert) is an encoder"),
-    "state space": (architecture("mamba"), "(mamba) has state-space"),
-    "own attention": (architecture("bloom"), "(bloom) computes attention itself"),
+    "no decoder": (architecture("vit"), "(vit) is no causal language model"),
 }
 
 

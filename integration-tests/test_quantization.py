@@ -322,6 +322,10 @@ def round_in_place(model, code, native=True):
             wanted = (native and module is ends[0]) or (module is ends[1] and not is_tied)
         else:
             wanted = isinstance(module, torch.nn.Linear | Conv1D) and "visual" not in name
+        for matrices in module.parameters() if name.endswith(".experts") else ():
+            for matrix in matrices:
+                tensor = StoredTensor(name, matrix.shape, matrix.dtype, matrix.clone)
+                matrix.copy_(rounded(tensor, code).unpack(range(len(matrix))).dequantize())
         if wanted:
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             tensor = StoredTensor(name, weight.shape, weight.dtype, weight.clone)
@@ -338,23 +342,26 @@ def round_in_place(model, code, native=True):
         ("gpt2", "int4", {"intermediate_size": ...}),
         ("olmo2", "int4", {}),
         ("olmo2", "int8", {"tie_word_embeddings": True}),
+        ("olmoe", "int4", {"num_experts": 3, "num_experts_per_tok": 2}),
     ],
 )
 def test_quantizing_at_load_gives_the_logits_of_the_rounded_weights(model_type, code, settings, tmp_path):
     model = tiny.model(model_type, **settings)
     folder, before = tiny.save(model, tmp_path / "model"), model(torch.tensor([TOKENS])).logits[0]
-    after = round_in_place(model, code, native=model_type != "olmo2")(torch.tensor([TOKENS])).logits[0]
+    after = round_in_place(model, code, native="olmo" not in model_type)(torch.tensor([TOKENS])).logits[0]
     assert (after - before).abs().max() > 0.005
     assert_close(logits(folder, code), after)
 
 
-def test_experts_that_transformers_fuses_are_dequantized_for_it(tmp_path):
-    model = tiny.model("mixtral", num_local_experts=3, num_hidden_layers=1)
+def test_experts_that_transformers_would_fuse_stay_quantized(tmp_path):
+    model = tiny.model("olmoe", num_experts=3, num_experts_per_tok=2, num_hidden_layers=1)
     folder, changes = tiny.save(model, tmp_path / "model"), {}
     for name, weight in load_file(folder / "model.safetensors").items():
         if ".experts." in name or "self_attn" in name:
             changes |= {name: (weight * 64).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(1 / 64)}
     assert sum(".experts." in name for name in changes) == 18
+    changes = {name: value for name, value in changes.items() if "_norm" not in name}
+    plain_bytes = plan_for(folder)[0].model.weight_bytes
     edit_tensors(folder, changes)
     tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
     wanted = dequantized(folder)(torch.tensor([TOKENS])).logits[0]
@@ -362,6 +369,8 @@ def test_experts_that_transformers_fuses_are_dequantized_for_it(tmp_path):
     weights = {name: value for name, value in changes.items() if name.endswith(".weight")}
     edit_tensors(folder, {name.replace(".weight", ".bias"): torch.zeros(len(w)) for name, w in weights.items()})
     assert_close(logits(folder), wanted)
+    assert_close(logits(folder, disable_custom_kernels=True), wanted)
+    assert plain_bytes - plan_for(folder)[0].model.weight_bytes > 2 * (9 * 60 * 74)
 
 
 @pytest.mark.parametrize(

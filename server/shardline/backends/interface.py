@@ -323,3 +323,13 @@ class Backend(Protocol[Weight]):
 
         Leaves `logits` as the scores drawn from: the final logprobs, plus a constant for each row.
         """
+
+
+class EagerBackend(Backend[Weight], Protocol):
+    """A back end that also serves a model whose forward pass is torch's own, one operation at a time."""
+
+    def matmul(self, weight: Weight) -> Callable[[Tensor], Tensor]:
+        """Multiplies [..., inputs] by a matrix without a bias, and keeps the dtype."""
+
+    def empty_logits(self, rows: int, width: int) -> Tensor:
+        """Laid out as `sample` takes them."""

@@ -112,6 +112,12 @@ class ReferenceBackend:
     def image_kv(self, keys: Tensor, values: Tensor) -> Tensor:
         return torch.stack([keys, values], 1).to(self.device, self.dtype)
 
+    def matmul(self, weight: Matrix) -> Callable[[Tensor], Tensor]:
+        return lambda x: weight.multiply(x).to(x.dtype)
+
+    def empty_logits(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, device=self.device)
+
     def upload(self, values: Tensor) -> Tensor:
         return values.to(self.device)
 

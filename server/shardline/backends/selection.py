@@ -1,13 +1,13 @@
 """Chooses the device, the dtype and the back end."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from loguru import logger
 
 from shardline.backends.cpu.backend import CpuBackend
-from shardline.backends.interface import Backend
+from shardline.backends.interface import Backend, EagerBackend
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
 from shardline.hardware import host
@@ -39,17 +39,22 @@ def choose_backend(
     gpus = find_gpus(options.device)
     threads = options.cpu_threads or max(1, host.usable_cores() // local_rank.ranks)
     torch.set_num_threads(threads)
-    kernels = native and not options.disable_custom_kernels
+    kernels = not options.disable_custom_kernels
     if options.cpu_level is not None and (gpus.usable or not kernels):
         runs = "a GPU is in use" if gpus.usable else "the reference one runs here"
         raise Problem(f"--cpu-level applies to the cpu back end, but {runs}", "Remove the flag")
     if gpus.usable:
-        return _on_gpu(options, stored, kernels, gpus, local_rank)
+        return _on_gpu(options, stored, kernels and native, gpus, local_rank)
     if options.cuda_memory_fraction is not None:
         logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
-    _without_cuda_kernels(options, "the CPU is in use", invariant=kernels)
+    _without_cuda_kernels(options, "the CPU is in use", invariant=kernels and native)
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
     return CpuBackend(dtype, options.cpu_level, threads) if kernels else ReferenceBackend(dtype, torch.device("cpu"))
+
+
+def choose_eager_backend(options: DeviceOptions, stored: torch.dtype) -> EagerBackend[Any]:
+    """For transformers' models: the cpu back end or the reference one, never the cuda one."""
+    return cast(EagerBackend[Any], choose_backend(options, stored, native=False))
 
 
 def choose_dtype(stored: torch.dtype, capability: tuple[int, int] | None) -> torch.dtype:
@@ -97,7 +102,7 @@ def _without_cuda_kernels(options: DeviceOptions, why: str, invariant: bool) -> 
         raise Problem(f"--kv-cache-dtype applies to the cuda back end, but {why}", "Remove the flag")
     if options.deterministic and not invariant:
         raise Problem(
-            "--deterministic needs Shardline's own kernels, but the reference back end runs here",
+            "--deterministic needs Shardline's own kernels, but plain torch computes here",
             "Remove the flag, or serve a native family without --disable-custom-kernels",
         )
     if options.deterministic:

@@ -17,7 +17,10 @@ _KEYS = (
     "seq_length",
     "max_target_positions",
     "n_ctx",
+    "context_length",
 )
+# For a model such as Mamba or BLOOM, whose config has no such setting: its length without a flag, and with one.
+_UNLIMITED_DEFAULT, _UNLIMITED = 8192, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ def find_context(raw: dict[str, Any], text: PreTrainedConfig, nested: bool) -> C
     elif nested and (length := text.to_dict().get("max_position_embeddings")):
         # A nested config is saved as its differences from the defaults, so there an absent key does state a value.
         source = f"max_position_embeddings, which text_config leaves at {text.model_type}'s default"
+    elif not any(hasattr(type(text), text.attribute_map.get(key, key)) for key in _KEYS) and not rope.rope_parameters(
+        text
+    ):
+        return Context(_UNLIMITED_DEFAULT, f"the default, as {text.model_type} has no limit of positions", _UNLIMITED)
     else:
         return None
     if not isinstance(length, int) or length < 2:

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardline.backends.interface import Delta
 from shardline.lora.module import ModuleAdapter
-from shardline.quantization.linear import QuantizedLinear
+from shardline.quantization.linear import PackedLinear, QuantizedLinear
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +42,9 @@ class Patchable:
         for name, adapter in modules.items():
             owner, _, weight = (name, "", "weight") if name in self._modules else name.rpartition(".")
             module = self._modules[owner]
-            if isinstance(module, QuantizedLinear):
-                patch.deltas[module] = adapter.delta(partial(getattr, module), module.dtype, module.device)
+            if isinstance(module, PackedLinear | QuantizedLinear):
+                read = module.parameter if isinstance(module, PackedLinear) else partial(getattr, module)
+                patch.deltas[module] = adapter.delta(read, module.dtype, module.device)
                 continue
             like = self._originals[module][weight]
             base = {

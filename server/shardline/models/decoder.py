@@ -33,6 +33,8 @@ def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
 
 
 class Decoder(Generic[Weight]):
+    limitations: tuple[str, ...] = ()
+
     def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend[Weight]) -> None:
         parameters = Parameters(weights.without_duplicate_head(), backend)
         self.cache = cache_needs(spec, backend)

@@ -19,6 +19,7 @@ class CacheNeeds:
 
 class Model(Protocol):
     cache: CacheNeeds
+    limitations: tuple[str, ...]  # what it lacks beside a native model, in words
 
     def compile(self, pages: int, limits: Limits) -> Forward: ...
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardline.backends.batch import Limits
-from shardline.backends.selection import DeviceOptions, choose_backend
+from shardline.backends.selection import DeviceOptions, choose_backend, choose_eager_backend
 from shardline.checkpoint import config_files
 from shardline.checkpoint.names import TensorNames, is_vision
 from shardline.checkpoint.options import CheckpointOptions
@@ -30,7 +30,6 @@ from shardline.startup.cache import CachedStartup
 from shardline.startup.plan import Plan
 
 if TYPE_CHECKING:
-    from shardline.checkpoint.config import Config
     from shardline.startup.resolver import Resolved
 
 
@@ -59,13 +58,13 @@ def make_plan(
         rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device))
         model.shards = rank.count
         if known.native is None:
-            plan, storage = _plan_transformers(known.config, fetch, known.tokens, device, model)
+            plan, storage = _plan_transformers(known, fetch, device, model)
         else:
             model.implementation = "native"
             storage = fetch(single_experts=True)
             plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
         text_only = isinstance(known, CachedStartup) or known.config.has_unused_tower or not model.HasField("vision")
-        if options.processor is not None and text_only:
+        if options.processor is not None and (text_only or not known.native):
             raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
         _describe_plan(plan, storage, model)
         for adapter in request.adapters:
@@ -137,21 +136,28 @@ def _plan_native(
 
 
 def _plan_transformers(
-    config: "Config", fetch: Callable[[], Storage], tokens: int, device: DeviceOptions, model: pb.Model
+    known: "Resolved", fetch: Callable[[], Storage], device: DeviceOptions, model: pb.Model
 ) -> tuple[Plan, Storage]:
-    from shardline.models.transformers_backend import loading
+    from shardline.models.transformers_backend import classes, loading
     from shardline.models.transformers_backend import model as transformers_model
 
-    model_class = loading.model_class(config)
+    config = known.config
+    model_class = classes.model_class(config)
     model.implementation = "transformers"
     storage = fetch()
-    checked = loading.check_weights(model_class, config, storage, tokens)
-    backend = choose_backend(device, storage.dtype, native=False)
+    backend = choose_eager_backend(device, storage.dtype)
+    checked = loading.check_weights(model_class, config, storage, known.tokens, backend)
+    model.limitations.extend(transformers_model.expected_limitations(checked))
+    if (positions := checked.learned_positions) and positions < model.context.limit:
+        model.context.CopyFrom(pb.Context(length=positions, source="the position embedding", limit=positions))
+    if "vision_config" in config.whole.sub_configs and known.text is not None:
+        model.vision.error = f"only the text decoder of {config.model_type} is supported, not its vision tower"
+        model.vision.template_needs_parts = known.text.chat.needs_parts
     plan = Plan(
         backend=backend,
-        load=partial(transformers_model.TransformersModel, checked, backend.dtype, backend.device),
-        cache=transformers_model.estimate_cache(checked.config, backend.dtype),
-        weight_bytes=checked.held_bytes(backend.dtype),
+        load=partial(transformers_model.TransformersModel, checked, backend),
+        cache=transformers_model.estimate_cache(checked, backend.dtype),
+        weight_bytes=checked.held_bytes,
         hidden_size=checked.hidden_size,
         vocab_size=checked.vocab_size,
         targets=transformers_model.targets(checked),

@@ -74,7 +74,7 @@ class Shard:
         forward = self._model.compile(request.pages, replace(self._limits, state_slots=request.state_slots))
         self._runner = ModelRunner(forward, self._plan.backend, len(self._model.cache.windows), self.assets)
         self._runner.warm_up()
-        return pb.WarmupResponse(backend=self._plan.backend.name)
+        return pb.WarmupResponse(backend=self._plan.backend.name, limitations=self._model.limitations)
 
     def step(self, work: pb.StepInput, following: Iterator[bytes]) -> pb.StepResult:
         return self._runner.run(work.step, lambda: pb.StepInput.FromString(next(following)).masks)

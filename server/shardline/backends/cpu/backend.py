@@ -11,6 +11,7 @@ from shardline.backends.batch import PAGE_TOKENS, Batch, Limits
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.adapter import ModuleIds, PackedAdapter
 from shardline.backends.cpu.bindings import ALIGN
+from shardline.backends.cpu.eager import EagerMatmuls
 from shardline.backends.cpu.inputs import Inputs
 from shardline.backends.cpu.packing import PackedWeight, Packer
 from shardline.backends.cpu.recorder import Buffer, Recorder, paged
@@ -36,6 +37,7 @@ class CpuBackend:
         self._packer = Packer(self._engine, dtype)
         self._modules = ModuleIds()
         self._sampler = Sampler(self._engine)
+        self._eager = EagerMatmuls(self._engine)
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
         return self._packer.pack(parts, shape, bias)
@@ -71,6 +73,12 @@ class CpuBackend:
             target.tables, target.cache = table.data_ptr(), state.data_ptr() + slot * engine.slot_bytes(shape)
             engine.run(abi.Program([bindings.WriteKV(paged=target)]))
         return state
+
+    def matmul(self, weight: PackedWeight) -> Callable[[Tensor], Tensor]:
+        return self._eager.matmul(weight)
+
+    def empty_logits(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, abi.padded(width))[:, :width]
 
     def upload(self, values: Tensor) -> Tensor:
         return values

@@ -1,8 +1,7 @@
-"""Plugs into a transformers model where tokens meet: its masks, its attention and its rotary embedding."""
+"""Plugs the paged KV cache into a transformers model, in the place of its masks and its attention."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +9,43 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from shardline.backends.batch import PAGE_TOKENS, Batch
 from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention
+from shardline.models.transformers_backend.page_layout import PageLayout
+
+# Tensors that reach the attention function and that eager attention ignores. Any other would change its result.
+_IGNORED = frozenset({"position_ids", "cache_position", "input_ids", "logits_to_keep"})
+# Where a config keeps the name of its attention function.
+_IMPLEMENTATION = "_attn_implementation_internal"
+
+
+class _Layer(NamedTuple):
+    mask: AttentionMask
+    keys: torch.Size  # of one token: [kv heads, size]
+    values: torch.Size
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.keys) + math.prod(self.values)
 
 
 class AttentionHooks:
-    """A layer is known by its place among a step's attention calls, and gets its cache at its first call."""
+    """A layer is known by its place among a pass's attention calls. The first pass only finds the layers."""
 
     _batch: Batch
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._dtype = model.dtype
-        self._pages = 0
-        self._layers: list[LayerCache] = []
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._dtype, self._device = model.get_input_embeddings().weight.dtype, device
+        self._layers: list[_Layer] = []
+        self._caches: list[tuple[int, LayerCache]] = []  # with their groups
         self._calls = 0
         self._masks: dict[AttentionMask, Tensor] = {}
-        self._plans: dict[AttentionMask, PagedAttention] = {}
+        self._plans: dict[tuple[int, AttentionMask], PagedAttention] = {}
         name = f"shardline_{id(self)}"
         AttentionInterface.register(name, self._attend)
         AttentionMaskInterface.register(name, self._mask)
-        model.set_attn_implementation(name)
-        for module in model.modules():
-            if type(module).__name__.endswith("RotaryEmbedding") and _follows_length(module):
-                module.forward = partial(self._rotate, module.forward)
+        configs = (vars(module).get("config") for module in model.modules())
+        self._configs = [config for config in configs if isinstance(config, PreTrainedConfig)]
+        for config in self._configs:
+            setattr(config, _IMPLEMENTATION, name)
         # Llama 4 scales some layers' queries by a token's index in the call. That has to be its position.
         self._tempered: set[Any] = {
             layer
@@ -40,12 +55,30 @@ class AttentionHooks:
         for layer in self._tempered:
             layer.attn_temperature_tuning = False
 
+    def remove(self) -> None:
+        self._caches = []
+        for config in self._configs:
+            setattr(config, _IMPLEMENTATION, "eager")
+        for layer in self._tempered:
+            layer.attn_temperature_tuning = True
+
+    @property
+    def layout(self) -> PageLayout:
+        if not self._layers:
+            raise ValueError("no layer uses transformers' attention interface")
+        # No token sees further back than the length of its chunk.
+        return PageLayout.of([(layer.mask.window or layer.mask.chunk, layer.width) for layer in self._layers])
+
     @property
     def page_bytes(self) -> int:
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self._layers) // self._pages
+        return PAGE_TOKENS * self.layout.width * self._dtype.itemsize
 
-    def reset_cache(self, pages: int) -> None:
-        self._pages, self._layers = pages, []
+    def allocate(self, pages: int) -> None:
+        layout, self._caches = self.layout, []
+        pool = torch.empty(pages * PAGE_TOKENS, layout.width, dtype=self._dtype, device=self._device)
+        for layer, (group, first) in zip(self._layers, layout.places, strict=True):
+            keys, values = pool[:, first : first + layer.width].tensor_split([math.prod(layer.keys)], 1)
+            self._caches.append((group, LayerCache(keys.unflatten(1, layer.keys), values.unflatten(1, layer.values))))
 
     def begin(self, batch: Batch) -> None:
         self._batch, self._calls, self._plans = batch, 0, {}
@@ -66,42 +99,28 @@ class AttentionHooks:
         scaling: float | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
-        **_: Any,
+        **others: Any,
     ) -> tuple[Tensor, None]:
         """Takes [1, heads, tokens, size] and gives [1, tokens, heads, size]."""
         mask = next((mask for mask, token in self._masks.items() if token is attention_mask), None)
         if mask is None:
             raise ValueError(f"{type(module).__name__} makes a mask of its own")
+        if unknown := {name for name, given in others.items() if isinstance(given, Tensor)} - _IGNORED:
+            raise ValueError(f"{type(module).__name__} attends with {min(unknown)}")
         query, key, value = (heads[0].transpose(0, 1) for heads in (query, key, value))
+        if not self._caches:
+            self._layers.append(_Layer(mask, key.shape[1:], value.shape[1:]))
+            return query.new_zeros(1, *query.shape[:2], value.shape[-1]), None
         if module in self._tempered:
             query = query * _temperatures(module, self._batch).to(query)[:, None, None]
-        if self._calls == len(self._layers):
-            tokens = self._pages * PAGE_TOKENS
-            self._layers.append(
-                LayerCache(*(x.new_empty(tokens, *x.shape[1:], dtype=self._dtype) for x in (key, value)))
-            )
-        cache = self._layers[self._calls]
+        group, cache = self._caches[self._calls]
         self._calls += 1
-        if mask not in self._plans:
-            self._plans[mask] = PagedAttention(self._batch, 0, mask, query.device)
+        if (group, mask) not in self._plans:
+            self._plans[group, mask] = PagedAttention(self._batch, group, mask, query.device)
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        return self._plans[mask].run(query, key, value, cache, scale, softcap, s_aux)[None].to(query.dtype), None
-
-    def _rotate(self, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """The module picks its frequencies by the highest position that it is shown. Show it each row's own."""
-        parts = []
-        for row in self._batch.rows:
-            forward(x, position_ids[:, :1] * 0, *args, **kwargs)  # dynamic scaling remembers, until it sees a low one
-            highest = position_ids.new_full((1, 1), max(row.rope_length - 1, 0))
-            positions = torch.cat([position_ids[:, row.first : row.first + row.size], highest], 1)
-            parts.append([table[:, :-1] for table in forward(x, positions, *args, **kwargs)])
-        return tuple(torch.cat(tables, 1) for tables in zip(*parts, strict=True))
+        result = self._plans[group, mask].run(query, key, value, cache, scale, softcap, s_aux)
+        return result[None].to(query.dtype), None
 
 
 def _temperatures(layer: Any, batch: Batch) -> Tensor:
     return torch.log1p((torch.tensor(batch.positions) + 1) // layer.floor_scale).mul(layer.attn_scale).add(1)
-
-
-def _follows_length(rotary: nn.Module) -> bool:
-    kinds = getattr(rotary, "rope_type", None)
-    return bool({"dynamic", "longrope"} & set(kinds.values() if isinstance(kinds, dict) else [kinds]))

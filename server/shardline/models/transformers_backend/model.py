@@ -1,30 +1,32 @@
-"""Runs transformers' own decoder on our paged cache. A step's tokens pass through it as one long sequence."""
+"""A decoder that transformers' own code runs: on the paged KV cache if it can, and else on its own cache."""
 
-import itertools
-from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
-from shardline.backends.interface import Forward
+from shardline.backends.interface import EagerBackend, Forward
 from shardline.checkpoint.names import unprefixed
-from shardline.errors import Problem, describe
 from shardline.lora.module import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
 from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds
-from shardline.models.transformers_backend.attention import AttentionHooks
+from shardline.models.transformers_backend.call import ModelCall
 from shardline.models.transformers_backend.loading import TransformersCheckpoint
+from shardline.models.transformers_backend.paged import PLAIN_LAYERS, may_be_paged
+from shardline.models.transformers_backend.probe import choose_runner
+from shardline.models.transformers_backend.stateful import ONE_AT_A_TIME, StatefulRunner
 
-_PROBE_TOKENS = 12
-# The share of the logits' spread by which the two ways of running the probe may differ.
-_TOLERANCE = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.3}
+_LIMITATIONS = (
+    "attention runs in plain torch",
+    "it cannot be split over shards",
+    "an answer's last bits can depend on other requests",
+)
+# A recurrent layer's state is mostly so many float32 values for each of the hidden size.
+_USUAL_STATE_SIZE = 128
 
 
 def targets(checkpoint: TransformersCheckpoint) -> Targets:
@@ -32,42 +34,43 @@ def targets(checkpoint: TransformersCheckpoint) -> Targets:
     return Targets(unprefixed, shapes, lambda module: module in checkpoint.transposed, checkpoint.tied)
 
 
-def estimate_cache(config: PreTrainedConfig, dtype: torch.dtype) -> CacheNeeds:
+def expected_limitations(checkpoint: TransformersCheckpoint) -> tuple[str, ...]:
+    return _LIMITATIONS + (() if may_be_paged(checkpoint.model_class, checkpoint.config) else (ONE_AT_A_TIME,))
+
+
+def estimate_cache(checkpoint: TransformersCheckpoint, dtype: torch.dtype) -> CacheNeeds:
     """From the usual config names. Only a forward pass shows what a model really stores."""
-    text: dict[str, Any] = config.get_text_config().to_dict()
+    config = checkpoint.config.get_text_config()
+    text: dict[str, Any] = config.to_dict()
 
     def setting(name: str, default: int) -> int:
-        value = text.get(config.get_text_config().attribute_map.get(name, name))
+        value = text.get(config.attribute_map.get(name, name))
         return value if isinstance(value, int) and value > 0 else default
 
     heads = setting("num_attention_heads", 1)
     head_size = setting("head_dim", setting("hidden_size", heads) // heads)
     kv_heads = 1 if text.get("multi_query") else setting("num_key_value_heads", heads)
-    values = setting("num_hidden_layers", 1) * 2 * kv_heads * head_size
-    return CacheNeeds(PAGE_TOKENS * values * dtype.itemsize, (None,))
+    kinds = getattr(config, "layer_types", None) or [min(PLAIN_LAYERS)] * setting("num_hidden_layers", 1)
+    recurrent = kinds.count("linear_attention")
+    token_bytes = (len(kinds) - recurrent) * 2 * kv_heads * head_size * dtype.itemsize
+    if may_be_paged(checkpoint.model_class, checkpoint.config):
+        return CacheNeeds(PAGE_TOKENS * token_bytes, (None,))
+    state_bytes = PAGE_TOKENS * token_bytes + recurrent * checkpoint.hidden_size * _USUAL_STATE_SIZE * 4
+    return CacheNeeds(0, (), state_bytes, token_bytes)
 
 
 class TransformersModel:
-    def __init__(self, checkpoint: TransformersCheckpoint, dtype: torch.dtype, device: torch.device) -> None:
-        self._model = checkpoint.load(dtype, device).eval().requires_grad_(False)
-        self._patchable = Patchable({unprefixed(name): module for name, module in self._model.named_modules()})
+    def __init__(self, checkpoint: TransformersCheckpoint, backend: EagerBackend[Any]) -> None:
+        model = checkpoint.load(backend).eval().requires_grad_(False)
+        self._patchable = Patchable({unprefixed(name): module for name, module in model.named_modules()})
+        self._backend = backend
         self._vocab_size = checkpoint.vocab_size
-        self._device = device
-        tokens = [(7 + 13 * index) % self._vocab_size for index in range(_PROBE_TOKENS)]
-        try:
-            expected = self._logits(tokens, range(len(tokens)), range(len(tokens)))
-            self._hooks = AttentionHooks(self._model)
-            self._check(tokens, expected, _TOLERANCE[dtype])
-        except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise Problem(
-                f"{checkpoint.config.model_type} cannot run on the paged cache ({describe(error)})",
-                "Serve a decoder whose tokens meet only through transformers' attention interface",
-            ) from error
-        # One group: a window is applied, but its old pages are not given back.
-        self.cache = CacheNeeds(self._hooks.page_bytes, (None,))
+        self._runner = choose_runner(ModelCall(model, self._vocab_size, backend.device), backend.dtype)
+        self.cache = self._runner.cache
+        self.limitations = _LIMITATIONS + self._runner.limitations
 
     def compile(self, pages: int, limits: Limits) -> Forward:
-        self._hooks.reset_cache(pages)
+        self._runner.allocate(pages)
         return self._forward
 
     def adapter(self, modules: Mapping[str, ModuleAdapter]) -> Patch:
@@ -75,40 +78,14 @@ class TransformersModel:
 
     def _forward(self, batch: Batch) -> Tensor:
         """A pass for each adapter. Rows that share pages share their adapter, so the order is free."""
-        logits = torch.empty(len(batch.logit_tokens), self._vocab_size, device=self._device)
+        if isinstance(self._runner, StatefulRunner):
+            self._runner.drop(batch.freed_states)
+        logits = self._backend.empty_logits(len(batch.logit_tokens), self._vocab_size)
         for patch in dict.fromkeys(row.adapter for row in batch.rows):
             part, places = _part(batch, [row for row in batch.rows if row.adapter is patch])
-            self._hooks.begin(part)
             with patch.applied() if patch else nullcontext():
-                logits[places] = self._logits(part.tokens, part.positions, part.logit_tokens)
+                logits[places] = self._runner.forward(part)
         return logits
-
-    def _logits(self, tokens: Sequence[int], positions: Sequence[int], wanted: Sequence[int]) -> Tensor:
-        as_tensor = partial(torch.tensor, dtype=torch.long, device=self._device)
-        logits: Tensor = self._model(
-            input_ids=as_tensor([tokens]),
-            position_ids=as_tensor([positions]),
-            use_cache=False,
-            logits_to_keep=as_tensor(wanted),
-        ).logits[0]
-        if len(logits) != len(wanted):  # the class does not know `logits_to_keep`
-            logits = logits[as_tensor(wanted)]
-        return logits[:, : self._vocab_size].float()
-
-    def _check(self, tokens: list[int], expected: Tensor, tolerance: float) -> None:
-        """Runs the probe token by token behind another sequence, to show any state or position that we lose."""
-        self._hooks.reset_cache(pages=2)
-        own, others = [array("I", [0])], [array("I", [1])]
-        found = []
-        for position, (token, other) in enumerate(zip(tokens, itertools.cycle(tokens[::-2]))):
-            rows = [Row(0, 2, 2 * position, others), Row(2, 1, position, own)]
-            found.append(
-                self._forward(Batch(rows, [other, other, token], [2 * position, 2 * position + 1, position], [2]))
-            )
-        errors = (torch.cat(found) - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-        # The median, since rounding may send a token to another expert.
-        if (error := float(errors.median())) > tolerance:
-            raise ValueError(f"a probe's logits differ from transformers' own by {error:.1%}")
 
 
 def _part(batch: Batch, rows: Sequence[Row]) -> tuple[Batch, list[int]]:

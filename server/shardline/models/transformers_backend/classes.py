@@ -1,0 +1,49 @@
+"""Finds transformers' class for a checkpoint without a native family, or why there is none that generates text."""
+
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from shardline.checkpoint.config import Config
+from shardline.errors import Problem, describe
+
+DECODER_ONLY = "Serve a decoder-only language model"
+
+
+def model_class(config: Config) -> type[PreTrainedModel]:
+    name = f"{config.name} ({config.model_type})"
+    if config.whole.is_encoder_decoder:
+        raise Problem(f"{name} is an encoder-decoder model", DECODER_ONLY)
+    # BERT and its kin are decoders if their config says so. XLM has a word of its own for that.
+    settings = vars(config.text)
+    is_decoder = settings.get("is_decoder") or settings.get("causal")
+    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
+    if is_encoder or settings.get("use_bidirectional_attention") in (True, "all"):
+        raise Problem(f"{name} is an encoder, which does not generate text", DECODER_ONLY)
+
+    found: Any = None
+    if config.remote_code and (reference := config.whole.auto_map.get("AutoModelForCausalLM")):
+        try:
+            found = get_class_from_dynamic_module(reference, config.folder)
+        except Exception as error:
+            raise Problem(f"The code of {name} does not load: {describe(error)}", "Install what it needs") from error
+    elif config.text is not config.whole and type(config.whole) in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        # Only the class that saved the tensors knows their names.
+        found = MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config.whole)]
+    elif type(config.whole) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        found = MODEL_FOR_CAUSAL_LM_MAPPING[type(config.whole)]
+    if not isinstance(found, type) or not issubclass(found, PreTrainedModel):
+        raise Problem(f"{name} is no causal language model", DECODER_ONLY)
+    return found
+
+
+def towers(model: PreTrainedModel) -> list[str]:
+    """The models within this one that text does not pass through, such as a vision tower."""
+    if model.config.get_text_config() is model.config:
+        return []
+    embedding = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    models = [f"{name}." for name, module in model.named_modules() if name and isinstance(module, PreTrainedModel)]
+    decoder = max((name for name in models if embedding.startswith(name)), key=len, default="")
+    return [name[:-1] for name in models if not embedding.startswith(name) and not name.startswith(decoder)]
