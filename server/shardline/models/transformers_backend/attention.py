@@ -32,8 +32,8 @@ class AttentionHooks:
 
     _batch: Batch
 
-    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
-        self._dtype, self._device = model.get_input_embeddings().weight.dtype, device
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, device: torch.device) -> None:
+        self._dtype, self._device = dtype, device
         self._layers: list[_Layer] = []
         self._caches: list[tuple[int, LayerCache]] = []  # with their groups
         self._calls = 0

@@ -31,7 +31,8 @@ _USUAL_STATE_SIZE = 128
 
 def targets(checkpoint: TransformersCheckpoint) -> Targets:
     shapes = {unprefixed(name): shape for name, shape in checkpoint.shapes.items()}
-    return Targets(unprefixed, shapes, lambda module: module in checkpoint.transposed, checkpoint.tied)
+    has_tower = "vision_config" in checkpoint.config.sub_configs
+    return Targets(unprefixed, shapes, checkpoint.transposed.__contains__, checkpoint.tied, unused_tower=has_tower)
 
 
 def expected_limitations(checkpoint: TransformersCheckpoint) -> tuple[str, ...]:

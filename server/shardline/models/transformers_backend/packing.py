@@ -57,7 +57,7 @@ class Packing:
                 matmuls.append([_pack(parts, backend) for parts in self._experts(model, f"{path}.{name}")])
                 delattr(module, name)
                 on_packed()
-            module.forward = partial(_run_experts, module, *matmuls)
+            module.forward = partial(_run_experts, module, matmuls[0], matmuls[1])
 
     def _experts(self, model: PreTrainedModel, name: str) -> list[Parts]:
         is_transposed = bool(model.get_submodule(name.rpartition(".")[0]).is_transposed)
@@ -166,5 +166,5 @@ def _run_experts(
     x = multiply(module._apply_gate(x) if module.has_gate else module.act_fn(x), down, "down_proj")
     if module.has_post_expert_norm:
         x = module._apply_post_expert_norm(x, experts)
-    weighted = (x * top_k_weights.flatten()[order, None].float())[order.argsort()]
+    weighted: Tensor = (x * top_k_weights.flatten()[order, None].float())[order.argsort()]
     return weighted.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)

@@ -27,7 +27,7 @@ _MISUSE = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError,
 
 
 def choose_runner(call: ModelCall, dtype: torch.dtype) -> Runner:
-    probe = _Probe(call, _TOLERANCE[dtype])
+    probe = _Probe(call, dtype)
     if probe.takes_positions() and (runner := probe.paged() or probe.stateful(gives_positions=True)):
         return runner
     if runner := probe.stateful(gives_positions=False):
@@ -48,9 +48,9 @@ def _keeps_more(module: nn.Module) -> bool:
 
 
 class _Probe:
-    def __init__(self, call: ModelCall, tolerance: float) -> None:
+    def __init__(self, call: ModelCall, dtype: torch.dtype) -> None:
         self.name = call.model.config.model_type
-        self._call, self._tolerance = call, tolerance
+        self._call, self._dtype, self._tolerance = call, dtype, _TOLERANCE[dtype]
         self._tokens = [(7 + 13 * index) % call.vocab_size for index in range(_TOKENS)]
         try:
             self._expected: Tensor = call(self._tokens, range(_TOKENS), use_cache=False)[0]
@@ -75,7 +75,7 @@ class _Probe:
         model = self._call.model
         if any(map(_keeps_more, model.modules())) or not may_be_paged(type(model), model.config):
             return None
-        hooks = AttentionHooks(model, self._call.device)
+        hooks = AttentionHooks(model, self._dtype, self._call.device)
         try:
             runner = PagedRunner(self._call, hooks)
             behind, ahead = (torch.cat(runner.probe(self._tokens, _CHUNKS, leads)) for leads in (False, True))

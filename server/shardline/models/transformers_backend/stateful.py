@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from shardline.backends.batch import PAGE_TOKENS, Batch, Row, RowState, StateSave
+from shardline.backends.batch import Batch, Row, RowState, StateSave
 from shardline.models.interface import CacheNeeds
 from shardline.models.transformers_backend.call import ModelCall
 
 # What a model's forward pass may call its cache.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_MEASURED_TOKENS = 16
 ONE_AT_A_TIME = "each request has transformers' own cache, and a step runs its requests one after another"
 
 
@@ -46,9 +47,9 @@ class StatefulRunner:
         """Measured early in a sequence, where windows have yet to fill and so count as growing."""
         state, sizes = _State(), []
         for _ in range(2):
-            self._extend(state, [0] * PAGE_TOKENS, [])
+            self._extend(state, [0] * _MEASURED_TOKENS, [])
             sizes.append(sum(dict(_tensor_bytes(state.cache, set())).values()))
-        return CacheNeeds(0, (), sizes[0], max(0, -((sizes[0] - sizes[1]) // PAGE_TOKENS)))
+        return CacheNeeds(0, (), sizes[0], max(0, -((sizes[0] - sizes[1]) // _MEASURED_TOKENS)))
 
     def allocate(self, pages: int) -> None:
         self._slots = {}
@@ -95,7 +96,7 @@ class StatefulRunner:
             return self._call([*before, *tokens], [len(before) + index for index in wanted], use_cache=False)[0]
         if self._stride is Stride.TOKEN and state.length and len(tokens) > 1:
             return torch.cat([self._extend(state, [token], [0] * (at in wanted)) for at, token in enumerate(tokens)])
-        model = self._call.model
+        model: Any = self._call.model
         if not state.length and model._supports_default_dynamic_cache():
             state.cache = DynamicCache(config=model.config.get_text_config(decoder=True))
         inputs = {self._name: state.cache}
