@@ -31,6 +31,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 TOLERANCE, PATIENCE = 2e-3, 300
 NATIVE, PAGED, STATES, REFUSED, UNBUILT = "Native", "Paged KV cache", "Own cache", "Refused", "Not built"
 BY_TOKEN, RECOMPUTED, WRONG, FAILED = "Own cache, token by token", "No cache", "Wrong", "Failed"
+UNSTABLE = "Starts, but cannot be compared"
 RIGHT = (NATIVE, PAGED, STATES, BY_TOKEN, RECOMPUTED)
 
 
@@ -46,6 +47,16 @@ def largest_error(shard, model):
                 expected[ids] = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -len(answer) :]
             errors.append(np.abs(answer - expected[ids].log_softmax(-1).numpy()).max())
     return np.max(errors)
+
+
+@torch.no_grad()
+def is_unstable(model):
+    """Whether transformers' own logprobs jump with its weights' last bits, as they do where it rounds to 4 bits."""
+    ids, generator = torch.arange(4, 204)[None], torch.Generator().manual_seed(0)
+    before = model(input_ids=ids, use_cache=False).logits.log_softmax(-1)
+    for parameter in model.parameters():
+        parameter.mul_(1 + 1e-6 * torch.randn(parameter.shape, generator=generator))
+    return (model(input_ids=ids, use_cache=False).logits.log_softmax(-1) - before).abs().max() > TOLERANCE
 
 
 def path_of(shard):
@@ -71,7 +82,7 @@ def try_type(model_type, build=tiny_types.build):
             return REFUSED, problem.cause.replace(f"{folder} ({model_type})", model_type)
         except Exception:
             return FAILED, traceback.format_exc(-2)
-        return path_of(shard) if error <= TOLERANCE else WRONG, f"{error:.0e}"
+        return path_of(shard) if error <= TOLERANCE else UNSTABLE if is_unstable(model) else WRONG, f"{error:.0e}"
 
 
 def in_fork(function, *arguments):
@@ -86,7 +97,7 @@ def table(results):
     by_outcome = defaultdict(list)
     for model_type, (outcome, remark) in sorted(results.items()):
         by_outcome[outcome].append(
-            f"`{model_type}`" + f" ({remark.removeprefix(model_type).strip()})" * (outcome == REFUSED)
+            f"`{model_type}`" + f" ({remark.removeprefix(model_type).partition(':')[0].strip()})" * (outcome == REFUSED)
         )
     built, right = len(results) - len(by_outcome[UNBUILT]), sum(len(by_outcome[outcome]) for outcome in RIGHT)
     lines = [
@@ -96,7 +107,7 @@ def table(results):
         "| Result | Types | `model_type` |",
         "|---|---|---|",
     ]
-    listed = (outcome for outcome in (*RIGHT, REFUSED, WRONG, FAILED, UNBUILT) if by_outcome[outcome])
+    listed = (outcome for outcome in (*RIGHT, UNSTABLE, REFUSED, WRONG, FAILED, UNBUILT) if by_outcome[outcome])
     return lines + [f"| {key} | {len(by_outcome[key])} | {', '.join(by_outcome[key])} |" for key in listed]
 
 

@@ -65,7 +65,8 @@ SETTINGS = {
         "ffn_config": {"ffn_hidden_size": 96, "hidden_size": 64},
     },
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
-    "dots3_note_text": {"head_dim": 24, "swa_head_dim": ...},
+    "dots3_note_text": {"head_dim": 24, "swa_head_dim": 24, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4}
+    | {f"swa_{name}": 16 for name in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")},
     "kolibri1_1": {
         "layer_types": [SLIDING, "indexed_attention"] * 2,
         "index_num_heads": 2,
