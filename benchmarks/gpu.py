@@ -92,7 +92,10 @@ app = typer.Typer(add_completion=False)
 def main(context: typer.Context, small: bool = False) -> None:
     if DEVICE.type != "cuda" and not small:
         raise SystemExit("This needs a GPU. --small tries the command out without one.")
-    results = [measure(shape, small, context.args) for shape in Shape]
+    results = []
+    for shape in Shape:
+        results.append(measure(shape, small, context.args))
+        typer.echo(f"{shape}: {json.dumps(results[-1], indent=2)}", err=True)  # in case the next one never ends
     print(f"| | {' | '.join(Shape)} |\n|---{'|---' * len(Shape)}|")
     for row in results[0]:
         print(f"| {row} | {' | '.join(result[row] for result in results)} |")

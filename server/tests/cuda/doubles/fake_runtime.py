@@ -28,7 +28,19 @@ def _hurry_the_interpreter():
     interpreter.InterpretedFunction.__call__ = call
 
 
+def _allow_loops_over_tensors():
+    """Triton 3.6's interpreter takes `int` of an array of one element, which numpy refuses from 2.4 on."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_index_too
+
+
 _hurry_the_interpreter()
+_allow_loops_over_tensors()
 
 
 class FakeRuntime:
