@@ -32,16 +32,17 @@ TOLERANCE, PATIENCE = 2e-3, 300
 NATIVE, PAGED, STATES, REFUSED, UNBUILT = "Native", "Paged KV cache", "Own cache", "Refused", "Not built"
 BY_TOKEN, RECOMPUTED, WRONG, FAILED = "Own cache, token by token", "No cache", "Wrong", "Failed"
 UNSTABLE = "Starts, but cannot be compared"
+# The long one outgrows the tiny configs' windows, and no token is special.
+PROMPTS = [Prompt(np.random.default_rng(length).integers(4, 300, length).tolist()) for length in (3, 90)]
 RIGHT = (NATIVE, PAGED, STATES, BY_TOKEN, RECOMPUTED)
 
 
 @torch.no_grad()
 def largest_error(shard, model):
-    """Cold, warm and in chunks. The long prompt outgrows the tiny configs' windows, and no token is special."""
-    prompts = [Prompt(np.random.default_rng(length).integers(4, 300, length).tolist()) for length in (3, 90)]
+    """Cold, warm and in chunks."""
     errors, expected = [], {}
     for how in ({"chunk": 200}, {"warm": True}, {}):
-        for answer, prompt in zip(shard.logprobs(prompts, **how), prompts, strict=True):
+        for answer, prompt in zip(shard.logprobs(PROMPTS, **how), PROMPTS, strict=True):
             ids = (*prompt.tokens, *answer.argmax(-1).tolist()[:-1])
             if ids not in expected:
                 expected[ids] = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -len(answer) :]
@@ -52,11 +53,14 @@ def largest_error(shard, model):
 @torch.no_grad()
 def is_unstable(model):
     """Whether transformers' own logprobs jump with its weights' last bits, as they do where it rounds to 4 bits."""
-    ids, generator = torch.arange(4, 204)[None], torch.Generator().manual_seed(0)
+    ids, generator = torch.tensor([PROMPTS[-1].tokens]), torch.Generator().manual_seed(0)
     before = model(input_ids=ids, use_cache=False).logits.log_softmax(-1)
-    for parameter in model.parameters():
-        parameter.mul_(1 + 1e-6 * torch.randn(parameter.shape, generator=generator))
-    return (model(input_ids=ids, use_cache=False).logits.log_softmax(-1) - before).abs().max() > TOLERANCE
+    for _ in range(3):
+        for parameter in model.parameters():
+            parameter.mul_(1 + 1e-5 * torch.randn(parameter.shape, generator=generator))
+        if (model(input_ids=ids, use_cache=False).logits.log_softmax(-1) - before).abs().max() > TOLERANCE:
+            return True
+    return False
 
 
 def path_of(shard):
