@@ -167,4 +167,4 @@ def _run_experts(
     if module.has_post_expert_norm:
         x = module._apply_post_expert_norm(x, experts)
     weighted: Tensor = (x * top_k_weights.flatten()[order, None].float())[order.argsort()]
-    return weighted.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+    return weighted.view(*top_k_index.shape, -1).sum(1).to(hidden_states.dtype)
