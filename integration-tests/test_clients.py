@@ -75,7 +75,7 @@ def do():
             return runner.run(collect(result))
         return list(result) if inspect.isgenerator(result) or isinstance(result, openai.Stream) else result
 
-    with asyncio.ModelRunner() as runner:
+    with asyncio.Runner() as runner:
         yield finish
 
 

@@ -133,7 +133,8 @@ def test_a_named_tools_arguments_keep_to_its_schema_and_stream_in_pieces(server)
     *chunks, _ = server.events("/v1/chat/completions", messages=HELLO, logit_bias=CLOSING, seed=0, stream=True, **body)
     first, *rest = [delta for chunk in chunks for delta in chunk["choices"][0]["delta"]["tool_calls"] or ()]
     assert "".join(delta["function"]["arguments"] for delta in (first, *rest)) == call["function"]["arguments"]
-    assert (len(first["id"]), {(d["index"], d["id"], d["function"]["name"]) for d in rest}) == (9, {(0, "", None)})
+    assert {(d["index"], d["id"], d["function"]["name"]) for d in rest} == {(0, first["id"], None)}
+    assert (len(first["id"]), {chunk["choices"][0]["delta"]["role"] for chunk in chunks}) == (9, {"assistant"})
 
 
 def test_required_calls_keep_to_their_own_schemas(server):
@@ -161,8 +162,45 @@ def test_a_required_call_that_is_cut_short_leaves_no_text(server):
 
 def test_tools_that_cannot_be_called_are_refused(server):
     tools = [tool("a", PERSON)]
-    for body in [{"tool_choice": "b"}, {"response_format": as_format(PERSON)}, {"tools": [{"function": {}}]}]:
+    for body in [{"tool_choice": "b"}, {"tools": [{"function": {}}]}]:
         assert chat(server, 422, **{"tools": tools} | body)["error_type"] == "tool_error"
+
+
+def test_tools_with_a_response_format_give_a_call_or_an_answer_that_fits(server):
+    body = {"tools": [tool("a", SCHEMAS[0])], "response_format": as_format(PERSON), "n": 30, "max_tokens": 200}
+    choices = [choice for choice in chat(server, **body)["choices"] if choice["finish_reason"] != "length"]
+    assert {choice["finish_reason"] for choice in choices} == {"stop", "tool_calls"}
+    for message in (choice["message"] for choice in choices):
+        for call in message["tool_calls"] or ():
+            jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMAS[0])
+        if not message["tool_calls"]:
+            jsonschema.validate(json.loads(message["content"]), PERSON)
+
+
+def test_vllms_fields_for_structured_output_are_obeyed(server):
+    for body in [
+        {"guided_json": {"const": 1.5}},
+        {"guided_regex": r"1\.5"},
+        {"guided_choice": ["1.5"]},
+        {"structured_outputs": {"choice": ["1.5"], "disable_fallback": False}},
+    ]:
+        assert chat(server, **body)["choices"][0]["message"]["content"] == "1.5"
+        assert server.post("/v1/completions", prompt="the", **body)["choices"][0]["text"] == "1.5"
+    assert "one format" in chat(server, 422, guided_regex="a", response_format=as_format(PERSON))["error"]
+    assert "structured_outputs.grammar" in chat(server, 422, structured_outputs={"grammar": "a"})["error"]
+
+
+def test_an_object_with_500_optional_properties_is_served(server):
+    schema = {"type": "object", "properties": {f"key {index}": {"const": 1} for index in range(500)}}
+    choices = chat(server, response_format=as_format(schema), n=4, max_tokens=30)["choices"]
+    assert any('"' in choice["message"]["content"] for choice in choices)
+
+
+def test_logprobs_give_each_tokens_own_bytes(server):
+    answer = chat(server, guided_choice=["🦀 中"], logprobs=True, top_logprobs=1)["choices"][0]
+    *entries, _ = answer["logprobs"]["content"]
+    assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == "🦀 中"
+    assert entries[0]["top_logprobs"][0]["bytes"] == entries[0]["bytes"] == [0xF0]
 
 
 def test_speculation_changes_no_byte(server, flags):

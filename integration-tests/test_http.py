@@ -187,7 +187,7 @@ def test_openais_client_streams_chat_with_usage(client):
     assert [len(entry.top_logprobs) for entry in whole.choices[0].logprobs.content] == [2] * 6
     *chunks, last = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
-    assert "".join(chunk.choices[0].delta.role for chunk in chunks) == "assistant"
+    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * 5
     assert (chunks[-1].choices[0].finish_reason, last.choices, last.usage.completion_tokens) == ("length", [], 6)
 
 

@@ -62,6 +62,17 @@ def error(server, inputs, **parameters):
     return server.post("/generate", 422, inputs=inputs, parameters={"max_new_tokens": 1} | parameters)["error"]
 
 
+def test_markdown_is_an_image_only_in_what_people_write(server, host):
+    link, call = f"![]({host.url}/from-a-tool)", {"id": "a", "function": {"name": "read", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": markdown([IMAGE, "the"])},
+        {"role": "assistant", "content": link, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": link},
+    ]
+    text = server.post("/chat_tokenize", messages=messages)["templated_text"]
+    assert (text.count(link), "base64" in text, "/from-a-tool" in host.asked) == (2, False, False)
+
+
 def test_tall_wide_and_flat_images_get_the_processors_tokens_even_with_no_memory_to_keep_them(server, built):
     _, model, processor = built
     shapes = [(9, 400), (400, 9), (150, 1), (1, 1)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{ArgAction, Args, value_parser};
-use shardline_router::config::{ImageLimits, Limit, Limits, Settings, budget};
+use shardline_router::config::{ImageLimits, Limit, Limits, ParserFlags, Settings, budget};
 use shardline_router::types::proto::{AdapterSource, Watermark};
 
 /// A count that, added to another, still fits the 32 bits that the shard is told it in.
@@ -53,6 +53,12 @@ pub struct Flags {
     /// Use this chat template: a Jinja or JSON file, or the template itself
     #[arg(long, env, help_heading = "Model", value_name = "TEMPLATE")]
     chat_template: Option<String>,
+    /// Read tool calls in this format, and not in the one that the chat template shows. vLLM's names work too
+    #[arg(long, env, help_heading = "Model", value_name = "NAME")]
+    tool_call_parser: Option<String>,
+    /// Read reasoning in this format, and not in the one that the chat template shows. vLLM's names work too
+    #[arg(long, env, help_heading = "Model", value_name = "NAME")]
+    reasoning_parser: Option<String>,
     /// Run the Python code that comes with a model whose architecture transformers lacks
     #[arg(long, env, help_heading = "Model", value_parser = BoolishValueParser::new())]
     trust_remote_code: bool,
@@ -157,7 +163,15 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Generation", default_value = "true", action = ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new())]
     prefix_caching: bool,
-    /// Refuse grammars, response formats and forced tool calls
+    /// With auto, the sampling values in the checkpoint's generation_config.json are the defaults on the /v1 routes
+    #[arg(long, env, help_heading = "Generation", value_name = "SOURCE", default_value = "auto")]
+    #[arg(value_parser = ["auto", "none", "vllm"])]
+    generation_config: String,
+    /// Report logprobs after the penalties, the temperature and the filters, or as the model gives them
+    #[arg(long, env, help_heading = "Generation", value_name = "MODE", default_value = "processed_logprobs")]
+    #[arg(value_parser = ["processed_logprobs", "raw_logprobs"])]
+    logprobs_mode: String,
+    /// Refuse grammars, response formats, forced tool calls and strict tools
     #[arg(long, env, help_heading = "Generation", value_parser = BoolishValueParser::new())]
     disable_grammar_support: bool,
     /// The share of the vocabulary that a watermark favours at each token
@@ -352,6 +366,13 @@ impl Flags {
             validation_workers: self.validation_workers,
             speculate: self.speculate,
             prefix_caching: self.prefix_caching,
+            parsers: ParserFlags {
+                tool_calls: self.tool_call_parser.clone(),
+                reasoning: self.reasoning_parser.clone(),
+            },
+            // The Python API's `SamplingParams` has defaults of its own.
+            generation_config: self.generation_config == "auto" && !self.embedded,
+            raw_logprobs: self.logprobs_mode == "raw_logprobs",
             watermark: Watermark { gamma: self.watermark_gamma, delta: self.watermark_delta },
             step_timeout: self.step_timeout(),
             embedded: self.embedded,

@@ -57,6 +57,8 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "max_total_tokens_source": checked.budgets.as_ref().map(|budgets| &budgets.total.source),
         "chat_template": description.text.as_ref().and_then(|text| text.chat_template_source.as_ref()),
         "chat_template_fault": checked.chat_template_error(),
+        "tool_call_parser": checked.parsers()[0],
+        "reasoning_parser": checked.parsers()[1],
         "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
         "image_fault": model.vision.as_ref().and_then(|vision| vision.error.as_ref()),
         "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
@@ -111,6 +113,12 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
     }
     let source = description.text.as_ref().and_then(|text| text.chat_template_source.as_deref());
     rows.extend(checked.chat_template_error().or(source).map(|template| ("Chat template", template.into())));
+    rows.extend(
+        ["Tool calls", "Reasoning"]
+            .into_iter()
+            .zip(checked.parsers())
+            .filter_map(|(name, format)| Some((name, format?.into()))),
+    );
     rows.push(("Would start", if description.problems.is_empty() { "yes" } else { "no" }.into()));
     rows.iter().filter(|(_, value)| !value.is_empty()).map(|(name, value)| format!("{name:<18}{value}\n")).collect()
 }

@@ -1,7 +1,5 @@
 //! What an answer is made of: a stream of events, or the blocks that they join to.
 
-#![allow(dead_code)]
-
 use super::messages::ToolCall;
 use crate::types::RequestStats;
 
@@ -26,9 +24,7 @@ pub enum Event {
         index: usize,
         text: String,
     },
-    CallEnd {
-        index: usize,
-    },
+    CallEnd,
     /// The last event.
     Finish(Finish),
 }
@@ -76,31 +72,4 @@ pub enum Block {
     Reasoning(String),
     Text(String),
     Call(ToolCall),
-}
-
-impl Block {
-    /// Adds what `event` says to `blocks`, where neighbours of one kind are joined.
-    pub fn append(blocks: &mut Vec<Self>, event: &Event) {
-        match (event, blocks.last_mut()) {
-            (Event::Reasoning(more), Some(Self::Reasoning(text))) | (Event::Text(more), Some(Self::Text(text))) => {
-                *text += more;
-            }
-            (Event::CallArguments { text, .. }, Some(Self::Call(call))) => call.arguments += text,
-            (Event::Reasoning(text), _) => blocks.push(Self::Reasoning(text.clone())),
-            (Event::Text(text), _) => blocks.push(Self::Text(text.clone())),
-            (Event::CallStart { id, name, .. }, _) => {
-                blocks.push(Self::Call(ToolCall { id: id.clone(), name: name.clone(), arguments: String::new() }));
-            }
-            _ => {}
-        }
-    }
-}
-
-/// A whole answer.
-pub struct Answer {
-    /// In the order that the model wrote them.
-    pub blocks: Vec<Block>,
-    /// Each token with its alternatives, if the request has `logprobs`.
-    pub logprobs: Vec<(TokenLogprob, Vec<TokenLogprob>)>,
-    pub finish: Finish,
 }

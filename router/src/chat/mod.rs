@@ -5,17 +5,15 @@
 mod events;
 mod messages;
 mod parser;
-mod reasoning_parser;
 mod request;
 mod stream;
-mod tool_parser;
 mod tools;
 
-#[allow(unused_imports)]
-pub use events::{Answer, Block, Event, Finish, StopReason, TokenLogprob, Usage};
+pub use events::{Block, Event, Finish, StopReason, TokenLogprob, Usage};
 pub use messages::{Message, Part, Role, ToolCall};
 pub use parser::{ChatParser, ParserConfig};
-pub use request::{ChatRequest, Reasoning, TemplateOptions};
-#[allow(unused_imports)]
-pub use stream::{ChatStream, count_tokens, start};
+pub use request::{ChatRequest, TemplateOptions};
+pub use stream::{count_tokens, start};
 pub use tools::{Tool, ToolChoice};
+
+pub use crate::types::Reasoning;

@@ -6,9 +6,9 @@ use serde_json::{Map, Value};
 
 use super::messages::{Message, Role};
 use super::parser::ParserConfig;
-use super::tools::{Tool, ToolChoice, ToolMode, resolve_tool_choice};
-use crate::pipeline::Generator;
-use crate::types::{Conversation, Error, Parameters, Prompt, Request, ValidationError};
+use super::tools::{Tool, ToolChoice, resolve_tool_choice};
+use crate::pipeline::{Generator, count};
+use crate::types::{Conversation, Error, Grammar, Parameters, Prompt, Reasoning, Request, ValidationError};
 
 #[derive(Clone, Default)]
 pub struct ChatRequest {
@@ -24,17 +24,6 @@ pub struct ChatRequest {
     /// Sampling values as the client gave them: `None` is the checkpoint's default, a temperature of 0 is greedy,
     /// and `sample` is not read. `grammar` is the response format.
     pub parameters: Parameters,
-}
-
-#[derive(Clone, Default)]
-pub struct Reasoning {
-    /// Thinking on or off. By default, as the template has it.
-    pub enabled: Option<bool>,
-    /// `none`, `minimal`, `low`, `medium`, `high` and so on.
-    pub effort: Option<String>,
-    /// The most tokens of reasoning, after which the model has to answer.
-    #[allow(dead_code)]
-    pub budget: Option<i64>,
 }
 
 #[derive(Clone, Default)]
@@ -56,8 +45,10 @@ impl ChatRequest {
         let limits = &generator.preprocessor.validator.limits;
         limits.messages.check("the number of `messages`", messages.len())?;
         limits.tools.check("the number of `tools`", tools.len())?;
-        let (tool_mode, forced) = resolve_tool_choice(&tools, tool_choice, parallel_tool_calls != Some(false))?;
-        let offered = tools.into_iter().filter(|_| !matches!(tool_mode, ToolMode::None));
+        count("thinking_token_budget", reasoning.budget, 0, None)?;
+        let calls =
+            resolve_tool_choice(&tools, tool_choice, parallel_tool_calls != Some(false), parameters.grammar.clone())?;
+        let offered = tools.into_iter().filter(|_| calls.is_some());
 
         let last = messages.last().ok_or_else(|| ValidationError::parameter("messages", "at least one message", 0))?;
         let TemplateOptions { mut variables, add_generation_prompt, continue_final_message, tool_prompt } = template;
@@ -66,23 +57,22 @@ impl ChatRequest {
         }
         let unfinished = last.role == Role::Assistant && last.tool_calls.is_empty();
         variables.extend(add_generation_prompt.map(|add| ("add_generation_prompt".into(), add.into())));
-        variables.extend(reasoning.enabled.map(|enabled| ("enable_thinking".into(), enabled.into())));
-        variables.extend(reasoning.effort.map(|effort| ("reasoning_effort".into(), effort.into())));
         let conversation = Conversation {
             continued: continue_final_message.unwrap_or(unfinished && add_generation_prompt.is_none()),
             messages: messages.into_iter().map(Message::into_template_form).collect(),
             tools: offered.map(|tool| tool.template_form()).collect(),
             tool_prompt,
             variables,
+            reasoning,
         };
 
         let mut parameters = generator.preprocessor.validator.with_defaults(parameters);
-        if parameters.grammar.is_some() && !matches!(tool_mode, ToolMode::None) {
-            return Err(Error::Tool("`tools` cannot be used with `response_format`".into()));
+        if let Some(calls) = &calls {
+            let grammar = Grammar::ToolCalls(calls.clone());
+            let is_needed = grammar.covers_answer() || calls.functions.iter().any(|function| function.strict);
+            parameters.grammar = is_needed.then(|| Arc::new(grammar));
         }
-        parameters.grammar = parameters.grammar.or(forced.map(Arc::new));
-        let tokenizer = generator.preprocessor.tokenizer.clone();
-        let config = ParserConfig { tool_mode, constrained: parameters.grammar.is_some(), logprobs, tokenizer };
+        let config = ParserConfig { calls, logprobs, tokenizer: generator.preprocessor.tokenizer.clone() };
         Ok((Request { prompt: Prompt::Chat(conversation), parameters }, config))
     }
 }

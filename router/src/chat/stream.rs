@@ -1,10 +1,8 @@
 //! Runs a chat request, and gives its answer as events.
 
-#![allow(dead_code)]
-
 use futures_util::{Stream, StreamExt, stream};
 
-use super::events::{Answer, Block, Event};
+use super::events::Event;
 use super::parser::ChatParser;
 use super::request::ChatRequest;
 use crate::pipeline::{Generation, Generator, Preprocessor};
@@ -15,7 +13,7 @@ use crate::types::Error;
 pub async fn start(generator: &Generator, route: &'static str, request: ChatRequest) -> Result<ChatStream, Error> {
     let (request, config) = request.prepare(generator).map_err(|error| reject(route, error))?;
     let generation = generator.start(route, request, 1).await?.remove(0);
-    Ok(ChatStream { parser: config.parser(&generation.prompt), generation })
+    Ok(ChatStream { parser: config.parser(), generation })
 }
 
 /// The length of the request's prompt, even if that is too long to be answered.
@@ -50,18 +48,5 @@ impl ChatStream {
             Some((stream::iter(events), this))
         });
         by_token.flatten()
-    }
-
-    /// Waits for the whole answer.
-    pub async fn finish(self) -> Result<Answer, Error> {
-        let (mut events, mut blocks, mut logprobs) = (self.events().boxed(), Vec::new(), Vec::new());
-        while let Some(event) = events.next().await.transpose()? {
-            match event {
-                Event::Token { chosen, top } => logprobs.push((chosen, top)),
-                Event::Finish(finish) => return Ok(Answer { blocks, logprobs, finish }),
-                event => Block::append(&mut blocks, &event),
-            }
-        }
-        Err(Error::Generation("the answer broke off".into()))
     }
 }

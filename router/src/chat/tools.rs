@@ -1,8 +1,10 @@
 //! A request's tools, and what its `tool_choice` means for the grammar and the parser.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 
-use crate::types::{Error, Grammar};
+use crate::types::{CallMode, Error, Function, Grammar, ToolCalls};
 
 #[derive(Clone, Default)]
 pub enum ToolChoice {
@@ -11,17 +13,11 @@ pub enum ToolChoice {
     Auto,
     Required,
     Named(String),
-}
-
-/// What to make of the answer.
-#[derive(Clone, Default)]
-pub enum ToolMode {
-    #[default]
-    None,
-    /// It may hold calls to these functions; with `parallel`, more than one.
-    Parse { names: Vec<String>, parallel: bool },
-    /// It is the arguments of this function.
-    Named(String),
+    /// The model sees all tools, and may or must call one of these.
+    Allowed {
+        names: Vec<String>,
+        required: bool,
+    },
 }
 
 /// A function that the model may call.
@@ -29,14 +25,11 @@ pub enum ToolMode {
 pub struct Tool {
     /// With a `name` and `parameters`. Templates print it as it is, so it keeps the client's keys in their order.
     function: Map<String, Value>,
-    /// Whether a call's arguments always fit `parameters`, even if the call was not forced.
-    #[allow(dead_code)]
     strict: bool,
 }
 
 impl Tool {
     /// `parameters` is a JSON schema. Without it, the function takes none.
-    #[allow(dead_code)]
     pub fn new(
         name: String,
         description: Option<String>,
@@ -74,37 +67,35 @@ impl Tool {
     }
 }
 
+/// `None` if the answer can hold no calls. `format` is the response format.
 pub fn resolve_tool_choice(
-    functions: &[Tool],
+    tools: &[Tool],
     choice: ToolChoice,
     parallel: bool,
-) -> Result<(ToolMode, Option<Grammar>), Error> {
-    let names: Vec<String> = functions.iter().map(|tool| tool.name().into()).collect();
-    let arguments = |tool: &Tool| {
-        let mut schema = tool.function["parameters"].clone();
-        schema["type"] = "object".into();
-        // A function that names no parameters has none.
-        let takes_none = schema["properties"].as_object().is_some_and(Map::is_empty);
-        if takes_none && schema.get("additionalProperties").is_none() {
-            schema["additionalProperties"] = false.into();
+    format: Option<Arc<Grammar>>,
+) -> Result<Option<ToolCalls>, Error> {
+    let missing = |name: &str| Error::Tool(format!("`tool_choice` is {name:.200?}, but `tools` has no such function"));
+    let find = |name: &String| tools.iter().find(|tool| tool.name() == name).ok_or_else(|| missing(name));
+    let optional = format.map_or(CallMode::Auto, CallMode::Or);
+    let (callable, mode): (Vec<_>, _) = match choice {
+        ToolChoice::None => return Ok(None),
+        ToolChoice::Auto => (tools.iter().collect(), optional),
+        ToolChoice::Required => (tools.iter().collect(), CallMode::Required),
+        ToolChoice::Named(name) => (vec![find(&name)?], CallMode::Named),
+        ToolChoice::Allowed { names, required } => {
+            names.iter().try_for_each(|name| find(name).map(drop))?;
+            let allowed = tools.iter().filter(|tool| names.iter().any(|name| name == tool.name()));
+            (allowed.collect(), if required { CallMode::Required } else { optional })
         }
-        schema
     };
-    let name = match choice {
-        ToolChoice::None => return Ok(Default::default()),
-        ToolChoice::Auto if names.is_empty() => return Ok(Default::default()),
-        ToolChoice::Auto => return Ok((ToolMode::Parse { names, parallel }, None)),
-        ToolChoice::Required if names.is_empty() => "required".into(),
-        ToolChoice::Required => {
-            let functions = names.iter().cloned().zip(functions.iter().map(arguments)).collect();
-            return Ok((ToolMode::Parse { names, parallel }, Some(Grammar::ToolCalls { functions, parallel })));
-        }
-        ToolChoice::Named(name) => name,
-    };
-    match names.iter().position(|known| *known == name) {
-        Some(index) => {
-            Ok((ToolMode::Named(name), Some(Grammar::Schema { schema: arguments(&functions[index]), strict: false })))
-        }
-        None => Err(Error::Tool(format!("`tool_choice` is {name:.200?}, but `tools` has no such function"))),
+    if callable.is_empty() {
+        return if matches!(mode, CallMode::Required) { Err(missing("required")) } else { Ok(None) };
     }
+    let function = |tool: &Tool| Function {
+        name: tool.name().into(),
+        parameters: tool.function["parameters"].clone(),
+        strict: tool.strict,
+    };
+    let parallel = parallel && !matches!(mode, CallMode::Named);
+    Ok(Some(ToolCalls { functions: callable.into_iter().map(function).collect(), mode, parallel }))
 }

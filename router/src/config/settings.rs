@@ -6,6 +6,13 @@ use super::budget;
 use super::limits::{ImageLimits, Limits};
 use crate::types::proto::{AdapterSource, Watermark};
 
+/// Formats by name, in the place of those that are found.
+#[derive(Clone, Default)]
+pub struct ParserFlags {
+    pub tool_calls: Option<String>,
+    pub reasoning: Option<String>,
+}
+
 #[derive(Clone)]
 pub struct Settings {
     pub model_id: String,
@@ -14,6 +21,11 @@ pub struct Settings {
     pub validation_workers: usize,
     pub speculate: usize,
     pub prefix_caching: bool,
+    pub parsers: ParserFlags,
+    /// Whether the checkpoint's sampling values are the defaults on the `/v1` routes.
+    pub generation_config: bool,
+    /// Whether logprobs are the model's own, and not those of the distribution that is sampled from.
+    pub raw_logprobs: bool,
     pub watermark: Watermark,
     pub step_timeout: Duration,
     /// For the Python API, whose prompts are a data set's: markdown in them is text, and `max_tokens` only a ceiling.

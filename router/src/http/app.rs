@@ -3,6 +3,7 @@
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::Semaphore;
 
+use super::other_fields::LoggedFields;
 use super::responses::ResponseStore;
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
@@ -15,6 +16,7 @@ pub struct AppState {
     /// A permit for each byte of the large bodies that are not parsed yet.
     pub bodies: Semaphore,
     pub responses: ResponseStore,
+    pub logged_fields: LoggedFields,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,

@@ -10,6 +10,7 @@ mod errors;
 mod listener;
 mod models;
 mod openai;
+mod other_fields;
 mod response;
 mod response_format;
 mod responses;

@@ -1,7 +1,7 @@
 //! TGI's `grammar` and OpenAI's `response_format`, in each of their forms.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::config::Limits;
@@ -33,23 +33,61 @@ pub enum ResponseFormat {
 #[derive(Deserialize, ToSchema)]
 pub struct NamedSchema {
     schema: Value,
+    /// Refuse a keyword that cannot be enforced, and allow no keys that an object does not list.
+    strict: Option<bool>,
+}
+
+/// vLLM's way to say what the answer must be. One of the fields is given.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct StructuredOutputs {
+    pub json: Option<Value>,
+    pub regex: Option<String>,
+    pub choice: Option<Vec<String>>,
+    pub json_object: Option<bool>,
+    /// Refused, unless they are null or false.
+    #[serde(flatten)]
+    #[schema(ignore)]
+    pub others: Map<String, Value>,
+}
+
+impl StructuredOutputs {
+    pub fn formats(self) -> Result<Vec<ResponseFormat>, ValidationError> {
+        if let Some((name, _)) = self.others.iter().find(|(_, value)| !value.is_null() && **value != false) {
+            return Err(ValidationError::Refused(format!(
+                "`structured_outputs.{name:.64}` is not supported: send `json`, `regex`, `choice` or `json_object`"
+            )));
+        }
+        if self.choice.as_ref().is_some_and(Vec::is_empty) {
+            return Err(ValidationError::Grammar("there is nothing to choose from".into()));
+        }
+        let choice =
+            self.choice.map(|texts| texts.iter().map(|text| regex::escape(text)).collect::<Vec<_>>().join("|"));
+        let json = self.json.map(Some).into_iter().chain((self.json_object == Some(true)).then_some(None));
+        let regexes = self.regex.into_iter().chain(choice).map(|value| ResponseFormat::Regex { value });
+        Ok(json.map(|value| ResponseFormat::Json { value }).chain(regexes).collect())
+    }
 }
 
 impl ResponseFormat {
     pub fn grammar(self, limits: &Limits) -> Result<Option<Grammar>, ValidationError> {
-        let schema = match self {
+        let (schema, strict) = match self {
             Self::Text => return Ok(None),
             Self::Regex { value } => return Ok(Some(Grammar::Regex(value))),
-            Self::Json { value } | Self::JsonObject { value } => value.unwrap_or_else(|| json!({"type": "object"})),
+            Self::Json { value } | Self::JsonObject { value } => {
+                (value.unwrap_or_else(|| json!({"type": "object"})), false)
+            }
             Self::JsonSchema { json_schema, value } => {
-                json_schema.or(value).ok_or_else(|| ValidationError::Grammar("`json_schema` is missing".into()))?.schema
+                let named =
+                    json_schema.or(value).ok_or_else(|| ValidationError::Grammar("`json_schema` is missing".into()))?;
+                (named.schema, named.strict == Some(true))
             }
         };
-        let Value::String(text) = schema else { return Ok(Some(Grammar::Schema { schema, strict: false })) };
+        let Value::String(text) = schema else { return Ok(Some(Grammar::Schema { schema, strict })) };
         limits.grammar_bytes.check("a grammar's size", text.len())?;
         limits.json_depth.check_depth(text.as_bytes())?;
         let schema = serde_json::from_str(&text)
             .map_err(|error| ValidationError::Grammar(format!("it is not JSON: {error}")))?;
-        Ok(Some(Grammar::Schema { schema, strict: false }))
+        Ok(Some(Grammar::Schema { schema, strict }))
     }
 }

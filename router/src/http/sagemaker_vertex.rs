@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -24,9 +25,9 @@ use crate::types::{Error, ValidationError};
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, try_from = "Map<String, Value>")]
 pub enum AnyRequest {
-    Generate(GenerateRequest),
-    Chat(ChatRequest),
-    Complete(CompletionRequest),
+    Generate(Box<GenerateRequest>),
+    Chat(Box<ChatRequest>),
+    Complete(Box<CompletionRequest>),
 }
 
 impl TryFrom<Map<String, Value>> for AnyRequest {
@@ -54,11 +55,15 @@ impl TryFrom<Map<String, Value>> for AnyRequest {
     (status = 200, description = "That route's answer", content((Value = "application/json"), (ServerEvent = "text/event-stream"))),
     ErrorResponses,
 ))]
-pub async fn invocations(app: State<Arc<AppState>>, Body(body): Body<AnyRequest>) -> Result<Response, Error> {
+pub async fn invocations(
+    app: State<Arc<AppState>>,
+    headers: HeaderMap,
+    Body(body): Body<AnyRequest>,
+) -> Result<Response, Error> {
     match body {
-        AnyRequest::Generate(body) => tgi::compat_generate(app, Body(body)).await,
-        AnyRequest::Chat(body) => chat::chat(app, Body(body)).await,
-        AnyRequest::Complete(body) => completions::complete(app, Body(body)).await,
+        AnyRequest::Generate(body) => tgi::compat_generate(app, Body(*body)).await,
+        AnyRequest::Chat(body) => chat::chat(app, headers, Body(*body)).await,
+        AnyRequest::Complete(body) => completions::complete(app, Body(*body)).await,
     }
 }
 
@@ -92,9 +97,9 @@ pub async fn vertex(State(app): State<Arc<AppState>>, Body(body): Body<Instances
 
 async fn predict(app: &Arc<AppState>, instance: AnyRequest) -> Result<String, Error> {
     match instance {
-        AnyRequest::Generate(body) => tgi::text(app.clone(), VERTEX, body).await,
+        AnyRequest::Generate(body) => tgi::text(app.clone(), VERTEX, *body).await,
         AnyRequest::Chat(body) => {
-            let (answer, _) = body.translate(app).map_err(|error| reject(VERTEX, error))?.answer(app).await?;
+            let (answer, _) = body.translate(app, false).map_err(|error| reject(VERTEX, error))?.answer(app).await?;
             let message = answer.choices.into_iter().find_map(|choice| choice.message);
             let text = message.and_then(|message| match message.tool_calls {
                 Some(calls) => serde_json::to_string(&calls).ok(),

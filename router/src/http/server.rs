@@ -22,7 +22,7 @@ use crate::shards::{
 };
 use crate::telemetry::metrics;
 use crate::text::Tokenizer;
-use crate::types::proto::{AdapterInfo, Description, Model, Rank, StepLimits, WarmupResponse};
+use crate::types::proto::{AdapterInfo, Description, Model, Rank, SamplingDefaults, StepLimits, WarmupResponse};
 use crate::types::{Error, Problem, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
@@ -56,7 +56,10 @@ impl Server {
         };
         let ranks = ShardedClient { clients: clients.into(), epoch: 0 };
         describe(&ranks, 1, rank, &settings, &model).await?;
+        let defaults = source.as_ref().and_then(|text| text.sampling_defaults).filter(|_| settings.generation_config);
+        let defaults = defaults.unwrap_or_default();
         log_model(&model, &tokenizer, source.and_then(|text| text.chat_template_source));
+        log_sampling_defaults(&defaults);
 
         let loading = Instant::now();
         // A slice of a prompt cannot end inside an image whose tokens all see each other.
@@ -103,6 +106,8 @@ impl Server {
             clamp_max_new_tokens: settings.embedded,
             vocab_size: model.vocab_size,
             watermark: settings.watermark,
+            defaults,
+            raw_logprobs: settings.raw_logprobs,
             limits: settings.limits.clone(),
         };
         let connection = ShardConnection::new(ranks);
@@ -135,7 +140,17 @@ impl Server {
         );
         let responses = ResponseStore::new(settings.max_response_bytes);
         Ok(Self {
-            app: Arc::new(AppState { generator, connection, bodies, responses, settings, model, budgets, metrics }),
+            app: Arc::new(AppState {
+                generator,
+                connection,
+                bodies,
+                responses,
+                logged_fields: Default::default(),
+                settings,
+                model,
+                budgets,
+                metrics,
+            }),
             limits,
             epoch: 0,
         })
@@ -211,12 +226,38 @@ fn log_model(model: &Model, tokenizer: &Tokenizer, template_source: Option<Strin
     }
     match (tokenizer.template.error(), template_source) {
         (Some(error), _) => warn!("Chat is off: {error}"),
-        (None, source) => info!("Chat template: from {}", source.unwrap_or_default()),
+        (None, source) => {
+            info!("Chat template: from {}", source.unwrap_or_default());
+            let [calls, reasoning] = [tokenizer.chat.tool_call_parser(), tokenizer.chat.reasoning_parser()]
+                .map(|name| name.unwrap_or("none found"));
+            info!("Format of tool calls: {calls}; of reasoning: {reasoning}");
+        }
     }
+    tokenizer.chat.warning.iter().for_each(|warning| warn!("{warning}"));
     match model.vision.as_ref().map(|vision| (&vision.error, &vision.processor_source)) {
         Some((Some(error), _)) => warn!("Serving text only: {error}"),
         Some((None, source)) => info!("Image processor: from {source}"),
         None => {}
+    }
+}
+
+fn log_sampling_defaults(
+    &SamplingDefaults { temperature, top_k, top_p, min_p, repetition_penalty }: &SamplingDefaults,
+) {
+    let top_k = top_k.map(|count| count as f64);
+    let named = [
+        ("temperature", temperature),
+        ("top_k", top_k),
+        ("top_p", top_p),
+        ("min_p", min_p),
+        ("repetition_penalty", repetition_penalty),
+    ];
+    let given: Vec<_> = named.iter().filter_map(|(name, value)| Some(format!("{name} {}", (*value)?))).collect();
+    if !given.is_empty() {
+        info!(
+            "Sampling defaults on /v1, from generation_config.json: {} (--generation-config none turns them off)",
+            given.join(", ")
+        );
     }
 }
 

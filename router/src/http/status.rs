@@ -72,6 +72,9 @@ struct Info<'a> {
     num_shard: u32,
     speculate: usize,
     takes_images: bool,
+    /// The formats that were found or given; null if there is none.
+    tool_call_parser: Option<&'a str>,
+    reasoning_parser: Option<&'a str>,
 }
 
 /// The model, the limits, and how it runs
@@ -107,6 +110,8 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         backend: &model.backend,
         num_shard: model.shards,
         speculate: settings.speculate,
+        tool_call_parser: app.generator.preprocessor.tokenizer.chat.tool_call_parser(),
+        reasoning_parser: app.generator.preprocessor.tokenizer.chat.reasoning_parser(),
         takes_images: model.vision.as_ref().is_some_and(|vision| vision.error.is_none()),
     };
     Json(info).into_response()

@@ -12,6 +12,7 @@ use crate::engine::{Engine, RequestHandle};
 use crate::grammar::GrammarState;
 use crate::scheduler::Event;
 use crate::telemetry::{RequestRecorder, metrics};
+use crate::text::reasoning::{ReasoningParser, Split};
 use crate::text::{Detokenizer, StopMatcher, Tokenizer};
 use crate::types::proto::Token;
 use crate::types::{Error, FinishReason, Request, RequestStats, ValidationError};
@@ -31,6 +32,9 @@ pub struct TokenOutput {
     pub token_text: String,
     /// What to add to the answer: without special tokens, and without what may yet turn out to be a stop string.
     pub text: String,
+    /// In a chat, the two parts of `text`. `answer` has the special tokens that mark tool calls.
+    pub reasoning: String,
+    pub answer: String,
     /// On the first token, if asked for: the prompt from its second token on, with logprobs.
     pub prompt_logprobs: Vec<Token>,
     /// The stop string that this token completes.
@@ -109,15 +113,16 @@ impl Generator {
             metrics::request_accepted(&job, self.preprocessor.adapters.label(adapter_name.as_deref()));
             let mut job = job.clone();
             job.sampling.seed = job.sampling.seed.wrapping_add(index);
-            let constraint = output_config
-                .grammar
-                .clone()
-                .map(|matcher| GrammarState::new(matcher, output_config.grammar_begins_after));
+            let constraint = output_config.constraint.clone().map(GrammarState::new);
             Generation {
                 detokenizer: Detokenizer::new(tokenizer.clone(), &job.prompt),
                 tokenizer: tokenizer.clone(),
                 prompt: output_config.prompt.clone(),
                 stops: output_config.stops.clone(),
+                stop_token_ids: output_config.stop_token_ids.clone(),
+                reasoning: output_config.opening.map(|opening| ReasoningParser::new(opening.format, opening.start)),
+                markers: output_config.markers.clone(),
+                unsent_markers: Vec::new(),
                 min_tokens: job.sampling.min_tokens as usize,
                 keep_special,
                 generated_tokens: 0,
@@ -142,6 +147,12 @@ pub struct Generation {
     tokenizer: Arc<Tokenizer>,
     detokenizer: Detokenizer,
     stops: StopMatcher,
+    stop_token_ids: Vec<u32>,
+    /// In a chat. What ends an answer does not end the reasoning.
+    reasoning: Option<ReasoningParser>,
+    markers: Vec<u32>,
+    /// The text of markers that is yet to be taken out of a `TokenOutput::text`.
+    unsent_markers: Vec<String>,
     min_tokens: usize,
     keep_special: bool,
     generated_tokens: usize,
@@ -194,7 +205,7 @@ impl Generation {
     fn process_token(
         &mut self,
         token: Token,
-        finish: Option<FinishReason>,
+        mut finish: Option<FinishReason>,
         prompt_logprobs: Vec<Token>,
     ) -> TokenOutput {
         let now = Instant::now();
@@ -203,15 +214,33 @@ impl Generation {
             None => metrics::first_token(now - self.recorder.received),
         }
         self.generated_tokens += 1;
-        let special = self.eos_ids.contains(&token.id) || (self.tokenizer.is_special(token.id) && !self.keep_special);
-        let mut decoded = if special { String::new() } else { self.detokenizer.push(token.id) };
+        let is_answering = !self.reasoning.as_ref().is_some_and(ReasoningParser::is_reasoning);
+        let is_stop_token = is_answering && self.stop_token_ids.contains(&token.id);
+        if is_stop_token {
+            self.handle.cancel();
+            finish = finish.or(Some(FinishReason::EosToken));
+        }
+        let ends = is_stop_token || self.eos_ids.contains(&token.id);
+        let special = ends || (self.tokenizer.is_special(token.id) && !self.keep_special);
+        let is_text = !special || (!ends && self.markers.contains(&token.id));
+        let mut decoded = if is_text { self.detokenizer.push(token.id) } else { String::new() };
+        let may_stop = self.generated_tokens > self.min_tokens;
+        let special_text = special.then(|| self.tokenizer.token_text(token.id));
+        let mut stopped =
+            may_stop && is_answering && special_text.as_ref().is_some_and(|text| self.stops.is_stop(text));
         if finish.is_some() {
             decoded += &self.detokenizer.flush();
         }
-        let may_stop = self.generated_tokens > self.min_tokens;
-        let (mut text, mut stopped) = if may_stop { self.stops.push(&decoded) } else { (decoded.clone(), false) };
-        let token_text = if special { self.tokenizer.token_text(token.id) } else { decoded };
-        stopped |= special && may_stop && self.stops.is_stop(&token_text);
+        let given = if stopped && finish.is_none() { "" } else { &decoded };
+        let Split { reasoning, mut answer, skipped } = match &mut self.reasoning {
+            Some(parser) => parser.push(given, finish.is_some() || stopped),
+            None => Split { answer: given.into(), ..Split::default() },
+        };
+        if may_stop {
+            let matched;
+            (answer, matched) = self.stops.push(&answer);
+            stopped |= matched;
+        }
         if stopped {
             self.handle.cancel();
         }
@@ -221,14 +250,23 @@ impl Generation {
             _ => finish.or(stopped.then_some(FinishReason::StopSequence)),
         };
         if reason.is_some() {
-            text += &self.stops.flush();
+            answer += &self.stops.flush();
         }
+        let (mut text, token_text) = (skipped + &answer, special_text.unwrap_or(decoded));
+        if special && is_text {
+            self.unsent_markers.push(token_text.clone());
+        }
+        // A marker may have been held back for a few tokens.
+        self.unsent_markers
+            .retain(|marker| text.find(marker).map(|at| text.replace_range(at..at + marker.len(), "")).is_none());
         TokenOutput {
             stop: stopped.then(|| self.stops.matched().unwrap_or(&token_text).into()),
             token,
             special,
             token_text,
             text,
+            reasoning,
+            answer,
             prompt_logprobs,
             stats: reason.map(|reason| self.record_finish(reason)),
         }
@@ -242,6 +280,7 @@ impl Generation {
             prompt_tokens: self.prompt.tokens.len(),
             cached_tokens,
             generated_tokens: self.generated_tokens,
+            reasoning_tokens: self.reasoning.as_ref().map_or(0, ReasoningParser::tokens),
             seed: self.seed,
             total: now - self.recorder.received,
             validation: self.queued - self.recorder.received,

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use llguidance::Matcher;
 use tokio::sync::Semaphore;
 
 use super::prompt::{self, RenderedPrompt};
 use super::validation::Validator;
 use crate::assets::{AdapterHandle, Adapters, Image, Images, LoadedAsset, UsageGuard, images};
-use crate::grammar::GrammarCompiler;
-use crate::text::{StopMatcher, Tokenizer, tags};
+use crate::grammar::{Constraint, GrammarCompiler};
+use crate::text::reasoning::Start;
+use crate::text::{Opening, StopMatcher, Tokenizer};
 use crate::types::proto::Vision;
 use crate::types::{Error, Job, Prompt, Request};
 
@@ -33,16 +33,19 @@ pub struct TokenizedPrompt {
     pub tokens: Vec<u32>,
     /// Empty if it was given as tokens.
     pub text: String,
-    /// Whether the answer starts inside the model's reasoning.
-    pub reasoning: bool,
 }
 
 /// What decides an answer's text, beside its job.
 pub struct OutputConfig {
     pub prompt: Arc<TokenizedPrompt>,
     pub stops: StopMatcher,
-    pub grammar: Option<Matcher>,
-    pub grammar_begins_after: Option<u32>,
+    /// Tokens that end the answer, but not the reasoning before it. The job does not know them.
+    pub stop_token_ids: Vec<u32>,
+    /// `None` outside chat.
+    pub opening: Option<Opening>,
+    /// Special tokens that are read as text.
+    pub markers: Vec<u32>,
+    pub constraint: Option<Constraint>,
 }
 
 /// A valid request, whose adapter and images may not be loaded yet.
@@ -65,7 +68,14 @@ impl Preprocessor {
     pub async fn validate(self: &Arc<Self>, Request { prompt, parameters }: Request) -> Result<ValidRequest, Error> {
         let valid = self.validator.check(&parameters)?;
         let adapter = parameters.adapter.as_deref().map(|name| self.adapters.acquire(name)).transpose()?;
-        let (is_chat, special) = (matches!(prompt, Prompt::Chat(_)), prompt.needs_special_tokens());
+        let (request, markers) = match &prompt {
+            Prompt::Chat(chat) => (
+                Some(self.tokenizer.chat.opening_request(chat)),
+                self.tokenizer.markers(!chat.tools.is_empty()).to_vec(),
+            ),
+            _ => (None, Vec::new()),
+        };
+        let (is_chat, special) = (request.is_some(), prompt.needs_special_tokens());
         let (given, text, images) = match prompt {
             Prompt::Tokens(tokens) => (tokens, String::new(), Vec::new()),
             prompt => {
@@ -73,7 +83,8 @@ impl Preprocessor {
                 (Vec::new(), text, images)
             }
         };
-        let (grammar, constrained) = (parameters.grammar.clone(), parameters.grammar.is_some());
+        let grammar = parameters.grammar.clone();
+        let constrained = grammar.as_ref().is_some_and(|grammar| grammar.covers_answer());
         let tokenized = self.on_worker(move |Self { tokenizer, validator, vision, .. }| {
             let encode = || tokenizer.encode(&text, special, valid.truncate, validator.max_input_tokens);
             let tokens = if text.is_empty() { given } else { encode()? };
@@ -84,25 +95,32 @@ impl Preprocessor {
                 job.images = images::place(&job.prompt, &images, vision)?;
                 job.bidirectional_images = vision.bidirectional_tokens > 0;
             }
-            // Reasoning that the template has opened comes before the grammar, if one token marks its end.
-            let opened = is_chat && text.trim_end().ends_with(tags::THINK_OPEN);
-            let grammar_begins_after = tokenizer.token_id(tags::THINK_CLOSE).filter(|_| opened);
-            let reasoning = opened && (!constrained || grammar_begins_after.is_some());
+            let opening = request.map(|request| tokenizer.chat.opening(&request, &text, constrained));
+            let may_reason = opening
+                .is_some_and(|opening| opening.start == Start::InReasoning || tokenizer.chat.reasoning.is_some());
+            let mut stop_token_ids = parameters.stop_token_ids;
+            stop_token_ids.retain(|&id| may_reason && !tokenizer.eos_tokens(true).any(|eos| eos == id));
+            job.eos_ids.retain(|id| !stop_token_ids.contains(id));
             let output_config = OutputConfig {
-                prompt: Arc::new(TokenizedPrompt { tokens: job.prompt.clone(), text, reasoning }),
+                prompt: Arc::new(TokenizedPrompt { tokens: job.prompt.clone(), text }),
                 stops: StopMatcher::new(parameters.stop, parameters.keep_stop),
-                grammar: None,
-                grammar_begins_after,
+                stop_token_ids,
+                opening,
+                markers,
+                constraint: None,
             };
             Ok(ValidRequest { job, output_config, adapter, images })
         });
         let mut validated = tokenized.await?;
         // Last, as it can cost the most.
-        if let Some(grammar) = grammar {
+        let (opening, markers) = (validated.output_config.opening, validated.output_config.markers.clone());
+        if grammar.is_some() || opening.is_some_and(|opening| opening.budget.is_some()) {
             let compile = move |Self { grammars, tokenizer, validator, .. }: &Self| {
-                Ok(grammars.compile(&grammar, tokenizer, &validator.limits)?)
+                let matchers = grammar.map(|grammar| grammars.compile(&grammar, opening, tokenizer, &validator.limits));
+                let (matchers, vocab_size) = (matchers.transpose()?.unwrap_or_default(), validator.vocab_size as usize);
+                Ok(Constraint::new(matchers, tokenizer.clone(), vocab_size, opening, &markers)?)
             };
-            validated.output_config.grammar = Some(self.run_blocking(&self.compilers, compile).await?);
+            validated.output_config.constraint = Some(self.run_blocking(&self.compilers, compile).await?);
         }
         Ok(validated)
     }

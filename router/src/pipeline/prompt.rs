@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::text::{ChatTemplate, Tokenizer, conversation};
+use crate::text::Tokenizer;
 use crate::types::proto::Vision;
 use crate::types::{Conversation, Error, Prompt, ValidationError};
 
@@ -32,7 +32,7 @@ pub fn render(
             join(&parts, vision)
         }
         Prompt::Tokens(tokens) => tokenizer.decode(&tokens),
-        Prompt::Chat(chat) => return from_chat(chat, &tokenizer.template, vision, markdown),
+        Prompt::Chat(chat) => return from_chat(chat, tokenizer, vision, markdown),
         Prompt::WithImages(prompt, urls) => {
             take_images(&urls.iter().map(|url| Part::Image(url)).collect::<Vec<_>>(), vision, &mut image_urls)?;
             render(*prompt, tokenizer, None, false)?.text
@@ -43,30 +43,44 @@ pub fn render(
 
 fn from_chat(
     mut chat: Conversation,
-    template: &ChatTemplate,
+    tokenizer: &Tokenizer,
     vision: Option<&Vision>,
     markdown: bool,
 ) -> Result<RenderedPrompt, Error> {
-    conversation::adapt_to_template(&mut chat, template);
+    // Only in what people write. A tool's result or the model's own words must not make the server fetch anything.
+    let written = chat
+        .messages
+        .iter_mut()
+        .filter(|message| markdown && message["role"] != "tool" && message["role"] != "assistant");
+    for content in written.map(|message| &mut message["content"]) {
+        let as_given = |part: Part| match part {
+            Part::Text(text) => json!({"type": "text", "text": text}),
+            Part::Image(url) => json!({"type": "image_url", "image_url": url}),
+        };
+        let parts = parts_of(content, true)?;
+        if parts.iter().any(|part| matches!(part, Part::Image(_))) {
+            *content = parts.into_iter().map(as_given).collect();
+        }
+    }
+    let adaptation = tokenizer.chat.adapt(&mut chat, &tokenizer.template)?;
     let (mut messages, mut image_urls) = (Vec::new(), Vec::new());
-    for message in &chat.messages {
-        let parts = parts_of(&message["content"], markdown)?;
+    for mut message in std::mem::take(&mut chat.messages) {
+        let parts = parts_of(&message["content"], false)?;
         let has_images = take_images(&parts, vision, &mut image_urls)?;
         let as_part = |part: &Part| match part {
             Part::Text(text) => json!({"type": "text", "text": text}),
             Part::Image(_) => json!({"type": "image"}),
         };
-        let content = match vision {
+        message["content"] = match vision {
             Some(vision) if vision.template_needs_parts || (has_images && vision.template_takes_parts) => {
                 parts.iter().map(as_part).collect()
             }
             _ => Value::from(join(&parts, vision)),
         };
-        let fields =
-            message.iter().map(|(key, value)| (key.clone(), if key == "content" { &content } else { value }.clone()));
-        messages.push(fields.collect());
+        adaptation.spell(&mut message);
+        messages.push(message.into());
     }
-    Ok(RenderedPrompt { text: template.render(messages, &chat)?, image_urls })
+    Ok(RenderedPrompt { text: tokenizer.template.render(messages, &chat)?, image_urls })
 }
 
 fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, ValidationError> {

@@ -1,7 +1,7 @@
 //! Turns a request into a job, or says which limit it breaks and by what value.
 
 use crate::config::Limits;
-use crate::types::proto::{SamplingParams, Watermark};
+use crate::types::proto::{SamplingDefaults, SamplingParams, Watermark};
 use crate::types::{Job, Parameters, ValidationError};
 
 /// TGI's clients ask for more new tokens than fit, and expect an answer as long as this many do.
@@ -13,6 +13,8 @@ pub struct Validator {
     pub clamp_max_new_tokens: bool,
     pub vocab_size: u32,
     pub watermark: Watermark,
+    pub defaults: SamplingDefaults,
+    pub raw_logprobs: bool,
     pub limits: Limits,
 }
 
@@ -26,13 +28,21 @@ pub struct ValidParameters {
 }
 
 impl Validator {
-    /// Reads sampling values as the `/v1` routes mean them: a temperature of 0 is greedy, and a filter can be off.
+    /// Reads sampling values as the `/v1` routes mean them: an absent one is the checkpoint's, a temperature of 0 is
+    /// greedy, and a filter can be off.
     pub fn with_defaults(&self, given: Parameters) -> Parameters {
+        let (temperature, top_p) =
+            (given.temperature.or(self.defaults.temperature), given.top_p.or(self.defaults.top_p));
+        let top_k = given.top_k.or(self.defaults.top_k).filter(|count| ![-1, 0].contains(count));
         Parameters {
-            sample: given.temperature != Some(0.0),
-            temperature: given.temperature.filter(|&temperature| temperature != 0.0),
-            top_k: given.top_k.filter(|count| ![-1, 0].contains(count)),
-            top_p: given.top_p.filter(|&share| share != 1.0),
+            sample: temperature != Some(0.0),
+            temperature: temperature.filter(|&temperature| temperature != 0.0),
+            // The smallest share is the likeliest token.
+            top_k: if top_p == Some(0.0) { Some(1) } else { top_k },
+            top_p: top_p.filter(|share| ![0.0, 1.0].contains(share)),
+            min_p: given.min_p.or(self.defaults.min_p),
+            repetition_penalty: given.repetition_penalty.or(self.defaults.repetition_penalty),
+            stop: given.stop.into_iter().filter(|stop| !stop.is_empty()).collect(),
             ..given
         }
     }
@@ -132,6 +142,7 @@ impl Validator {
             typical_p: share("typical_p", parameters.typical_p)?.unwrap_or(0.0),
             seed: parameters.seed.unwrap_or_else(rand::random),
             top_n: top_n as u32,
+            raw_logprobs: self.raw_logprobs,
         })
     }
 }

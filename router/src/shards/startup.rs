@@ -30,6 +30,13 @@ impl Preflight {
         Some(self.description.model.as_ref().filter(|_| self.description.problems.is_empty())?.shards)
     }
 
+    /// The names of the formats of tool calls and of reasoning that were found.
+    pub fn parsers(&self) -> [Option<&'static str>; 2] {
+        self.tokenizer
+            .as_ref()
+            .map_or([None; 2], |Tokenizer { chat, .. }| [chat.tool_call_parser(), chat.reasoning_parser()])
+    }
+
     /// Why there can be no chat, if so.
     pub fn chat_template_error(&self) -> Option<&str> {
         self.tokenizer.as_ref()?.template.error()
@@ -57,8 +64,11 @@ pub async fn preflight(
     let flags = &settings.budgets;
     let mut description = first.describe(describe_request(settings, rank, headers_only)).await?.into_inner();
     let Description { problems, model, text, cache, .. } = &mut description;
-    let read =
-        |text| Tokenizer::new(text, settings.limits.template_steps).map_err(|problem| problems.push(problem)).ok();
+    let read = |text| {
+        Tokenizer::new(text, settings.limits.template_steps, &settings.parsers)
+            .map_err(|problem| problems.push(problem))
+            .ok()
+    };
     let tokenizer = text.as_ref().and_then(read);
     let budgets = match (model, cache) {
         (Some(model), Some(layout)) => {

@@ -1,52 +1,285 @@
-//! Adapts a conversation to what its model's template knows: roles, tools, and calls made earlier.
+//! Puts a conversation in the form that its model's template wants, so that all of it reaches the prompt.
 
 use serde_json::{Map, Value, json};
 
-use super::template::ChatTemplate;
 use crate::types::Conversation;
+
+type Message = Map<String, Value>;
 
 const CALL_FORMAT: &str = "To use a tool, answer with \
     <tool_call>{\"name\": the tool's name, \"arguments\": an object of its arguments}</tool_call>";
+/// Mistral's templates take no other length.
+pub const CALL_ID_LENGTH: usize = 9;
 
-pub fn adapt_to_template(chat: &mut Conversation, template: &ChatTemplate) {
-    let knows = |word| template.mentions(word, !chat.tools.is_empty());
-    let (developers, tools, calls) = (knows("developer"), knows("tools"), knows("tool_calls"));
-    for message in &mut chat.messages {
-        if message["role"] == "developer" && !developers {
-            message["role"] = "system".into();
-        }
-        let earlier = message.get_mut("tool_calls").and_then(Value::as_array_mut);
-        // Clients send arguments as a string, and templates expect the object.
-        for arguments in earlier.into_iter().flatten().filter_map(|call| call.pointer_mut("/function/arguments")) {
-            if let Some(Ok(object)) = arguments.as_str().map(serde_json::from_str::<Map<_, _>>) {
-                *arguments = object.into();
+/// What a template needs done to a conversation. The default does nothing; `probe.rs` finds the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Adaptation {
+    pub developer_as_system: bool,
+    pub system_as_user: bool,
+    pub join_system_messages: bool,
+    pub later_system_as_user: bool,
+    /// The template wants roles to alternate.
+    pub join_repeated_roles: bool,
+    pub tools_as_text: bool,
+    pub needs_descriptions: bool,
+    pub calls_as_text: bool,
+    pub results_as_user: bool,
+    pub results_need_names: bool,
+    pub one_call_a_message: bool,
+    pub null_content_with_calls: bool,
+    pub arguments: ArgumentsForm,
+    pub ids: IdForm,
+    pub text_with_calls: TextWithCalls,
+    /// The same for a message that has reasoning too.
+    pub text_with_reasoning_and_calls: TextWithCalls,
+    pub reasoning: ReasoningForm,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ArgumentsForm {
+    /// An object, or the client's text if that is none.
+    #[default]
+    ObjectOrText,
+    Object,
+    Text,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum IdForm {
+    #[default]
+    Any,
+    NineCharacters,
+    /// `functions.NAME:INDEX`, for a template that shows a call's name only through its id.
+    WithName,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum TextWithCalls {
+    #[default]
+    Together,
+    OwnMessage,
+    BeforeResult,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum ReasoningForm {
+    #[default]
+    ReasoningContent,
+    Key(&'static str),
+    Part,
+}
+
+impl Adaptation {
+    /// The changes to roles and to the order of messages. Contents stay strings or lists of parts.
+    pub fn arrange(&self, chat: &mut Conversation) {
+        self.link_results(&mut chat.messages);
+        self.describe_tools(chat);
+        let mut messages = Vec::new();
+        let mut rest = std::mem::take(&mut chat.messages).into_iter().peekable();
+        while let Some(message) = rest.next() {
+            if calls(&message).is_empty() {
+                messages.push(message);
+            } else {
+                let results = std::iter::from_fn(|| rest.next_if(|next| next["role"] == "tool")).collect();
+                self.arrange_calls(message, results, &mut messages);
             }
         }
-        if !calls {
-            let earlier = message.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
-            let formatted: String = earlier.map(|call| format_call(&call["function"])).collect();
-            append(message, &formatted);
+        chat.messages = self.arrange_roles(messages);
+    }
+
+    /// The changes to one message's fields, once its content is as the model takes it.
+    pub fn spell(&self, message: &mut Message) {
+        for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+            let arguments = &mut call["function"]["arguments"];
+            *arguments = match (self.arguments, parse_arguments(arguments)) {
+                (ArgumentsForm::Text, _) if arguments.as_str().is_some_and(|text| text.trim().is_empty()) => {
+                    "{}".into()
+                }
+                (ArgumentsForm::Text, _) => arguments.take(),
+                (ArgumentsForm::Object, text @ Value::String(_)) => json!({"arguments": text}),
+                (_, parsed) => parsed,
+            };
+        }
+        if self.null_content_with_calls && !calls(message).is_empty() && message["content"] == "" {
+            message["content"] = Value::Null;
+        }
+        let Some(reasoning) = message.get("reasoning_content").cloned() else { return };
+        match self.reasoning {
+            ReasoningForm::ReasoningContent => {}
+            ReasoningForm::Key(key) => drop(message.insert(key.into(), reasoning)),
+            ReasoningForm::Part => {
+                let thinking = json!({"type": "thinking", "thinking": reasoning});
+                message["content"] = [thinking].into_iter().chain(into_parts(message["content"].take())).collect();
+            }
         }
     }
 
-    let mut notes: Vec<String> = chat.tool_prompt.take().filter(|_| !chat.tools.is_empty()).into_iter().collect();
-    if !chat.tools.is_empty() && !tools {
-        notes.insert(0, format!("Tools: {}", json!(chat.tools)));
-        notes.push(CALL_FORMAT.into());
+    /// Gives each result its call's id and name, in the template's form.
+    fn link_results(&self, messages: &mut [Message]) {
+        // Of the last calls, those with no result yet: the client's id, the template's, and the name.
+        let (mut open, mut count) = (Vec::<(Value, Value, Value)>::new(), 0);
+        for message in messages {
+            if let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) {
+                open.clear();
+                for call in calls {
+                    let (given, name) = (call["id"].clone(), call["function"]["name"].clone());
+                    let text = given.as_str().unwrap_or_default();
+                    call["id"] = match self.ids {
+                        IdForm::WithName => format!("functions.{}:{count}", name.as_str().unwrap_or_default()).into(),
+                        IdForm::NineCharacters if text.len() != CALL_ID_LENGTH => {
+                            format!("call{:05}", count % 100_000).into()
+                        }
+                        _ => given.clone(),
+                    };
+                    open.push((given, call["id"].clone(), name));
+                    count += 1;
+                }
+                open.reverse();
+            } else if message["role"] == "tool" && !open.is_empty() {
+                let own = open.iter().rposition(|(given, ..)| message.get("tool_call_id") == Some(given));
+                let (_, id, name) = open.remove(own.unwrap_or(open.len() - 1));
+                if own.is_some() || self.ids != IdForm::Any || !message.contains_key("tool_call_id") {
+                    message.insert("tool_call_id".into(), id);
+                }
+                if self.results_need_names {
+                    message.entry("name").or_insert(name);
+                }
+            }
+        }
     }
-    if let Some(last_user_message) = chat.messages.iter_mut().rfind(|message| message["role"] == "user") {
-        notes.iter().for_each(|note| append(last_user_message, &format!("\n\n{note}")));
+
+    fn describe_tools(&self, chat: &mut Conversation) {
+        let mut notes: Vec<String> = chat.tool_prompt.take().filter(|_| !chat.tools.is_empty()).into_iter().collect();
+        if !chat.tools.is_empty() && self.tools_as_text {
+            notes.insert(0, format!("Tools: {}", json!(chat.tools)));
+            notes.push(CALL_FORMAT.into());
+        }
+        for function in chat.tools.iter_mut().filter_map(|tool| tool["function"].as_object_mut()) {
+            if self.needs_descriptions {
+                function.entry("description").or_insert("".into());
+            }
+        }
+        let last_user_message = chat.messages.iter().rposition(|message| message["role"] == "user");
+        if let Some(message) = chat.messages.get_mut(last_user_message.unwrap_or(0)) {
+            notes.into_iter().for_each(|note| append(message, "\n\n", note.into()));
+        }
+    }
+
+    fn arrange_calls(&self, mut message: Message, mut results: Vec<Message>, out: &mut Vec<Message>) {
+        if self.calls_as_text {
+            let write = |call: &Value| {
+                let (name, arguments) = (&call["function"]["name"], parse_arguments(&call["function"]["arguments"]));
+                format!(r#"<tool_call>{{"name": {name}, "arguments": {arguments}}}</tool_call>"#)
+            };
+            let written: String = calls(&message).iter().map(write).collect();
+            message.shift_remove("tool_calls");
+            append(&mut message, "", written.into());
+            return out.extend([message].into_iter().chain(results));
+        }
+        let has_reasoning = message.contains_key("reasoning_content");
+        match (
+            if has_reasoning { self.text_with_reasoning_and_calls } else { self.text_with_calls },
+            results.first_mut(),
+        ) {
+            _ if message["content"] == "" => {}
+            (TextWithCalls::Together, _) => {}
+            (TextWithCalls::BeforeResult, Some(result)) => {
+                let own =
+                    std::mem::replace(&mut result["content"], std::mem::replace(&mut message["content"], "".into()));
+                append(result, "\n\n", own);
+            }
+            _ => out.push(new_message("assistant", std::mem::replace(&mut message["content"], "".into()))),
+        }
+        let later = match message["tool_calls"].as_array_mut() {
+            Some(calls) if self.one_call_a_message => calls.split_off(1),
+            _ => Vec::new(),
+        };
+        for call in later {
+            let own = results.iter().position(|result| result.get("tool_call_id") == Some(&calls(&message)[0]["id"]));
+            let mut next = new_message("assistant", "".into());
+            next.insert("tool_calls".into(), json!([call]));
+            out.push(std::mem::replace(&mut message, next));
+            out.extend(own.map(|index| results.remove(index)));
+        }
+        out.extend([message].into_iter().chain(results));
+    }
+
+    fn arrange_roles(&self, messages: Vec<Message>) -> Vec<Message> {
+        let (mut out, mut last_changed) = (Vec::<Message>::new(), false);
+        for mut message in messages {
+            if message["role"] == "developer" && self.developer_as_system {
+                message["role"] = "system".into();
+            }
+            let is_later = out.last().is_some_and(|last| last["role"] != "system");
+            let changed = match message["role"].as_str() {
+                Some("system") => self.system_as_user || (is_later && self.later_system_as_user),
+                Some("tool") if self.results_as_user => {
+                    let result = message["content"].take();
+                    message = new_message("user", "<tool_response>".into());
+                    append(&mut message, "\n", result);
+                    append(&mut message, "\n", "</tool_response>".into());
+                    true
+                }
+                _ => false,
+            };
+            if changed {
+                message["role"] = "user".into();
+            }
+            let joins = match message["role"].as_str() {
+                Some("system") => self.join_system_messages,
+                Some("user" | "assistant") => changed || last_changed || self.join_repeated_roles,
+                _ => false,
+            };
+            let is_plain = |message: &Message| calls(message).is_empty();
+            match out
+                .last_mut()
+                .filter(|last| joins && last["role"] == message["role"] && is_plain(last) && is_plain(&message))
+            {
+                Some(last) => append(last, "\n\n", message["content"].take()),
+                None => out.push(message),
+            }
+            last_changed = changed;
+        }
+        out
     }
 }
 
-fn format_call(function: &Value) -> String {
-    format!(r#"<tool_call>{{"name": {}, "arguments": {}}}</tool_call>"#, function["name"], function["arguments"])
+fn new_message(role: &str, content: Value) -> Message {
+    Map::from_iter([("role".into(), role.into()), ("content".into(), content)])
 }
 
-fn append(message: &mut Map<String, Value>, more: &str) {
-    match &mut message["content"] {
-        Value::String(text) => *text += more,
-        Value::Array(parts) if !more.is_empty() => parts.push(json!({"type": "text", "text": more})),
-        _ => {}
+fn calls(message: &Message) -> &[Value] {
+    message.get("tool_calls").and_then(Value::as_array).map_or(&[], Vec::as_slice)
+}
+
+/// Clients send arguments as a string. It stays one if it holds no object.
+fn parse_arguments(arguments: &Value) -> Value {
+    match arguments.as_str().map(str::trim) {
+        Some("" | "null") => json!({}),
+        Some(text) => serde_json::from_str::<Map<_, _>>(text).map_or_else(|_| arguments.clone(), Value::from),
+        None => arguments.clone(),
+    }
+}
+
+pub fn into_parts(content: Value) -> Vec<Value> {
+    match content {
+        Value::Array(parts) => parts,
+        Value::String(text) if !text.is_empty() => vec![json!({"type": "text", "text": text})],
+        _ => Vec::new(),
+    }
+}
+
+fn append(message: &mut Message, separator: &str, more: Value) {
+    match (&mut message["content"], more) {
+        (Value::String(text), Value::String(more)) => text.extend([separator, &more]),
+        (content, more) => {
+            let more = match more {
+                Value::String(text) => into_parts(format!("{separator}{text}").into()),
+                parts => [into_parts(separator.into()), into_parts(parts)].concat(),
+            };
+            let mut parts = into_parts(content.take());
+            parts.extend(more);
+            *content = parts.into();
+        }
     }
 }

@@ -73,8 +73,12 @@ mod tests {
             ]},
         });
         Arc::new(
-            Tokenizer::new(&proto::TokenizerConfig { tokenizer: tokenizer.to_string(), ..Default::default() }, 0)
-                .unwrap(),
+            Tokenizer::new(
+                &proto::TokenizerConfig { tokenizer: tokenizer.to_string(), ..Default::default() },
+                0,
+                &Default::default(),
+            )
+            .unwrap(),
         )
     }
 
@@ -111,5 +115,6 @@ mod tests {
     #[test]
     fn a_token_alone_is_spelled_with_its_space() {
         assert_eq!([257, 258, 999].map(|id| sentencepiece().token_text(id)), [" a", "b", ""]);
+        assert_eq!([257, 0xE4].map(|id| sentencepiece().own_bytes(id)), [b" a".to_vec(), vec![0xE4]]);
     }
 }

@@ -38,11 +38,6 @@ impl ChatTemplate {
         self.environment.as_ref().err().map(String::as_str)
     }
 
-    /// Whether the template for conversations with or without tools has `word` in it.
-    pub fn mentions(&self, word: &str, tools: bool) -> bool {
-        self.template(tools).is_ok_and(|template| template.source().contains(word))
-    }
-
     fn template(&self, tools: bool) -> Result<Template<'_, '_>, Error> {
         let environment = self.environment.as_ref().map_err(|error| Error::Template(error.clone()))?;
         let template = environment.get_template(if tools { TOOL_USE } else { DEFAULT });

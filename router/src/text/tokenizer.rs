@@ -1,12 +1,16 @@
 //! The model's tokenizer, with its chat template and EOS tokens.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::str::FromStr;
+use std::sync::OnceLock;
 
+use llguidance::toktrie::TokTrie;
 use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 
+use super::chat_format::ChatFormat;
 use super::template::ChatTemplate;
+use crate::config::ParserFlags;
 use crate::types::{Problem, ValidationError, proto};
 
 const CHUNK_BYTES: usize = 128 << 10;
@@ -14,25 +18,50 @@ const MAX_TOKENIZE_TOKENS: usize = 250_000;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    special_ids: HashSet<u32>,
+    special_tokens: HashMap<u32, String>,
     pub template: ChatTemplate,
+    pub chat: ChatFormat,
     eos_ids: Vec<u32>,
-    end_of_turn_id: Option<u32>,
+    end_of_turn_ids: Vec<u32>,
+    /// For chats without tools, and with.
+    markers: [Vec<u32>; 2],
+    /// Built when first needed: it takes a noticeable part of a start.
+    bytes: OnceLock<Vec<Vec<u8>>>,
 }
 
 impl Tokenizer {
-    pub fn new(config: &proto::TokenizerConfig, template_steps: u64) -> Result<Self, Problem> {
+    pub fn new(config: &proto::TokenizerConfig, template_steps: u64, parsers: &ParserFlags) -> Result<Self, Problem> {
         let inner = tokenizers::Tokenizer::from_str(&config.tokenizer).map_err(|error| {
             Problem::new(format!("The router cannot read the tokenizer: {error}"), "Pass --tokenizer with another copy")
         })?;
-        let added = inner.get_added_tokens_decoder();
-        Ok(Self {
-            special_ids: added.into_iter().filter(|(_, token)| token.special).map(|(id, _)| id).collect(),
-            inner,
-            template: ChatTemplate::new(config, template_steps),
-            eos_ids: config.eos_ids.clone(),
-            end_of_turn_id: config.end_of_turn_id,
-        })
+        let added = inner.get_added_tokens_decoder().into_iter();
+        let special_tokens: HashMap<_, _> =
+            added.filter(|(_, token)| token.special).map(|(id, token)| (id, token.content)).collect();
+        let template = ChatTemplate::new(config, template_steps);
+        let chat = ChatFormat::new(&template, config.response_template.as_deref(), parsers)?;
+        // Where a turn is a series of messages, the token after an answer also comes after the reasoning.
+        let ends_reasoning = |&id: &u32| {
+            chat.reasoning.zip(inner.id_to_token(id)).is_some_and(|(format, token)| format.close.starts_with(&token))
+        };
+        let after_calls =
+            chat.syntax().and_then(|syntax| inner.token_to_id(syntax.stop).filter(|_| !syntax.stop.is_empty()));
+        let end_of_turn_ids: Vec<_> =
+            config.end_of_turn_id.filter(|id| !ends_reasoning(id)).into_iter().chain(after_calls).collect();
+        let markers = [false, true].map(|with_tools| {
+            let markup = chat.markup(with_tools);
+            let found = special_tokens.iter().filter(|(_, text)| !text.trim().is_empty() && markup.contains(*text));
+            found
+                .map(|(&id, _)| id)
+                .filter(|id| !config.eos_ids.contains(id) && !end_of_turn_ids.contains(id))
+                .collect()
+        });
+        let eos_ids = config.eos_ids.clone();
+        Ok(Self { inner, special_tokens, template, chat, eos_ids, end_of_turn_ids, markers, bytes: OnceLock::new() })
+    }
+
+    /// The ids of a few of the model's own markers.
+    pub fn encode_markup(&self, text: &str) -> Result<Vec<u32>, ValidationError> {
+        self.encode(text, false, None, text.len())
     }
 
     /// The ids of `text`, or of its last `keep_last` tokens. One far beyond `limit` is refused for little work.
@@ -102,24 +131,54 @@ impl Tokenizer {
 
     /// The tokens that end an answer, and with `turn` those that end an assistant's turn too.
     pub fn eos_tokens(&self, turn: bool) -> impl Iterator<Item = u32> {
-        self.eos_ids.iter().copied().chain(self.end_of_turn_id.filter(|_| turn))
+        self.eos_ids.iter().copied().chain(self.end_of_turn_ids.iter().copied().filter(move |_| turn))
     }
 
-    pub fn token_id(&self, token: &str) -> Option<u32> {
-        self.inner.token_to_id(token)
+    /// The special tokens that mark reasoning or calls, and so are read as text in a chat.
+    pub fn markers(&self, with_tools: bool) -> &[u32] {
+        &self.markers[usize::from(with_tools)]
     }
 
-    /// By id, in llguidance's form. Where it does not know the decoder, tokens are whole characters anyway.
-    pub fn token_bytes(&self) -> Vec<Vec<u8>> {
-        let serialized = serde_json::to_value(&self.inner).unwrap_or_default();
-        llguidance::token_bytes_from_tokenizer_json(&serialized).unwrap_or_else(|_| {
-            let bytes = |id| if self.is_special(id) { Vec::new() } else { self.token_text(id).into_bytes() };
-            (0..self.inner.get_vocab_size(true) as u32).map(bytes).collect()
+    /// By id, with a special token as its text. Where llguidance does not know the decoder, tokens are whole
+    /// characters anyway.
+    pub fn token_bytes(&self) -> &[Vec<u8>] {
+        self.bytes.get_or_init(|| {
+            let serialized = serde_json::to_value(&self.inner).unwrap_or_default();
+            let mut all = llguidance::token_bytes_from_tokenizer_json(&serialized).unwrap_or_else(|_| {
+                (0..self.inner.get_vocab_size(true) as u32).map(|id| self.token_text(id).into_bytes()).collect()
+            });
+            for (bytes, id) in all.iter_mut().zip(0..) {
+                if self.is_special(id) && bytes.first() == Some(&TokTrie::SPECIAL_TOKEN_MARKER) {
+                    bytes.remove(0);
+                }
+            }
+            all
         })
     }
 
+    /// One token's bytes, which may be part of a character.
+    pub fn own_bytes(&self, id: u32) -> Vec<u8> {
+        let text = self.token_text(id);
+        let Some(token) =
+            self.inner.id_to_token(id).filter(|token| text.contains('\u{FFFD}') && !token.contains('\u{FFFD}'))
+        else {
+            return text.into();
+        };
+        let fallback = token.strip_prefix("<0x").and_then(|hex| u8::from_str_radix(hex.strip_suffix('>')?, 16).ok());
+        // A byte-level vocabulary spells a printable byte as itself, and the others in order from U+0100 on.
+        let byte = |character: char| match u32::from(character).checked_sub(0x100) {
+            Some(index) => (0..=0x20).chain(0x7F..=0xA0).chain([0xAD]).nth(index as usize),
+            None => u8::try_from(character).ok(),
+        };
+        fallback.map(|byte| vec![byte]).or_else(|| token.chars().map(byte).collect()).unwrap_or_else(|| text.into())
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
-        self.special_ids.contains(&id)
+        self.special_tokens.contains_key(&id)
+    }
+
+    pub fn special_ids(&self) -> impl Iterator<Item = u32> {
+        self.special_tokens.keys().copied()
     }
 
     /// One token as it reads in the middle of a text, where decoders keep its leading space.

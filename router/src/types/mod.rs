@@ -13,6 +13,6 @@ pub use error::{Error, ValidationError};
 pub use job::{Digest, Job, JobImage, RequestId};
 pub use json_scanner::JsonScanner;
 pub use problem::{Problem, format_bytes};
-pub use request::{Conversation, Grammar, Parameters, Prompt, Request};
+pub use request::{CallMode, Conversation, Function, Grammar, Parameters, Prompt, Reasoning, Request, ToolCalls};
 pub use stats::{FinishReason, RequestStats, SchedulerStats};
 pub use sync::lock;

@@ -34,6 +34,7 @@ impl Prompt {
     }
 }
 
+#[derive(Default)]
 pub struct Conversation {
     /// Each has a `role`, and a `content` that is text or a list of parts.
     pub messages: Vec<Map<String, Value>>,
@@ -44,6 +45,23 @@ pub struct Conversation {
     pub continued: bool,
     /// More variables for the template.
     pub variables: Map<String, Value>,
+    pub reasoning: Reasoning,
+}
+
+#[derive(Clone, Default)]
+pub struct Reasoning {
+    /// Thinking on or off. By default, as `effort` or else the template has it.
+    pub enabled: Option<bool>,
+    /// `none`, `minimal`, `low`, `medium`, `high` and so on.
+    pub effort: Option<String>,
+    /// The most tokens of reasoning, after which the model has to answer.
+    pub budget: Option<i64>,
+}
+
+impl Reasoning {
+    pub fn is_enabled(&self) -> Option<bool> {
+        self.enabled.or(self.effort.as_ref().map(|effort| effort != "none"))
+    }
 }
 
 /// As given: numbers are wide and signed, so that validation can quote a bad one.
@@ -89,13 +107,43 @@ pub enum Grammar {
     /// With `strict`, a keyword that cannot be enforced is refused, and objects have only the keys that they name.
     Schema {
         schema: Value,
-        #[allow(dead_code)]
         strict: bool,
     },
     Regex(String),
-    /// A JSON list of calls, `{"name": …, "arguments": …}`, to functions with these names and schemas.
-    ToolCalls {
-        functions: Vec<(String, Value)>,
-        parallel: bool,
-    },
+    /// In the model's own syntax.
+    ToolCalls(ToolCalls),
+}
+
+impl Grammar {
+    /// Whether it holds from the answer's first token to its last.
+    pub fn covers_answer(&self) -> bool {
+        !matches!(self, Self::ToolCalls(ToolCalls { mode: CallMode::Auto, .. }))
+    }
+}
+
+#[derive(Clone)]
+pub struct ToolCalls {
+    pub functions: Arc<[Function]>,
+    pub mode: CallMode,
+    /// Whether an answer may hold several.
+    pub parallel: bool,
+}
+
+pub struct Function {
+    pub name: String,
+    /// A JSON schema.
+    pub parameters: Value,
+    /// Whether a call's arguments always fit `parameters`, even if the call was not forced.
+    pub strict: bool,
+}
+
+#[derive(Clone)]
+pub enum CallMode {
+    /// The model writes freely, but for the arguments of strict functions.
+    Auto,
+    Required,
+    /// One call to the only function.
+    Named,
+    /// Calls, or else an answer in this response format.
+    Or(Arc<Grammar>),
 }

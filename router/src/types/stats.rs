@@ -15,6 +15,8 @@ pub struct RequestStats {
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub generated_tokens: usize,
+    /// Those of `generated_tokens` that are a chat's reasoning.
+    pub reasoning_tokens: usize,
     /// `None` if greedy.
     pub seed: Option<u64>,
     pub total: Duration,

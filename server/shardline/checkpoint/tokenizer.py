@@ -1,5 +1,6 @@
 """Resolves the tokenizer as `AutoTokenizer` does, so that the router can use the very same one."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,7 @@ class Text:
     eos_ids: list[int]
     chat: ChatTemplates
     added_tokens: dict[int, str]
+    response_template: str | None  # as JSON
 
 
 def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text:
@@ -42,7 +44,8 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
     backend.no_padding()
     vocab_size = max(backend.get_vocab().values()) + 1
     added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
-    return Text(backend.to_str(), vocab_size, special_tokens, _eos_ids(config, tokenizer), chat, added)
+    declared = json.dumps(tokenizer.response_template) if tokenizer.response_template else None
+    return Text(backend.to_str(), vocab_size, special_tokens, _eos_ids(config, tokenizer), chat, added, declared)
 
 
 def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:

@@ -225,7 +225,7 @@ class RopeSwitch(_message.Message):
     def __init__(self, length: _Optional[int] = ..., is_dynamic: _Optional[bool] = ...) -> None: ...
 
 class TokenizerConfig(_message.Message):
-    __slots__ = ("tokenizer", "chat_templates", "chat_template_source", "special_tokens", "eos_ids", "end_of_turn_id")
+    __slots__ = ("tokenizer", "chat_templates", "chat_template_source", "special_tokens", "eos_ids", "end_of_turn_id", "response_template", "sampling_defaults")
     class ChatTemplatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -246,13 +246,31 @@ class TokenizerConfig(_message.Message):
     SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     EOS_IDS_FIELD_NUMBER: _ClassVar[int]
     END_OF_TURN_ID_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     tokenizer: str
     chat_templates: _containers.ScalarMap[str, str]
     chat_template_source: str
     special_tokens: _containers.ScalarMap[str, str]
     eos_ids: _containers.RepeatedScalarFieldContainer[int]
     end_of_turn_id: int
-    def __init__(self, tokenizer: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., chat_template_source: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_ids: _Optional[_Iterable[int]] = ..., end_of_turn_id: _Optional[int] = ...) -> None: ...
+    response_template: str
+    sampling_defaults: SamplingDefaults
+    def __init__(self, tokenizer: _Optional[str] = ..., chat_templates: _Optional[_Mapping[str, str]] = ..., chat_template_source: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., eos_ids: _Optional[_Iterable[int]] = ..., end_of_turn_id: _Optional[int] = ..., response_template: _Optional[str] = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ...) -> None: ...
+
+class SamplingDefaults(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ...) -> None: ...
 
 class CacheLayout(_message.Message):
     __slots__ = ("page_tokens", "page_bytes", "groups", "spare_bytes", "state_bytes", "state_token_bytes")
@@ -414,7 +432,7 @@ class Span(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
-    __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "eos_ids", "temperature", "min_p", "top_k", "top_p", "typical_p", "seed", "top_n")
+    __slots__ = ("watermark", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "eos_ids", "temperature", "min_p", "top_k", "top_p", "typical_p", "seed", "top_n", "raw_logprobs")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -436,6 +454,7 @@ class SamplingParams(_message.Message):
     TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     TOP_N_FIELD_NUMBER: _ClassVar[int]
+    RAW_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     watermark: Watermark
     repetition_penalty: float
     frequency_penalty: float
@@ -450,7 +469,8 @@ class SamplingParams(_message.Message):
     typical_p: float
     seed: int
     top_n: int
-    def __init__(self, watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ...) -> None: ...
+    raw_logprobs: bool
+    def __init__(self, watermark: _Optional[_Union[Watermark, _Mapping]] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., min_p: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_n: _Optional[int] = ..., raw_logprobs: _Optional[bool] = ...) -> None: ...
 
 class Watermark(_message.Message):
     __slots__ = ("gamma", "delta")

@@ -7,6 +7,7 @@ from pathlib import Path
 from shardline.checkpoint import config_files
 from shardline.checkpoint.config import Config, read_config
 from shardline.checkpoint.context_length import Context
+from shardline.checkpoint.generation_config import read_sampling_defaults
 from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.source import Source
@@ -48,6 +49,7 @@ def resolve(
     try:
         text = read_text(config, options, scratch / "tokenizer")
         found.text.CopyFrom(_describe_text(text))
+        found.text.sampling_defaults.CopyFrom(pb.SamplingDefaults(**read_sampling_defaults(config.folder)))
     except Problem as problem:
         found.problems.add(cause=problem.cause, remedy=problem.remedy)
     if (native := native_spec(config)) and (positions := native[0].learned_positions):
@@ -71,4 +73,5 @@ def _describe_text(text: Text) -> pb.TokenizerConfig:
         special_tokens=text.special_tokens,
         eos_ids=text.eos_ids,
         end_of_turn_id=text.chat.end_of_turn_id,
+        response_template=text.response_template,
     )

@@ -77,10 +77,17 @@ class ModelRunner:
         logits = self._forward(batch)
         forwarded = time.perf_counter()
         if wanted:
+            # Sampling overwrites the logits.
+            raw = {
+                index: logits[index].float().log_softmax(-1)
+                for row in wanted
+                if row.sequence.sampler.raw_logprobs
+                for index in row.sampling
+            }
             draws = self._prepare(logits, batch, wanted, receive_masks() if step.awaits_masks else None)
             tokens, logprobs = self._backend.sample(logits, draws)
             for row in wanted:
-                self._report(row, logits, tokens, logprobs, result.outputs.add(sequence=row.sequence.id))
+                self._report(row, logits, raw, tokens, logprobs, result.outputs.add(sequence=row.sequence.id))
         result.forward_seconds, result.sample_seconds = forwarded - started, time.perf_counter() - forwarded
         return result
 
@@ -133,12 +140,18 @@ class ModelRunner:
         return draws
 
     def _report(
-        self, row: _RowLogits, logits: Tensor, tokens: list[int], logprobs: list[float], out: pb.Output
+        self,
+        row: _RowLogits,
+        logits: Tensor,
+        raw: dict[int, Tensor],
+        tokens: list[int],
+        logprobs: list[float],
+        out: pb.Output,
     ) -> None:
         sequence, count = row.sequence, row.sequence.sampler.top_n
 
         def top(index: int) -> list[pb.TopToken]:
-            return top_logprobs(logits[index], count, tokens[index], logprobs[index]) if count else []
+            return top_logprobs(raw.get(index, logits[index]), count, tokens[index], logprobs[index]) if count else []
 
         if row.scored:
             own, width = slice(row.scoring.start, row.scoring.stop), logits.shape[1]
@@ -151,6 +164,8 @@ class ModelRunner:
             if not math.isfinite(logprobs[index]):
                 out.error = "the model's logits are not finite; check its weights, or try a wider --dtype"
                 return
+            if index in raw:
+                logprobs[index] = raw[index][tokens[index]].item()
             sequence.last_token = tokens[index]
             sequence.sampler.accept(tokens[index])
             out.tokens.add(id=tokens[index], logprob=logprobs[index], top=top(index))

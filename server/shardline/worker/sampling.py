@@ -30,7 +30,7 @@ class Sampler:
     def __init__(self, start: pb.NewSequence, upload: Upload) -> None:
         settings = self._settings = start.sampling
         self._upload = upload
-        self.top_n = settings.top_n
+        self.top_n, self.raw_logprobs = settings.top_n, settings.raw_logprobs
         self._penalized = bool(settings.repetition_penalty or settings.frequency_penalty or settings.presence_penalty)
         self._watermarked = settings.HasField("watermark")
         self.has_processors = self._penalized or self._watermarked or bool(settings.logit_bias or settings.min_tokens)

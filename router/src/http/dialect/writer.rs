@@ -89,7 +89,7 @@ impl<W: Writer> Blocks<W> {
             (Event::CallStart { id, name, .. }, _) => {
                 self.open(Block::Call(ToolCall { id, name, arguments: String::new() }));
             }
-            (Event::CallEnd { .. }, _) => self.close(None),
+            (Event::CallEnd, _) => self.close(None),
             (Event::Finish(finish), _) => {
                 self.close(Some(&finish));
                 self.writer.finish(&finish, &mut self.events);

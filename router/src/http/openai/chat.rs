@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -13,6 +14,7 @@ use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse};
 use crate::chat::{self, ChatParser, Event, ParserConfig, StopReason};
 use crate::http::app::AppState;
 use crate::http::body::Body;
+use crate::http::other_fields::OtherFields;
 use crate::http::response::{ErrorResponses, ServerEvent};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::telemetry::reject;
@@ -24,8 +26,14 @@ pub struct ChatRequest {
     chat_prompt: ChatPrompt,
     logprobs: Option<bool>,
     top_logprobs: Option<i64>,
+    /// With `false`, the reasoning is left out of the response.
+    include_reasoning: Option<bool>,
     #[serde(flatten)]
     common: CommonFields,
+    /// Last, so that it gets only what the others leave.
+    #[serde(flatten)]
+    #[schema(ignore, value_type = Object)]
+    other: OtherFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -49,8 +57,9 @@ pub struct ChatChoice {
 
 #[derive(Serialize, ToSchema)]
 pub struct Message {
-    /// Some clients need a role in every delta and others join them all, so after the first it is empty.
-    role: &'static str,
+    /// In every delta, as in TGI. OpenAI's own clients join the deltas, and get it only in the first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
     pub content: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning_content: Option<String>,
@@ -62,8 +71,9 @@ pub struct ToolCall {
     /// Only in a stream.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
-    /// Empty after a call's first delta, like the role.
-    id: String,
+    /// Repeated or not, like the role.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
     r#type: &'static str,
     function: FunctionCall,
 }
@@ -99,6 +109,9 @@ pub struct Chat {
     formatter: TokenFormatter,
     logprobs: bool,
     config: ParserConfig,
+    include_reasoning: bool,
+    /// Whether the client adds each delta's strings to those before.
+    joins_deltas: bool,
 }
 
 /// One choice's answer so far.
@@ -106,6 +119,8 @@ pub struct ChoiceState {
     prompt: Arc<TokenizedPrompt>,
     begun: bool,
     parser: ChatParser,
+    /// Of the last call.
+    call_id: String,
 }
 
 impl Chat {
@@ -124,7 +139,7 @@ impl Endpoint for Chat {
     type ChoiceState = ChoiceState;
 
     fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
-        ChoiceState { parser: self.config.parser(&prompt), prompt, begun: false }
+        ChoiceState { parser: self.config.parser(), prompt, begun: false, call_id: String::new() }
     }
 
     fn choice(&self, index: usize, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> ChatChoice {
@@ -145,12 +160,15 @@ impl Endpoint for Chat {
                 }),
                 Event::Reasoning(text) => reasoning += &text,
                 Event::Text(text) => content += &text,
-                Event::CallStart { index, id, name } => calls.push(call(index, id, Some(name), String::new())),
+                Event::CallStart { index, id, name } => {
+                    state.call_id.clone_from(&id);
+                    calls.push(call(index, Some(id), Some(name), String::new()));
+                }
                 Event::CallArguments { index, text } => match calls.last_mut() {
                     Some(open) => open.function.arguments += &text,
-                    None => calls.push(call(index, String::new(), None, text)),
+                    None => calls.push(call(index, (!self.joins_deltas).then(|| state.call_id.clone()), None, text)),
                 },
-                Event::CallEnd { .. } => {}
+                Event::CallEnd => {}
                 Event::Finish(finish) => {
                     finish_reason = Some(match finish.reason {
                         StopReason::EndOfTurn | StopReason::StopSequence(_) => "stop",
@@ -162,9 +180,9 @@ impl Endpoint for Chat {
         }
         let may_be_calls = self.config.may_call() && (streamed || !calls.is_empty());
         let message = Some(Message {
-            role: if std::mem::replace(&mut state.begun, true) { "" } else { "assistant" },
+            role: (!std::mem::replace(&mut state.begun, true) || !self.joins_deltas).then_some("assistant"),
             content: Some(content).filter(|content| !content.is_empty() || !may_be_calls),
-            reasoning_content: Some(reasoning).filter(|reasoning| !reasoning.is_empty()),
+            reasoning_content: Some(reasoning).filter(|reasoning| !reasoning.is_empty() && self.include_reasoning),
             tool_calls: Some(calls).filter(|calls| !calls.is_empty()),
         });
         let (message, delta) = if streamed { (None, message) } else { (message, None) };
@@ -182,13 +200,20 @@ impl Endpoint for Chat {
 }
 
 impl ChatRequest {
-    pub fn translate(self, app: &AppState) -> Result<OpenAiRequest<Chat>, Error> {
-        let Self { chat_prompt, logprobs, top_logprobs, mut common } = self;
+    pub fn translate(self, app: &AppState, joins_deltas: bool) -> Result<OpenAiRequest<Chat>, Error> {
+        let Self { chat_prompt, logprobs, top_logprobs, include_reasoning, mut common, other } = self;
+        other.check(false, &app.logged_fields)?;
         let logprobs = logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0);
         let parameters = common.parameters(app, top_logprobs)?;
         let request = chat::ChatRequest { parameters, logprobs, ..chat_prompt.translate()? };
         let (request, config) = request.prepare(&app.generator)?;
-        let endpoint = Chat { formatter: common.formatter(app), logprobs, config };
+        let endpoint = Chat {
+            formatter: common.formatter(app),
+            logprobs,
+            config,
+            include_reasoning: include_reasoning != Some(false),
+            joins_deltas,
+        };
         OpenAiRequest::new(app, common, endpoint, vec![request.prompt], request.parameters, None)
     }
 }
@@ -198,6 +223,14 @@ impl ChatRequest {
     (status = 200, content((OpenAiResponse<ChatChoice> = "application/json"), (ServerEvent = "text/event-stream"))),
     ErrorResponses,
 ))]
-pub async fn chat(State(app): State<Arc<AppState>>, Body(body): Body<ChatRequest>) -> Result<Response, Error> {
-    body.translate(&app).map_err(|error| reject(Chat::ROUTE, error))?.respond(&app).await
+pub async fn chat(
+    State(app): State<Arc<AppState>>,
+    headers: HeaderMap,
+    Body(body): Body<ChatRequest>,
+) -> Result<Response, Error> {
+    // The header of OpenAI's own clients.
+    body.translate(&app, headers.contains_key("x-stainless-lang"))
+        .map_err(|error| reject(Chat::ROUTE, error))?
+        .respond(&app)
+        .await
 }

@@ -27,6 +27,30 @@ pub struct ChatPrompt {
     tool_prompt: Option<String>,
     /// `none` turns thinking off. Any other value turns it on, and reaches the template.
     reasoning_effort: Option<String>,
+    /// The most tokens of reasoning, after which the model has to answer. -1 is no limit.
+    #[serde(alias = "thinking_budget")]
+    thinking_token_budget: Option<i64>,
+    /// OpenRouter's form of the same.
+    reasoning: Option<ReasoningField>,
+    /// Anthropic's form, which litellm passes on.
+    thinking: Option<ThinkingField>,
+    /// For templates that take them.
+    #[schema(value_type = Option<Vec<Object>>)]
+    documents: Option<Vec<Value>>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct ReasoningField {
+    enabled: Option<bool>,
+    effort: Option<String>,
+    max_tokens: Option<i64>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct ThinkingField {
+    /// `disabled` turns thinking off, and any other on.
+    r#type: String,
+    budget_tokens: Option<i64>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -38,11 +62,33 @@ struct Tool {
 
 /// `auto`, `none`, `required`, or a tool's name.
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "`tool_choice` must be auto, none, required, a name, or {\"function\": {\"name\": …}}")]
+#[serde(
+    untagged,
+    expecting = "`tool_choice` must be auto, none, required, a name, allowed_tools, or {\"function\": {\"name\": …}}"
+)]
 #[schema(as = ToolChoice)]
 enum ToolChoiceField {
     Word(String),
     Named { function: FunctionName },
+    Allowed { allowed_tools: AllowedTools },
+}
+
+#[derive(Deserialize, ToSchema)]
+struct AllowedTools {
+    mode: AllowedMode,
+    tools: Vec<AllowedTool>,
+}
+
+#[derive(Deserialize, PartialEq, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum AllowedMode {
+    Auto,
+    Required,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct AllowedTool {
+    function: FunctionName,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -60,6 +106,10 @@ impl From<ToolChoiceField> for ToolChoice {
                 _ => Self::Named(word),
             },
             ToolChoiceField::Named { function } => Self::Named(function.name),
+            ToolChoiceField::Allowed { allowed_tools: AllowedTools { mode, tools } } => Self::Allowed {
+                names: tools.into_iter().map(|tool| tool.function.name).collect(),
+                required: mode == AllowedMode::Required,
+            },
         }
     }
 }
@@ -67,14 +117,25 @@ impl From<ToolChoiceField> for ToolChoice {
 impl ChatPrompt {
     pub fn translate(self) -> Result<ChatRequest, Error> {
         let tools = self.tools.into_iter().flatten().map(|tool| chat::Tool::from_function(tool.function));
+        let (ReasoningField { enabled, effort, max_tokens }, thinking) =
+            (self.reasoning.unwrap_or_default(), self.thinking);
+        let budget =
+            self.thinking_token_budget.or(max_tokens).or(thinking.as_ref().and_then(|field| field.budget_tokens));
+        let reasoning = Reasoning {
+            enabled: enabled.or(thinking.map(|field| field.r#type != "disabled")),
+            effort: self.reasoning_effort.or(effort),
+            budget: budget.filter(|&tokens| tokens != -1),
+        };
+        let mut variables = self.chat_template_kwargs.unwrap_or_default();
+        variables.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
         Ok(ChatRequest {
             messages: self.messages.into_iter().map(messages::read).collect::<Result<_, _>>()?,
             tools: tools.collect::<Result<_, _>>()?,
             tool_choice: self.tool_choice.map(ToolChoice::from).unwrap_or_default(),
             parallel_tool_calls: self.parallel_tool_calls,
-            reasoning: Reasoning { effort: self.reasoning_effort, ..Reasoning::default() },
+            reasoning,
             template: TemplateOptions {
-                variables: self.chat_template_kwargs.unwrap_or_default(),
+                variables,
                 add_generation_prompt: self.add_generation_prompt,
                 continue_final_message: self.continue_final_message,
                 tool_prompt: self.tool_prompt,

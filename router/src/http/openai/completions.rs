@@ -12,6 +12,7 @@ use super::fields::{CommonFields, Ids, TokenFormatter};
 use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse, finish_reason};
 use crate::http::app::AppState;
 use crate::http::body::Body;
+use crate::http::other_fields::OtherFields;
 use crate::http::response::{ErrorResponses, ServerEvent};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::telemetry::reject;
@@ -43,6 +44,10 @@ pub struct CompletionRequest {
     suffix: Option<String>,
     #[serde(flatten)]
     common: CommonFields,
+    /// Last, so that it gets only what the others leave.
+    #[serde(flatten)]
+    #[schema(ignore, value_type = Object)]
+    other: OtherFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -173,7 +178,7 @@ impl Endpoint for Completions {
 
 impl CompletionRequest {
     fn translate(self, app: &AppState) -> Result<OpenAiRequest<Completions>, Error> {
-        let Self { prompt, images, logprobs, echo, best_of, suffix, mut common } = self;
+        let Self { prompt, images, logprobs, echo, best_of, suffix, mut common, other } = self;
         if suffix.is_some_and(|suffix| !suffix.is_empty()) {
             return Err(Error::Suffix);
         }
@@ -183,6 +188,7 @@ impl CompletionRequest {
             Prompts::Tokens(tokens) => vec![Prompt::Tokens(tokens)],
             Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
         };
+        other.check(prompts.iter().any(Prompt::needs_special_tokens), &app.logged_fields)?;
         app.settings.limits.prompts.check("the number of prompts", prompts.len()).map_err(Error::BatchSize)?;
         match (prompts.len(), images.filter(|urls| !urls.is_empty())) {
             (0, _) => return Err(ValidationError::Empty.into()),

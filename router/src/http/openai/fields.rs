@@ -4,19 +4,28 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::http::app::AppState;
-use crate::http::response_format::ResponseFormat;
+use crate::http::response_format::{ResponseFormat, StructuredOutputs};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::text::Tokenizer;
-use crate::types::{Parameters, ValidationError};
+use crate::types::{Grammar, Parameters, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
 enum Stop {
     One(String),
     Many(Vec<String>),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "`logit_bias` must be an object that maps token ids to numbers")]
+enum LogitBias {
+    ById(BTreeMap<String, f64>),
+    /// How PHP and some others write an empty map.
+    Empty([f64; 0]),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -44,11 +53,12 @@ pub struct CommonFields {
     top_k: Option<i64>,
     top_p: Option<f64>,
     min_p: Option<f64>,
+    typical_p: Option<f64>,
     repetition_penalty: Option<f64>,
     frequency_penalty: Option<f64>,
     presence_penalty: Option<f64>,
     /// By token id.
-    logit_bias: Option<BTreeMap<String, f64>>,
+    logit_bias: Option<LogitBias>,
     /// Any 64 bits, signed or not.
     #[schema(value_type = Option<i64>)]
     seed: Option<serde_json::Number>,
@@ -57,7 +67,13 @@ pub struct CommonFields {
     include_stop_str_in_output: Option<bool>,
     ignore_eos: Option<bool>,
     skip_special_tokens: Option<bool>,
+    /// Keep only so many of the prompt's last tokens. -1 is as many as fit.
+    truncate_prompt_tokens: Option<i64>,
     response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
+    guided_json: Option<Value>,
+    guided_regex: Option<String>,
+    guided_choice: Option<Vec<String>>,
     return_token_ids: Option<bool>,
     /// Spell the tokens of logprobs as `token_id:N`.
     return_tokens_as_token_ids: Option<bool>,
@@ -84,12 +100,15 @@ impl CommonFields {
             repetition_penalty: self.repetition_penalty,
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
-            logit_bias: self.logit_bias.take().into_iter().flatten().map(bias).collect::<Result<_, _>>()?,
-            grammar: self
-                .response_format
-                .take()
-                .map_or(Ok(None), |format| format.grammar(&app.settings.limits))?
-                .map(Arc::new),
+            typical_p: self.typical_p.filter(|&share| share != 1.0),
+            logit_bias: match self.logit_bias.take() {
+                Some(LogitBias::ById(biases)) => biases.into_iter().map(bias).collect::<Result<_, _>>()?,
+                Some(LogitBias::Empty([])) | None => Vec::new(),
+            },
+            grammar: self.grammar(app)?.map(Arc::new),
+            truncate: self
+                .truncate_prompt_tokens
+                .map(|count| if count == -1 { app.budgets.input.tokens as i64 } else { count }),
             seed: seed.transpose()?,
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             min_tokens: self.min_tokens,
@@ -106,6 +125,21 @@ impl CommonFields {
             keep_special: self.skip_special_tokens == Some(false),
             ..Parameters::default()
         })
+    }
+
+    fn grammar(&mut self, app: &AppState) -> Result<Option<Grammar>, ValidationError> {
+        let (json, regex, choice) = (self.guided_json.take(), self.guided_regex.take(), self.guided_choice.take());
+        let mut formats = StructuredOutputs { json, regex, choice, ..StructuredOutputs::default() }.formats()?;
+        formats.extend(self.structured_outputs.take().unwrap_or_default().formats()?);
+        formats.extend(self.response_format.take().filter(|format| !matches!(format, ResponseFormat::Text)));
+        if formats.len() > 1 {
+            let fields = "`response_format`, `structured_outputs`, `guided_json`, `guided_regex` and `guided_choice`";
+            return Err(ValidationError::Refused(format!(
+                "an answer has one format, but {fields} give {}",
+                formats.len()
+            )));
+        }
+        formats.pop().map_or(Ok(None), |format| format.grammar(&app.settings.limits))
     }
 
     pub fn formatter(&self, app: &AppState) -> TokenFormatter {

@@ -77,6 +77,12 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct CompletionDetails {
+    reasoning_tokens: usize,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
@@ -90,6 +96,7 @@ impl Usage {
         self.prompt_tokens += stats.prompt_tokens * usize::from(prompt);
         self.prompt_tokens_details.cached_tokens += stats.cached_tokens * usize::from(prompt);
         self.completion_tokens += stats.generated_tokens * usize::from(generated);
+        self.completion_tokens_details.reasoning_tokens += stats.reasoning_tokens;
         self.total_tokens = self.prompt_tokens + self.completion_tokens;
     }
 }
