@@ -18,6 +18,7 @@ SCRIPTS = {
     "<4>": ["<|python_tag|>", '{"name": "weather", "parameters": {"city": "Köln"}}', '; {"name": "time"}'],
     "<5>": ["Hello", " there!"],
     "<6><think>": ["Musing.", "</think>", "Done."],
+    "<8>": ["One moment. @", "@weather city", ": 29200;;"],
     "<7>": ["<tool_call>\n<function=weather>", "<parameter=city>\n29", "200", "\n</parameter></function></tool_call>"],
 }
 SCRIPTS["<2>"].append('ool_call>\n{"name": "time", "arguments": {}}\n</tool_call>')
@@ -55,7 +56,11 @@ def save_reciter(scripts, tokenizer, folder, certainty=10):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return tokenizer_for(SCRIPTS, SPECIAL, TEMPLATE)
+    tokenizer = tokenizer_for(SCRIPTS, SPECIAL, TEMPLATE)
+    calls = {"open_pattern": r"\s*@@(?P<name>\w+) ", "close": ";;", "content": "kv-lines", "repeats": True}
+    calls["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    tokenizer.response_template = {"start_anchor": "<|end|>", "fields": {"content": {}, "tool_calls": calls}}
+    return tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +120,13 @@ def test_a_greeting_is_plain_content_and_none_finds_no_calls(ask):
 def test_xml_arguments_are_typed_by_the_schema(ask):
     message = ask("<7>", tools=TOOLS).message
     assert (message.role, message.tool_calls[0].function.arguments) == ("assistant", '{"city": "29200"}')
+
+
+def test_the_checkpoints_response_template_is_read_as_in_transformers(ask, tokenizer):
+    expected = tokenizer.parse_response("".join(SCRIPTS["<8>"]), prefix="", tools=TOOLS)
+    message = ask("<8>", tools=TOOLS).message
+    calls = [{"name": c.function.name, "arguments": json.loads(c.function.arguments)} for c in message.tool_calls]
+    assert (message.content, calls) == (expected["content"], [call["function"] for call in expected["tool_calls"]])
 
 
 def test_thoughts_come_before_a_constrained_answer_if_thinking_is_on(ask):
