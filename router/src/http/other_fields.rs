@@ -56,7 +56,7 @@ const HARMLESS: [&str; 9] = [
 ];
 
 #[derive(Deserialize)]
-pub struct OtherFields(Map<String, Value>);
+pub struct OtherFields(pub Map<String, Value>);
 
 /// The unknown fields that have been logged.
 #[derive(Default)]

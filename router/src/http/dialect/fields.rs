@@ -6,13 +6,21 @@ use utoipa::ToSchema;
 
 use crate::chat::{ChatRequest, TemplateOptions};
 use crate::http::app::AppState;
+use crate::http::other_fields::OtherFields;
 use crate::types::{Parameters, ValidationError};
 
 /// They change an answer on `/v1/chat/completions`, so a client that sends one here would expect the same.
-const CHAT_ONLY: &str = "add_generation_prompt bad_words best_of chat_template continue_final_message function_call \
-    functions guided_choice guided_grammar guided_json guided_regex ignore_eos include_stop_str_in_output logit_bias \
-    logprobs max_completion_tokens max_tokens messages min_tokens n prompt_logprobs reasoning_effort response_format \
-    return_token_ids stop stop_token_ids structured_outputs thinking_token_budget tool_prompt";
+const CHAT_ONLY: &str = "continue_final_message guided_choice guided_json guided_regex ignore_eos \
+    include_stop_str_in_output logit_bias logprobs max_completion_tokens max_tokens messages min_tokens n \
+    reasoning_effort response_format return_token_ids stop stop_token_ids structured_outputs thinking_token_budget \
+    tool_prompt truncate_prompt_tokens typical_p";
+/// Likewise, but true by default.
+const CHAT_ONLY_SWITCHES: [&str; 3] = ["add_generation_prompt", "include_reasoning", "skip_special_tokens"];
+
+/// The two APIs' fields for billing, caching and tracking, and those that only hosted tools read.
+const HARMLESS: &str = "access_programs background_options billing_policy cache_control diagnostics \
+    fallback_credit_token fallbacks image inference_geo max_tool_calls server_timeout_minutes speed storage_routing \
+    stream_options user_profile_id workspace_id";
 
 #[derive(Deserialize, ToSchema)]
 pub struct SharedFields {
@@ -57,17 +65,23 @@ impl SharedFields {
 
     /// A request without messages. `refused` has the API's own fields that cannot be obeyed, each with the reason.
     pub fn translate(self, app: &AppState, refused: &[(&str, &str)]) -> Result<ChatRequest, ValidationError> {
-        let chat_only = CHAT_ONLY.split(' ').map(|name| (name, "it is a field of /v1/chat/completions"));
+        let mut others = self.others;
+        let chat_only = CHAT_ONLY.split(' ').chain(CHAT_ONLY_SWITCHES);
+        let chat_only = chat_only.map(|name| (name, "it is a field of /v1/chat/completions"));
         for (name, reason) in refused.iter().copied().chain(chat_only) {
-            let asks_nothing = match self.others.get(name) {
-                None | Some(Value::Null | Value::Bool(false)) => true,
+            let asks_nothing = match others.swap_remove(name) {
+                None | Some(Value::Null) => true,
+                Some(Value::Bool(on)) => on == CHAT_ONLY_SWITCHES.contains(&name),
                 Some(Value::Array(list)) => list.is_empty(),
-                Some(value) => name == "n" && *value == 1,
+                Some(value) => name == "n" && value == 1,
             };
             if !asks_nothing {
                 return Err(unsupported(name, reason));
             }
         }
+        HARMLESS.split(' ').for_each(|name| drop(others.swap_remove(name)));
+        OtherFields(others).check(false, &app.logged_fields)?;
+
         let seed = self.seed.map(|seed| {
             let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
             bits.ok_or_else(|| ValidationError::parameter("seed", "a 64-bit integer", seed))

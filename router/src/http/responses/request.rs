@@ -1,6 +1,5 @@
 //! Translates a body of `/v1/responses` to a chat request.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -52,6 +51,8 @@ pub struct ResponsesRequest {
     /// Its `effort` reaches the chat template, and `none` turns thinking off.
     #[schema(value_type = Option<Object>)]
     reasoning: Option<Map<String, Value>>,
+    /// The most tokens of reasoning, after which the model has to answer.
+    thinking_token_budget: Option<i64>,
     /// `message.output_text.logprobs` and `reasoning.encrypted_content` add to the response.
     include: Option<Vec<String>>,
     top_logprobs: Option<i64>,
@@ -106,10 +107,11 @@ impl ResponsesRequest {
         let mut request = self.shared.translate(app, &REFUSED)?;
         request.parameters.max_new_tokens = self.max_output_tokens;
         (request.logprobs, request.parameters.top_n_tokens) = (included.logprobs, self.top_logprobs);
+        request.reasoning.budget = self.thinking_token_budget;
         request.parallel_tool_calls = self.parallel_tool_calls;
         request.tools =
             Object::list("tools", echo.tools.clone().into())?.into_iter().map(tool).collect::<Result<_, _>>()?;
-        request.tool_choice = tool_choice(echo.tool_choice.clone(), &mut request.tools)?;
+        request.tool_choice = tool_choice(echo.tool_choice.clone())?;
         read_text(Object::new("text", echo.text.clone().into())?, &mut request)?;
 
         let earlier = echo.previous_response_id.as_deref().map(|id| app.responses.conversation(id)).transpose()?;
@@ -140,8 +142,7 @@ fn tool(mut tool: Object) -> Result<Tool, Error> {
     Tool::new(tool.required("name")?, tool.optional("description")?, parameters, tool.optional("strict")? == Some(true))
 }
 
-/// `allowed_tools` takes the others out of `tools`.
-fn tool_choice(choice: Value, tools: &mut Vec<Tool>) -> Result<ToolChoice, ValidationError> {
+fn tool_choice(choice: Value) -> Result<ToolChoice, ValidationError> {
     let mode = |word: &str| match word {
         "auto" => Ok(ToolChoice::Auto),
         "none" => Ok(ToolChoice::None),
@@ -159,12 +160,12 @@ fn tool_choice(choice: Value, tools: &mut Vec<Tool>) -> Result<ToolChoice, Valid
     if choice.kind() != "allowed_tools" {
         return name(choice).map(ToolChoice::Named);
     }
-    let allowed = choice.children("tools")?.into_iter().map(name).collect::<Result<HashSet<_>, _>>()?;
-    tools.retain(|tool| allowed.contains(tool.name()));
-    if tools.len() < allowed.len() {
-        return Err(choice.must_be("tools", "functions that `tools` has"));
+    let names = choice.children("tools")?.into_iter().map(name).collect::<Result<_, _>>()?;
+    match choice.required::<String>("mode")?.as_str() {
+        "auto" => Ok(ToolChoice::Allowed { names, required: false }),
+        "required" => Ok(ToolChoice::Allowed { names, required: true }),
+        _ => Err(choice.must_be("mode", "auto or required")),
     }
-    mode(&choice.required::<String>("mode")?)
 }
 
 fn read_text(mut text: Object, request: &mut ChatRequest) -> Result<(), ValidationError> {
