@@ -7,6 +7,7 @@ mod branch_points;
 mod ngram;
 mod page_pool;
 mod page_tables;
+mod running;
 mod sequence;
 #[cfg(test)]
 mod simulation;
@@ -17,7 +18,8 @@ mod step_budget;
 use std::collections::VecDeque;
 
 use page_pool::PagePool;
-use sequence::{RunningSequence, Sequence};
+use running::RunningSequence;
+use sequence::Sequence;
 use states::StateCache;
 use step_budget::{Chunk, StepBudget};
 
@@ -314,7 +316,10 @@ impl Scheduler {
         let has_row = self.running.len() < self.config.max_running();
         let Some(sequence) = self.waiting.front_mut().filter(|_| has_row) else { return false };
         sequence.update_rope_length(*rope_switch);
-        let (length, tables) = (sequence.tokens.len(), sequence.find_prefix(layout, &self.pages, self.states.as_ref()));
+        let (length, tables) = (
+            sequence.tokens.len(),
+            sequence.find_prefix(layout, &self.pages, self.states.as_ref().map(|states| &states.pool)),
+        );
         let held_by_others = tables.held().filter(|&page| !self.pages.is_evictable(page)).count();
         if layout.peak_pages(length, *prefill_tokens) > self.pages.available() + held_by_others {
             return false;

@@ -1,10 +1,10 @@
-//! A request's tokens, which outlive any pages, and its present run on the shard.
+//! A request's tokens, which outlive any pages.
 
 use super::ngram::NgramProposer;
 use super::page_pool::PagePool;
 use super::page_tables::PageTables;
-use super::states::{SequenceStates, StateCache};
-use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, RopeSwitch, Row, SamplingParams, Token};
+use super::state_pool::StatePool;
+use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, RopeSwitch, SamplingParams};
 use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
 
 pub struct Sequence {
@@ -22,7 +22,7 @@ pub struct Sequence {
     rope_length: u32,
     /// Of the leading whole pages of `tokens`, each chained to the one before.
     page_hashes: Vec<Digest>,
-    wants_prompt_logprobs: bool,
+    pub wants_prompt_logprobs: bool,
     pub constrained: bool,
     proposer: Option<NgramProposer>,
     /// The tokens that it still has to generate alone, because the shard has died under it.
@@ -135,17 +135,17 @@ impl Sequence {
     }
 
     /// Its longest cached prefix. For a model with `states`, that ends at a checkpoint.
-    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &PagePool, states: Option<&StateCache>) -> PageTables {
+    pub fn find_prefix(&mut self, layout: &CacheLayout, pool: &PagePool, states: Option<&StatePool>) -> PageTables {
         let page_tokens = layout.page_tokens as usize;
         let count = self.reusable_hashes(page_tokens).len();
         let may_end = |length: usize| {
             let hash = &self.page_hashes[length / page_tokens - 1];
-            self.chunk_boundary(length) == length && states.is_none_or(|states| states.pool.find(hash).is_some())
+            self.chunk_boundary(length) == length && states.is_none_or(|states| states.find(hash).is_some())
         };
         PageTables::find_prefix(layout, &self.page_hashes[..count], may_end, pool)
     }
 
-    fn to_new_sequence(&self) -> NewSequence {
+    pub fn to_new_sequence(&self) -> NewSequence {
         let SamplingParams { repetition_penalty, frequency_penalty, presence_penalty, .. } = self.sampling;
         let penalized = [repetition_penalty, frequency_penalty, presence_penalty] != [0.0; 3];
         NewSequence {
@@ -156,111 +156,5 @@ impl Sequence {
             adapter: self.adapter,
             images: self.images.iter().map(|image| PlacedImage { id: image.id, spans: image.spans.clone() }).collect(),
         }
-    }
-}
-
-/// A sequence from its admission until it ends or is preempted.
-pub struct RunningSequence {
-    /// What the shard knows it by.
-    pub id: u64,
-    pub sequence: Sequence,
-    pub tables: PageTables,
-    /// For a model with recurrent layers.
-    pub states: Option<SequenceStates>,
-    /// Tokens whose keys are in the cache, or will be once the steps in flight have run.
-    pub computed: usize,
-    /// Samples that have been asked for and have not come back.
-    pub in_flight: usize,
-    /// Whether the shard has had a row of it. A run may be admitted a step before there is room for its image.
-    pub started: bool,
-    /// The number of the last step that it has a row in.
-    pub last_step: u64,
-    /// Whether that row has a draft, so that its length will be known only from the result.
-    pub drafted: bool,
-    /// Of its prompt from the second token on, as they come back.
-    pub prompt_logprobs: Vec<Token>,
-}
-
-impl RunningSequence {
-    pub fn new(id: u64, sequence: Sequence, tables: PageTables, states: Option<SequenceStates>) -> Self {
-        let computed = tables.capacity();
-        Self {
-            id,
-            sequence,
-            computed,
-            tables,
-            states,
-            in_flight: 0,
-            started: false,
-            last_step: 0,
-            drafted: false,
-            prompt_logprobs: vec![],
-        }
-    }
-
-    /// Its length once the samples in flight are back.
-    pub fn expected_length(&self) -> usize {
-        self.sequence.tokens.len() + self.in_flight
-    }
-
-    /// Tokens to compute before the next one can be sampled; none if no more are wanted, or not yet.
-    pub fn remaining(&self) -> usize {
-        let waits = self.in_flight > 0 && (self.drafted || self.sequence.is_suspect());
-        if waits || self.expected_length() >= self.sequence.max_length {
-            0
-        } else {
-            self.expected_length() - self.computed
-        }
-    }
-
-    pub fn is_decoding(&self) -> bool {
-        self.remaining() == 1
-    }
-
-    /// Makes room for `count` more tokens, after freeing the pages that have left a sliding window.
-    pub fn allocate(&mut self, count: usize, pool: &mut PagePool, cache: Option<&mut StateCache>) -> bool {
-        self.tables.free_outside_window(self.computed, pool);
-        self.tables.grow(self.computed + count, pool)
-            && cache.zip(self.states.as_ref()).is_none_or(|(cache, states)| cache.grow(states, self.computed + count))
-    }
-
-    /// The row that computes the next `count` tokens and then `draft`, for which the tables have room.
-    pub fn advance(&mut self, count: usize, draft: Vec<u32>, step: u64, cache: Option<&mut StateCache>) -> Row {
-        let (position, sample) = (self.computed, count == self.remaining());
-        self.computed += count;
-        self.in_flight += usize::from(sample);
-        let following = self.sequence.tokens.iter().skip(position + 1);
-        let mut row = Row {
-            prompt_logprob_ids: following
-                .take(if self.sequence.wants_prompt_logprobs { count } else { 0 })
-                .copied()
-                .collect(),
-            draft,
-            sequence: self.id,
-            new_sequence: (!std::mem::replace(&mut self.started, true)).then(|| self.sequence.to_new_sequence()),
-            position: position as u32,
-            // A token that has not come back yet is left for the shard to fill in.
-            tokens: self.sequence.tokens.get(position..self.computed).unwrap_or_default().to_vec(),
-            pages: self.tables.take_unsent(),
-            sample,
-            ..Row::default()
-        };
-        if let Some((cache, states)) = cache.zip(self.states.as_mut()) {
-            cache.place(states, &mut self.sequence, &mut row, self.computed);
-        }
-        (self.last_step, self.drafted) = (step, !row.draft.is_empty());
-        row
-    }
-
-    /// Not while a step's rows are being chosen: a slot that one of them reads or writes is no other's to use.
-    pub fn settle_states(&mut self, cache: Option<&mut StateCache>) {
-        if let Some((cache, states)) = cache.zip(self.states.as_mut()) {
-            cache.settle(states, &mut self.sequence, self.computed, self.in_flight > 0);
-        }
-    }
-
-    /// Steps run in order, so a page can be shared once it is scheduled; but its tokens must be known.
-    pub fn cache_full_pages(&mut self, page_tokens: usize, pool: &mut PagePool) {
-        self.tables.cache_full_pages(self.sequence.page_hashes(self.computed, page_tokens), pool);
     }
 }

@@ -1,6 +1,6 @@
 //! Chunked prefill: how many of a sequence's tokens fit into the step that is being scheduled.
 
-use super::sequence::RunningSequence;
+use super::running::RunningSequence;
 use crate::types::proto::RopeSwitch;
 
 /// What is left for the step's remaining rows. Decoded tokens cost none of it.
