@@ -1,6 +1,7 @@
 """Progress of downloads and of loading, for a log that is no terminal."""
 
 import io
+import threading
 import time
 from typing import Any
 
@@ -12,6 +13,9 @@ _SECONDS_BETWEEN_LINES = 2
 
 class LoggedBar(tqdm):  # type: ignore[type-arg]
     """Logs a line every few seconds, and one at the end."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()  # tqdm's own is a semaphore in /dev/shm
 
     def __init__(self, **options: Any) -> None:
         self._logged = time.monotonic()
