@@ -241,7 +241,9 @@ def test_weights_stream_in(model_type, write, quantize, tmp_path):
     shutil.rmtree(folder)
     loaded, largest = sum(2 * value.numel() for value in tensors.values()), max(v.nbytes for v in tensors.values())
     loaded *= 8.5 / 16 if quantize else 1
+    if model_type == "olmo2":  # on the transformers back end, the kernels get a copy of a tied head
+        loaded += 2 * model.lm_head.weight.numel()
     assert planned == pytest.approx(loaded, rel=0.01)
     # The kernels keep bfloat16 in twelve bits where they can.
-    held = loaded if quantize or model_type == "olmo2" else loaded * 12 / 16
+    held = loaded if quantize else loaded * 12 / 16
     assert 0.9 * held < peak < 1.2 * loaded + largest

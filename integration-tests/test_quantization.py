@@ -102,7 +102,7 @@ def assert_close(found, wanted):
 
 def stored_tensors(folder):
     quantization = detect(json.loads((folder / "config.json").read_text()), folder, "the model", None)
-    return open_storage(locate(str(folder), None, None), False, quantization).tensors
+    return open_storage(locate(str(folder), None, None), False, quantization, single_experts=True).tensors
 
 
 def dequantized(folder):
@@ -150,6 +150,8 @@ def test_a_ranks_cut_of_a_stored_matrix_is_that_part_of_the_whole(name):
 def test_the_memory_check_counts_packed_bytes(name, written):
     folder = written(name)
     on_disk = sum(value.nbytes for value in load_file(folder / "model.safetensors").values())
+    if name == "bnb-int8":  # on the transformers back end, the kernels get a copy of a tied head
+        on_disk += load_file(folder / "model.safetensors")["model.embed_tokens.weight"].nbytes
     assert plan_for(folder, dtype=None)[0].model.weight_bytes == pytest.approx(on_disk, rel=0.05)
 
 
