@@ -4,7 +4,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::Semaphore;
 
 use super::other_fields::LoggedFields;
-use super::responses::ResponseStore;
+use super::response_store::ResponseStore;
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
 use crate::shards::ShardConnection;

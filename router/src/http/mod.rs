@@ -13,6 +13,7 @@ mod openai;
 mod other_fields;
 mod response;
 mod response_format;
+mod response_store;
 mod responses;
 mod routes;
 mod sagemaker_vertex;

@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::app::AppState;
 use super::listener::Listener;
-use super::responses::ResponseStore;
+use super::response_store::ResponseStore;
 use super::routes;
 use crate::assets::{Adapters, AssetCache, Images};
 use crate::config::{Budgets, Settings, budget};

@@ -70,7 +70,7 @@ impl Object {
     }
 
     pub fn unsupported(&self, key: &str, reason: &str) -> ValidationError {
-        super::unsupported(&format!("{}.{key}", self.path), reason)
+        super::fields::unsupported(&format!("{}.{key}", self.path), reason)
     }
 
     pub fn unsupported_kind(&self, reason: &str) -> ValidationError {

@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::store::message_bytes;
 use crate::chat::{Block, Message, Part, Role, ToolCall};
 use crate::http::app::AppState;
 use crate::http::dialect::{Object, assistant_message, decode_reasoning};
+use crate::http::response_store::{is_item_id, message_bytes};
 use crate::types::ValidationError;
 
 pub fn read(input: Value, app: &AppState) -> Result<Vec<Message>, ValidationError> {
@@ -23,7 +23,7 @@ pub fn read(input: Value, app: &AppState) -> Result<Vec<Message>, ValidationErro
             "reasoning" => match reasoning(&mut item)? {
                 Some(text) => assistant_message(Block::Reasoning(text)),
                 // Some clients send back only the id. Another provider's reasoning is of no use to this model.
-                None if !item.get("id").as_str().is_some_and(super::store::is_item_id) => continue,
+                None if !item.get("id").as_str().is_some_and(is_item_id) => continue,
                 None => stored(&mut item, app, &mut referenced_bytes)?,
             },
             "function_call" => assistant_message(Block::Call(ToolCall {

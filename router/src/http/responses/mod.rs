@@ -3,7 +3,6 @@
 mod input;
 mod output;
 mod request;
-mod store;
 
 use std::sync::Arc;
 
@@ -12,7 +11,6 @@ use axum::response::Response;
 
 use self::output::{ResponseObject, ResponseWriter};
 use self::request::ResponsesRequest;
-pub use self::store::ResponseStore;
 use super::app::AppState;
 use super::body::Body;
 use super::dialect::{self, Writer};

@@ -8,12 +8,12 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use super::store::{Turn, item_id};
 use crate::chat::{self, Block, Finish, Message, StopReason, TokenLogprob};
 use crate::http::api::Api;
 use crate::http::app::AppState;
 use crate::http::dialect::{Events, Writer, assistant_message, encode_reasoning, is_whole};
 use crate::http::errors::ApiError;
+use crate::http::response_store::{Turn, item_id};
 use crate::telemetry::request_id;
 use crate::types::Error;
 
