@@ -8,15 +8,11 @@ use std::collections::{HashMap, VecDeque};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use self::shard::{Shard, keys, next_token};
+use self::shard::{EOS, PAGE, Shard, VOCABULARY, keys, next_token};
 use super::{Event, Scheduler, SchedulerConfig};
 use crate::config::StateBudget;
 use crate::types::proto::{CacheGroup, CacheLayout, RopeSwitch, Span, Step, Token};
 use crate::types::{Job, JobImage, RequestId};
-
-const PAGE: usize = 4;
-const VOCABULARY: u32 = 6;
-const EOS: u32 = 0;
 
 /// What a request gets when it is served alone and without a cache.
 fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {

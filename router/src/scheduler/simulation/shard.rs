@@ -4,9 +4,12 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::{EOS, PAGE, VOCABULARY};
 use crate::scheduler::SchedulerConfig;
 use crate::types::proto::{Output, Row, Step, Token};
+
+pub const PAGE: usize = 4;
+pub const VOCABULARY: u32 = 6;
+pub const EOS: u32 = 0;
 
 fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
