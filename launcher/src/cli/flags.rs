@@ -171,7 +171,7 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Generation", value_name = "MODE", default_value = "processed_logprobs")]
     #[arg(value_parser = ["processed_logprobs", "raw_logprobs"])]
     logprobs_mode: String,
-    /// Refuse grammars, response formats, forced tool calls and strict tools
+    /// Refuse grammars, response formats and forced tool calls, and leave strict tools unconstrained
     #[arg(long, env, help_heading = "Generation", value_parser = BoolishValueParser::new())]
     disable_grammar_support: bool,
     /// The share of the vocabulary that a watermark favours at each token

@@ -52,7 +52,7 @@ pub enum StopReason {
     EndOfTurn,
     /// The model ended its turn, and it holds calls.
     ToolCalls,
-    /// With the request's stop string that came.
+    /// With the request's stop string that came. After whole calls, the reason is `ToolCalls`.
     StopSequence(String),
     Length,
 }

@@ -9,7 +9,7 @@ use crate::pipeline::TokenOutput;
 use crate::text::conversation::CALL_ID_LENGTH;
 use crate::text::tool_calls::{CallEvent, ToolCallParser};
 use crate::text::{DeclaredCallParser, Tokenizer};
-use crate::types::{CallMode, FinishReason, RequestStats, ToolCalls};
+use crate::types::{CallMode, FinishReason, JsonScanner, RequestStats, ToolCalls};
 
 /// How the answers to one request are read.
 #[derive(Clone)]
@@ -33,7 +33,7 @@ impl ParserConfig {
                 (Some(ToolCallParser::new(functions.clone(), &[format.forced_syntax(mode)], true)), None)
             }
         };
-        ChatParser { config: self.clone(), tool_parser, declared_parser, calls: 0 }
+        ChatParser { config: self.clone(), tool_parser, declared_parser, calls: 0, ending: Ending::default() }
     }
 
     pub fn may_call(&self) -> bool {
@@ -48,6 +48,37 @@ pub struct ChatParser {
     /// Reads first, and passes on what is text to it.
     declared_parser: Option<DeclaredCallParser>,
     calls: usize,
+    ending: Ending,
+}
+
+/// What the calls that have been sent mean for the reason that an answer ends.
+#[derive(Default)]
+struct Ending {
+    has_calls: bool,
+    /// Of the last call.
+    arguments: JsonScanner,
+    is_in_call: bool,
+}
+
+impl Ending {
+    fn push(&mut self, event: &Event) {
+        match event {
+            Event::CallStart { .. } => *self = Self { has_calls: true, is_in_call: true, ..Self::default() },
+            Event::CallArguments { text, .. } => {
+                text.bytes().for_each(|byte| self.is_in_call = self.arguments.push(byte) != 0);
+            }
+            _ => {}
+        }
+    }
+
+    fn reason(&self, reason: FinishReason, stop: Option<String>) -> StopReason {
+        match (reason, stop) {
+            (FinishReason::Length, _) => StopReason::Length,
+            (_, Some(stop)) if self.is_in_call || !self.has_calls => StopReason::StopSequence(stop),
+            _ if self.has_calls => StopReason::ToolCalls,
+            _ => StopReason::EndOfTurn,
+        }
+    }
 }
 
 impl ChatParser {
@@ -57,6 +88,7 @@ impl ChatParser {
         for found in self.find_calls(output) {
             events.extend(self.event(found));
         }
+        events.iter().for_each(|event| self.ending.push(event));
         events.extend(output.stats.clone().map(|stats| self.finish(stats, output.stop.clone())));
         events
     }
@@ -107,12 +139,7 @@ impl ChatParser {
     }
 
     fn finish(&self, stats: RequestStats, stop: Option<String>) -> Event {
-        let reason = match (stats.reason, stop) {
-            (FinishReason::Length, _) => StopReason::Length,
-            _ if self.calls > 0 => StopReason::ToolCalls,
-            (_, Some(stop)) => StopReason::StopSequence(stop),
-            _ => StopReason::EndOfTurn,
-        };
+        let reason = self.ending.reason(stats.reason, stop);
         let usage = Usage {
             prompt_tokens: stats.prompt_tokens,
             cached_tokens: stats.cached_tokens,
@@ -120,5 +147,26 @@ impl ChatParser {
             reasoning_tokens: stats.reasoning_tokens,
         };
         Event::Finish(Finish { reason, usage, stats })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Ending, Event, FinishReason, StopReason};
+
+    #[test]
+    fn a_stop_string_is_the_reason_unless_the_calls_are_whole() {
+        let mut ending = Ending::default();
+        let mut after = |event| {
+            ending.push(&event);
+            ending.reason(FinishReason::StopSequence, Some("sl".into()))
+        };
+        let start = || Event::CallStart { index: 0, id: "a".into(), name: "b".into() };
+        let arguments = |text: &str| Event::CallArguments { index: 0, text: text.into() };
+        let stopped = StopReason::StopSequence("sl".into());
+        assert_eq!(after(start()), stopped);
+        assert_eq!(after(arguments(r#"{"city": "}O"#)), stopped);
+        assert_eq!(after(arguments(r#""}"#)), StopReason::ToolCalls);
+        assert_eq!(after(start()), stopped);
     }
 }

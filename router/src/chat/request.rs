@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
+use tracing::warn;
 
 use super::messages::{Message, Role};
 use super::parser::ParserConfig;
@@ -69,10 +70,45 @@ impl ChatRequest {
         let mut parameters = generator.preprocessor.validator.with_defaults(parameters);
         if let Some(calls) = &calls {
             let grammar = Grammar::ToolCalls(calls.clone());
-            let is_needed = grammar.covers_answer() || calls.functions.iter().any(|function| function.strict);
+            let is_strict = !grammar.covers_answer() && calls.functions.iter().any(|function| function.strict);
+            // SDKs set `strict` on their own, so a request that forces nothing is served without it.
+            let obstacle = grammar_obstacle(limits.grammars, &parameters).filter(|_| is_strict);
+            if let Some(obstacle) = obstacle {
+                warn!("A request's `strict` tools are not constrained, because of {obstacle}");
+            }
+            let is_needed = grammar.covers_answer() || (is_strict && obstacle.is_none());
             parameters.grammar = is_needed.then(|| Arc::new(grammar));
         }
         let config = ParserConfig { calls, logprobs, tokenizer: generator.preprocessor.tokenizer.clone() };
         Ok((Request { prompt: Prompt::Chat(conversation), parameters }, config))
+    }
+}
+
+/// The setting that rules a grammar out, if any.
+fn grammar_obstacle(has_grammars: bool, parameters: &Parameters) -> Option<&'static str> {
+    let obstacles = [
+        (!has_grammars, "--disable-grammar-support"),
+        (parameters.ignore_eos, "`ignore_eos`"),
+        (parameters.min_tokens.is_some_and(|tokens| tokens > 0), "`min_tokens`"),
+    ];
+    obstacles.into_iter().find_map(|(is_set, name)| is_set.then_some(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Parameters, grammar_obstacle};
+
+    #[test]
+    fn strict_gives_way_only_to_what_rules_a_grammar_out() {
+        let obstacle = |has_grammars, ignore_eos, tokens| {
+            grammar_obstacle(
+                has_grammars,
+                &Parameters { ignore_eos, min_tokens: Some(tokens), ..Parameters::default() },
+            )
+        };
+        assert_eq!(obstacle(true, false, 0), None);
+        assert_eq!(obstacle(false, false, 0), Some("--disable-grammar-support"));
+        assert_eq!(obstacle(true, true, 0), Some("`ignore_eos`"));
+        assert_eq!(obstacle(true, false, 1), Some("`min_tokens`"));
     }
 }

@@ -1,5 +1,6 @@
 //! A request's tools, and what its `tool_choice` means for the grammar and the parser.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde_json::{Map, Value, json};
@@ -83,8 +84,12 @@ pub fn resolve_tool_choice(
         ToolChoice::Required => (tools.iter().collect(), CallMode::Required),
         ToolChoice::Named(name) => (vec![find(&name)?], CallMode::Named),
         ToolChoice::Allowed { names, required } => {
-            names.iter().try_for_each(|name| find(name).map(drop))?;
-            let allowed = tools.iter().filter(|tool| names.iter().any(|name| name == tool.name()));
+            let offered: HashSet<_> = tools.iter().map(Tool::name).collect();
+            if let Some(name) = names.iter().find(|name| !offered.contains(name.as_str())) {
+                return Err(missing(name));
+            }
+            let names: HashSet<_> = names.iter().map(String::as_str).collect();
+            let allowed = tools.iter().filter(|tool| names.contains(tool.name()));
             (allowed.collect(), if required { CallMode::Required } else { optional })
         }
     };

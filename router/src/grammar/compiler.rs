@@ -43,8 +43,7 @@ impl GrammarCompiler {
         limits: &Limits,
     ) -> Result<Vec<Matcher>, ValidationError> {
         if !limits.grammars {
-            let what = if grammar.covers_answer() { "grammars are" } else { "`strict` tools need grammars, which are" };
-            return Err(ValidationError::Refused(format!("{what} turned off by --disable-grammar-support")));
+            return Err(ValidationError::Refused("grammars are turned off by --disable-grammar-support".into()));
         }
         let mut source = Source { format: &tokenizer.chat, opening, limits, dropped: Vec::new() };
         let grammars = source.grammars(grammar)?;

@@ -13,7 +13,7 @@ use crate::types::{ValidationError, lock};
 const MAX_LOGGED: usize = 256;
 
 /// Each with the JSON of the value that asks for nothing, if that is not an empty one; and what to do instead.
-const REFUSED: [(&str, &str, &str); 27] = [
+const REFUSED: [(&str, &str, &str); 31] = [
     ("functions", "", "send `tools`"),
     ("function_call", "\"none\"", "send `tool_choice`"),
     ("modalities", "[\"text\"]", "only text is generated"),
@@ -37,6 +37,10 @@ const REFUSED: [(&str, &str, &str); 27] = [
     ("add_special_tokens", "", "send token ids to /v1/completions"),
     ("mm_processor_kwargs", "", "start the server with --processor"),
     ("max_new_tokens", "", "send `max_tokens`"),
+    ("max_output_tokens", "", "send `max_tokens`"),
+    ("system", "", "put it in the prompt, or in a message with the role `system`"),
+    ("instructions", "", "put them in the system prompt"),
+    ("documents", "", "only /v1/chat/completions has them"),
     ("stop_sequences", "", "send `stop`"),
     ("enable_thinking", "", "put it in `chat_template_kwargs`"),
     ("tools", "", "only chat has them"),
@@ -85,5 +89,25 @@ impl OtherFields {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Map, Value};
+
+    use super::{LoggedFields, OtherFields};
+
+    #[test]
+    fn another_apis_prompt_or_limit_is_refused_by_name() {
+        let check = |name: &str, value| {
+            OtherFields(Map::from_iter([(name.into(), value)])).check(false, &LoggedFields::default())
+        };
+        for (name, value) in
+            [("system", Value::from("A")), ("instructions", "A".into()), ("max_output_tokens", 3.into())]
+        {
+            assert!(check(name, value).unwrap_err().to_string().contains(&format!("`{name}`")));
+            assert!(check(name, Value::Null).is_ok() && check(name, "".into()).is_ok());
+        }
     }
 }

@@ -47,11 +47,7 @@ fn from_chat(
     vision: Option<&Vision>,
     markdown: bool,
 ) -> Result<RenderedPrompt, Error> {
-    // Only in what people write. A tool's result or the model's own words must not make the server fetch anything.
-    let written = chat
-        .messages
-        .iter_mut()
-        .filter(|message| markdown && message["role"] != "tool" && message["role"] != "assistant");
+    let written = chat.messages.iter_mut().filter(|message| markdown && has_markdown_images(&message["role"]));
     for content in written.map(|message| &mut message["content"]) {
         let as_given = |part: Part| match part {
             Part::Text(text) => json!({"type": "text", "text": text}),
@@ -81,6 +77,12 @@ fn from_chat(
         messages.push(message.into());
     }
     Ok(RenderedPrompt { text: tokenizer.template.render(messages, &chat)?, image_urls })
+}
+
+/// Only what people write. The model's own words must not make the server fetch anything, nor must a tool's result,
+/// for whose role templates have many names.
+fn has_markdown_images(role: &Value) -> bool {
+    matches!(role.as_str(), Some("system" | "developer" | "user"))
 }
 
 fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, ValidationError> {
@@ -143,7 +145,13 @@ mod tests {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
     use super::Part::{Image, Text};
-    use super::split;
+    use super::{has_markdown_images, split};
+
+    #[test]
+    fn a_result_has_no_markdown_images_whatever_its_role_is_called() {
+        let roles = ["system", "user", "assistant", "tool", "ipython", "observation"];
+        assert_eq!(roles.map(|role| has_markdown_images(&role.into())), [true, true, false, false, false, false]);
+    }
 
     #[test]
     fn only_an_image_with_a_known_scheme_and_an_end_is_taken_out() {

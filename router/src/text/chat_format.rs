@@ -151,7 +151,12 @@ impl ChatFormat {
 
     /// The one that a grammar has the model write.
     pub fn forced_syntax(&self, mode: &CallMode) -> Syntax {
-        self.syntax().unwrap_or(if matches!(mode, CallMode::Named) { ARGUMENTS_ONLY } else { JSON_LIST })
+        match mode {
+            // The model is free not to call, so it has to be able to call as the prompt asks.
+            CallMode::Or(_) if self.adaptations[1].tools_as_text => HERMES,
+            CallMode::Named => self.syntax().unwrap_or(ARGUMENTS_ONLY),
+            _ => self.syntax().unwrap_or(JSON_LIST),
+        }
     }
 
     /// All that the parsers look for, in one text.
@@ -206,6 +211,9 @@ impl ChatFormat {
             chat.variables.entry("reasoning_effort").or_insert(effort.into());
         }
         let adaptation = self.adaptations[usize::from(with_tools)];
+        if Probe::drops_documents(template, adaptation, chat) {
+            return Err(Error::Template("the chat template leaves out `documents`; put them in a message".into()));
+        }
         adaptation.arrange(chat);
         Ok(adaptation)
     }

@@ -1,5 +1,7 @@
 //! Puts a conversation in the form that its model's template wants, so that all of it reaches the prompt.
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Map, Value, json};
 
 use crate::types::Conversation;
@@ -72,6 +74,7 @@ pub enum ReasoningForm {
 impl Adaptation {
     /// The changes to roles and to the order of messages. Contents stay strings or lists of parts.
     pub fn arrange(&self, chat: &mut Conversation) {
+        sort_results(&mut chat.messages);
         self.link_results(&mut chat.messages);
         self.describe_tools(chat);
         let mut messages = Vec::new();
@@ -116,11 +119,13 @@ impl Adaptation {
 
     /// Gives each result its call's id and name, in the template's form.
     fn link_results(&self, messages: &mut [Message]) {
-        // Of the last calls, those with no result yet: the client's id, the template's, and the name.
-        let (mut open, mut count) = (Vec::<(Value, Value, Value)>::new(), 0);
+        // For each of the last calls, until it has a result: the template's id, and the name.
+        let mut open = Vec::<Option<(Value, Value)>>::new();
+        let (mut positions, mut first_open, mut count) = (Positions::default(), 0, 0);
         for message in messages {
             if let Some(calls) = message.get_mut("tool_calls").and_then(Value::as_array_mut) {
                 open.clear();
+                (positions, first_open) = (Positions::new(calls.iter().map(|call| call.get("id"))), 0);
                 for call in calls {
                     let (given, name) = (call["id"].clone(), call["function"]["name"].clone());
                     let text = given.as_str().unwrap_or_default();
@@ -131,13 +136,14 @@ impl Adaptation {
                         }
                         _ => given.clone(),
                     };
-                    open.push((given, call["id"].clone(), name));
+                    open.push(Some((call["id"].clone(), name)));
                     count += 1;
                 }
-                open.reverse();
-            } else if message["role"] == "tool" && !open.is_empty() {
-                let own = open.iter().rposition(|(given, ..)| message.get("tool_call_id") == Some(given));
-                let (_, id, name) = open.remove(own.unwrap_or(open.len() - 1));
+            } else if message["role"] == "tool" {
+                let own =
+                    std::iter::from_fn(|| positions.take(message.get("tool_call_id"))).find(|&at| open[at].is_some());
+                first_open += open[first_open..].iter().take_while(|call| call.is_none()).count();
+                let Some((id, name)) = open.get_mut(own.unwrap_or(first_open)).and_then(Option::take) else { continue };
                 if own.is_some() || self.ids != IdForm::Any || !message.contains_key("tool_call_id") {
                     message.insert("tool_call_id".into(), id);
                 }
@@ -194,14 +200,16 @@ impl Adaptation {
             Some(calls) if self.one_call_a_message => calls.split_off(1),
             _ => Vec::new(),
         };
+        let mut positions = Positions::new(results.iter().map(|result| result.get("tool_call_id")));
+        let mut results: Vec<_> = results.into_iter().map(Some).collect();
         for call in later {
-            let own = results.iter().position(|result| result.get("tool_call_id") == Some(&calls(&message)[0]["id"]));
+            let own = positions.take(calls(&message)[0].get("id"));
             let mut next = new_message("assistant", "".into());
             next.insert("tool_calls".into(), json!([call]));
             out.push(std::mem::replace(&mut message, next));
-            out.extend(own.map(|index| results.remove(index)));
+            out.extend(own.and_then(|index| results[index].take()));
         }
-        out.extend([message].into_iter().chain(results));
+        out.extend([message].into_iter().chain(results.into_iter().flatten()));
     }
 
     fn arrange_roles(&self, messages: Vec<Message>) -> Vec<Message> {
@@ -235,12 +243,56 @@ impl Adaptation {
                 .last_mut()
                 .filter(|last| joins && last["role"] == message["role"] && is_plain(last) && is_plain(&message))
             {
-                Some(last) => append(last, "\n\n", message["content"].take()),
+                Some(last) => join(last, message),
                 None => out.push(message),
             }
             last_changed = changed;
         }
         out
+    }
+}
+
+/// Where each id stands in a list. Some clients give every call the same id.
+#[derive(Default)]
+struct Positions(HashMap<String, VecDeque<usize>>);
+
+impl Positions {
+    fn new<'a>(ids: impl Iterator<Item = Option<&'a Value>>) -> Self {
+        let mut positions = Self::default();
+        for (at, id) in ids.enumerate() {
+            if let Some(id) = id.and_then(Value::as_str) {
+                positions.0.entry(id.into()).or_default().push_back(at);
+            }
+        }
+        positions
+    }
+
+    /// The first of this id's that has not been taken.
+    fn take(&mut self, id: Option<&Value>) -> Option<usize> {
+        self.0.get_mut(id?.as_str()?)?.pop_front()
+    }
+}
+
+/// Puts results in the order of their calls, since most templates show no ids. Those with unknown ids come last.
+fn sort_results(messages: &mut [Message]) {
+    for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
+        let Some((first, results)) = turn.split_first_mut() else { continue };
+        let mut positions = Positions::new(calls(first).iter().map(|call| call.get("id")));
+        let place = |result: &mut Message| {
+            (positions.take(result.get("tool_call_id")).unwrap_or(usize::MAX), std::mem::take(result))
+        };
+        let mut placed: Vec<_> = results.iter_mut().map(place).collect();
+        placed.sort_by_key(|(at, _)| *at);
+        results.iter_mut().zip(placed).for_each(|(slot, (_, result))| *slot = result);
+    }
+}
+
+fn join(first: &mut Message, mut second: Message) {
+    append(first, "\n\n", second["content"].take());
+    match (first.get_mut("reasoning_content"), second.shift_remove("reasoning_content")) {
+        (Some(Value::String(text)), Some(Value::String(more))) => text.extend(["\n\n", &more]),
+        (None, Some(reasoning)) => drop(first.insert("reasoning_content".into(), reasoning)),
+        _ => {}
     }
 }
 

@@ -300,6 +300,19 @@ impl<'a> Probe<'a> {
         probes.flat_map(|probe| conversations.iter().filter_map(move |messages| probe.render(messages))).collect()
     }
 
+    /// Whether `chat` has `documents` that make no difference to a prompt.
+    pub fn drops_documents(template: &'a ChatTemplate, adaptation: Adaptation, chat: &Conversation) -> bool {
+        if chat.variables.get("documents").is_none_or(|given| given.is_null() || *given == json!([])) {
+            return false;
+        }
+        let (with_tools, variables) = (!chat.tools.is_empty(), chat.variables.clone());
+        let given = Self { template, with_tools, needs_parts: false, adaptation, variables };
+        let without = given.with("documents", Value::Null);
+        let messages = [say("system", OTHER), say("user", QUESTION)];
+        let is_same = |messages: &[Value]| given.render(messages) == without.render(messages);
+        given.render(&messages[1..]).is_some() && is_same(&messages[1..]) && is_same(&messages)
+    }
+
     /// Whether a message with this role is left out without a word.
     pub fn drops_role(template: &'a ChatTemplate, with_tools: bool, role: &str) -> bool {
         let probe =

@@ -9,9 +9,10 @@ use super::probe::Probe;
 use super::reasoning::{ReasoningParser, Start, THINK};
 use super::template::ChatTemplate;
 use super::tool_calls::ToolCallParser;
+use super::tool_calls::formats::{HERMES, JSON_LIST};
 use super::tool_calls::tests::{examples, read};
 use crate::config::ParserFlags;
-use crate::types::{Conversation, Function, Reasoning, proto};
+use crate::types::{CallMode, Conversation, Function, Grammar, Reasoning, proto};
 
 const TURNS: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}";
 
@@ -124,6 +125,50 @@ fn all_of_a_conversation_reaches_the_prompt_whatever_the_template_lacks() {
         let prompt = render(&source, agent_loop()).unwrap();
         assert!(WORDS.iter().chain([&expected]).all(|word| prompt.contains(word)), "{source}\n{prompt}");
     }
+}
+
+#[test]
+fn results_get_the_order_of_their_calls() {
+    let all = "{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}";
+    let first = "{{ m.tool_calls[0] | tojson if m.tool_calls }}{% endfor %}";
+    for source in [TURNS.into(), TURNS.replace("{% endfor %}", all), TURNS.replace("{% endfor %}", first)] {
+        let mut chat = agent_loop();
+        chat.messages.swap(4, 5);
+        assert_eq!(render(&source, chat), render(&source, agent_loop()), "{source}");
+    }
+    let mut chat = agent_loop();
+    chat.messages[4]["tool_call_id"] = "unknown".into();
+    assert!(render(&TURNS.replace("{% endfor %}", all), chat).unwrap().contains("<tool>Flood<tool>Ebb"));
+}
+
+#[test]
+fn joined_messages_keep_the_reasoning_of_both() {
+    let source = "{% for m in messages %}{{ raise_exception('no') if m.role != ['user', 'assistant'][loop.index0 % 2] }}\
+        <{{ m.reasoning_content }}>{{ m.content }}{% endfor %}";
+    let said = |text: &str| json!({"role": "assistant", "content": text, "reasoning_content": text.to_lowercase()});
+    let messages =
+        json!([{"role": "user", "content": "A"}, {"role": "assistant", "content": "B"}, said("C"), said("D")]);
+    assert_eq!(render(source, conversation(messages)).unwrap(), "<>A<c\n\nd>B\n\nC\n\nD");
+}
+
+#[test]
+fn documents_that_the_template_would_leave_out_are_refused() {
+    let chat = |documents| {
+        let mut chat = conversation(json!([{"role": "user", "content": "A"}]));
+        chat.variables.insert("documents".into(), documents);
+        chat
+    };
+    let showing = "{{ documents[0].text if documents }}".to_owned() + TURNS;
+    assert_eq!(render(&showing, chat(json!([{"text": "B"}]))).unwrap(), "B<user>A");
+    assert!(render(TURNS, chat(json!([{"text": "B"}]))).unwrap_err().contains("`documents`"));
+    assert_eq!(render(TURNS, chat(json!([]))).unwrap(), "<user>A");
+}
+
+#[test]
+fn beside_a_response_format_a_call_is_written_as_the_prompt_asks() {
+    assert!(render(TURNS, agent_loop()).unwrap().contains("answer with <tool_call>{"));
+    let (format, either) = (format(&template(TURNS)), CallMode::Or(Arc::new(Grammar::Regex("a".into()))));
+    assert_eq!([either, CallMode::Required].map(|mode| format.forced_syntax(&mode)), [HERMES, JSON_LIST]);
 }
 
 #[test]

@@ -204,16 +204,11 @@ impl ChatRequest {
         let Self { chat_prompt, logprobs, top_logprobs, include_reasoning, mut common, other } = self;
         other.check(false, &app.logged_fields)?;
         let logprobs = logprobs == Some(true) || top_logprobs.is_some_and(|count| count > 0);
+        let include_reasoning = include_reasoning != Some(false) && !chat_prompt.excludes_reasoning();
         let parameters = common.parameters(app, top_logprobs)?;
         let request = chat::ChatRequest { parameters, logprobs, ..chat_prompt.translate()? };
         let (request, config) = request.prepare(&app.generator)?;
-        let endpoint = Chat {
-            formatter: common.formatter(app),
-            logprobs,
-            config,
-            include_reasoning: include_reasoning != Some(false),
-            joins_deltas,
-        };
+        let endpoint = Chat { formatter: common.formatter(app), logprobs, config, include_reasoning, joins_deltas };
         OpenAiRequest::new(app, common, endpoint, vec![request.prompt], request.parameters, None)
     }
 }

@@ -34,7 +34,7 @@ pub struct ChatPrompt {
     reasoning: Option<ReasoningField>,
     /// Anthropic's form, which litellm passes on.
     thinking: Option<ThinkingField>,
-    /// For templates that take them.
+    /// Refused if the template does not show them.
     #[schema(value_type = Option<Vec<Object>>)]
     documents: Option<Vec<Value>>,
 }
@@ -44,6 +44,8 @@ struct ReasoningField {
     enabled: Option<bool>,
     effort: Option<String>,
     max_tokens: Option<i64>,
+    /// With `true`, the reasoning is left out of the response.
+    exclude: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -115,9 +117,13 @@ impl From<ToolChoiceField> for ToolChoice {
 }
 
 impl ChatPrompt {
+    pub fn excludes_reasoning(&self) -> bool {
+        self.reasoning.as_ref().is_some_and(|reasoning| reasoning.exclude == Some(true))
+    }
+
     pub fn translate(self) -> Result<ChatRequest, Error> {
         let tools = self.tools.into_iter().flatten().map(|tool| chat::Tool::from_function(tool.function));
-        let (ReasoningField { enabled, effort, max_tokens }, thinking) =
+        let (ReasoningField { enabled, effort, max_tokens, .. }, thinking) =
             (self.reasoning.unwrap_or_default(), self.thinking);
         let budget =
             self.thinking_token_budget.or(max_tokens).or(thinking.as_ref().and_then(|field| field.budget_tokens));

@@ -18,9 +18,13 @@ pub fn read(mut fields: Map<String, Value>) -> Result<Message, ValidationError> 
         other => return Err(wrong("messages[].role", "a string", other.as_ref())),
     };
     let mut message = Message { role, ..Message::default() };
+    let mut reasoning = None;
     for key in REASONING_KEYS {
-        let reasoning = take_string(&mut fields, key, "messages[].reasoning_content")?;
-        message.reasoning = message.reasoning.or(reasoning.filter(|text| !text.is_empty()));
+        // Any other value is for the template to read.
+        if let Some(Value::String(text)) = fields.get(key) {
+            reasoning = reasoning.or_else(|| (!text.is_empty()).then(|| text.clone()));
+            fields.shift_remove(key);
+        }
     }
     match fields.shift_remove("content") {
         Some(Value::String(text)) => message.content.push(Part::Text(text)),
@@ -29,7 +33,9 @@ pub fn read(mut fields: Map<String, Value>) -> Result<Message, ValidationError> 
         other => return Err(wrong("messages[].content", "a string or a list of parts", other.as_ref())),
     }
     message.content.extend(take_string(&mut fields, "refusal", "messages[].refusal")?.map(Part::Text));
-    message.tool_call_id = take_string(&mut fields, "tool_call_id", "messages[].tool_call_id")?;
+    // A client that sends both a key and parts sends the same thoughts twice.
+    message.reasoning = reasoning.or(message.reasoning);
+    message.tool_call_id = fields.shift_remove("tool_call_id").as_ref().map(as_text);
     let calls = match fields.shift_remove("tool_calls") {
         Some(Value::Array(calls)) => calls,
         None => Vec::new(),
@@ -45,6 +51,11 @@ pub fn read(mut fields: Map<String, Value>) -> Result<Message, ValidationError> 
 
 fn read_part(mut part: Value, message: &mut Message) -> Result<(), ValidationError> {
     let kind = part["type"].as_str().unwrap_or_default().to_owned();
+    // Mistral's thoughts are a list of text parts.
+    if let Some(pieces) = part["thinking"].as_array() {
+        let text = pieces.iter().map(|piece| piece["text"].as_str()).collect::<Option<String>>();
+        part["thinking"] = text.into();
+    }
     let mut take = |pointers: &[&str]| {
         pointers.iter().find_map(|pointer| match part.pointer_mut(pointer)? {
             Value::String(text) => Some(std::mem::take(text)),
@@ -55,8 +66,12 @@ fn read_part(mut part: Value, message: &mut Message) -> Result<(), ValidationErr
         "text" | "input_text" | "output_text" => take(&["/text"]).map(|text| message.content.push(Part::Text(text))),
         "refusal" => take(&["/refusal"]).map(|text| message.content.push(Part::Text(text))),
         "image_url" => take(&["/image_url/url", "/image_url"]).map(|url| message.content.push(Part::Image(url))),
-        "thinking" | "reasoning" => take(&["/thinking", "/thinking/0/text", "/reasoning", "/text"])
-            .map(|text| message.reasoning = message.reasoning.take().or(Some(text))),
+        "thinking" | "reasoning" => {
+            take(&["/thinking", "/reasoning", "/text"]).map(|text| match &mut message.reasoning {
+                Some(earlier) => earlier.extend(["\n\n", &text]),
+                None => message.reasoning = Some(text),
+            })
+        }
         // Another provider's encrypted thoughts, which no other model can read.
         "redacted_thinking" => Some(()),
         _ => None,
@@ -70,13 +85,21 @@ fn read_call(call: Value) -> Result<ToolCall, ValidationError> {
     let function = call.get("function").unwrap_or(&call);
     let name = function["name"].as_str();
     let name = name.ok_or_else(|| wrong("messages[].tool_calls[].function.name", "a string", function.get("name")))?;
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     let given = |value: &&Value| !value.is_null();
     Ok(ToolCall {
-        id: call.get("id").filter(given).map(text).unwrap_or_default(),
+        id: call.get("id").filter(given).map(as_text).unwrap_or_default(),
         name: name.into(),
-        arguments: function.get("arguments").or(function.get("parameters")).filter(given).map(text).unwrap_or_default(),
+        arguments: function
+            .get("arguments")
+            .or(function.get("parameters"))
+            .filter(given)
+            .map(as_text)
+            .unwrap_or_default(),
     })
+}
+
+fn as_text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
 }
 
 fn take_string(
@@ -101,4 +124,28 @@ fn wrong(name: &'static str, rule: &str, given: Option<&Value>) -> ValidationErr
         Some(_) => "a number or a boolean",
     };
     ValidationError::parameter(name, rule, kind)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    fn read(message: Value) -> crate::chat::Message {
+        super::read(serde_json::from_value(message).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn every_thinking_part_is_kept() {
+        let pieces = json!([{"type": "text", "text": "B"}, {"type": "text", "text": "C"}]);
+        let content = json!([{"type": "thinking", "thinking": "A"}, {"type": "thinking", "thinking": pieces}]);
+        assert_eq!(read(json!({"role": "assistant", "content": content})).reasoning.unwrap(), "A\n\nBC");
+        assert_eq!(read(json!({"role": "assistant", "content": content, "reasoning": "D"})).reasoning.unwrap(), "D");
+    }
+
+    #[test]
+    fn ids_and_reasoning_need_not_be_strings() {
+        assert_eq!(read(json!({"role": "tool", "content": "A", "tool_call_id": 0})).tool_call_id.unwrap(), "0");
+        let message = read(json!({"role": "assistant", "reasoning": {"effort": "low"}, "thinking": true}));
+        assert_eq!(Value::from(message.extra), json!({"reasoning": {"effort": "low"}, "thinking": true}));
+    }
 }

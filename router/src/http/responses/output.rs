@@ -161,6 +161,18 @@ fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
+/// How many of the tokens end before `text` begins, and so are markup such as `</think>`.
+fn tokens_before(text: &str, logprobs: &[Value]) -> usize {
+    let tokens: Vec<_> = logprobs.iter().map(|entry| entry["token"].as_str().unwrap_or_default()).collect();
+    let (start, mut end) = (tokens.concat().rfind(text).unwrap_or(0), 0);
+    let before = tokens.iter().take_while(|token| {
+        end += token.len();
+        end <= start
+    });
+    // A token without text is part of the next character.
+    tokens[..before.count()].iter().rposition(|token| !token.is_empty()).map_or(0, |last| last + 1)
+}
+
 impl ResponseWriter {
     pub fn new(
         app: Arc<AppState>,
@@ -264,12 +276,15 @@ impl Writer for ResponseWriter {
     }
 
     fn extend(&mut self, index: usize, block: &Block, text: &str, events: &mut Events) {
-        let logprobs = take(&mut self.pending_logprobs);
+        let mut logprobs = take(&mut self.pending_logprobs);
         let delta = || json!({"delta": text});
         match block {
             Block::Reasoning(_) => self.push("response.reasoning_text.delta", index, block, events, delta),
             Block::Call(_) => self.push("response.function_call_arguments.delta", index, block, events, delta),
-            Block::Text(_) => {
+            Block::Text(before) => {
+                if before.is_empty() {
+                    logprobs.drain(..tokens_before(text, &logprobs));
+                }
                 let delta = || json!({"delta": text, "logprobs": logprobs});
                 self.push("response.output_text.delta", index, block, events, delta);
                 self.logprobs.extend(logprobs);
@@ -335,5 +350,23 @@ impl Writer for ResponseWriter {
 
     fn body(&self) -> impl Serialize {
         &self.response
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn the_logprobs_of_a_text_begin_after_the_markup() {
+        for (tokens, text, expected) in [
+            (&["</think>", "\n\n", "think"][..], "think", 2),
+            (&["</", "think", ">Hi"], "Hi", 2),
+            (&["</think>", "", "é"], "é", 1),
+            (&["<", "b>"], "<b>", 0),
+        ] {
+            let logprobs: Vec<_> = tokens.iter().map(|token| json!({"token": token})).collect();
+            assert_eq!(super::tokens_before(text, &logprobs), expected, "{tokens:?}");
+        }
     }
 }

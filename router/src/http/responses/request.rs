@@ -51,7 +51,7 @@ pub struct ResponsesRequest {
     /// Its `effort` reaches the chat template, and `none` turns thinking off.
     #[schema(value_type = Option<Object>)]
     reasoning: Option<Map<String, Value>>,
-    /// The most tokens of reasoning, after which the model has to answer.
+    /// The most tokens of reasoning, after which the model has to answer. -1 is no limit.
     thinking_token_budget: Option<i64>,
     /// `message.output_text.logprobs` and `reasoning.encrypted_content` add to the response.
     include: Option<Vec<String>>,
@@ -107,7 +107,7 @@ impl ResponsesRequest {
         let mut request = self.shared.translate(app, &REFUSED)?;
         request.parameters.max_new_tokens = self.max_output_tokens;
         (request.logprobs, request.parameters.top_n_tokens) = (included.logprobs, self.top_logprobs);
-        request.reasoning.budget = self.thinking_token_budget;
+        request.reasoning.budget = self.thinking_token_budget.filter(|&tokens| tokens != -1);
         request.parallel_tool_calls = self.parallel_tool_calls;
         request.tools =
             Object::list("tools", echo.tools.clone().into())?.into_iter().map(tool).collect::<Result<_, _>>()?;

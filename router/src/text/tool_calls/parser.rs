@@ -26,8 +26,8 @@ struct Patterns {
     syntax: Syntax,
     /// For each head: with the opening, and alone.
     heads: Vec<[Pattern; 2]>,
-    /// The same for what comes before a call that is one JSON object.
-    object: Option<[Pattern; 2]>,
+    /// The same for what comes before a call that is one JSON object. After a call, that may be nothing.
+    object: Vec<[Pattern; 2]>,
     after_call: Vec<Pattern>,
 }
 
@@ -64,11 +64,14 @@ impl ToolCallParser {
             let both = |head| [Pattern::new(&[syntax.open, head]), Pattern::new(&[head])];
             let is_object = syntax.arguments == Arguments::JsonMember && !constrained;
             let before_object = syntax.heads[0].split_once('{').filter(|_| is_object);
-            let closers = [syntax.close, syntax.separator.unwrap_or_default(), syntax.end, "]", ",", ";"];
+            let object = |(before, _)| [both(before), [Pattern::new(&[syntax.open, before]), Pattern::new(&[""])]];
+            // Models close an object with this tag whether or not they have opened it.
+            let stray = if is_object { "</tool_call>" } else { "" };
+            let closers = [syntax.close, syntax.separator.unwrap_or_default(), syntax.end, stray, "]", ",", ";"];
             Patterns {
                 syntax: Syntax { only_first: syntax.only_first || constrained, ..syntax },
                 heads: syntax.heads.iter().map(|&head| both(head)).collect(),
-                object: before_object.map(|(before, _)| both(before)),
+                object: before_object.into_iter().flat_map(object).collect(),
                 after_call: closers
                     .iter()
                     .filter(|text| !text.trim().is_empty())

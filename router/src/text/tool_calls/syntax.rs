@@ -49,11 +49,13 @@ pub struct Tags {
     pub string_type: &'static str,
     /// What `$type` is for any other value, if it is not the JSON type's name.
     pub other_type: Option<&'static str>,
+    /// Whether a value may be wrapped in XML's CDATA markers, which are then no part of it.
+    pub cdata: bool,
 }
 
 impl Tags {
     pub const fn new(open: &'static str, close: &'static str) -> Self {
-        Self { open, close, padding: "", string_type: "", other_type: None }
+        Self { open, close, padding: "", string_type: "", other_type: None, cdata: false }
     }
 }
 

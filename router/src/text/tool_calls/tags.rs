@@ -61,7 +61,7 @@ impl TagReader {
                 Match::No => Some(0),
             };
             let mut read = decided(starts_with(text, padding, last))?;
-            let cdata = decided(starts_with(&text[read..], CDATA[0], last))?;
+            let cdata = if self.tags.cdata { decided(starts_with(&text[read..], CDATA[0], last))? } else { 0 };
             let nulls = ["null", "None"].map(|word| starts_with(&text[read..], word, last));
             let may_be_null = schema.types().contains(&"null") && decided(Match::first(nulls))? > 0;
             if cdata > 0 {

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::formats::{EXAMPLES, FORMATS, common};
 use super::parser::{CallEvent, ToolCallParser};
 use super::syntax::Syntax;
+use super::values::Schema;
 use crate::types::Function;
 
 pub fn functions() -> Arc<[Function]> {
@@ -96,6 +97,44 @@ fn json_calls_are_found_in_the_spellings_that_models_use() {
     ] {
         assert_eq!(find(&common, text), (content.into(), json!([["tide", {"port": "}é"}], ["now", {}]])), "{text}");
     }
+}
+
+#[test]
+fn markers_that_are_mixed_up_still_give_the_calls_and_no_text() {
+    let common: Vec<_> = common().collect();
+    for (form, content) in [
+        ("<tool_call>[%1, %2]</tool_call>", ""),
+        ("So <tool_call>\n[%1, %2]\n</tool_call>", "So"),
+        ("[TOOL_CALLS]%1[TOOL_CALLS] %2", ""),
+        ("<tool_call>\n%1\n%2\n</tool_call>", ""),
+        ("So <tool_call>%1, %2</tool_call>", "So"),
+        ("%1</tool_call>%2\n</tool_call>", ""),
+    ] {
+        let text = form.replace("%1", r#"{"name": "tide", "arguments": {"port": "a"}}"#);
+        let text = text.replace("%2", r#"{"name": "now", "arguments": {}}"#);
+        assert_eq!(find(&common, &text), (content.into(), json!([["tide", {"port": "a"}], ["now", {}]])), "{text}");
+    }
+}
+
+#[test]
+fn cdata_is_markup_only_in_the_format_that_has_it() {
+    for value in ["<![CDATA[a]]>", "<![CDATA[a]]> b"] {
+        let text = format!("<tool_call><function=tide><parameter=port>{value}</parameter></function></tool_call>");
+        assert_eq!(find(syntax("qwen_xml"), &text).1, json!([["tide", {"port": value}]]));
+    }
+    let text = r#"<function name="tide"><param name="port"><![CDATA[a</param>]]></param></function>"#;
+    assert_eq!(find(syntax("minicpm"), text).1, json!([["tide", {"port": "a</param>"}]]));
+}
+
+#[test]
+fn a_parameter_keeps_its_type_behind_a_union_or_a_reference_beside_a_type() {
+    let port = json!({"properties": {"port": {"type": "string"}}});
+    let unions = ["oneOf", "anyOf", "allOf"].map(|key| json!({"type": "object", key: [{"$ref": "#/$defs/a"}]}));
+    for mut root in unions.into_iter().chain([json!({"type": "object", "$ref": "#/$defs/a"})]) {
+        root["$defs"] = json!({"a": port});
+        assert_eq!(Schema::new(&root).property("port").to_json("29200"), "\"29200\"", "{root}");
+    }
+    assert!(Schema::new(&json!({"type": "object", "$ref": "#"})).property("port").types().is_empty());
 }
 
 #[test]

@@ -36,15 +36,29 @@ impl<'a> Schema<'a> {
         vec![&Value::Null]
     }
 
+    /// This schema, and then all that it refers to or combines, even beside a `type`.
+    fn parts(self) -> impl Iterator<Item = &'a Value> {
+        let mut open = vec![self.node];
+        let next = move || {
+            let node = open.pop()?;
+            let unions = ["allOf", "oneOf", "anyOf"].into_iter().filter_map(|key| node[key].as_array());
+            open.extend(unions.flat_map(|members| members.iter().take(MAX_VISITS).rev()));
+            open.extend(node["$ref"].as_str().and_then(|path| self.root.pointer(path.strip_prefix('#')?)));
+            Some(node)
+        };
+        std::iter::from_fn(next).take(MAX_VISITS)
+    }
+
     pub fn property(self, key: &str) -> Self {
         let options = self.options();
-        let named = options.iter().find_map(|option| option["properties"].get(key));
+        let named = options.iter().copied().chain(self.parts()).find_map(|part| part["properties"].get(key));
         let other = || options.iter().find_map(|option| option.get("additionalProperties"));
         Self { node: named.or_else(other).unwrap_or(&Value::Null), ..self }
     }
 
     pub fn items(self) -> Self {
-        Self { node: self.options().iter().find_map(|option| option.get("items")).unwrap_or(&Value::Null), ..self }
+        let items = self.options().into_iter().chain(self.parts()).find_map(|part| part.get("items"));
+        Self { node: items.unwrap_or(&Value::Null), ..self }
     }
 
     /// JSON's names of the types that fit. Empty if the schema does not say.

@@ -6,7 +6,7 @@ pub const FORMAT: ToolFormat = ToolFormat {
     name: "minicpm",
     variants: &[Syntax {
         heads: &["<function name=\"$name\">"],
-        arguments: Arguments::Tags(Tags::new("<param name=\"$key\">", "</param>")),
+        arguments: Arguments::Tags(Tags { cdata: true, ..Tags::new("<param name=\"$key\">", "</param>") }),
         close: "</function>",
         separator: Some("\n"),
         ..Syntax::JSON

@@ -73,10 +73,16 @@ pub const JSON_LIST: Syntax = json::FORMAT.variants[0];
 /// The same if one function is named: only its arguments.
 pub const ARGUMENTS_ONLY: Syntax = Syntax { heads: &[""], separator: None, only_first: true, ..Syntax::JSON };
 
+/// One family's marker with the other's JSON, which models write though no template does.
+const MIXED: [Syntax; 2] = [
+    Syntax { open: "<tool_call>~[~", separator: Some(", "), end: "]", ..Syntax::OBJECTS },
+    Syntax { open: "[TOOL_CALLS]~", ..Syntax::OBJECTS },
+];
+
 /// Fine-tuning teaches these to models of any family, so they are read whatever the template shows.
 pub fn common() -> impl Iterator<Item = Syntax> {
     let formats = [hermes::FORMAT, qwen_xml::FORMAT, mistral::FORMAT, llama3::FORMAT];
-    formats.into_iter().flat_map(|format| format.variants).copied().chain([JSON_LIST])
+    formats.into_iter().flat_map(|format| format.variants).copied().chain([JSON_LIST]).chain(MIXED)
 }
 
 /// `[name(key=value), …]`
