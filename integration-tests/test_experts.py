@@ -68,6 +68,18 @@ def test_prediction_heads_are_passed_over_and_other_strays_are_not(tmp_path):
     assert "missing: layers.1.mlp.experts.5.up_proj.weight; left over: model.layers.4." in problem(tmp_path / "model")
 
 
+def test_latent_attention_runs_from_fp8_and_its_unpacked_matrix_is_counted(tmp_path):
+    folder, sizes = tiny.save(model_of("deepseek v3", kv_lora_rank=64), tmp_path / "model"), []
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    for module in ("kv_a_proj_with_mqa", "kv_b_proj"):
+        name = f"model.layers.1.self_attn.{module}.weight"
+        codes = (8 * load_file(folder / "model.safetensors")[name]).to(torch.float8_e4m3fn)
+        edit_tensors(folder, {name: codes, f"{name}_scale_inv": torch.full((1, 1), 1 / 8)})
+        sizes.append(plan_for(folder)[0].model.weight_bytes)
+    assert sizes[0] == sizes[1]
+    assert_matches(folder, dequantized(folder))
+
+
 def test_routing_that_cannot_work_is_named(tmp_path):
     tiny.edit_json(tiny.save(model_of("deepseek v3"), tmp_path / "m") / "config.json", num_experts_per_tok=7)
     assert "sends each token to 7 of 12 experts, in 2 of 4 groups" in problem(tmp_path / "m")

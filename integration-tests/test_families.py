@@ -1,6 +1,9 @@
 """Each native family and rope scaling gives transformers' logprobs: in process, and a few through a running server."""
 
+import copy
+
 import pytest
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import in_process
 import tiny
@@ -85,6 +88,14 @@ def test_sliding_windows_match_through_a_server_that_gives_their_pages_back(name
         assert (server.info["model_implementation"], server.info["max_total_tokens"]) == ("native", 400)
         assert server.metric("shardline_cached_tokens_total") > 0
         assert f"Loading weights: {model.config.num_hidden_layers} of {model.config.num_hidden_layers} " in server.log
+
+
+def test_ministral_3_is_native_inside_the_vision_checkpoint_that_it_is_released_as(tmp_path):
+    text = tiny.SIZES | FAMILIES["ministral 3"][1] | {"model_type": "ministral3"}
+    tower = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 4}
+    config = AutoConfig.for_model("mistral3", text_config=copy.deepcopy(text), vision_config=tower)
+    model = tiny.randomize(AutoModelForImageTextToText.from_config(config, **tiny.PLAIN))
+    assert in_process.assert_matches(tiny.save(model, tmp_path), model).model.implementation == "native"
 
 
 def test_the_reference_back_end_matches_while_pages_run_short(tmp_path):

@@ -78,6 +78,10 @@ class Experts(Kind, frozen=True, kw_only=True):
         slices |= {f"mlp.experts.{e}.{name}": part for e in range(self.count) for name, part in expert.items()}
         return replace(self, size=len(width), shared=shared), slices
 
+    def extra_activations(self, hidden_size: int) -> int:
+        # For each chosen expert: its input, both of its halves, their product and its result, and packed copies.
+        return self.routing.top_k * (3 * hidden_size + 5 * self.size)
+
     def load(self, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> Sublayer[Weight]:
         return MixtureOfExperts(self, parameters)
 

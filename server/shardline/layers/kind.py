@@ -59,6 +59,10 @@ class Kind(Struct, frozen=True, tag=True):
     def cache(self) -> CacheSpec | None:
         return None
 
+    def extra_activations(self, hidden_size: int) -> int:
+        """Values that a step holds for each token, if they can be many more than a dense layer's."""
+        return 0
+
     def ropes(self) -> tuple[Rope, ...]:
         return ()
 

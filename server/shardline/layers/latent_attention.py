@@ -39,7 +39,11 @@ class LatentAttention(Kind, frozen=True, kw_only=True):
         modules = {
             "attn.kv_a": ModuleSpec((self.latent_size + self.rope_size, hidden_size), self.bias, "high"),
             "attn.kv_a_norm": self.norm.module(self.latent_size),
-            "attn.kv_b": ModuleSpec((self.heads * (self.nope_size + self.value_size), self.latent_size), False, "full"),
+            "attn.kv_b": ModuleSpec(
+                (self.heads * (self.nope_size + self.value_size), self.latent_size),
+                precision="full",
+                stays_packed=False,
+            ),
             "attn.o": ModuleSpec((hidden_size, self.heads * self.value_size), self.bias),
         }
         if self.query_rank is None:
@@ -70,6 +74,10 @@ class LatentAttention(Kind, frozen=True, kw_only=True):
 
     def cache(self) -> PagedKV:
         return PagedKV(1, self.rope_size + self.latent_size, None, self.latent_size)
+
+    def extra_activations(self, hidden_size: int) -> int:
+        # Each head's query, absorbed query and result, and their copies on the way to and from the grouped matmuls.
+        return self.heads * (6 * self.latent_size + 4 * (self.nope_size + self.rope_size + self.value_size))
 
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)

@@ -24,6 +24,7 @@ class ModuleSpec:
     # What --quantize may do to a matrix: anything, no fewer than 8 bits, or nothing.
     precision: Literal["any", "high", "full"] = "any"
     adaptable: bool = True
+    stays_packed: bool = True  # if it is stored quantized
 
 
 class NormSpec(Struct, frozen=True):

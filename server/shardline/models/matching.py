@@ -54,6 +54,8 @@ def match_weights(
         misshapen=[(t.name, t.shape, expected[name]) for name, t in found.items() if t.shape != expected[name]],
     )
     mismatch.check_plain_floats(found.values())
+    for name in (f"{name}.weight" for name, module in spec.modules().items() if not module.stays_packed):
+        found[name] = StoredTensor(found[name].name, found[name].shape, found[name].dtype, found[name].read)
     return spec, Weights(_rounded(found, spec, storage.rounding) if storage.rounding else found, stores_tied_head)
 
 

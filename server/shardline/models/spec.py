@@ -43,6 +43,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys(rope for kind in self.kinds for rope in kind.ropes()))
 
     @property
+    def extra_activations(self) -> int:
+        """Layers reuse each other's buffers."""
+        layers = (layer.kinds.values() for layer in dict.fromkeys(self.layers))
+        return max(sum(kind.extra_activations(self.hidden_size) for kind in kinds) for kinds in layers)
+
+    @property
     def cache_groups(self) -> CacheGroups:
         return CacheGroups.of([layer.cache() for layer in self.layers])
 

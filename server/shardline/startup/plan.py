@@ -31,6 +31,7 @@ class Plan:
     hidden_size: int
     vocab_size: int
     targets: Targets
+    extra_activations: int = 0  # for each token
     rope_axes: tuple[int, ...] = ()
     load_vision: "Callable[[], ImageEncoder] | None" = None
     local_rank: LocalRank = ONLY_RANK
@@ -47,7 +48,9 @@ class Plan:
 
     def buffer_bytes(self, limits: Limits) -> int:
         per_token, per_row = _BUFFERS_PER_TOKEN * self.hidden_size, _BUFFERS_PER_ROW * self.vocab_size
-        return 4 * (limits.tokens * per_token + limits.rows * per_row)
+        # The last layer has buffers of its own, for the rows with logits.
+        extra = (limits.tokens + limits.rows) * self.extra_activations
+        return 4 * (limits.tokens * per_token + limits.rows * per_row + extra)
 
     def cache_layout(self, cache: CacheNeeds, limits: Limits, unloaded_bytes: int = 0) -> pb.CacheLayout:
         free = free_memory(self.backend.device, self.local_rank)

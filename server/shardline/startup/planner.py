@@ -129,6 +129,7 @@ def _plan_native(
         targets=replace(
             decoder.targets(spec, names, tower_shapes), unused_tower=model.HasField("vision") and not tower
         ),
+        extra_activations=shard_plan.spec.extra_activations,
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
         load_vision=partial(vision.load, weights, backend, kv_heads) if vision else None,
         local_rank=rank.local_rank,
