@@ -63,6 +63,21 @@ def bench(tmp_path):
     return run
 
 
+def test_a_connection_that_the_server_drops_between_requests_is_opened_again(mock, bench, monkeypatch):
+    def answer_one_request_without_saying_so(self):
+        self.handle_one_request()
+        mock.dropped += bool(self.rfile.readline())
+
+    def reply(self, status, text):
+        self.wfile.write(f"HTTP/1.1 {status} OK\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+
+    mock.dropped = 0
+    monkeypatch.setattr(Mock, "handle", answer_one_request_without_saying_so)
+    monkeypatch.setattr(Mock, "reply", reply)
+    assert bench(mock.url).exit_code == 0
+    assert mock.dropped > 0
+
+
 def levels(folder):
     return json.loads((folder / "v1.5.json").read_text())["levels"]
 

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 import httpx
@@ -51,9 +51,14 @@ class Target:
     async def time(self, client: httpx.AsyncClient, route: str, body: dict[str, Any]) -> Timing:
         arrivals: list[float] = []
         usage, finished = None, False
-        start = time.perf_counter()
         with self._explained():
-            async with client.stream("POST", route, json=body) as response:
+            request = client.build_request("POST", route, json=body)
+            try:
+                start, response = time.perf_counter(), await client.send(request, stream=True)
+            except (httpx.RemoteProtocolError, httpx.ReadError):
+                # llama.cpp closes a connection after each stream without saying so, perhaps just as it is used again.
+                start, response = time.perf_counter(), await client.send(request, stream=True)
+            async with aclosing(response):
                 await _check(response)
                 async for line in response.aiter_lines():
                     if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
