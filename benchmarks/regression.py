@@ -24,6 +24,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHT_FLAGS = {"16 bits": [], "int8": ["--quantize", "int8"]}
 # Random ids, the time and the server's version differ between any two runs, and a slow stream gets keep-alive comments.
 INCIDENTAL = re.compile(rb'"id":"[^"]*"|"created":\d+|"system_fingerprint":"[^"]*"|^:.*\n\n', re.MULTILINE)
+# What has been corrected or added on purpose, which an older build lacks: a later delta's role, and one more count.
+INTENDED = re.compile(rb'(?<="role":")assistant(?=")|,"completion_tokens_details":\{"reasoning_tokens":0\}')
 
 Request = tuple[str, dict[str, Any]]
 
@@ -75,7 +77,7 @@ def answer(port: int, request: Request) -> bytes:
     response = httpx.post(f"http://127.0.0.1:{port}{route}", json=body, timeout=600, trust_env=False)
     if response.status_code != httpx.codes.OK or b'"error_type"' in response.content:
         raise SystemExit(f"{route} failed with {response.status_code}: {response.text[-300:]}")
-    return INCIDENTAL.sub(b"", response.content)
+    return INTENDED.sub(b"", INCIDENTAL.sub(b"", response.content))
 
 
 def compare_answers(weights: str, ports: Sequence[int]) -> Iterator[str]:
