@@ -3,9 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial, reduce
-
-from torch import Tensor
+from functools import reduce
 
 from shardline.quantization.stored import StoredQuantized, StoredTensor
 
@@ -28,7 +26,7 @@ def unstack(tensors: Iterable[StoredTensor]) -> Iterator[StoredTensor]:
             continue
         for expert in range(tensor.shape[0]):
             name = f"{fused[1]}.{expert}.{fused[2]}.{_PARTS.get(fused[3], fused[3])}"
-            yield StoredTensor(name, tensor.shape[1:], tensor.dtype, partial(_read_expert, tensor, expert))
+            yield replace(tensor.select(expert), name=name)
 
 
 def gate_and_up(tensor: StoredTensor, interleaved: bool) -> tuple[StoredTensor, StoredTensor]:
@@ -50,7 +48,3 @@ def take_rows(tensor: StoredTensor, index: slice) -> StoredTensor:
         unpack=lambda rows: part.unpack(whole).rows(index).rows(slice(rows.start, rows.stop)),
         packed_bytes=part.packed_bytes * shape[0] // len(whole),
     )
-
-
-def _read_expert(tensor: StoredTensor, expert: int) -> Tensor:
-    return tensor.rows(range(expert, expert + 1))[0]

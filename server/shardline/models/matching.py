@@ -40,9 +40,8 @@ def match_weights(
         found[name] = _first_rows(found[name], expected[name][0])
 
     stores_tied_head = spec.tied_head and HEAD in found and _HEAD_BIAS not in found
-    stores_tied_head = stores_tied_head and type(found[HEAD]) is type(
-        found[EMBED]
-    )  # quantizing one of the two unties them
+    # Quantizing one of the two unties them.
+    stores_tied_head = stores_tied_head and type(found[HEAD]) is type(found[EMBED])
     if spec.tied_head and HEAD not in found:
         if _HEAD_BIAS in expected and EMBED in found:
             found[HEAD] = found[EMBED]  # with a bias of its own, it is packed on its own

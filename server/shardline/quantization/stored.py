@@ -42,6 +42,10 @@ class StoredTensor:
         index = slice(rows.start, rows.stop)
         return self.read()[index] if self.read_rows is None else self.read_rows(index)
 
+    def select(self, index: int) -> "StoredTensor":
+        """One entry of its first dimension, such as one of a layer's fused experts."""
+        return StoredTensor(self.name, self.shape[1:], self.dtype, lambda: self.rows(range(index, index + 1))[0])
+
     def pieces(self, rows: range) -> Iterator[Tensor]:
         """Those rows, a few at a time."""
         step = 32 * -(-_PIECE_VALUES // (32 * math.prod(self.shape[1:])))

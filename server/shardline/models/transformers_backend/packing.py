@@ -121,10 +121,7 @@ def _stored_experts(sources: Sources, tensors: Mapping[str, StoredTensor], is_tr
 
 
 def _unstack(fused: StoredTensor, is_transposed: bool) -> list[Parts]:
-    def read(expert: int) -> Tensor:
-        return fused.rows(range(expert, expert + 1))[0]
-
-    experts = [StoredTensor(fused.name, fused.shape[1:], fused.dtype, partial(read, e)) for e in range(fused.shape[0])]
+    experts = map(fused.select, range(fused.shape[0]))
     return [[expert.transposed() if is_transposed else expert] for expert in experts]
 
 
