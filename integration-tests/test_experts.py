@@ -91,11 +91,8 @@ def test_latent_attention_caches_the_latent_and_the_rotary_key_alone(tmp_path):
         assert InProcess(tmp_path, disable_custom_kernels=reference).cache.page_bytes == 3 * 32 * (96 + 32) * 4
 
 
-@pytest.mark.parametrize(
-    ("name", "kinds"), [("mixtral", ADAPTERS), ("gpt-oss", ADAPTERS), ("deepseek v3", ADAPTERS | LATENT_ADAPTERS)]
-)
-def test_adapters_give_pefts_logprobs_in_shared_steps_and_on_two_shards(name, kinds, tmp_path):
-    base = model_of(name)
+def assert_adapters_match(base, kinds, tmp_path):
+    """In shared steps, on one shard and on two. `kinds` are each adapter's settings."""
     models = {None: base} | {kind: tiny.adapter(base, tmp_path / kind, **settings) for kind, settings in kinds.items()}
     prompts = [random_prompt(40, adapter=kind and tmp_path / kind) for kind in models]
     tiny.save(base, tmp_path / "base")
@@ -104,6 +101,13 @@ def test_adapters_give_pefts_logprobs_in_shared_steps_and_on_two_shards(name, ki
         for answer, prompt, model in zip(found, prompts, models.values(), strict=True):
             assert_logprobs([answer], [prompt], model)
         assert all(np.abs(answer[0] - found[0, 0]).max() > 0.01 for answer in found[1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("mixtral", ADAPTERS), ("gpt-oss", ADAPTERS), ("deepseek v3", ADAPTERS | LATENT_ADAPTERS)]
+)
+def test_adapters_give_pefts_logprobs_in_shared_steps_and_on_two_shards(name, kinds, tmp_path):
+    assert_adapters_match(model_of(name), kinds, tmp_path)
 
 
 def test_an_adapter_of_single_experts_is_the_same_as_merging_it(tmp_path):

@@ -14,6 +14,7 @@ from harness import Server
 from in_process import InProcess, assert_logprobs, assert_matches, random_prompt
 from shardline.errors import Problem
 from shardline.proto.shard_pb2 import AdapterSource
+from test_experts import assert_adapters_match
 from test_quantization import dequantized, edit_tensors, plan_for, problem
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -147,16 +148,9 @@ def test_a_config_may_be_spelled_as_in_the_release(name, released, tmp_path):
     ],
 )
 def test_adapters_on_the_mixers_give_pefts_logprobs_in_shared_steps_and_on_two_shards(name, targets, tmp_path):
-    base, kinds = hybrid(name), {"lora": {}, "dora": {"use_dora": True, "modules_to_save": ["norm"]}}
-    models = {kind: tiny.adapter(base, tmp_path / kind, target_modules=targets, **more) for kind, more in kinds.items()}
-    models = {None: base} | models
-    prompts = [random_prompt(40, adapter=kind and tmp_path / kind) for kind in models]
-    tiny.save(base, tmp_path / "base")
-    for count in (1, 2):
-        found = ranks.logprobs(tmp_path / "base", count, prompts)
-        for answer, prompt, model in zip(found, prompts, models.values(), strict=True):
-            assert_logprobs([answer], [prompt], model)
-        assert all(np.abs(answer[0] - found[0, 0]).max() > 0.01 for answer in found[1:])
+    lora = {"target_modules": targets}
+    kinds = {"lora": lora, "dora": lora | {"use_dora": True, "modules_to_save": ["norm"]}}
+    assert_adapters_match(hybrid(name), kinds, tmp_path)
 
 
 def test_an_adapter_that_changes_a_convolution_is_refused(tmp_path):
