@@ -6,6 +6,7 @@
 It exits with 1 if a type gives a wrong answer or a traceback. Each type runs in a fork, as some change global state.
 """
 
+import copy
 import multiprocessing
 import re
 import sys
@@ -31,18 +32,21 @@ PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 TOLERANCE, PATIENCE = 2e-3, 300
 NATIVE, PAGED, STATES, REFUSED, UNBUILT = "Native", "Paged KV cache", "Own cache", "Refused", "Not built"
 BY_TOKEN, RECOMPUTED, WRONG, FAILED = "Own cache, token by token", "No cache", "Wrong", "Failed"
-UNSTABLE = "Starts, but cannot be compared"
-# The long one outgrows the tiny configs' windows, and no token is special.
-PROMPTS = [Prompt(np.random.default_rng(length).integers(4, 300, length).tolist()) for length in (3, 90)]
 RIGHT = (NATIVE, PAGED, STATES, BY_TOKEN, RECOMPUTED)
+SEEDS = range(3)
+
+
+def prompts_of(seed):
+    """The long one outgrows the tiny configs' windows, and no token is special."""
+    return [Prompt(np.random.default_rng(length + seed).integers(4, 300, length).tolist()) for length in (3, 90)]
 
 
 @torch.no_grad()
-def largest_error(shard, model):
+def largest_error(shard, model, prompts):
     """Cold, warm and in chunks."""
     errors, expected = [], {}
     for how in ({"chunk": 200}, {"warm": True}, {}):
-        for answer, prompt in zip(shard.logprobs(PROMPTS, **how), PROMPTS, strict=True):
+        for answer, prompt in zip(shard.logprobs(prompts, **how), prompts, strict=True):
             ids = (*prompt.tokens, *answer.argmax(-1).tolist()[:-1])
             if ids not in expected:
                 expected[ids] = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -len(answer) :]
@@ -51,16 +55,24 @@ def largest_error(shard, model):
 
 
 @torch.no_grad()
-def is_unstable(model):
-    """Whether transformers' own logprobs jump with its weights' last bits, as they do where it rounds to 4 bits."""
-    ids, generator = torch.tensor([PROMPTS[-1].tokens]), torch.Generator().manual_seed(0)
-    before = model(input_ids=ids, use_cache=False).logits.log_softmax(-1)
+def has_tie(model, prompts):
+    """Whether transformers' own logprobs jump with its weights' last bits, as they do where two experts are tied."""
+    ids, generator = torch.tensor([prompts[-1].tokens]), torch.Generator().manual_seed(0)
+    before, model = model(input_ids=ids, use_cache=False).logits.log_softmax(-1), copy.deepcopy(model)
     for _ in range(3):
         for parameter in model.parameters():
             parameter.mul_(1 + 1e-5 * torch.randn(parameter.shape, generator=generator))
         if (model(input_ids=ids, use_cache=False).logits.log_softmax(-1) - before).abs().max() > TOLERANCE:
             return True
     return False
+
+
+def error_without_ties(shard, model):
+    """A tie may fall either way, so prompts that have one are replaced if they miss."""
+    for prompts in map(prompts_of, SEEDS):
+        if (error := largest_error(shard, model, prompts)) <= TOLERANCE or not has_tie(model, prompts):
+            break
+    return error
 
 
 def path_of(shard):
@@ -81,12 +93,12 @@ def try_type(model_type, build=tiny_types.build):
             return UNBUILT, describe(error)
         try:
             shard = InProcess(folder)
-            error = largest_error(shard, model)
+            error = error_without_ties(shard, model)
         except Problem as problem:
             return REFUSED, problem.cause.replace(f"{folder} ({model_type})", model_type)
         except Exception:
             return FAILED, traceback.format_exc(-2)
-        return path_of(shard) if error <= TOLERANCE else UNSTABLE if is_unstable(model) else WRONG, f"{error:.0e}"
+        return path_of(shard) if error <= TOLERANCE else WRONG, f"{error:.0e}"
 
 
 def in_fork(function, *arguments):
@@ -111,7 +123,7 @@ def table(results):
         "| Result | Types | `model_type` |",
         "|---|---|---|",
     ]
-    listed = (outcome for outcome in (*RIGHT, UNSTABLE, REFUSED, WRONG, FAILED, UNBUILT) if by_outcome[outcome])
+    listed = (outcome for outcome in (*RIGHT, REFUSED, WRONG, FAILED, UNBUILT) if by_outcome[outcome])
     return lines + [f"| {key} | {len(by_outcome[key])} | {', '.join(by_outcome[key])} |" for key in listed]
 
 
