@@ -35,6 +35,11 @@ def test_a_parents_limit_counts_and_the_page_cache_does_not(tmp_path):
     assert free_memory(machine(tmp_path, "0::/pod/app", files)) == 4 * GIB
 
 
+def test_the_lower_of_the_hard_limit_and_the_throttling_one_counts(tmp_path):
+    files = {"fs/cgroup/memory.max": 8 * GIB, "fs/cgroup/memory.high": 3 * GIB, "fs/cgroup/memory.current": GIB}
+    assert free_memory(machine(tmp_path, "0::/", files)) == 2 * GIB
+
+
 def test_a_version_1_container_sees_only_its_mount(tmp_path):
     files = {"fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB, "fs/cgroup/memory/memory.usage_in_bytes": GIB}
     assert free_memory(machine(tmp_path, "4:memory:/docker/abc\n0::/", files)) == 3 * GIB

@@ -12,6 +12,7 @@ def free_memory(root: Path = Path("/")) -> int:
     for group in _cgroups(root, "memory"):
         for limit_file, usage_file, prefix in (
             ("memory.max", "memory.current", ""),
+            ("memory.high", "memory.current", ""),  # past it the kernel throttles the group almost to a halt
             ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         ):
             if (limit := _read(group / limit_file)).isdigit():
