@@ -1,14 +1,21 @@
 """Decoding pictures, and the rule for which addresses may be fetched."""
 
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from shardline.errors import Problem
+from shardline.hardware import host
 from shardline.multimodal.fetch import is_public
-from shardline.multimodal.image_decoding import decode
+from shardline.multimodal.image_decoding import DecodingMemory, decoded
+
+
+def decode(data, max_pixels):
+    with decoded(data, max_pixels, DecodingMemory()) as picture:
+        return Image.fromarray(picture.permute(1, 2, 0).numpy())
 
 
 def saved(picture, kind="PNG", **options):
@@ -40,6 +47,42 @@ def test_a_phones_photo_is_turned_upright():
     photo, exif = Image.new("RGB", (40, 20)), Image.Exif()
     exif[0x0112] = 6
     assert decode(saved(photo, "MPO", exif=exif, save_all=True, append_images=[photo]), 800).size == (20, 40)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("PNG", (700, 500)), ("TIFF", (7, 5)), ("PNG", (270_000, 2))])
+def test_tiles_give_what_pillow_gives_for_the_whole_image_in_each_orientation(kind, size):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 4), np.uint8))
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        data = saved(noise, kind, exif=exif, compress_level=0)
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        expected = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+        assert np.array_equal(decode(data, 10**6), expected), orientation
+
+
+def test_decoding_waits_for_memory_that_others_hold_and_small_images_pass(monkeypatch):
+    monkeypatch.setattr(host, "free_memory", lambda: 1 << 40)
+    memory, order = DecodingMemory(), []
+
+    def take(needed):
+        with memory.reserve(needed, 0):
+            order.append(needed)
+
+    with ThreadPoolExecutor(1) as pool, memory.reserve(900 << 20, 0):
+        large = pool.submit(take, 200 << 20)
+        with pytest.raises(TimeoutError):
+            large.result(0.1)
+        take(1)
+    assert order == [1, 200 << 20]
+
+
+def test_an_image_that_can_never_fit_is_refused_before_it_is_decoded(monkeypatch):
+    with pytest.raises(Problem, match=r"2\.0 GiB of memory, more than 1\.0 GiB"), DecodingMemory().reserve(2 << 30, 0):
+        pass
+    monkeypatch.setattr(host, "free_memory", lambda: 1 << 20)
+    with pytest.raises(Problem, match=r"and 1\.0 MiB is free"):
+        decode(saved(Image.new("1", (1000, 1000)))[:60], 10**6)
 
 
 def test_what_is_no_picture_or_too_large_is_named():

@@ -5,13 +5,13 @@ import threading
 from collections import OrderedDict
 from typing import Any, Generic, TypeVar
 
-from PIL import Image
+import torch
 
 from shardline.backends.interface import Backend
 from shardline.errors import Problem, describe
 from shardline.lora.patch import Patch
-from shardline.multimodal import image_decoding
 from shardline.multimodal.families import ImageLayout, Pixels, VisionFamily
+from shardline.multimodal.image_decoding import DecodingMemory, decoded
 from shardline.multimodal.placement import EncodedImage
 from shardline.multimodal.tower import VisionTower
 from shardline.proto import shard_pb2 as pb
@@ -52,6 +52,7 @@ class ImageEncoder:
         self._processor = processor
         self.tower = tower
         self._backend = backend
+        self._memory = DecodingMemory()
         # So that an image is not decoded again to be encoded, nor at all when it comes again.
         self._pixels: _LruCache[Pixels] = _LruCache(4)
         self._layouts: _LruCache[ImageLayout] = _LruCache(256)
@@ -80,23 +81,24 @@ class ImageEncoder:
         """Runs the tower on the largest square image that fits a prompt, to measure its memory."""
         side = _LARGEST_SIDE
         while side >= _LEAST_SIDE:
-            pixels = self._pixels_of(Image.new("RGB", (side, side)))
+            pixels = self._pixels_of(torch.zeros(3, side, side, dtype=torch.uint8))
             if (tokens := self._family.layout(pixels).tokens) <= max_tokens:
                 self.tower.encode(self._family, pixels, None)
                 return
             side = int(side * min(0.95, math.sqrt(max_tokens / tokens)))
 
     def _process(self, image: pb.Image) -> Pixels:
-        return self._pixels_of(image_decoding.decode(image.data, image.max_pixels))
+        with decoded(image.data, image.max_pixels, self._memory) as picture:
+            return self._pixels_of(picture)
 
-    def _pixels_of(self, decoded: Image.Image) -> Pixels:
+    def _pixels_of(self, picture: torch.Tensor) -> Pixels:
         try:
             pixels: Pixels = self._processor(
-                images=[[decoded]], return_tensors="pt", **self._family.processor_arguments
+                images=[[picture]], return_tensors="pt", **self._family.processor_arguments
             )
         except (ArithmeticError, RuntimeError, ValueError) as error:
             raise Problem(
-                f"The processor refuses an image of {decoded.width} x {decoded.height} ({describe(error, 200)})",
+                f"The processor refuses an image of {picture.shape[2]} x {picture.shape[1]} ({describe(error, 200)})",
                 "Crop or pad it",
             ) from error
         return pixels
