@@ -27,7 +27,7 @@ static void *stream(void *thread) {
     vector seen = {0};
     for (long at = 0; at < part; at += BYTES)
         for (int index = 0; index < STREAMS; index++) {
-            if (at % 64 == 0) __builtin_prefetch(start + index * part + at + 1024);
+            if (at % 64 == 0) __builtin_prefetch(start + index * part + at + 4096, 0, 2);  // into L2, as the kernels do
             seen |= *(const vector *)(start + index * part + at);
         }
     __asm__ volatile("" : : "v"(seen));

@@ -141,7 +141,7 @@ impl<A: Arithmetic, C: Codec<A>> Format for Dense<A, C> {
             false => weight.chunks.div_ceil(weight.chunks.div_ceil(K_BLOCK_BYTES / chunk_bytes)),
         };
         let ahead = if streams {
-            PrefetchPlan::streaming(weight, height)
+            PrefetchPlan::streaming(weight)
         } else {
             PrefetchPlan::shared(weight, length, readers, Tile::<A, 1>::FETCHES * panels)
         };

@@ -24,7 +24,9 @@ use crate::vector::prefetch;
 
 pub const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
-const PREFETCH_BYTES: usize = 1024;
+const PREFETCH_BYTES: usize = 4096;
+/// How much of each stream is fetched before a matmul starts. More would hold up the task that asks for it.
+const HEAD_START_BYTES: usize = 2048;
 
 pub trait Format: Sync {
     /// The most rows of a tile.
@@ -108,7 +110,7 @@ impl Weight {
     /// Prefetches the start of each stream from `n_block` on.
     pub fn fetch(&self, n_block: usize) {
         for start in self.chunks(n_block, 0).next {
-            (0..PREFETCH_BYTES).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+            (0..HEAD_START_BYTES).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
         }
     }
 }
@@ -185,11 +187,10 @@ struct PrefetchPlan {
 }
 
 impl PrefetchPlan {
-    /// A lone reader is bound by memory, and fetches just ahead of itself. Several `rows` read less evenly, and need
-    /// more of a lead.
+    /// A lone reader is bound by memory, and fetches just ahead of itself.
     #[inline(always)]
-    fn streaming(weight: &Weight, rows: usize) -> Self {
-        Self { lead: (rows.min(2) * PREFETCH_BYTES).max(weight.chunk_bytes), part: 0, step: 64 }
+    fn streaming(weight: &Weight) -> Self {
+        Self { lead: PREFETCH_BYTES.max(weight.chunk_bytes), part: 0, step: 64 }
     }
 
     /// `readers` go through the same `length` chunks in turn. Each fetches its part of the next ones meanwhile, in

@@ -260,7 +260,7 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
     unsafe fn multiply(&self, matmul: &Matmul) {
         let weight = matmul.weight;
         let ahead = match matmul.tiles.len() {
-            1 => PrefetchPlan::streaming(weight, matmul.tiling.rows(0).len()),
+            1 => PrefetchPlan::streaming(weight),
             readers => {
                 PrefetchPlan::shared(weight, Self::groups(weight), readers, weight.group / BLOCK * Self::FETCHES)
             }
