@@ -12,16 +12,17 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 from shardline.backends.cpu import abi
 from shardline.proto import shard_pb2 as pb
-from shardline.worker import main, model_runner
+from shardline.worker import main, model_runner, step_sampling
 
 
-def answer_at_once(_: object, step: pb.Step, *__: object) -> pb.StepResult:
+def answer_at_once(_: object, step: pb.Step, *__: object) -> step_sampling.Collect:
     token = [pb.Token(id=1000)]
-    return pb.StepResult(outputs=[pb.Output(sequence=row.sequence, tokens=token) for row in step.rows if row.sample])
+    outputs = [pb.Output(sequence=row.sequence, tokens=token) for row in step.rows if row.sample]
+    return lambda: pb.StepResult(outputs=outputs)
 
 
 def time_forward_passes(path: str) -> None:
-    run, prepare = abi.Engine.run, model_runner.ModelRunner._prepare
+    run, prepare = abi.Engine.run, step_sampling.HostSampling._prepare
     log, sampling = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), False
 
     def timed(engine: abi.Engine, *arguments: Any) -> None:
@@ -38,11 +39,11 @@ def time_forward_passes(path: str) -> None:
         return prepare(*arguments)
 
     setattr(abi.Engine, "run", timed)  # noqa: B010
-    setattr(model_runner.ModelRunner, "_prepare", before_sampling)  # noqa: B010
+    setattr(step_sampling.HostSampling, "_prepare", before_sampling)  # noqa: B010
 
 
 if os.environ["PROBE"] == "instant":
-    setattr(model_runner.ModelRunner, "run", answer_at_once)  # noqa: B010
+    setattr(model_runner.ModelRunner, "launch", answer_at_once)  # noqa: B010
 else:
     time_forward_passes(os.environ["PROBE"])
 main.main()

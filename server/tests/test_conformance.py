@@ -10,7 +10,7 @@ import torch
 from cases import ATTENTIONS, VOCABULARY, adapters, attention, experts, images, norm, nvfp4, plain, quantized, randn
 from conformance import FLOAT32, HALVES, KINDS, conformance
 from recurrent_cases import CONV, DELTA, REAL_SIZES, SCAN, recurrent, state_steps, states
-from rig import Rig, linear
+from rig import LIMITS, Rig, linear
 
 from shardline.backends.cpu.abi import padded
 from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
@@ -523,6 +523,14 @@ def test_a_row_of_logits_that_is_not_finite_fails_alone(target, case):
         tokens, logprobs = backend.sample(uploaded(backend, logits), [case] * 5)
         assert torch.tensor(logprobs).isfinite().tolist() == [False] * 4 + [True], backend.name
         assert all(0 <= token < 100 for token in tokens)
+
+
+@conformance("batch_sampler", dtypes=[torch.float16])
+def test_only_the_cuda_back_end_keeps_its_sampled_tokens_on_the_device(target):
+    """`cuda/test_run_ahead.py` compares its sampling with the host's."""
+    for backend in target.backends():
+        sampler = Rig(backend, 9).backend.batch_sampler(LIMITS)
+        assert (sampler and sampler.fill_in([5, -1]).tolist()) == target.choose(cpu=None, cuda=[5, 0])
 
 
 def matches_from_every_state(target, case):

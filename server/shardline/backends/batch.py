@@ -93,6 +93,8 @@ class Batch:
     positions: Sequence[int]
     logit_tokens: Sequence[int]  # indices of the tokens whose logits are wanted, in order
     freed_states: Sequence[int] = ()  # slots to drop first, for a model whose states are not allocated ahead
+    # With a `BatchSampler`, only these are the tokens: `tokens` is negative where the host has not seen one yet.
+    device_tokens: Tensor | None = None
 
     def angles(self, frequencies: Frequencies) -> NDArray[np.float32]:
         """[tokens, pairs], rounded as transformers rounds them."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.backends.batch import Batch, Frequencies, Limits
+from shardline.backends.batch_sampler import BatchSampler
 from shardline.quantization.matrix import Quantized
 
 Value = TypeVar("Value")
@@ -323,6 +324,9 @@ class Backend(Protocol[Weight]):
 
         Leaves `logits` as the scores drawn from: the final logprobs, plus a constant for each row.
         """
+
+    def batch_sampler(self, limits: Limits) -> BatchSampler | None:
+        """After `compile`, on a back end whose steps run while the host goes on. It then takes `sample`'s place."""
 
 
 class EagerBackend(Backend[Weight], Protocol):

@@ -125,6 +125,9 @@ class ReferenceBackend:
         tokens = [_sample(scores, draw) for scores, draw in zip(logits, draws, strict=True)]
         return tokens, logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
+    def batch_sampler(self, limits: Limits) -> None:
+        return None
+
 
 class ReferenceOps:
     """Activations are float32; only matmuls are taken in the weights' dtype."""

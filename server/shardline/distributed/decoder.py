@@ -43,6 +43,9 @@ class _ShardedDecoder(Decoder[Weight]):
         first, length = ranges[index].start, len(ranges[index])
 
         def step(batch: Batch) -> Tensor:
+            if (given := batch.device_tokens) is not None:
+                torch.ne(given // length, index, out=(others := self._elsewhere[: len(given), 0]))
+                return forward(replace(batch, device_tokens=(given - first).masked_fill_(others, 0)))
             tokens = np.array(batch.tokens)
             elsewhere = tokens // length != index
             self._elsewhere[: len(tokens), 0] = self._backend.upload(torch.from_numpy(elsewhere))

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from loguru import logger
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.batch_sampler import Column, SamplingStep
 from shardline.backends.interface import Backend, Draw
 from shardline.hardware.memory import free_memory
 from shardline.models.interface import Model
@@ -20,10 +22,16 @@ def profile_free_memory(model: Model, backend: Backend[Any], limits: Limits) -> 
     torch.cuda.empty_cache()  # what loading left behind
     groups = len(model.cache.windows)
     forward, batch = model.compile(groups, replace(limits, state_slots=1)), largest_step(limits, groups)
-    backend.sample(forward(batch), [Draw(1, 2, 0.5, 0.5, 0.5)] * len(batch.logit_tokens))
+    sampler, logits = backend.batch_sampler(limits), forward(batch)
+    if sampler is None:
+        backend.sample(logits, [Draw(1, 2, 0.5, 0.5, 0.5)] * len(logits))
+    else:  # the model's own logprobs take the most
+        rows = np.arange(len(logits))
+        step = SamplingStep(np.zeros((len(rows), len(Column))), raw_rows=rows, top_rows=rows, top_n=1)
+        sampler.launch(logits, sampler.fill_in(batch.tokens), step)()
     # torch still holds all that the step took, and `forward` the graphs and workspaces.
     spare = free_memory(backend.device)
-    del forward
+    del forward, sampler, logits
     gc.collect()
     torch.cuda.empty_cache()
     return spare

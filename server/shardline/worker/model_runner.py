@@ -1,42 +1,27 @@
 """Runs the router's steps. What it keeps of a sequence, the router can send again."""
 
-import math
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from shardline.backends.batch import Batch, Row, RowState, StateSave
-from shardline.backends.interface import Backend, Draw, Forward
+from shardline.backends.batch import Batch, Limits, Row, RowState, StateSave
+from shardline.backends.interface import Backend, Forward
 from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
 from shardline.worker.assets import Assets
-from shardline.worker.sampling import GREEDY, GrammarMasks, Sampler, top_logprobs
+from shardline.worker.device_sampling import DeviceSampling
+from shardline.worker.step_sampling import Collect, HostSampling, RowLogits, StepSampling
 
 
 @dataclass
 class _Sequence:
-    id: int
-    sampler: Sampler
+    sampler: Any  # as the step's sampling started it
     rope_length: int
     tables: list["array[int]"]
     adapter: Any
     placement: Placement | None
-    last_token: int = 0
-
-
-class _RowLogits(NamedTuple):
-    """A row's part of the step's logits: first those that score its prompt, then those that it samples from."""
-
-    sequence: _Sequence
-    scored: Sequence[int]
-    scoring: range
-    draft: Sequence[int]
-    sampling: range
 
 
 _NO_STATE = RowState()
@@ -50,124 +35,79 @@ def _row_state(row: pb.Row) -> RowState:
 
 
 class ModelRunner:
-    def __init__(self, forward: Forward, backend: Backend[Any], groups: int, assets: Assets) -> None:
+    """A step is launched, and its result collected. If it `runs_ahead`, the next may be launched in between."""
+
+    def __init__(self, forward: Forward, backend: Backend[Any], groups: int, assets: Assets, limits: Limits) -> None:
         self._forward = forward
-        self._backend = backend
         self._groups = groups
         self._assets = assets
-        self._grammar_masks = GrammarMasks(backend.upload)
+        sampler = backend.batch_sampler(limits)
+        self.runs_ahead = sampler is not None
+        self._sampling: StepSampling = DeviceSampling(sampler, limits.rows) if sampler else HostSampling(backend)
         self._sequences: dict[int, _Sequence] = {}
+        self._collected = 0.0  # when the last result was
 
     def warm_up(self) -> None:
         """One step through everything, on pages that hold nothing yet."""
         pages = [pb.PageIds(ids=[group]) for group in range(self._groups)]
-        self.run(pb.Step(rows=[pb.Row(new_sequence=pb.NewSequence(), tokens=[0], pages=pages, sample=True)]))
-        self._sequences.clear()
+        self.launch(pb.Step(rows=[pb.Row(new_sequence=pb.NewSequence(), tokens=[0], pages=pages, sample=True)]))()
+        self._forget(0)
 
-    def run(self, step: pb.Step, receive_masks: Callable[[], pb.Masks] = pb.Masks) -> pb.StepResult:
+    def launch(self, step: pb.Step, receive_masks: Callable[[], pb.Masks] = pb.Masks) -> Collect:
+        """Results are to be collected in order. That touches nothing that a launch does, so another thread may."""
         for finished in step.finished:
-            del self._sequences[finished]
+            self._forget(finished)
         for asset in step.evicted_assets:
             self._assets.drop(asset)
-        result = pb.StepResult()
         if not step.rows:
-            return result
+            return pb.StepResult
         started = time.perf_counter()
         batch, wanted = self._batch(step)
+        batch = self._sampling.fill_in(batch, wanted)
         logits = self._forward(batch)
         forwarded = time.perf_counter()
-        if wanted:
-            # Sampling overwrites the logits.
-            raw = {
-                index: logits[index].float().log_softmax(-1)
-                for row in wanted
-                if row.sequence.sampler.raw_logprobs
-                for index in row.sampling
-            }
-            draws = self._prepare(logits, batch, wanted, receive_masks() if step.awaits_masks else None)
-            tokens, logprobs = self._backend.sample(logits, draws)
-            for row in wanted:
-                self._report(row, logits, raw, tokens, logprobs, result.outputs.add(sequence=row.sequence.id))
-        result.forward_seconds, result.sample_seconds = forwarded - started, time.perf_counter() - forwarded
-        return result
+        sampled = self._sampling.launch(logits, batch, wanted, receive_masks() if step.awaits_masks else None)
 
-    def _batch(self, step: pb.Step) -> tuple[Batch, list[_RowLogits]]:
+        def collect() -> pb.StepResult:
+            result, now = sampled(), time.perf_counter()
+            if self.runs_ahead:  # the host sees only when each step ends
+                result.forward_seconds, self._collected = now - max(started, self._collected), now
+            else:
+                result.forward_seconds, result.sample_seconds = forwarded - started, now - forwarded
+            return result
+
+        return collect
+
+    def _batch(self, step: pb.Step) -> tuple[Batch, list[RowLogits]]:
         rows, wanted = [], []
         tokens: list[int] = []
         positions: list[int] = []
         logit_tokens: list[int] = []
         for row in step.rows:
+            id_ = row.sequence
             if row.HasField("new_sequence"):
-                self._sequences[row.sequence] = self._start(row.sequence, row.new_sequence)
-            sequence = self._sequences[row.sequence]
+                self._start(id_, row.new_sequence)
+            sequence = self._sequences[id_]
             for group, pages in enumerate(row.pages):
                 sequence.tables[group].extend(pages.ids)
             draft, scored, first, position = row.draft[:], row.prompt_logprob_ids[:], len(tokens), row.position
-            tokens += (row.tokens[:] or [sequence.last_token]) + draft
+            tokens += (row.tokens[:] or [sequence.sampler.last_token]) + draft
             size, sampled = len(tokens) - first, row.sample + len(draft)
             multimodal = sequence.placement.inputs_for(position, size) if sequence.placement else None
             tables, state = sequence.tables, _row_state(row)
             rows.append(Row(first, size, position, tables, sequence.rope_length, sequence.adapter, multimodal, state))
             positions += range(position, position + size)
             if scored or sampled:
-                scoring = range(len(logit_tokens), len(logit_tokens) + len(scored))
-                wanted.append(_RowLogits(sequence, scored, scoring, draft, range(scoring.stop, scoring.stop + sampled)))
+                wanted.append(RowLogits(id_, sequence.sampler, len(logit_tokens), scored, draft, sampled))
                 logit_tokens += (*range(first, first + len(scored)), *range(len(tokens) - sampled, len(tokens)))
         return Batch(rows, tokens, positions, logit_tokens, step.freed_states), wanted
 
-    def _start(self, id_: int, start: pb.NewSequence) -> _Sequence:
+    def _start(self, id_: int, start: pb.NewSequence) -> None:
+        if id_ in self._sequences:
+            self._forget(id_)
         tables = [array("I") for _ in range(self._groups)]
         adapter, placement = self._assets.adapter_of(start), self._assets.placement_of(start)
-        return _Sequence(id_, Sampler(start, self._backend.upload), start.rope_length, tables, adapter, placement)
+        self._sequences[id_] = _Sequence(self._sampling.start(start), start.rope_length, tables, adapter, placement)
 
-    def _prepare(self, logits: Tensor, batch: Batch, wanted: list[_RowLogits], masks: pb.Masks | None) -> list[Draw]:
-        """Does to the logits what comes before the temperature. A greedy draw leaves a scoring token's as they are."""
-        draws = []
-        for sequence, scored, _, draft, sampling in wanted:
-            draws += [GREEDY] * len(scored)
-            sampler = sequence.sampler
-            allowed = masks.sequences[sequence.id].allowed if masks and sequence.id in masks.sequences else ()
-            for ahead, index in enumerate(sampling):
-                token = batch.logit_tokens[index]
-                position = batch.positions[token] + 1
-                if sampler.has_processors:
-                    sampler.process(logits[index], position, batch.tokens[token], draft[:ahead])
-                if ahead < len(allowed):
-                    self._grammar_masks.apply(logits[index], allowed[ahead])
-                if sampler.min_p:
-                    sampler.apply_min_p(logits[index])
-                draws.append(sampler.draw(position))
-        return draws
-
-    def _report(
-        self,
-        row: _RowLogits,
-        logits: Tensor,
-        raw: dict[int, Tensor],
-        tokens: list[int],
-        logprobs: list[float],
-        out: pb.Output,
-    ) -> None:
-        sequence, count = row.sequence, row.sequence.sampler.top_n
-
-        def top(index: int) -> list[pb.TopToken]:
-            return top_logprobs(raw.get(index, logits[index]), count, tokens[index], logprobs[index]) if count else []
-
-        if row.scored:
-            own, width = slice(row.scoring.start, row.scoring.stop), logits.shape[1]
-            ids = self._backend.upload(torch.tensor([row.scored, tokens[own]]).T.clamp(max=width - 1))
-            scores = logits[own].gather(1, ids)
-            values = (scores[:, 0] - scores[:, 1] + self._backend.upload(torch.tensor(logprobs[own]))).tolist()
-            for index, token, value in zip(row.scoring, row.scored, values, strict=True):
-                out.prompt_logprobs.add(id=token, logprob=value if token < width else math.nan, top=top(index))
-        for index, drafted in zip(row.sampling, (*row.draft, None), strict=False):
-            if not math.isfinite(logprobs[index]):
-                out.error = "the model's logits are not finite; check its weights, or try a wider --dtype"
-                return
-            if index in raw:
-                logprobs[index] = raw[index][tokens[index]].item()
-            sequence.last_token = tokens[index]
-            sequence.sampler.accept(tokens[index])
-            out.tokens.add(id=tokens[index], logprob=logprobs[index], top=top(index))
-            if tokens[index] != drafted:
-                return
+    def _forget(self, id_: int) -> None:
+        self._sampling.finish(self._sequences.pop(id_).sampler)

@@ -26,6 +26,11 @@ def uniform(seed: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def watermarked_ids(before: int, gamma: float, width: int) -> Tensor:
+    """The tokens that a watermark favours after the token `before`."""
+    return torch.randperm(width, generator=torch.Generator().manual_seed(_WATERMARK_KEY * before))[: int(width * gamma)]
+
+
 class Sampler:
     def __init__(self, start: pb.NewSequence, upload: Upload) -> None:
         settings = self._settings = start.sampling
@@ -40,6 +45,7 @@ class Sampler:
         self._generated = Counter(start.history[start.prompt_length :])
         self._bias: tuple[Tensor, Tensor] | None = None
         self._first_end = start.prompt_length + settings.min_tokens
+        self.last_token = 0
 
     def draw(self, position: int) -> Draw:
         if self._draw.temperature == 0:
@@ -50,8 +56,8 @@ class Sampler:
         """For the token at `position`, after the token `before`, as if the `drafted` ones had been accepted."""
         settings = self._settings
         if self._watermarked:
-            order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(_WATERMARK_KEY * before))
-            logits[self._upload(order[: int(len(logits) * settings.watermark.gamma)])] += settings.watermark.delta
+            ids = watermarked_ids(before, settings.watermark.gamma, len(logits))
+            logits[self._upload(ids)] += settings.watermark.delta
         # Repetition counts the prompt, as in transformers; frequency and presence do not, as at OpenAI.
         if penalty := settings.repetition_penalty:
             ids = torch.tensor([*self._seen.union(drafted)])
@@ -75,6 +81,7 @@ class Sampler:
         logits.masked_fill_(logits < floor, -math.inf)
 
     def accept(self, token: int) -> None:
+        self.last_token = token
         if self._penalized:
             self._seen.add(token)
             self._generated[token] += 1

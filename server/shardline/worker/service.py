@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +26,14 @@ from shardline.startup.planner import make_plan
 from shardline.worker.assets import Assets
 from shardline.worker.model_runner import ModelRunner
 from shardline.worker.report import Reporter, explain
+from shardline.worker.run_ahead import run_ahead
+from shardline.worker.step_sampling import Collect
 
 # More than the calls that the router makes at once.
 _THREADS = 64
+
+# Wraps a function, so that it runs on the shard's device and an error in it is reported.
+Guard = Callable[[Callable[[Any], Any]], Callable[[Any], Any]]
 
 
 class Shard:
@@ -72,12 +77,22 @@ class Shard:
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         forward = self._model.compile(request.pages, replace(self._limits, state_slots=request.state_slots))
-        self._runner = ModelRunner(forward, self._plan.backend, len(self._model.cache.windows), self.assets)
+        groups = len(self._model.cache.windows)
+        self._runner = ModelRunner(forward, self._plan.backend, groups, self.assets, self._limits)
         self._runner.warm_up()
         return pb.WarmupResponse(backend=self._plan.backend.name, limitations=self._model.limitations)
 
     def step(self, work: pb.StepInput, following: Iterator[bytes]) -> pb.StepResult:
-        return self._runner.run(work.step, lambda: pb.StepInput.FromString(next(following)).masks)
+        return self._launch(work, following)()
+
+    def run(self, inputs: Iterator[bytes], executor: Executor, guard: Guard) -> Iterator[bytes]:
+        """The stream of steps."""
+        launched = map(guard(lambda work: self._launch(pb.StepInput.FromString(work), inputs)), inputs)
+        collect = guard(lambda step: step().SerializeToString())
+        return map(collect, run_ahead(launched, executor) if self._runner.runs_ahead else launched)
+
+    def _launch(self, work: pb.StepInput, following: Iterator[bytes]) -> Collect:
+        return self._runner.launch(work.step, lambda: pb.StepInput.FromString(next(following)).masks)
 
 
 def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
@@ -89,18 +104,21 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
     scratch.mkdir()
     shard = Shard(checkpoint, device, scratch)
 
-    def guarded(method: Callable[[Any], Any], request_type: Any) -> Callable[[bytes, object], bytes]:
-        def handle(request: bytes, _context: object) -> bytes:
+    def guard(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def call(argument: Any) -> Any:
             try:
                 shard.enter_device()
-                response: bytes = method(request_type.FromString(request)).SerializeToString()
+                return function(argument)
             except (grpc.RpcError, StopIteration):
                 raise  # the router has gone, and this process is about to be ended
             except Exception as error:
                 reporter.fail(error)
-            return response
 
-        return handle
+        return call
+
+    def guarded(method: Callable[[Any], Any], request_type: Any) -> Callable[[bytes, object], bytes]:
+        handle = guard(lambda request: method(request_type.FromString(request)).SerializeToString())
+        return lambda request, _context: handle(request)
 
     def beside(method: Callable[[Any], Any], request_type: Any, response_type: Any) -> Any:
         """For work on one request's input, whose failure is that request's alone."""
@@ -123,15 +141,11 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         gc.enable()
         return response
 
-    def run(steps: Iterator[bytes], context: object) -> Iterator[bytes]:
-        handle = guarded(partial(shard.step, following=steps), pb.StepInput)
-        return (handle(step, context) for step in steps)
-
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Describe": grpc.unary_unary_rpc_method_handler(guarded(shard.describe, pb.DescribeRequest)),
         "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
         "Warmup": grpc.unary_unary_rpc_method_handler(guarded(warmup, pb.WarmupRequest)),
-        "Run": grpc.stream_stream_rpc_method_handler(run),
+        "Run": grpc.stream_stream_rpc_method_handler(lambda inputs, _: shard.run(inputs, executor, guard)),
         "CheckAdapter": beside(lambda source: shard.assets.check_adapter(source), pb.AdapterSource, pb.AdapterInfo),
         "LoadAdapter": beside(
             lambda load: shard.assets.load_adapter(load), pb.LoadAdapterRequest, pb.LoadAssetResponse
@@ -142,7 +156,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
             lambda image: shard.assets.encode_image(image), pb.EncodeImageRequest, pb.LoadAssetResponse
         ),
     }
-    # The steps keep one thread. They wait for the interpreter whenever another has it, so its turns are short.
+    # The steps keep their threads. They wait for the interpreter whenever another has it, so its turns are short.
     sys.setswitchinterval(0.0005)
     executor = ThreadPoolExecutor(_THREADS, initializer=torch.set_grad_enabled, initargs=(False,))
     handlers = [grpc.method_handlers_generic_handler("shardline.Shard", methods)]

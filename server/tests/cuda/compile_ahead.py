@@ -13,7 +13,17 @@ from triton.backends.compiler import GPUTarget
 
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.grouped import MatrixGroup
-from shardline.backends.cuda.kernels import attention, experts, grouped, lora, matmul, recurrent, rowwise, sampling
+from shardline.backends.cuda.kernels import (
+    attention,
+    experts,
+    grouped,
+    logits,
+    lora,
+    matmul,
+    recurrent,
+    rowwise,
+    sampling,
+)
 from shardline.backends.cuda.program import cache_size
 from shardline.backends.interface import (
     AttentionSettings,
@@ -87,6 +97,13 @@ def launch_recurrent(mamba):
     recurrent.gated_norm(x, gates, norm, None if mamba else words, 0, HALF)
 
 
+def launch_sampler():
+    scores, table, words = empty(1, 128256, dtype=torch.float32), empty(1, 17, dtype=torch.float64), torch.arange(1)
+    logits.process(scores, table, logits.fill_in(words, words), words.int(), empty(1, 9, dtype=torch.uint8), table)
+    logits.accept(scores, table, sampling.sample(scores, table), words, words.int(), words)
+    logits.top_keys(scores, words, 5)
+
+
 def launch_each_kernel():
     """At a real model's sizes."""
     x, words, vector = empty(64, WIDTH), empty(64, dtype=torch.int64), empty(WIDTH, dtype=torch.float32)
@@ -97,7 +114,7 @@ def launch_each_kernel():
     lora.replace_embeddings(x, words, words, 0)
     matmul.matmul(x, *packed("int4", 128, None).parts, None, tiling())
     matmul.dequantize(*packed("nf4", 64, 0).parts, words, HALF)
-    sampling.sample(empty(1, 128256, dtype=torch.float32), empty(1, 5, dtype=torch.float64))
+    launch_sampler()
     q, cache, pages, words, tile, settings = attend(CacheShape(1, 2, 128), 14, HALF, FP8, decoding=True, sinks=vector)
     cos_sin = empty(1, 128, dtype=torch.float32)
     attention.rope_and_write_kv(q, q[:, :2], q[:, :2], cos_sin, cache, pages, QueryScaling(0.1, 8192))

@@ -3,6 +3,7 @@
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from cases import VOCABULARY, randn
@@ -12,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardline.backends.batch import Limits
+from shardline.backends.batch_sampler import Column, SamplingStep
 from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.self_check import SelfCheck
-from shardline.backends.interface import AttentionSettings, CacheShape, Draw
+from shardline.backends.interface import AttentionSettings, CacheShape
 from shardline.models.interface import CacheNeeds
 from shardline.startup import memory_profiling
 
@@ -97,15 +99,16 @@ def test_the_largest_steps_just_fit_into_what_profiling_does_not_call_free(monke
         needed = CAPACITY - memory_profiling.profile_free_memory(model, backend, LIMITS)
         assert allocator.reserved == weights, "profiling keeps memory that the KV cache will need"
 
-        forward = model.compile(PAGES, LIMITS)
+        forward, sampler = model.compile(PAGES, LIMITS), backend.batch_sampler(LIMITS)
         steps = [
             ([(0, 0, 40), (1, 0, 40), (2, 0, 20)], range(93, 100)),
             ([(sequence, 0, 25) for sequence in range(4)], range(0, 100, 15)),
             ([(sequence, 25, 26) for sequence in range(4)], range(4)),
         ]
         for parts, wanted in steps:
-            _, logprobs = backend.sample(forward(make_batch(parts, wanted=wanted)), [Draw(0, 0, 0, 0, 0)] * len(wanted))
-            assert all(logprob < 0 for logprob in logprobs)
+            batch, rows = make_batch(parts, wanted=wanted), np.arange(len(wanted))
+            step = SamplingStep(np.zeros((len(rows), len(Column))), raw_rows=rows, top_rows=rows, top_n=1)
+            assert (sampler.launch(forward(batch), sampler.fill_in(batch.tokens), step)().logprobs < 0).all()
 
     used = allocator.reserved - (PAGES - len(WINDOWS)) * model.cache.page_bytes
     assert needed - weights == pytest.approx(used - weights, rel=0.01)

@@ -86,6 +86,9 @@ class CpuBackend:
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[float]]:
         return self._sampler(logits, draws)
 
+    def batch_sampler(self, limits: Limits) -> None:
+        return None
+
 
 class _Replay:
     def __init__(

@@ -17,6 +17,7 @@ from shardline.backends.cuda.graphs import Graphs, graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program, cache_size
 from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.sampler import CudaSampler
 from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of, replay_probes
 from shardline.backends.cuda.step import KERNELS, Settings
 from shardline.backends.cuda.trace import Model, ShapeTrace
@@ -102,6 +103,10 @@ class CudaBackend:
         with self._runtime.current():
             drawn = sample(logits, self._runtime.upload(torch.tensor(draws, dtype=torch.float64))).tolist()
         return [int(token) for token, _ in drawn], [logprob for _, logprob in drawn]
+
+    def batch_sampler(self, limits: Limits) -> CudaSampler | None:
+        usable = "sampling" in self._settings.kernels
+        return CudaSampler(self._runtime, limits.rows, self._trace.width) if usable else None
 
     def _check(self) -> Settings:
         settings = self._settings

@@ -63,6 +63,8 @@ class Graphs:
         if len(packed := layout.packed()) > len(self._packed):
             return self._program(batch)
         self._send(packed)
+        if batch.device_tokens is not None:  # the tokens come first
+            self._packed[: batch.device_tokens.nbytes].view(torch.int64).copy_(batch.device_tokens)
         if self._program.flash:
             self._program.flash.plan(layout, graph=True)
         self._replays[self._sizes[index], ranks is not None]()

@@ -32,6 +32,8 @@ class Program:
     def __call__(self, batch: Batch) -> Tensor:
         layout = self.lay_out(batch)
         inputs = layout.views(self.runtime.upload(layout.packed()))
+        if batch.device_tokens is not None:
+            inputs = inputs._replace(tokens=batch.device_tokens)
         flash = self.flash.plan(layout) if self.flash else None
         step = Step(self.settings, self.trace, self.cache, self.states, batch, layout, inputs, lora_ranks(batch), flash)
         return self.run(step).float()

@@ -35,6 +35,10 @@ class Runtime:
     def upload(self, values: Tensor) -> Tensor:
         return self.pinned(values).to(self.device, non_blocking=True)
 
+    def download(self, values: Tensor) -> Tensor:
+        """A copy on the host, which may be read after a later `fence`."""
+        return torch.empty_like(values, device="cpu", pin_memory=True).copy_(values, non_blocking=True)
+
     def fence(self) -> Callable[[], None]:
         """What waits for the work that is queued so far."""
         event = torch.cuda.Event()

@@ -20,6 +20,7 @@ from shardline.backends.batch import (
     RowState,
     StateSave,
 )
+from shardline.backends.batch_sampler import Column, SamplingStep
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.grouped import MatrixGroup
@@ -27,6 +28,7 @@ from shardline.backends.cuda.kernels.matmul import FEW_ROWS
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
+from shardline.backends.cuda.sampler import CudaSampler
 from shardline.backends.cuda.step import Settings
 from shardline.backends.cuda.trace import Experts, Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
@@ -255,6 +257,29 @@ class SelfCheck:
         tokens, logprobs = ReferenceBackend(torch.float32, self._runtime.device).sample(expected, draws)
         compare(found.softmax(1), expected.softmax(1))
         compare(ours.cpu().view(-1, 1), torch.tensor([tokens, logprobs], dtype=torch.float64).T.reshape(-1, 1), 1e-3)
+        self._batch_sampling()
+
+    def _batch_sampling(self) -> None:
+        """A greedy row with every setting. It runs twice, so that its first token has been counted."""
+        width, device = self._trace.width, self._runtime.device
+        sampler, table = CudaSampler(self._runtime, 1, width), np.zeros((1, len(Column)))
+        table[0, Column.REPETITION : Column.FIRST_BIAS], table[0, Column.SLOT] = (2, 0.5, 0.25, 0, 1, 1), 1
+        ids, top_n, rows = torch.arange(width, device=device), min(2, width // 2), np.zeros(1, np.int64)
+        step = SamplingStep(table, (), [b"\xfd" * -(-width // 8)], [np.array([[2.0, 3.0]])], rows[:0], rows, top_n or 1)
+        history = [0, 2, 2]
+        sampler.count(1, history, 1)
+        for _ in range(2):
+            logits = self._noise(1, width) + 8 * (ids < 4)
+            times = sum((ids == token).float() for token in history[1:])
+            expected = torch.where((times > 0) | (ids == 0), torch.minimum(logits / 2, logits * 2), logits)
+            expected = expected - times * 0.5 - (times > 0) * 0.25 + 3 * (ids == 2)
+            expected = expected.masked_fill(ids % 8 == 1, -torch.inf).log_softmax(1)
+            found, best = sampler.launch(logits, sampler.fill_in([0]), step)(), expected.cpu().topk(step.top_n)
+            compare(logits.softmax(1), expected.exp(), 1e-3)
+            compare(torch.from_numpy(found.top_logprobs).exp(), best.values.exp(), 1e-3)
+            history += sampler.fill_in([-1]).tolist()
+            if found.top_ids.tolist() != best.indices.tolist() or history[-1] != found.top_ids[0, 0]:
+                raise Mismatch("it chooses other tokens than the reference")
 
     def _compare(
         self,

@@ -60,7 +60,7 @@ class FakeRuntime:
         assert not self._replaying, "an upload inside a graph would be frozen in it"
         return values.clone()
 
-    upload = pinned
+    upload = download = pinned
 
     def fence(self):
         return lambda: None

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline.backends.cuda.kernels.logits import block
+
 
 def sample(logits: Tensor, draws: Tensor) -> Tensor:
-    """`draws` is float64, a `Draw` a row. Gives each row's token and logprob, and leaves the scores drawn from."""
+    """`draws` is float64, and a row starts with a `Draw`. Gives tokens and logprobs; leaves the scores drawn from."""
     count, width = logits.shape
     out = draws.new_empty(count, 2, dtype=torch.float64)
-    _sample[(count,)](
-        logits, draws, out, logits.stride(0), width, min(4096, triton.next_power_of_2(width)), num_warps=16
-    )
+    _sample[(count,)](logits, draws, out, logits.stride(0), draws.stride(0), width, block(width), num_warps=16)
     return out
 
 
@@ -79,8 +79,10 @@ def _inverse_cdf(row, max_score, point, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 
 
 @triton.jit
-def _sample(logits, draws, out, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    row, draw = logits + tl.program_id(0).to(tl.int64) * STRIDE, draws + 5 * tl.program_id(0)
+def _sample(
+    logits, draws, out, STRIDE: tl.constexpr, DRAW_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, draw = logits + tl.program_id(0).to(tl.int64) * STRIDE, draws + DRAW_STRIDE * tl.program_id(0)
     temperature = tl.load(draw).to(tl.float32)
     max_score, token, total, expected = _softmax_stats(row, WIDTH, BLOCK)
     if (temperature > 0) & (total > 0):  # not if the total is NaN
