@@ -15,7 +15,7 @@ from shardline.backends.cuda.program import Program
 from shardline.multimodal import encoder
 from shardline.multimodal.tower import VisionTower
 from shardline.startup import planner
-from test_families import FAMILIES
+from test_families import FAMILIES, KEYS_AS_VALUES
 from test_hybrids import hybrid
 from tiny_vision import picture
 
@@ -71,6 +71,22 @@ def test_experts_match_with_and_without_an_adapter_in_graphs(name, modules, tmp_
     assert eager == [27], "decoding did not replay a graph"
     in_process.assert_logprobs(found[:1], prompts[:1], model)
     in_process.assert_logprobs(found[1:], prompts[1:], adapted)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+def test_gemma_4s_pages_of_two_shapes_and_shared_kv_match_in_graphs(tmp_path, monkeypatch, one_torch_thread):
+    model_type, settings = FAMILIES["gemma 4 small"]
+    small = {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", *["full_attention"] * 2],
+        "num_kv_shared_layers": 1,
+    }
+    model = tiny.model(model_type, **settings | small | KEYS_AS_VALUES | {"num_attention_heads": 2})
+    backend = CudaBackend(runtime(), torch.float32, graphs=(2,))
+    monkeypatch.setattr(planner, "choose_backend", lambda *_, **__: backend)
+    shard, prompts = in_process.InProcess(tiny.save(model, tmp_path)), [in_process.random_prompt(40)]
+    assert backend.name == "cuda (Triton attention, graphs)"
+    in_process.assert_logprobs(shard.logprobs(prompts), prompts, model)
 
 
 @pytest.mark.skipif(DOUBLES is not None, reason="a recurrence is slow under Triton's interpreter")

@@ -16,6 +16,12 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_pos
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 10}
 ROUTED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "routed_scaling_factor": 2.5}
 LATENT = {"num_key_value_heads": 6, "kv_lora_rank": 14, "qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 9}
+GEMMA_4 = {"head_dim": 10, "global_head_dim": 24, "sliding_window": 21, "final_logit_softcapping": 5.0}
+GEMMA_4 |= {
+    "num_hidden_layers": 5,
+    "layer_types": [f"{kind}_attention" for kind in ["sliding", *["sliding", "full"] * 2]],
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 FAMILIES = {
     "llama 2": ("llama", {"num_key_value_heads": 6}),
@@ -32,6 +38,20 @@ FAMILIES = {
         GEMMA
         | {"num_hidden_layers": 7, "sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     ),
+    "gemma 4 small": (
+        "gemma4_text",
+        GEMMA_4
+        | {"hidden_size_per_layer_input": 7, "vocab_size_per_layer_input": 331}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma 4 moe": (
+        "gemma4_text",
+        GEMMA_4
+        | KEYS_AS_VALUES
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22},
+    ),
+    "gemma 4 unified": ("gemma4_unified_text", GEMMA_4 | KEYS_AS_VALUES | {"attention_bias": True}),
     "phi-2": ("phi", {"partial_rotary_factor": 0.4}),
     "phi with norms": ("phi", {"partial_rotary_factor": 0.6, "qk_layernorm": True, "tie_word_embeddings": True}),
     "phi-3": ("phi3", {"sliding_window": 21}),

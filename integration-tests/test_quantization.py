@@ -113,10 +113,10 @@ def dequantized(folder):
     return tiny.load(plain)
 
 
-def edit_tensors(folder, changes):
+def edit_tensors(folder, changes, file="model.safetensors"):
     """`...` removes one."""
-    tensors = {name: value.clone() for name, value in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: value for name, value in tensors.items() if value is not ...}, folder / "model.safetensors")
+    tensors = {name: value.clone() for name, value in load_file(folder / file).items()} | changes
+    save_file({name: value for name, value in tensors.items() if value is not ...}, folder / file)
 
 
 def edit_settings(folder, **changes):

@@ -108,7 +108,8 @@ def test_wrong_positions_are_found_even_where_they_matter_less_than_rounding_may
     assert model_types.largest_error(shard, model) < 0.08
 
 
-def test_a_vision_checkpoint_serves_text_and_its_windows_have_their_own_pages(tmp_path):
+def test_a_vision_checkpoint_serves_text_and_its_windows_have_their_own_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardline.startup.resolver.native_spec", lambda _: None)
     model = tiny_types.build("gemma4", tmp_path)
     shard = in_process.assert_matches(tmp_path, model)
     assert "not its vision tower" in shard.model.vision.error

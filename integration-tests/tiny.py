@@ -61,6 +61,8 @@ def randomize(model):
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "expert_bias")):
                 buffer.normal_(0, 0.1, generator=generator)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.7, 1.3, generator=generator)
     return model.eval()
 
 

@@ -122,6 +122,33 @@ def attention(
     return {"width": width, "body": body, "cache": CacheShape(2, kv_heads, size, latent)}
 
 
+def mixed_heads(device="cpu"):
+    """Arguments for a `Rig`: two cache groups as in Gemma 4, and after each a layer that reads its keys and values."""
+    shapes = CacheShape(1, 2, 64), CacheShape(2, 1, 40)
+    frequencies = (100 ** -np.linspace(0, 1, 16)).astype(np.float32)
+    norms = [norm(shape.head_size, device=device) for shape in shapes]
+    layers = (
+        AttentionSettings(2, 0.1, 37, None, norms[0], None, group=0, slot=0, value_norm=norms[0]),
+        AttentionSettings(4, 0.1, None, None, norms[1], norms[1], group=1, slot=1, always_causal=True),
+    )
+    ropes = []
+
+    def body(ops, x, _):
+        ropes.append(cos_sin := ops.cos_sin(lambda _: frequencies, 1))
+        first = ops.attention(x, cos_sin, layers[0])
+        second = ops.attention(ops.columns([(x, range(240))]), cos_sin, layers[1])
+        return ops.columns([(first, range(128)), (second, range(160))])
+
+    def head(ops, x, _):
+        cos_sin, parts = ropes.pop(), (range(128), range(128, 288))
+        shared = [
+            ops.shared_attention(ops.columns([(x, own)]), cos_sin, one) for own, one in zip(parts, layers, strict=True)
+        ]
+        return ops.columns([(x, range(288)), (shared[0], range(128)), (shared[1], range(160))])
+
+    return {"width": 384, "body": body, "head": head, "cache": replace(shapes[0], by_group=shapes)}
+
+
 def images(kv_heads, keys, device="cpu"):
     """Arguments for a `Rig`, a step's parts, and its extras: one row cross-attends to images, and one embeds one."""
     case = attention(heads=2, kv_heads=kv_heads, size=22, rotary=22, window=30, device=device)

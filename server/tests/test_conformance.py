@@ -2,16 +2,31 @@
 
 import inspect
 import random
+from dataclasses import replace
 from itertools import product
 from typing import get_args
 
 import pytest
 import torch
-from cases import ATTENTIONS, VOCABULARY, adapters, attention, experts, images, norm, nvfp4, plain, quantized, randn
+from cases import (
+    ATTENTIONS,
+    VOCABULARY,
+    adapters,
+    attention,
+    experts,
+    images,
+    mixed_heads,
+    norm,
+    nvfp4,
+    plain,
+    quantized,
+    randn,
+)
 from conformance import FLOAT32, HALVES, KINDS, conformance
 from recurrent_cases import CONV, DELTA, REAL_SIZES, SCAN, recurrent, state_steps, states
-from rig import LIMITS, Rig, linear
+from rig import LIMITS, Rig, linear, make_batch
 
+from shardline.backends.batch import MultimodalInputs
 from shardline.backends.cpu.abi import padded
 from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
 from shardline.backends.interface import (
@@ -187,6 +202,7 @@ ROUTINGS = {
     "softmax": (8, Routing(2)),
     "softmax, not normalized": (5, Routing(3, normalize=False, scale=2.5)),
     "sigmoid, bias, groups": (12, Routing(4, "sigmoid", randn(12) / 4, groups=4, top_groups=2, scale=2.5)),
+    "a scale for each expert": (6, Routing(2, expert_scales=1 + randn(6) / 4)),
     "all experts": (3, Routing(3, "sigmoid", eps=0.5)),
 }
 LARGE_ROUTINGS = {
@@ -351,6 +367,38 @@ def test_attention_matches_for_chunks_and_decoding_in_one_step(target, case):
     comparison = target.compare(**attention(**shape, device=target.device))
     for parts in steps:
         comparison.assert_close(parts, target.tolerance(CPU_ATTENTION))
+
+
+@conformance(
+    "attention shared_attention",
+    {"short": SHORT_STEPS},
+    large={"long": LONG_STEPS},
+    on_cuda=lambda _, dtype: dtype == torch.float32,
+)
+def test_layers_of_different_heads_share_a_pool_and_later_layers_read_their_keys(target, case):
+    comparison = target.compare(**mixed_heads(target.device))
+    image = {1: {"multimodal": MultimodalInputs(bidirectional=[range(4, 54)])}}
+    for index, parts in enumerate(case):
+        count = sum(end - start for _, start, end in parts)
+        wanted = sorted({0, 9 % count, 10 % count, count // 2, count - 1})
+        comparison.assert_close(
+            parts, target.tolerance(CPU_ATTENTION), lambda _, index=index: None if index else image, wanted=wanted
+        )
+
+
+@conformance("attention shared_attention", on_cuda=lambda _, dtype: dtype in HALVES)
+def test_a_page_that_held_heads_of_another_shape_gives_the_same_bits(target):
+    for pair in zip(target.backends(), target.backends(), strict=True):
+        fresh, used = (Rig(backend, **mixed_heads(target.device)) for backend in pair)
+        batch = make_batch([(0, 0, 64)], wanted=[])
+        used.forward(replace(batch, rows=[row._replace(tables=row.tables[::-1]) for row in batch.rows]))
+        assert torch.equal(used.step([(0, 0, 3)]), fresh.step([(0, 0, 3)])), used.backend.name
+
+
+@conformance("norm", dtypes=FLOAT32)
+def test_a_wider_row_is_normalized_in_groups(target):
+    weights = norm(22, device=target.device)
+    target.compare(66, lambda ops, x, _: ops.norm(x, weights)).assert_close([(0, 0, 5)], 1e-4)
 
 
 @conformance("cos_sin", dtypes=FLOAT32)

@@ -61,10 +61,25 @@ class CacheShape:
     # If set, values are not given or stored apart: they are the last so many of each key, as in latent attention.
     latent_size: int | None = None
     state: StateShape = NO_STATE
+    # Each group's own shape, if their heads differ. They share one pool, whose pages fit the largest.
+    by_group: tuple["CacheShape", ...] = ()
 
     @property
     def value_size(self) -> int:
         return self.latent_size or self.head_size
+
+    @property
+    def halves(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent_size else 2
+
+    @property
+    def shapes(self) -> tuple["CacheShape", ...]:
+        """Each once."""
+        return tuple(dict.fromkeys(self.by_group)) or (self,)
+
+    def of_group(self, group: int) -> "CacheShape":
+        return self.by_group[group] if self.by_group else self
 
 
 class QueryScaling(NamedTuple):
@@ -87,6 +102,8 @@ class AttentionSettings:
     logits_only: bool = False  # the result may be anything for a token whose logits are not wanted
     sinks: Tensor | None = None  # float32, [heads]: the score of one more key, whose value is zero
     query_scaling: QueryScaling | None = None
+    value_norm: Norm | None = None
+    always_causal: bool = False  # even among an image's tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +118,7 @@ class Routing:
     normalize: bool = True  # the chosen scores are divided by their sum plus `eps`
     eps: float = 1e-20
     scale: float = 1  # of the weights, after that
+    expert_scales: Tensor | None = None  # float32, [experts]: likewise, for each expert
 
 
 @dataclass(frozen=True)
@@ -237,7 +255,8 @@ class Ops(Protocol[Value, Weight_contra]):
 
     def scale(self, x: Value, factor: float) -> Value: ...
 
-    def norm(self, x: Value, norm: Norm) -> Value: ...
+    def norm(self, x: Value, norm: Norm) -> Value:
+        """A row that is several times as wide as the weights is normalized in so many groups."""
 
     def activate(self, x: Value, function: Activation, gated: bool) -> Value:
         """If `gated`, the function of the first half of each row times its second half."""
@@ -251,6 +270,12 @@ class Ops(Protocol[Value, Weight_contra]):
         """Normalizes and rotates queries and keys, writes keys and values to the cache, and attends causally.
 
         `qkv` holds all heads' queries, then keys, then values unless the cache has a `latent_size`.
+        """
+
+    def shared_attention(self, queries: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
+        """Attends to the keys and values that an earlier layer wrote.
+
+        `queries` and the result are those of the logit tokens, and `cos_sin` is that of all tokens.
         """
 
     def causal_conv(self, x: Value, settings: ConvSettings) -> Value:

@@ -7,6 +7,29 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.backends.batch import PAGE_TOKENS, Batch
+from shardline.backends.interface import AttentionSettings, CacheShape
+
+
+def cache_size(cache: CacheShape, pages: int) -> torch.Size:
+    """[slots, halves, pages, page tokens, kv heads, head size].
+
+    Groups of different shapes must agree on a page's memory. So there, all that a page holds of a token lies together.
+    """
+    if not cache.by_group:
+        return torch.Size([cache.slots, cache.halves, pages, PAGE_TOKENS, cache.kv_heads, cache.head_size])
+    return torch.Size([1, 1, pages, PAGE_TOKENS, 1, max(_token_size(shape).numel() for shape in cache.shapes)])
+
+
+def layer_cache(memory: Tensor, cache: CacheShape, settings: AttentionSettings) -> Tensor:
+    """A layer's view of `memory` of `cache_size`: [halves, pages, page tokens, kv heads, head size]."""
+    if not cache.by_group:
+        return memory[settings.slot]
+    size = _token_size(cache.of_group(settings.group))
+    return memory[0, 0, :, :, 0, : size.numel()].unflatten(2, size)[:, :, settings.slot].movedim(2, 0)
+
+
+def _token_size(shape: CacheShape) -> torch.Size:
+    return torch.Size([shape.slots, shape.halves, shape.kv_heads, shape.head_size])
 
 
 @dataclass(frozen=True)
@@ -15,6 +38,7 @@ class AttentionMask:
 
     window: int | None = None
     chunk: int | None = None
+    always_causal: bool = False  # even among an image's tokens
 
     def first_keys(self, positions: Tensor) -> Tensor:
         if self.window is not None:
@@ -46,7 +70,7 @@ class PagedAttention:
             keys = torch.arange(int(first_keys[0]), row.position + row.size)
             places = torch.tensor(row.tables[group])[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
             last_keys = queries.clone()
-            for span in row.multimodal.bidirectional if row.multimodal else ():
+            for span in row.multimodal.bidirectional if row.multimodal and not mask.always_causal else ():
                 last_keys[span.start - row.position : span.stop - row.position] = span[-1]
             visible = (keys >= first_keys[:, None]) & (keys <= last_keys[:, None])
             self._rows.append(_RowPlan(slice(row.first, row.first + row.size), places.to(device), visible.to(device)))
@@ -65,6 +89,12 @@ class PagedAttention:
         """Inputs and result are [tokens, heads, size]. `sinks`, [heads], are scores of a key without a value."""
         cache.keys[self._new_places] = key.to(cache.keys.dtype)
         cache.values[self._new_places] = value.to(cache.values.dtype)
+        return self.attend(query, cache, scale, soft_cap, sinks)
+
+    def attend(
+        self, query: Tensor, cache: LayerCache, scale: float, soft_cap: float | None, sinks: Tensor | None
+    ) -> Tensor:
+        """To a cache that already has the step's keys and values."""
         results = []
         for row in self._rows:
             q = query[row.tokens].float().transpose(0, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, Limits
+from shardline.backends.batch import Batch, Frequencies, Limits
 from shardline.backends.interface import (
     Activation,
     AdapterWeights,
@@ -29,7 +29,7 @@ from shardline.backends.interface import (
     ScanSettings,
     StateShape,
 )
-from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention
+from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention, cache_size, layer_cache
 from shardline.backends.recurrent import StatePool
 from shardline.quantization.matrix import PackedMatrix, Quantized
 
@@ -92,7 +92,7 @@ class ReferenceBackend:
         return Matrix(packed, bias, self.dtype)
 
     def page_bytes(self, cache: CacheShape) -> int:
-        return cache.slots * _halves(cache) * PAGE_TOKENS * cache.kv_heads * cache.head_size * self.dtype.itemsize
+        return cache_size(cache, 1).numel() * self.dtype.itemsize
 
     def state_bytes(self, state: StateShape) -> int:
         return StatePool.slot_bytes(state)
@@ -100,11 +100,9 @@ class ReferenceBackend:
     def compile(
         self, forward: Callable[[Ops[Tensor, Matrix]], Tensor], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        shape = (cache.slots, _halves(cache), pages * PAGE_TOKENS, cache.kv_heads, cache.head_size)
-        memory = torch.empty(shape, dtype=self.dtype, device=self.device)
-        slots = [LayerCache(slot[0], slot[-1, ..., -cache.value_size :]) for slot in memory]
+        memory = torch.empty(cache_size(cache, pages), dtype=self.dtype, device=self.device)
         states = StatePool.of(cache.state, limits.state_slots, self.device)
-        return lambda batch: forward(ReferenceOps(batch, slots, states, self.device))
+        return lambda batch: forward(ReferenceOps(batch, cache, memory, states))
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> AdapterWeights[Matrix]:
         return adapter_weights
@@ -132,11 +130,12 @@ class ReferenceBackend:
 class ReferenceOps:
     """Activations are float32; only matmuls are taken in the weights' dtype."""
 
-    def __init__(self, batch: Batch, slots: Sequence[LayerCache], states: StatePool, device: torch.device) -> None:
+    def __init__(self, batch: Batch, cache: CacheShape, memory: Tensor, states: StatePool) -> None:
         self._batch = batch
-        self._slots = slots
+        self.cache = cache
+        self._memory = memory
         self._states = states
-        self._device = device
+        self._device = memory.device
         self._plans: dict[int, PagedAttention] = {}
         self._adapted = list(batch.adapted(logits=False))
 
@@ -180,11 +179,12 @@ class ReferenceOps:
         return x * factor
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        normed = _normalize(x, norm)
+        groups = x.unflatten(-1, (-1, len(norm.weight)))
+        normed = _normalize(groups, norm)
         for start, end, adapter in self._adapted:
             if norm in adapter.norms:
-                normed[start:end] = _normalize(x[start:end], adapter.norms[norm])
-        return normed
+                normed[start:end] = _normalize(groups[start:end], adapter.norms[norm])
+        return normed.flatten(-2)
 
     def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
         if not gated:
@@ -200,22 +200,26 @@ class ReferenceOps:
         return torch.cat([angles.cos(), angles.sin()], -1) * scale
 
     def attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
-        cache = self._slots[settings.slot]
+        cache = self._layer_cache(settings)
         _, kv_heads, head_size = cache.keys.shape
         query, key, value = qkv.unflatten(-1, (-1, head_size)).tensor_split(
             [settings.heads, settings.heads + kv_heads], 1
         )
         query, key = self._prepare(query, settings.query_norm, cos_sin), self._prepare(key, settings.key_norm, cos_sin)
+        value = self._prepare(value, settings.value_norm, None)
         if not value.shape[1]:
             value = key[..., -cache.values.shape[-1] :]
-        if scaling := settings.query_scaling:
-            steps = torch.tensor(self._batch.positions, device=self._device) // scaling.length
-            query = query * (1 + scaling.beta * steps.log1p())[:, None, None]
-        if settings.group not in self._plans:
-            mask = AttentionMask(settings.window)
-            self._plans[settings.group] = PagedAttention(self._batch, settings.group, mask, self._device)
-        plan = self._plans[settings.group]
+        plan, query = self._plan(settings), self._scaled(query, settings)
         return plan.run(query, key, value, cache, settings.scale, settings.soft_cap, settings.sinks).flatten(1)
+
+    def shared_attention(self, queries: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
+        cache, wanted = self._layer_cache(settings), list(self._batch.logit_tokens)
+        self._adapted = list(self._batch.adapted(logits=True))
+        heads = queries.unflatten(-1, (settings.heads, -1))
+        query = heads.new_zeros(len(self._batch.tokens), *heads.shape[1:])
+        query[wanted] = self._prepare(heads, settings.query_norm, None if cos_sin is None else cos_sin[wanted])
+        plan, query = self._plan(settings), self._scaled(query, settings)
+        return plan.attend(query, cache, settings.scale, settings.soft_cap, settings.sinks)[wanted].flatten(1)
 
     def causal_conv(self, x: Tensor, settings: ConvSettings) -> Tensor:
         return self._states.causal_conv(self._batch, x, settings)
@@ -276,6 +280,22 @@ class ReferenceOps:
                 rows[start:end] = adapter.embeddings[table][ids[start:end]]
         return rows
 
+    def _layer_cache(self, settings: AttentionSettings) -> LayerCache:
+        halves = layer_cache(self._memory, self.cache, settings).flatten(1, 2)
+        return LayerCache(halves[0], halves[-1, ..., -self.cache.of_group(settings.group).value_size :])
+
+    def _plan(self, settings: AttentionSettings) -> PagedAttention:
+        if settings.group not in self._plans:
+            mask = AttentionMask(settings.window, always_causal=settings.always_causal)
+            self._plans[settings.group] = PagedAttention(self._batch, settings.group, mask, self._device)
+        return self._plans[settings.group]
+
+    def _scaled(self, query: Tensor, settings: AttentionSettings) -> Tensor:
+        if not (scaling := settings.query_scaling):
+            return query
+        steps = torch.tensor(self._batch.positions, device=self._device) // scaling.length
+        return query * (1 + scaling.beta * steps.log1p())[:, None, None]
+
     def _prepare(self, heads: Tensor, norm: Norm | None, cos_sin: Tensor | None) -> Tensor:
         if norm is not None:
             heads = self.norm(heads, norm)
@@ -303,12 +323,9 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, chosen)
     if routing.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + routing.eps)
+    if routing.expert_scales is not None:
+        weights = weights * routing.expert_scales[chosen]
     return chosen, weights * routing.scale
-
-
-def _halves(cache: CacheShape) -> int:
-    """Keys and values, or keys alone."""
-    return 1 if cache.latent_size else 2
 
 
 def _linear(x: Tensor, weight: Matrix, adapted: Iterable[tuple[int, int, AdapterWeights[Matrix]]]) -> Tensor:

@@ -18,7 +18,7 @@ from shardline.errors import Problem, describe, some
 
 _VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smolvlm")
 # Their language models are native, and their vision towers are not run.
-_TEXT_ONLY_TYPES = ("lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
+_TEXT_ONLY_TYPES = ("gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 @dataclass(frozen=True)

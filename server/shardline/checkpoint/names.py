@@ -11,11 +11,12 @@ _WRAPPERS = re.compile(r"(module\.|base_model\.model\.)*")
 # transformers' own nesting, which depends on its version and on the class that was saved.
 _NESTING = re.compile(r"((model|language_model|text_model|backbone|transformer|decoder)\.)*")
 _LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.(.+)")
-_EXPERT = re.compile(r"(?<=\.experts\.)[0-9]+(?=\.)")
+_EXPERT = re.compile(r"(?<=\bexperts\.)[0-9]+(?=\.)")
 # Buffers that older versions of transformers saved, and that follow from the config.
 _DERIVED = re.compile(r"(^|\.)(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
 _VISION = re.compile(
-    r"(vision_tower|vision_model|visual|multi_modal_projector|connector|layers\.\d+\.cross_attn\.(k_proj|v_proj|k_norm))\."
+    r"(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|vision_embedder|audio_tower"
+    r"|embed_audio|layers\.\d+\.cross_attn\.(k_proj|v_proj|k_norm))\."
 )
 
 

@@ -32,7 +32,13 @@ def override(config: PreTrainedConfig, kind: str, factor: float) -> None:
         raise Problem(
             f"{config.model_type} has no rotary positions to scale", "Remove --rope-scaling and --rope-factor"
         )
-    if (stated := parameters.get("rope_type", "default")) != "default":
+    if (stated := parameters.get("rope_type", "default")) == "proportional":
+        # No other type rotates the same pairs of a head, and this one has a linear factor.
+        if kind != "linear":
+            raise Problem(f"The proportional rope of {config.model_type} has no {kind} scaling", "Use linear scaling")
+        parameters["factor"] = factor
+        return
+    if stated != "default":
         logger.warning(f"{kind} rope scaling from the command line replaces the checkpoint's {stated} scaling")
     kept: dict[str, Any] = {
         key: parameters[key] for key in ("rope_theta", "partial_rotary_factor") if key in parameters

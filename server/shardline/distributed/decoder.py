@@ -37,9 +37,9 @@ class _ShardedDecoder(Decoder[Weight]):
         sliced = {name: slice_adapter(adapter, name, self._plan, self._whole) for name, adapter in modules.items()}
         return super().adapter(sliced)
 
-    def compile(self, pages: int, limits: Limits) -> Forward:
+    def _compile(self, pages: int, limits: Limits) -> Forward:
         self._elsewhere = torch.zeros(limits.tokens, 1, dtype=torch.bool, device=self._backend.device)
-        forward, index, ranges = super().compile(pages, limits), self._plan.rank.index, self._plan.embedded
+        forward, index, ranges = super()._compile(pages, limits), self._plan.rank.index, self._plan.embedded
         first, length = ranges[index].start, len(ranges[index])
 
         def step(batch: Batch) -> Tensor:
@@ -56,11 +56,11 @@ class _ShardedDecoder(Decoder[Weight]):
     def _forward(self, ops: Ops[Value, Weight]) -> Value:
         return ops.collective(super()._forward(ops), self._plan.whole.vocab_size, self._gather_logits)
 
-    def _embed_tokens(self, ops: Ops[Value, Weight]) -> Value:
+    def _embed_tokens(self, ops: Ops[Value, Weight], table: Weight, scale: float, width: int) -> Value:
         def sum_owned(rows: Tensor, result: Tensor) -> None:
             self._group.all_reduce(rows.masked_fill(self._elsewhere[: len(rows)], 0), result)
 
-        return ops.collective(super()._embed_tokens(ops), self._spec.embed_size or self._spec.hidden_size, sum_owned)
+        return ops.collective(super()._embed_tokens(ops, table, scale, width), width, sum_owned)
 
     def _all_reduce(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
         return ops.collective(x, width, self._group.all_reduce)

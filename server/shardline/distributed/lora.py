@@ -24,7 +24,7 @@ class _SlicedAdapter(ModuleAdapter):
     adds_bias: bool
 
     def merged(self, base: Base) -> tuple[Tensor, Tensor | None]:
-        """Of the modules that are sliced, only the embedding is merged, and it has no bias."""
+        """Of the modules that are sliced, only embeddings are merged, and they have no bias."""
         return _take(self.part, self._unsliced.merged(self.whole)[0]), None
 
     def delta(self, base: Base, dtype: torch.dtype, device: torch.device, column: int = 0) -> Delta:

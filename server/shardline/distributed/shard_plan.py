@@ -19,6 +19,7 @@ class ShardPlan:
         self.predicted = _tokens(whole.vocab_size, rank.count)
         slices = {
             "text.embed": TensorSlice(0, [self.embedded[rank.index]]),
+            "text.per_layer.embed": TensorSlice(0, [self.embedded[rank.index]]),
             "text.head": TensorSlice(0, [self.predicted[rank.index]]),
         }
         layers = []

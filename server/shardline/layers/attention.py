@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from shardline.backends.interface import AttentionSettings, QueryScaling, Value, Weight
 from shardline.checkpoint.slicing import TensorSlice
 from shardline.errors import Problem
-from shardline.layers.cache import CacheSlot, PagedKV
+from shardline.layers.cache import CacheSlot, CacheSpec, PagedKV
 from shardline.layers.kind import ForwardContext, Kind, Sublayer
 from shardline.layers.parameters import ModuleSpec, NormSpec, Parameters
 from shardline.layers.rotary import Rope
@@ -23,6 +23,9 @@ class Attention(Kind, frozen=True, kw_only=True):
     window: int | None = None
     soft_cap: float | None = None
     qk_norm: NormSpec | None = None  # of each head's queries and keys
+    value_norm_eps: float | None = None  # if set, each head's values get an RMS norm without weights
+    keys_as_values: bool = False  # one linear layer gives both, before their norms and the rope
+    always_causal: bool = False  # even among an image's tokens
     query_scaling: QueryScaling | None = None
     sinks: bool = False
     output_gate: bool = False  # each head's query is followed by as many values, whose sigmoid scales its result
@@ -45,12 +48,19 @@ class Attention(Kind, frozen=True, kw_only=True):
         """A head's outputs in the queries' linear layer."""
         return self.head_size * (1 + self.output_gate)
 
-    def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
+    @property
+    def projections(self) -> dict[str, int]:
+        """The linear layers before attention, with their outputs."""
         queries, keys = self.heads * self.query_size, self.kv_heads * self.head_size
-        outputs = {"qkv": queries + 2 * keys} if self.fused else {"q": queries, "k": keys, "v": keys}
+        if self.fused:
+            return {"qkv": queries + 2 * keys}
+        return {"q": queries, "k": keys} | ({} if self.keys_as_values else {"v": keys})
+
+    def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
+        values = "k" if self.keys_as_values else "v"
         modules = {
-            f"attn.{name}": ModuleSpec((size, hidden_size), self.qkv_bias, "high" if name == "v" else "any")
-            for name, size in outputs.items()
+            f"attn.{name}": ModuleSpec((size, hidden_size), self.qkv_bias, "high" if name == values else "any")
+            for name, size in self.projections.items()
         }
         modules["attn.o"] = ModuleSpec((hidden_size, self.heads * self.head_size), self.out_bias)
         if self.sinks:
@@ -78,7 +88,7 @@ class Attention(Kind, frozen=True, kw_only=True):
             "attn.o": by_inputs(features(heads, self.head_size)),
         }
 
-    def cache(self) -> PagedKV:
+    def cache(self) -> CacheSpec:
         return PagedKV(self.kv_heads, self.head_size, self.window)
 
     def ropes(self) -> tuple[Rope, ...]:
@@ -92,7 +102,7 @@ class SelfAttention(Sublayer[Weight]):
     def __init__(self, spec: Attention, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool) -> None:
         self.drops_tokens = is_last  # of the others, only the keys and values are needed
         self._spec = spec
-        self._qkv = parameters.linear("qkv") if spec.fused else parameters.linear("q", "k", "v")
+        self._qkv = parameters.linear(*spec.projections)
         self._out = parameters.linear("o")
         self._settings = AttentionSettings(
             heads=spec.heads,
@@ -106,6 +116,10 @@ class SelfAttention(Sublayer[Weight]):
             logits_only=is_last,
             sinks=parameters.constant("sinks") if spec.sinks else None,
             query_scaling=spec.query_scaling,
+            value_norm=None
+            if spec.value_norm_eps is None
+            else parameters.plain_norm(spec.head_size, spec.value_norm_eps),
+            always_causal=spec.always_causal,
         )
 
     def __call__(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
@@ -119,7 +133,11 @@ class SelfAttention(Sublayer[Weight]):
         return ops.linear(ops.logit_tokens(attended) if self.drops_tokens else attended, self._out)
 
     def project(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
-        return context.ops.linear(x, self._qkv)
+        projected = context.ops.linear(x, self._qkv)
+        if not self._spec.keys_as_values:
+            return projected
+        queries, keys = self._spec.projections.values()
+        return context.ops.columns([(projected, [*range(queries + keys), *range(queries, queries + keys)])])
 
     def _gated(self, context: ForwardContext[Value, Weight], projected: Value, cos_sin: Value | None) -> Value:
         ops, heads, size = context.ops, self._spec.heads, self._spec.head_size

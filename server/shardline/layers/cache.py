@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 from shardline.backends.interface import NO_STATE, CacheShape, StateShape
@@ -16,6 +16,17 @@ class PagedKV:
     head_size: int
     window: int | None
     latent_size: int | None = None  # as in `CacheShape`
+
+    @property
+    def width(self) -> int:
+        return self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
+class SharedKV:
+    """Nothing of its own: the layer reads what the last layer with that cache wrote."""
+
+    source: PagedKV
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class RecurrentState:
     value_size: int = 0
 
 
-CacheSpec = PagedKV | ImageKVSpec | RecurrentState
+CacheSpec = PagedKV | SharedKV | ImageKVSpec | RecurrentState
 
 
 class CacheSlot(NamedTuple):
@@ -57,20 +68,24 @@ class CacheGroups:
 
     @staticmethod
     def of(layers: Sequence[CacheSpec | None]) -> "CacheGroups":
-        """All groups have as many layers as the rarest kind has, so that one pool of pages serves them all."""
+        """One pool of pages serves all groups. A page is as wide as the kind of layer that needs least in all."""
         counts = Counter(layers)
         paged = [spec for spec in counts if isinstance(spec, PagedKV)]
-        group_size = min(counts[spec] for spec in paged)
+        page_width = max(min(counts[spec] * spec.width for spec in paged), *(spec.width for spec in paged))
+        sizes = {spec: min(counts[spec], page_width // spec.width) for spec in paged}
         groups: dict[tuple[PagedKV, int], int] = {}
-        slots = []
+        slots: list[CacheSlot] = []
         for index, spec in enumerate(layers):
             earlier = layers[:index].count(spec)
             if isinstance(spec, PagedKV):
-                number, slot = divmod(earlier, group_size)
-                slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), slot, group_size))
+                number, slot = divmod(earlier, sizes[spec])
+                slots.append(CacheSlot(groups.setdefault((spec, number), len(groups)), slot, sizes[spec]))
+            elif isinstance(spec, SharedKV):
+                slots.append(slots[max(place for place in range(index) if layers[place] == spec.source)])
             else:
                 slots.append(CacheSlot(0, earlier, counts[spec]))
         states = [StateShape(counts[spec], **asdict(spec)) for spec in counts if isinstance(spec, RecurrentState)]
         (state,) = states or [NO_STATE]
-        (shape,) = {CacheShape(group_size, spec.kv_heads, spec.head_size, spec.latent_size, state) for spec in paged}
+        shapes = tuple(CacheShape(sizes[spec], spec.kv_heads, spec.head_size, spec.latent_size) for spec, _ in groups)
+        shape = replace(shapes[0], state=state, by_group=shapes if len(set(shapes)) > 1 else ())
         return CacheGroups(shape, tuple(spec.window for spec, _ in groups), tuple(slots))

@@ -11,6 +11,7 @@ from shardline.layers.attention import Attention
 from shardline.layers.cache import CacheSlot, CacheSpec
 from shardline.layers.cross_attention import CrossAttention, CrossDense
 from shardline.layers.dense import Dense
+from shardline.layers.dense_and_experts import DenseAndExperts
 from shardline.layers.experts import Experts
 from shardline.layers.full_norm_attention import FullNormAttention
 from shardline.layers.gated_delta import GatedDelta
@@ -18,13 +19,23 @@ from shardline.layers.kind import ForwardContext, Kind, Sublayer
 from shardline.layers.latent_attention import LatentAttention
 from shardline.layers.latent_experts import LatentExperts
 from shardline.layers.parameters import ModuleSpec, NormSpec, Parameters
+from shardline.layers.shared_attention import SharedAttention
 from shardline.layers.short_conv import ShortConv
 from shardline.layers.state_space import StateSpace
 from shardline.layers.tensor_parallel import TensorRank
 
 # A mixer is where tokens meet. A feed-forward network takes each token alone.
-Mixer = Attention | FullNormAttention | LatentAttention | CrossAttention | GatedDelta | StateSpace | ShortConv
-FeedForward = Dense | Experts | LatentExperts | CrossDense
+Mixer = (
+    Attention
+    | SharedAttention
+    | FullNormAttention
+    | LatentAttention
+    | CrossAttention
+    | GatedDelta
+    | StateSpace
+    | ShortConv
+)
+FeedForward = Dense | Experts | DenseAndExperts | LatentExperts | CrossDense
 
 # Where a layer's norms stand. "pre": before each sublayer. "output": after each. "sandwich": both of those.
 # "post": after each sum with the residual stream. "parallel": one, before both sublayers, which run side by side.
@@ -53,7 +64,12 @@ class LayerSpec(Struct, frozen=True):
     def norm_modules(self) -> list[str]:
         if self.norms.order == "parallel":
             return ["attn_norm"]
-        return [f"{name}_{suffix}" for name in self.kinds for suffix in _NORM_NAMES[self.norms.order]]
+        return [
+            f"{name}_{suffix}"
+            for name, kind in self.kinds.items()
+            for suffix in _NORM_NAMES[self.norms.order]
+            if not (kind.normalizes and suffix == "norm")
+        ]
 
     def cache(self) -> CacheSpec | None:
         return self.mixer.cache() if self.mixer else None
@@ -71,7 +87,7 @@ class LayerSpec(Struct, frozen=True):
 
 
 class DecoderLayer(Generic[Weight]):
-    """The last layer keeps only the tokens whose logits are wanted."""
+    """The last layer with a cache of its own keeps only the tokens whose logits are wanted."""
 
     def __init__(
         self, spec: LayerSpec, hidden_size: int, parameters: Parameters[Weight], slot: CacheSlot, is_last: bool
@@ -112,5 +128,7 @@ class DecoderLayer(Generic[Weight]):
         return ops.add(x, ops.add(mixed, self._run(context, ffn, normed)))
 
     def _run(self, context: ForwardContext[Value, Weight], sublayer: Sublayer[Weight], x: Value) -> Value:
-        result = context.all_reduce(sublayer(context, x), self._hidden_size)
+        result = sublayer(context, x)
+        if not sublayer.reduces:
+            result = context.all_reduce(result, self._hidden_size)
         return result if self._residual_scale == 1 else context.ops.scale(result, self._residual_scale)

@@ -39,6 +39,7 @@ class Experts(Kind, frozen=True, kw_only=True):
     gated: bool = True
     bias: bool = False  # in the experts and the router
     correction_bias: bool = False  # steers the choice of experts, but not their weights
+    expert_scales: bool = False  # a learned factor of each expert's weight
     shared: Dense | None = None  # takes every token; its name is `SHARED`
     shared_gate: bool = False  # a sigmoid scales the shared expert's result
 
@@ -61,6 +62,8 @@ class Experts(Kind, frozen=True, kw_only=True):
         modules = {"mlp.router": ModuleSpec((self.count, hidden_size), self.bias, "full")}
         if self.correction_bias:
             modules["mlp.correction_bias"] = ModuleSpec((self.count,), adaptable=False)
+        if self.expert_scales:
+            modules["mlp.expert_scales"] = ModuleSpec((self.count,), adaptable=False)
         expert = dict.fromkeys(self.up_modules, ModuleSpec((self.size, hidden_size), self.bias))
         expert["down"] = ModuleSpec((hidden_size, self.size), self.bias)
         modules |= {f"mlp.experts.{e}.{name}": module for e in range(self.count) for name, module in expert.items()}
@@ -88,7 +91,7 @@ class Experts(Kind, frozen=True, kw_only=True):
 
 class MixtureOfExperts(Sublayer[Weight]):
     def __init__(self, spec: Experts, parameters: Parameters[Weight]) -> None:
-        self._router = parameters.linear("mlp.router")
+        self.router = parameters.linear("mlp.router")
         self._up: list[Weight] = []
         self._down: list[Weight] = []
         for index in range(spec.count):
@@ -96,14 +99,16 @@ class MixtureOfExperts(Sublayer[Weight]):
             self._up.append(expert.linear(*spec.up_modules))
             self._down.append(expert.linear("down"))
         bias = parameters.constant("mlp.correction_bias") if spec.correction_bias else None
-        self._settings = ExpertSettings(Routing(**asdict(spec.routing), bias=bias), spec.activation, spec.gated)
+        scales = parameters.constant("mlp.expert_scales") if spec.expert_scales else None
+        routing = Routing(**asdict(spec.routing), bias=bias, expert_scales=scales)
+        self._settings = ExpertSettings(routing, spec.activation, spec.gated)
         self._shared = Mlp(spec.shared, parameters) if spec.shared else None
         self._shared_gate = parameters.linear("mlp.shared_gate") if spec.shared_gate else None
         self._hidden_size = parameters.shape("mlp.router")[1]
 
     def __call__(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
         ops = context.ops
-        routed = self.routed(context, x, ops.linear(x, self._router))
+        routed = self.routed(context, x, ops.linear(x, self.router))
         if self._shared is None:
             return routed
         shared = self._shared(context, x)

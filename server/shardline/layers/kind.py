@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, Self
+from typing import ClassVar, Generic, Self
 
 from msgspec import Struct
 
@@ -29,6 +29,8 @@ class Sublayer(Generic[Weight]):
 
     # In the last layer, a mixer may give results only for the tokens whose logits are wanted.
     drops_tokens = False
+    # It sums the ranks' shares itself, and gives the whole result.
+    reduces = False
 
     def __call__(self, context: ForwardContext[Value, Weight], x: Value) -> Value:
         """This rank's share of the result. The layer sums the shares."""
@@ -41,8 +43,15 @@ class Sublayer(Generic[Weight]):
 class Kind(Struct, frozen=True, tag=True):
     """Plain data, which the start-up cache stores. Modules are named within their layer, such as `attn.q`."""
 
+    # It takes the residual stream as it is, and has its own norms in place of the one before it.
+    normalizes: ClassVar[bool] = False
+
     def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
         raise NotImplementedError
+
+    def unused_modules(self) -> tuple[str, ...]:
+        """What a checkpoint or an adapter may have, to no effect."""
+        return ()
 
     def divides(self, ranks: int) -> bool:
         """Whether so many ranks can split it."""

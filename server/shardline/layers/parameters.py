@@ -101,6 +101,10 @@ class Parameters(Generic[Weight]):
         self._norms[name] = norm, spec
         return norm
 
+    def plain_norm(self, size: int, eps: float) -> Norm:
+        """An RMS norm without weights."""
+        return self._as_norm(NormSpec(eps), torch.ones(size), None)
+
     def adapter_weights(self, modules: Mapping[str, ModuleAdapter]) -> AdapterWeights[Weight]:
         dtype, device = self.backend.dtype, self.backend.device
         result: AdapterWeights[Weight] = AdapterWeights()

@@ -66,6 +66,7 @@ class Targets:
     interleaved_experts: bool = False  # in a fused parameter, the outputs of gate and up alternate
     unused_tower: bool = False  # the model has a vision tower that is never run, so changes to that are passed over
     fixed: Set[str] = frozenset()  # the canonical tensors that the model has but no adapter can change
+    unused: Set[str] = frozenset()  # canonical modules that older classes had and never ran, which are passed over too
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
         # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
-        if targets.unused_tower and is_vision(stored):
+        if (targets.unused_tower and is_vision(stored)) or (canonical or "").removesuffix(".weight") in targets.unused:
             continue
         if canonical is None or canonical not in targets.shapes:
             if canonical in targets.fixed:

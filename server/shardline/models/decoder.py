@@ -1,10 +1,13 @@
 """The one native decoder. What differs between families is data in its spec."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
-from shardline.backends.batch import Limits
+from torch import Tensor
+
+from shardline.backends.batch import Batch, Limits
 from shardline.backends.interface import Backend, Forward, Ops, Value, Weight
 from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.progress import loading_weights
@@ -12,6 +15,7 @@ from shardline.checkpoint.weights import Weights
 from shardline.layers.decoder_layer import DecoderLayer
 from shardline.layers.kind import ForwardContext
 from shardline.layers.parameters import Parameters
+from shardline.layers.per_layer_embedding import PerLayerEmbedding
 from shardline.lora.module import ModuleAdapter
 from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds
@@ -24,7 +28,15 @@ def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> 
     fixed = {name for name in tensors if not modules[name.rpartition(".")[0]].adaptable}
     shapes = {name: shape for name, shape in tensors.items() if name not in fixed} | dict(tower)
     tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
-    return Targets(names.canonical, shapes, names.is_transposed, tied, names.interleaved_experts, fixed=fixed)
+    return Targets(
+        names.canonical,
+        shapes,
+        names.is_transposed,
+        tied,
+        names.interleaved_experts,
+        fixed=fixed,
+        unused=spec.unused_modules,
+    )
 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
@@ -40,6 +52,7 @@ class Decoder(Generic[Weight]):
         self.cache = cache_needs(spec, backend)
         self._spec = spec
         self._ropes = spec.ropes
+        self._last_full_layer = spec.last_full_layer
         self._backend = backend
         self._parameters = parameters
         with loading_weights(len(spec.layers), "layers") as progress:
@@ -47,9 +60,14 @@ class Decoder(Generic[Weight]):
             self._head = parameters.head()
             self._positions = parameters.embedding("positions") if spec.learned_positions else None
             self._project_in = parameters.linear("project_in") if spec.embed_size else None
+            embedding, count = spec.per_layer_embedding, len(spec.layers)
+            self._per_layer = PerLayerEmbedding(embedding, parameters, count) if embedding else None
+            self._scales = [
+                float(parameters.constant(f"layers.{index}.scale")) for index in range(count * spec.layer_scales)
+            ]
             self._layers = []
             for index, (layer, slot) in enumerate(zip(spec.layers, spec.cache_groups.slots, strict=True)):
-                own, is_last = parameters.within(f"layers.{index}"), index == len(spec.layers) - 1
+                own, is_last = parameters.within(f"layers.{index}"), index == self._last_full_layer
                 self._layers.append(DecoderLayer(layer, spec.hidden_size, own, slot, is_last))
                 progress.update()
             self._norm = parameters.norm("norm", spec.final_norm) if spec.final_norm else None
@@ -61,21 +79,42 @@ class Decoder(Generic[Weight]):
     def compile(self, pages: int, limits: Limits) -> Forward:
         if limits.length > (self._spec.learned_positions or limits.length):
             raise ValueError(f"{limits} is beyond the {self._spec.learned_positions} learned positions")
+        forward, read_as = self._compile(pages, limits), dict(self._spec.read_as)
+
+        def step(batch: Batch) -> Tensor:
+            if (given := batch.device_tokens) is not None:
+                for token, other in read_as.items():
+                    given = given.masked_fill(given == token, other)
+            tokens = [read_as.get(token, token) for token in batch.tokens]
+            return forward(replace(batch, tokens=tokens, device_tokens=given))
+
+        return step if read_as else forward
+
+    def _compile(self, pages: int, limits: Limits) -> Forward:
         return self._backend.compile(self._forward, self._spec.cache_groups.shape, pages, limits)
 
     def _forward(self, ops: Ops[Value, Weight]) -> Value:
         spec = self._spec
         cos_sin = {rope: ops.cos_sin(rope.frequencies, rope.scale) for rope in self._ropes}
         context = ForwardContext(ops, cos_sin, partial(self._all_reduce, ops), partial(self._all_gather, ops))
-        x = self._embed_tokens(ops)
+        x = self._embed_tokens(ops, self._embed, spec.embed_scale, spec.embed_size or spec.hidden_size)
         if spec.embeds_images:
             x = ops.embed_images(x)
         if self._project_in is not None:
             x = ops.linear(x, self._project_in)
         if self._positions is not None:
             x = ops.add(x, ops.embed_positions(self._positions, spec.position_offset))
-        for layer in self._layers:
+        if per_layer := self._per_layer:
+            inputs = per_layer.inputs(
+                ops, self._embed_tokens(ops, per_layer.table, per_layer.scale, per_layer.width), x
+            )
+        for index, layer in enumerate(self._layers):
             x = layer(context, x)
+            if per_layer:
+                inputs = ops.logit_tokens(inputs) if index == self._last_full_layer else inputs
+                x = per_layer.add(ops, index, inputs, x)
+            if self._scales:
+                x = ops.scale(x, self._scales[index])
         if self._norm is not None:
             x = ops.norm(x, self._norm)
         if self._project_out is not None:
@@ -85,8 +124,8 @@ class Decoder(Generic[Weight]):
             logits = ops.scale(logits, spec.logit_scale)
         return ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
 
-    def _embed_tokens(self, ops: Ops[Value, Weight]) -> Value:
-        return ops.embed_tokens(self._embed, self._spec.embed_scale)
+    def _embed_tokens(self, ops: Ops[Value, Weight], table: Weight, scale: float, width: int) -> Value:
+        return ops.embed_tokens(table, scale)
 
     def _all_reduce(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
         """A single rank has the whole sum."""

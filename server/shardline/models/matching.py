@@ -16,7 +16,7 @@ from shardline.quantization.matrix import Code
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredTensor
 
-_HEAD_BIAS = "text.head.bias"
+_HEAD_BIAS, _PER_LAYER_EMBED = "text.head.bias", "text.per_layer.embed.weight"
 
 
 def match_weights(
@@ -25,6 +25,8 @@ def match_weights(
     """`tower` is what a vision tower expects. Without one, such tensors are passed over."""
     prediction_layers = range(len(spec.layers), len(spec.layers) + spec.prediction_layers)
     found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower}, prediction_layers)
+    unused_modules = spec.unused_modules
+    extra = [name for name in extra if (names.canonical(name) or "").rpartition(".")[0] not in unused_modules]
     if not tower and (unused := [name for name in extra if is_vision(name)]):
         logger.warning(f"Only the text model is served, so {len(unused)} vision tensors are not loaded")
         extra = [name for name in extra if not is_vision(name)]
@@ -36,7 +38,7 @@ def match_weights(
         )
         spec = structs.replace(spec, vocab_size=vocab_size)
     expected = {**spec.tensor_shapes(), **tower}
-    for name in found.keys() & {EMBED, HEAD, _HEAD_BIAS}:
+    for name in found.keys() & {EMBED, HEAD, _HEAD_BIAS, _PER_LAYER_EMBED}:
         found[name] = _first_rows(found[name], expected[name][0])
 
     stores_tied_head = spec.tied_head and HEAD in found and _HEAD_BIAS not in found

@@ -3,10 +3,11 @@
 from msgspec import Struct
 
 from shardline.errors import Problem
-from shardline.layers.cache import CacheGroups, ImageKVSpec
+from shardline.layers.cache import CacheGroups, ImageKVSpec, SharedKV
 from shardline.layers.decoder_layer import LayerSpec
 from shardline.layers.kind import Kind
 from shardline.layers.parameters import ModuleSpec, NormSpec
+from shardline.layers.per_layer_embedding import PerLayerEmbeddingSpec
 from shardline.layers.rotary import Rope
 from shardline.quantization.stored import Shape
 
@@ -28,6 +29,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     embeds_images: bool = False
     learned_positions: int | None = None
     position_offset: int = 0
+    read_as: tuple[tuple[int, int], ...] = ()  # pairs of a token, and the one that is embedded in its place
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
+    layer_scales: bool = False  # each layer ends by multiplying the residual stream by a learned number
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -46,7 +50,19 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def extra_activations(self) -> int:
         """Layers reuse each other's buffers."""
         layers = (layer.kinds.values() for layer in dict.fromkeys(self.layers))
-        return max(sum(kind.extra_activations(self.hidden_size) for kind in kinds) for kinds in layers)
+        most = max(sum(kind.extra_activations(self.hidden_size) for kind in kinds) for kinds in layers)
+        return most + (4 * len(self.layers) * self.per_layer_embedding.size if self.per_layer_embedding else 0)
+
+    @property
+    def last_full_layer(self) -> int:
+        """The last that needs every token. Those after it have shared KV, and take only the tokens with logits."""
+        return max(index for index, layer in enumerate(self.layers) if not isinstance(layer.cache(), SharedKV))
+
+    @property
+    def unused_modules(self) -> set[str]:
+        """By canonical name."""
+        kinds = ((index, kind) for index, layer in enumerate(self.layers) for kind in layer.kinds.values())
+        return {f"text.layers.{index}.{name}" for index, kind in kinds for name in kind.unused_modules()}
 
     @property
     def cache_groups(self) -> CacheGroups:
@@ -72,6 +88,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             modules["norm"] = self.final_norm.module(hidden)
         for index, layer in enumerate(self.layers):
             modules |= {f"layers.{index}.{name}": module for name, module in layer.modules(hidden).items()}
+        if self.per_layer_embedding:
+            modules |= self.per_layer_embedding.modules(self.vocab_size, hidden, len(self.layers))
+        if self.layer_scales:
+            modules |= {f"layers.{index}.scale": ModuleSpec((1,), adaptable=False) for index in range(len(self.layers))}
         return {f"text.{name}": module for name, module in modules.items()}
 
     def tensor_shapes(self) -> dict[str, Shape]:

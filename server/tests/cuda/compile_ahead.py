@@ -24,7 +24,6 @@ from shardline.backends.cuda.kernels import (
     rowwise,
     sampling,
 )
-from shardline.backends.cuda.program import cache_size
 from shardline.backends.interface import (
     AttentionSettings,
     CacheShape,
@@ -38,6 +37,7 @@ from shardline.backends.interface import (
     Routing,
     ScanSettings,
 )
+from shardline.backends.paged import cache_size
 from shardline.quantization.matrix import Quantized
 
 CAPABILITIES = (80, 86, 89, 90)
@@ -119,7 +119,7 @@ def launch_each_kernel():
     cos_sin = empty(1, 128, dtype=torch.float32)
     attention.rope_and_write_kv(q, q[:, :2], q[:, :2], cos_sin, cache, pages, QueryScaling(0.1, 8192))
     attention.cross_attend(q, words, words, tile, 2, settings)
-    _, shares = experts.route(empty(8, 256), Routing(8, "sigmoid", vector, groups=8, top_groups=4))
+    _, shares = experts.route(empty(8, 256), Routing(8, "sigmoid", vector, 8, 4, expert_scales=vector))
     experts.combine(x, shares)
     grouped.lora_runs(multiply_experts(packed("fp4", 32, 0), 1), words, words)
     launch_recurrent(mamba=False)

@@ -192,11 +192,12 @@ unsafe fn transpose_square<A: Arithmetic>(from: &[A::Stored], to: &mut [A::Store
 }
 
 c_struct! {
-    /// Normalizes and rotates the keys, and stores them with the values. The padding of the cache stays zero.
+    /// Normalizes and rotates the keys, and stores them with the values. What pads a head is finite.
     pub struct WriteKV {
         paged: PagedKV,
-        /// Or null.
+        /// Either may be null.
         key_norm: *const NormWeights,
+        value_norm: *const NormWeights,
     }
 }
 
@@ -219,7 +220,11 @@ impl CacheKernel for WriteKV {
                     write_latent::<A>(&pages, position, key);
                     continue;
                 }
-                value.copy_from_slice(paged.head(row, paged.heads + paged.kv_heads + kv_head));
+                let given = paged.head(row, paged.heads + paged.kv_heads + kv_head);
+                match self.value_norm.as_ref() {
+                    Some(norm) => norm.for_row(&paged.qkv, row).apply::<A::Vector>(given, value),
+                    None => value.copy_from_slice(given),
+                }
                 if A::INT16 {
                     let [key_scale, value_scale] = pages.scales::<A>(position);
                     (*key_scale, *value_scale) =

@@ -10,7 +10,7 @@ use crate::vector::Vector;
 
 c_struct! {
     pub struct NormWeights {
-        /// Both as long as the rows that they apply to.
+        /// Both as long as the rows, heads or groups that they apply to.
         pub weight: *const f32,
         bias: *const f32,
         /// The module for which an adapter may have other `NormWeights`.
@@ -59,6 +59,8 @@ c_struct! {
     pub struct Norm {
         x: Matrix,
         weights: *const NormWeights,
+        /// Divides the width. Each group of so many values is normalized by itself.
+        group_size: usize,
         out: Matrix,
     }
 }
@@ -66,6 +68,9 @@ c_struct! {
 impl RowKernel for Norm {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
-        (*self.weights).for_row(&self.x, row).apply::<A::Vector>(self.x.row(row), self.out.row_mut(row));
+        let weights = (*self.weights).for_row(&self.x, row);
+        for (x, out) in self.x.row(row).chunks(self.group_size).zip(self.out.row_mut(row).chunks_mut(self.group_size)) {
+            weights.apply::<A::Vector>(x, out);
+        }
     }
 }

@@ -230,7 +230,7 @@ impl<'a> OnlineSoftmax<'a> {
         next: Option<&Keys>,
     ) {
         let (size, width, splat) = (self.args.paged.head_size, PANELS * A::WIDTH, A::Vector::splat);
-        let (depth, keys) = (padded(size), keys.start / width * width..keys.end.next_multiple_of(width));
+        let (depth, end, keys) = (padded(size), keys.end, keys.start / width * width..keys.end.next_multiple_of(width));
 
         let last = keys.end - 1;
         let (packed_queries, stride) = (self.packed_queries.as_ptr().add(first * A::LINE), self.count() * A::LINE);
@@ -258,6 +258,11 @@ impl<'a> OnlineSoftmax<'a> {
                 self.scales.as_mut_ptr().add(key - keys.start).copy_from_nonoverlapping(value_scales, width);
             }
             tile.store(self.scores.as_mut_ptr().add(key - keys.start), BLOCK_KEYS);
+        }
+
+        if A::INT16 {
+            // A page that had another shape before has any bits there, and zero times NaN would be NaN.
+            self.scales[end - keys.start..keys.len()].fill(0.0);
         }
 
         let rescales = self.update_max::<A, ROWS>(first, &keys);

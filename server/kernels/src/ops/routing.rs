@@ -30,6 +30,8 @@ c_struct! {
         normalize: bool,
         eps: f32,
         scale: f32,
+        /// `[experts]`, or null.
+        expert_scales: *const f32,
         assignment: *const Assignment,
         /// `[tokens, top_k]`
         weights: Matrix,
@@ -98,6 +100,11 @@ impl RowKernel for Route {
         }
         let total = if self.normalize { weights.iter().sum::<f32>() + self.eps } else { 1.0 };
         weights.iter_mut().for_each(|weight| *weight = *weight / total * self.scale);
+        if !self.expert_scales.is_null() {
+            for (weight, &expert) in weights.iter_mut().zip(&*(*self.assignment).chosen_by(row)) {
+                *weight *= *self.expert_scales.add(expert as usize);
+            }
+        }
     }
 }
 

@@ -80,5 +80,8 @@ class Engine:
             self._handle, cache.head_size, bool(cache.latent_size)
         )
 
+    def page_bytes(self, cache: CacheShape) -> int:
+        return max(shape.slots * self.slot_bytes(shape) for shape in cache.shapes)
+
     def run(self, program: Program) -> None:
         self._library.shardline_run(self._handle, program.address, len(program.operations))

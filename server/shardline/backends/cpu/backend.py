@@ -43,7 +43,7 @@ class CpuBackend:
         return self._packer.pack(parts, shape, bias)
 
     def page_bytes(self, cache: CacheShape) -> int:
-        return cache.slots * self._engine.slot_bytes(cache)
+        return self._engine.page_bytes(cache)
 
     def state_bytes(self, state: StateShape) -> int:
         return state_bytes(state)
@@ -51,7 +51,7 @@ class CpuBackend:
     def compile(
         self, forward: Callable[[Ops[Buffer, PackedWeight]], Buffer], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        inputs = Inputs(limits, Spans.prefix_groups_for(self._engine.threads, cache.kv_heads), cache.state)
+        inputs = Inputs(limits, cache.state)
         return _Replay(self._engine, forward, inputs, Recorder(inputs, self._modules, cache, pages, self._engine))
 
     def adapter(self, adapter_weights: AdapterWeights[PackedWeight]) -> PackedAdapter:

@@ -241,11 +241,12 @@ class PagedKV(ctypes.Structure):
     latent_size: int = field(ctypes.c_size_t, offset=120)
 
 
-@struct(size=136)
+@struct(size=144)
 class WriteKV(ctypes.Structure):
     __slots__ = ()
     paged: PagedKV = field(PagedKV, offset=0)
     key_norm: Pointer = field(ctypes.c_void_p, offset=128)
+    value_norm: Pointer = field(ctypes.c_void_p, offset=136)
 
 
 @struct(size=208)
@@ -345,12 +346,13 @@ class CopyColumns(ctypes.Structure):
     out: Matrix = field(Matrix, offset=48)
 
 
-@struct(size=56)
+@struct(size=64)
 class Norm(ctypes.Structure):
     __slots__ = ()
     x: Matrix = field(Matrix, offset=0)
     weights: Pointer = field(ctypes.c_void_p, offset=24)
-    out: Matrix = field(Matrix, offset=32)
+    group_size: int = field(ctypes.c_size_t, offset=32)
+    out: Matrix = field(Matrix, offset=40)
 
 
 class Activation(IntEnum):
@@ -388,7 +390,7 @@ class Scoring(IntEnum):
     SIGMOID = 1
 
 
-@struct(size=104)
+@struct(size=112)
 class Route(ctypes.Structure):
     __slots__ = ()
     logits: Matrix = field(Matrix, offset=0)
@@ -399,8 +401,9 @@ class Route(ctypes.Structure):
     normalize: bool = field(ctypes.c_bool, offset=56)
     eps: float = field(ctypes.c_float, offset=60)
     scale: float = field(ctypes.c_float, offset=64)
-    assignment: Pointer = field(ctypes.c_void_p, offset=72)
-    weights: Matrix = field(Matrix, offset=80)
+    expert_scales: Pointer = field(ctypes.c_void_p, offset=72)
+    assignment: Pointer = field(ctypes.c_void_p, offset=80)
+    weights: Matrix = field(Matrix, offset=88)
 
 
 @struct(size=80)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, ImageKV, Limits, Row
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.recurrent import StateSlots
-from shardline.backends.cpu.spans import Span, Spans, prefix_groups
+from shardline.backends.cpu.spans import Span, SpanRule, Spans, prefix_groups
 from shardline.backends.interface import StateShape
 
 # Rows that one adapter task holds.
@@ -43,22 +43,27 @@ class Rows:
 
 
 class Inputs:
-    def __init__(self, limits: Limits, wanted_groups: int, state: StateShape) -> None:
+    def __init__(self, limits: Limits, state: StateShape) -> None:
         self.limits = limits
-        self._wanted_groups = wanted_groups
         self.token_rows, self.logit_rows = Rows(limits.tokens), Rows(limits.rows)
         self.tokens = np.zeros(limits.tokens, np.uint32)
         self.positions = np.zeros(limits.tokens, np.uint32)
         self.logit_tokens = np.zeros(limits.tokens, np.uint32)
-        self.spans, self.cross_spans = Spans(limits.tokens), Spans(limits.tokens)
+        self.cross_spans = Spans(limits.tokens)
         self.states = StateSlots(state, limits)
         self.flags = np.zeros(limits.tokens, np.uint8)
         # Each cross-attention span has a token, and sees an image at most once.
         self.images = np.zeros(limits.tokens * _MAX_IMAGES, np.dtype(bindings.ImageKV))
         self.embeddings = torch.empty(0)  # a recording that takes them puts its buffer here
+        self._spans: dict[SpanRule, Spans] = {}
         self._tables: dict[int, NDArray[np.uint32]] = {}
         self._angles: list[tuple[Frequencies, NDArray[np.float32]]] = []
         self._had_images = False
+
+    def spans(self, rule: SpanRule) -> Spans:
+        if rule not in self._spans:
+            self._spans[rule] = Spans(self.limits.tokens, rule.queries_per_token)
+        return self._spans[rule]
 
     def tables(self, group: int) -> NDArray[np.uint32]:
         if group not in self._tables:
@@ -80,7 +85,8 @@ class Inputs:
         for frequencies, angles in self._angles:
             angles[:count] = batch.angles(frequencies)
 
-        self.spans.fill(prefix_groups(batch.rows, self._wanted_groups))
+        for rule, spans in self._spans.items():
+            spans.fill(prefix_groups(batch, rule))
         for group, buffer in self._tables.items():
             joined = array("I")
             for row in batch.rows:

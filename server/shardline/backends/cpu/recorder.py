@@ -18,7 +18,7 @@ from shardline.backends.cpu.arena import Arena
 from shardline.backends.cpu.grouped import Slots
 from shardline.backends.cpu.inputs import AFTER_IMAGE, CROSS_ATTENDS, EMBEDDED, Inputs, Rows
 from shardline.backends.cpu.packing import PackedWeight
-from shardline.backends.cpu.spans import Spans, heads_per_task
+from shardline.backends.cpu.spans import SpanRule, Spans, heads_per_task
 from shardline.backends.interface import (
     Activation,
     AttentionSettings,
@@ -59,7 +59,7 @@ def paged(qkv: bindings.Matrix, spans: Spans, cache: CacheShape, heads: int, eng
         spans=spans.words.ctypes.data,
         prefix_groups=spans.prefix_groups.ctypes.data,
         prefix_group_count=addressof(spans.prefix_group_count),
-        page_bytes=cache.slots * engine.slot_bytes(cache),
+        page_bytes=engine.page_bytes(cache),
         heads=heads,
         kv_heads=cache.kv_heads,
         head_size=cache.head_size,
@@ -100,8 +100,7 @@ class Recorder:
         self._slots: dict[tuple[Rows, int, int, bool], Slots] = {}
         self._last_linear: bindings.Linear | None = None
         self._shape = cache
-        self._slot_bytes = engine.slot_bytes(cache)
-        self._cache = self._arena.take(pages * cache.slots * self._slot_bytes, torch.uint8)
+        self._cache = self._arena.take(pages * engine.page_bytes(cache), torch.uint8)
 
     def segments(self) -> list[abi.Program | Callable[[], None]]:
         """The recording so far: native calls, with Python between them."""
@@ -175,7 +174,11 @@ class Recorder:
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         out = self._buffer(x.rows, x.width)
-        return self._fuse(out, bindings.Norm(x=x.matrix, weights=self._norm_weights(norm), out=out.matrix))
+        if x.width % (size := len(norm.weight)):
+            raise ValueError(f"a norm of {size} does not fit rows of {x.width}")
+        return self._fuse(
+            out, bindings.Norm(x=x.matrix, weights=self._norm_weights(norm), group_size=size, out=out.matrix)
+        )
 
     def activate(self, x: Buffer, function: Activation, gated: bool) -> Buffer:
         out = self._buffer(x.rows, x.width // 2 if gated else x.width)
@@ -193,22 +196,19 @@ class Recorder:
         return self._fuse(out, bindings.CosSin(angles=source, scale=scale, out=out.matrix))
 
     def attention(self, qkv: Buffer, cos_sin: Buffer | None, settings: AttentionSettings) -> Buffer:
-        out, args = self._attention_args(qkv, self._inputs.spans, self._shape, settings)
-        if cos_sin is not None:
-            args.paged.cos_sin = cos_sin.matrix
-        args.paged.tables = self._inputs.tables(settings.group).ctypes.data
-        args.paged.cache = self._cache.data_ptr() + settings.slot * self._slot_bytes
-        if settings.sinks is not None:
-            self._kept.append(sinks := settings.sinks.float().contiguous())
-            args.sinks = sinks.data_ptr()
-        if settings.query_scaling:
-            args.scaling_beta, args.scaling_length = settings.query_scaling
+        out, args = self._paged_args(qkv, cos_sin, settings)
         attention = bindings.Attention(args=args)
         if settings.logits_only:
             attention.logit_tokens = self._inputs.logit_tokens.ctypes.data
             attention.logit_rows = addressof(self._inputs.logit_rows.struct)
-        write = bindings.WriteKV(paged=args.paged, key_norm=self._norm_weights(settings.key_norm))
+        key_norm, value_norm = self._norm_weights(settings.key_norm), self._norm_weights(settings.value_norm)
+        write = bindings.WriteKV(paged=args.paged, key_norm=key_norm, value_norm=value_norm)
         return self._record(out, write, attention)
+
+    def shared_attention(self, queries: Buffer, cos_sin: Buffer | None, settings: AttentionSettings) -> Buffer:
+        cos_sin = cos_sin and self.logit_tokens(cos_sin)
+        out, args = self._paged_args(queries, cos_sin, settings)
+        return self._record(out, bindings.Attention(args=args))
 
     def causal_conv(self, x: Buffer, settings: ConvSettings) -> Buffer:
         out = self._buffer(x.rows, self._shape.state.channels)
@@ -243,6 +243,7 @@ class Recorder:
         return self._masked_axpby(x, source, EMBEDDED, keep=0, scale=1)
 
     def cross_attention(self, queries: Buffer, cache: CacheShape, settings: AttentionSettings) -> Buffer:
+        self._inputs.cross_spans.queries_per_token = heads_per_task(settings.heads, cache, self._engine.threads)
         out, args = self._attention_args(queries, self._inputs.cross_spans, cache, settings)
         offset = settings.slot * self._engine.slot_bytes(cache)
         return self._record(
@@ -294,20 +295,24 @@ class Recorder:
     def _route(self, logits: Buffer, routing: Routing, slots: Slots) -> Buffer:
         """The weights of each token's experts."""
         experts = logits.width
-        self._kept.append(bias := None if routing.bias is None else routing.bias.float().contiguous())
+        vectors = [None if one is None else one.float().contiguous() for one in (routing.bias, routing.expert_scales)]
+        self._kept.append(vectors)
+        bias, expert_scales = (None if vector is None else vector.data_ptr() for vector in vectors)
         # The kernels trust these sizes.
-        if not 0 < routing.top_k <= experts or experts % routing.groups or (bias is not None and len(bias) != experts):
+        misfits = any(vector is not None and len(vector) != experts for vector in vectors)
+        if not 0 < routing.top_k <= experts or experts % routing.groups or misfits:
             raise ValueError(f"{routing} does not fit {experts} experts")
         weights = self._buffer(logits.rows, routing.top_k)
         route = bindings.Route(
             logits=logits.matrix,
             scoring=bindings.Scoring[routing.scoring.upper()],
-            bias=None if bias is None else bias.data_ptr(),
+            bias=bias,
             groups=routing.groups,
             top_groups=routing.top_groups,
             normalize=routing.normalize,
             eps=routing.eps,
             scale=routing.scale,
+            expert_scales=expert_scales,
             assignment=slots.assignment,
             weights=weights.matrix,
         )
@@ -320,10 +325,32 @@ class Recorder:
         )
         return self._fuse(out, axpby)
 
+    def _paged_args(
+        self, x: Buffer, cos_sin: Buffer | None, settings: AttentionSettings
+    ) -> tuple[Buffer, bindings.AttentionArgs]:
+        shape, threads = self._shape.of_group(settings.group), self._engine.threads
+        rule = SpanRule(
+            heads_per_task(settings.heads, shape, threads),
+            Spans.prefix_groups_for(threads, shape.kv_heads),
+            settings.always_causal,
+            logit_tokens=x.rows is self._inputs.logit_rows,
+        )
+        out, args = self._attention_args(x, self._inputs.spans(rule), shape, settings)
+        if cos_sin is not None:
+            args.paged.cos_sin = cos_sin.matrix
+        args.paged.tables = self._inputs.tables(settings.group).ctypes.data
+        args.paged.cache = self._cache.data_ptr() + settings.slot * self._engine.slot_bytes(shape)
+        args.paged.page_bytes = self._engine.page_bytes(self._shape)
+        if settings.sinks is not None:
+            self._kept.append(sinks := settings.sinks.float().contiguous())
+            args.sinks = sinks.data_ptr()
+        if settings.query_scaling:
+            args.scaling_beta, args.scaling_length = settings.query_scaling
+        return out, args
+
     def _attention_args(
         self, x: Buffer, spans: Spans, cache: CacheShape, settings: AttentionSettings
     ) -> tuple[Buffer, bindings.AttentionArgs]:
-        spans.queries_per_token = heads_per_task(settings.heads, cache, self._engine.threads)
         out = self._buffer(x.rows, settings.heads * cache.value_size)
         return out, bindings.AttentionArgs(
             paged=paged(x.matrix, spans, cache, settings.heads, self._engine),

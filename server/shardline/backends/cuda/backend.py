@@ -15,7 +15,7 @@ from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.graphs import Graphs, graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
-from shardline.backends.cuda.program import Program, cache_size
+from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.sampler import CudaSampler
 from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of, replay_probes
@@ -23,6 +23,7 @@ from shardline.backends.cuda.step import KERNELS, Settings
 from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward, StateShape
+from shardline.backends.paged import cache_size
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
 from shardline.quantization.matrix import Quantized

@@ -44,15 +44,18 @@ def unsupported(trace: ShapeTrace, dtype: torch.dtype) -> str | None:
         return "its paged prefill and decode kernels have no latent attention"
     if any(settings.sinks is not None for settings, _ in trace.attentions):
         return "its paged prefill and decode kernels have no attention sinks"
-    if trace.cache.head_size not in _HEAD_SIZES:
-        return f"it has no kernel for a head size of {trace.cache.head_size}"
+    if sizes := [shape.head_size for shape in trace.cache.shapes if shape.head_size not in _HEAD_SIZES]:
+        return f"it has no kernel for a head size of {sizes[0]}"
+    if trace.cache.by_group or trace.shares_kv:
+        return "the model's layers differ in their heads, or share keys and values"
     return "it has no kernel for float32" if dtype == torch.float32 else None
 
 
 def supports_image_mask(trace: ShapeTrace) -> bool:
     """The image mask takes no cap, and is slow to compile. Only Gemma 3 needs it, whose windows tell it apart."""
     windowed = any(settings.window for settings in trace.groups)
-    return trace.embeds_images and windowed and not any(settings.soft_cap for settings in trace.groups)
+    is_plain = not any(settings.soft_cap or settings.always_causal for settings in trace.groups)
+    return trace.embeds_images and windowed and is_plain
 
 
 class _Paging(NamedTuple):

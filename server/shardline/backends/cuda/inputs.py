@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,7 +50,8 @@ class Inputs(NamedTuple, Generic[Array]):
 class Layout:
     inputs: Inputs[NDArray[Any]]
     sizes: Indices  # of the rows as attention takes them: in a padded step, each token is one
-    tile: Tile | None
+    tiles: tuple[Tile, ...]  # of each cache group
+    spans: dict[int, slice]  # by a tile's tokens: which of the inputs' spans are cut for it
     cross_tile: Tile | None
 
     def packed(self) -> Tensor:
@@ -82,11 +84,15 @@ def lay_out(
     sizes = np.ones(count, np.int64) if padded else row_sizes
     decoding = len(sizes) == count and not tiling.batch_invariant
 
-    tile = cross_tile = None
-    spans = np.zeros((0, 2), np.int64)
-    if trace.groups:
-        tile = Tile.of(trace.groups[0].heads, trace.cache, dtype, decoding, tiling.tensor_cores)
-        spans = _split_rows(sizes, tile.tokens)
+    cross_tile = None
+    group_tiles = tuple(
+        Tile.of(settings.heads, trace.cache.of_group(settings.group), dtype, decoding, tiling.tensor_cores)
+        for settings in trace.groups
+    )
+    by_tokens = {tokens: _split_rows(sizes, tokens) for tokens in dict.fromkeys(tile.tokens for tile in group_tiles)}
+    spans = np.concatenate([np.zeros((0, 2), np.int64), *by_tokens.values()])
+    ends = accumulate(map(len, by_tokens.values()))
+    places = {tokens: slice(end - len(own), end) for (tokens, own), end in zip(by_tokens.items(), ends, strict=True)}
     # Entry 0 is the padding's.
     lengths = np.array([1, *(len(row.tables[0]) for row in batch.rows)], np.int64)
     entries = np.full((lengths.sum(), len(trace.groups)), spare_page, np.int64)
@@ -140,7 +146,7 @@ def lay_out(
         angles,
         np.concatenate([entries.reshape(-1), np.array(images, np.int64)]),
     )
-    return Layout(inputs, sizes, tile, cross_tile)
+    return Layout(inputs, sizes, group_tiles, places, cross_tile)
 
 
 def ragged_arange(counts: Indices) -> Indices:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from shardline.backends.batch import PAGE_TOKENS, Batch
+from shardline.backends.batch import Batch
 from shardline.backends.cuda.flash import FlashInfer
 from shardline.backends.cuda.inputs import Layout, lay_out
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.step import Settings, Step
 from shardline.backends.cuda.trace import Model, ShapeTrace
-from shardline.backends.interface import CacheShape
+from shardline.backends.paged import cache_size
 from shardline.backends.recurrent import StatePool
 
 
@@ -44,11 +44,6 @@ class Program:
     def run(self, step: Step) -> Tensor:
         result: Tensor = self._model(step).tensor
         return result
-
-
-def cache_size(cache: CacheShape, pages: int) -> torch.Size:
-    """Each slot has keys and values, or the keys alone if the values are part of them."""
-    return torch.Size([cache.slots, 1 if cache.latent_size else 2, pages, PAGE_TOKENS, cache.kv_heads, cache.head_size])
 
 
 def lora_ranks(batch: Batch) -> int | None:

@@ -36,6 +36,7 @@ from shardline.backends.interface import (
     Activation,
     AdapterWeights,
     AttentionSettings,
+    CacheShape,
     ConvSettings,
     Delta,
     DeltaSettings,
@@ -186,21 +187,23 @@ class SelfCheck:
         self._attentions(True, False, _LONG_STEPS, _LONG_WINDOW)
 
     def _attentions(self, flashinfer: bool, image: bool, steps: _Steps, window: int = _WINDOW) -> None:
-        kinds = {
-            (one.window is None, one.soft_cap, one.sinks is None, one.query_scaling, cos_sin): (one, cos_sin)
-            for one, cos_sin in self._trace.attentions
-        }
-        for real, cos_sin in kinds.values():
-            self._attention(self._probing(real, window), cos_sin // 2, flashinfer, image, steps)
+        kinds = {}
+        for one, cos_sin in self._trace.attentions:
+            shape, kind = self._trace.cache.of_group(one.group), (one.window is None, one.soft_cap, one.sinks is None)
+            kinds[*kind, one.query_scaling, cos_sin, shape] = one, shape, cos_sin
+        for real, shape, cos_sin in kinds.values():
+            self._attention(self._probing(real, window), shape, cos_sin // 2, flashinfer, image, steps)
 
-    def _attention(self, settings: AttentionSettings, pairs: int, flashinfer: bool, image: bool, steps: _Steps) -> None:
-        shape, frequencies = self._trace.cache, np.geomspace(1, 0.01, pairs, dtype=np.float32)
+    def _attention(
+        self, settings: AttentionSettings, shape: CacheShape, pairs: int, flashinfer: bool, image: bool, steps: _Steps
+    ) -> None:
+        frequencies = np.geomspace(1, 0.01, pairs, dtype=np.float32)
         model = self._on_noise(
-            (settings.heads + (1 if shape.latent_size else 2) * shape.kv_heads) * shape.head_size,
+            (settings.heads + shape.halves * shape.kv_heads) * shape.head_size,
             lambda ops, x: ops.attention(x, ops.cos_sin(lambda _: frequencies, 1) if pairs else None, settings),
         )
         multimodal = MultimodalInputs(bidirectional=[range(3, 33)]) if image else None
-        self._compare("attention", model, steps, first_multimodal=multimodal, flashinfer=flashinfer)
+        self._compare("attention", model, steps, first_multimodal=multimodal, flashinfer=flashinfer, cache=shape)
 
     def _cross_attention(self) -> None:
         if self._trace.cross is None:
@@ -289,9 +292,10 @@ class SelfCheck:
         adapter_weights: AdapterWeights[Matrix] | None = None,
         first_multimodal: MultimodalInputs | None = None,
         flashinfer: bool = False,
+        cache: CacheShape | None = None,
     ) -> None:
-        cache = self._trace.cache
-        cache = replace(cache, slots=1, state=replace(cache.state, layers=min(cache.state.layers, 1)))
+        cache = cache or self._trace.cache
+        cache = replace(cache, slots=1, state=replace(cache.state, layers=min(cache.state.layers, 1)), by_group=())
         trace = ShapeTrace(model, cache, self._runtime.device)
         adapter = (
             None if adapter_weights is None else PackedAdapter(adapter_weights, trace.modules, self._runtime.device)

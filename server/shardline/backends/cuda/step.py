@@ -15,6 +15,7 @@ from shardline.backends.cuda.flash import Attend
 from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
 from shardline.backends.cuda.kernels import attention, experts, lora, recurrent, rowwise
+from shardline.backends.cuda.kernels.attention import Pages
 from shardline.backends.cuda.kernels.grouped import Assignment, lora_runs
 from shardline.backends.cuda.kernels.matmul import Tiling
 from shardline.backends.cuda.trace import ShapeTrace
@@ -31,7 +32,7 @@ from shardline.backends.interface import (
     Norm,
     ScanSettings,
 )
-from shardline.backends.paged import LayerCache
+from shardline.backends.paged import layer_cache
 from shardline.backends.recurrent import StatePool
 from shardline.backends.reference import ReferenceOps, route
 
@@ -87,7 +88,7 @@ class Value:
 class Step:
     settings: Settings
     trace: ShapeTrace
-    cache: Tensor  # [slots, 2 or 1, pages, page tokens, kv heads, head size]
+    cache: Tensor  # of `cache_size`
     states: StatePool
     batch: Batch  # for image embeddings and for plain torch, neither of which is in a graph
     layout: Layout
@@ -153,7 +154,11 @@ class Step:
         # Another variant of the kernel might sum in another order.
         adapted = self.ranks is not None or self.settings.deterministic
         own = self._adapters if adapted else None
-        normed, x.x = rowwise.normalize(x.x, x.y, norm, own, self.trace.modules["norm", norm], self.settings.dtype)
+        module, dtype = self.trace.modules["norm", norm], self.settings.dtype
+        if x.x.shape[-1] > len(norm.weight):
+            groups = x.tensor.unflatten(1, (-1, len(norm.weight)))
+            return Value(rowwise.normalize(groups, None, norm, own, module, dtype)[0].flatten(1))
+        normed, x.x = rowwise.normalize(x.x, x.y, norm, own, module, dtype)
         x.y = None
         return Value(normed)
 
@@ -172,25 +177,38 @@ class Step:
         return Value(cos_sin if scale == 1 else cos_sin * scale)
 
     def attention(self, qkv: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
-        inputs, tile, cache = self.inputs, self.layout.tile, self.cache[settings.slot]
+        inputs, cache = self.inputs, layer_cache(self.cache, self.trace.cache, settings)
         cos_sin_values = None if cos_sin is None else cos_sin.tensor
-        if tile is None or not (self.flash or self._has("attention")):
+        if not (self.flash or self._has("attention")):
             return Value(self._reference.attention(qkv.tensor.float(), cos_sin_values, settings))
         kv_heads, size = cache.shape[-2:]
         heads = qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, size))
         q, k, v = heads.tensor_split([settings.heads, settings.heads + kv_heads], 1)
         q, k = self._norm_heads(q, settings.query_norm), self._norm_heads(k, settings.key_norm)
-        pages = attention.Pages(
-            inputs.positions, inputs.table_starts, inputs.words, len(self.trace.groups), settings.group
-        )
+        v, pages = self._norm_heads(v, settings.value_norm), self._pages(settings)
         q = attention.rope_and_write_kv(
             q, k, None if self.trace.cache.latent_size else v, cos_sin_values, cache, pages, settings.query_scaling
         )
         if self.flash:
             return Value(self.flash(q, cache, settings).flatten(1))
-        value_size, processors = self.trace.cache.value_size, self.settings.multiprocessors
-        out = attention.attend(q, cache, value_size, pages, inputs.last_keys, inputs.spans, tile, settings, processors)
-        return Value(out.flatten(1))
+        spans = inputs.spans[self.layout.spans[self.layout.tiles[settings.group].tokens]]
+        return self._attend(q, cache, pages, inputs.last_keys, spans, settings)
+
+    def shared_attention(self, queries: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
+        wanted, cache = self.inputs.logit_tokens, layer_cache(self.cache, self.trace.cache, settings)
+        cos_sin_values = None if cos_sin is None else cos_sin.tensor
+        if not self._has("attention"):
+            return Value(self._reference.shared_attention(queries.tensor.float(), cos_sin_values, settings))
+        if not len(wanted):
+            return Value(queries.tensor.clone())
+        (positions, table_starts, last_keys, spans), pages = self._logit_inputs, self._pages(settings)
+        pages = pages._replace(positions=positions, table_starts=table_starts)
+        q = self._norm_heads(
+            queries.tensor.to(self.settings.dtype).unflatten(1, (settings.heads, -1)), settings.query_norm
+        )
+        own_cos_sin = None if cos_sin_values is None else cos_sin_values.index_select(0, wanted)
+        q = attention.rope_and_write_kv(q, q[:, :0], None, own_cos_sin, cache, pages, settings.query_scaling)
+        return self._attend(q, cache, pages, last_keys, spans, settings)
 
     def causal_conv(self, x: Value, settings: ConvSettings) -> Value:
         if not self._has("recurrent"):
@@ -249,9 +267,14 @@ class Step:
 
     @cached_property
     def _reference(self) -> ReferenceOps:
-        size = self.trace.cache.value_size
-        slots = [LayerCache(slot[0], slot[-1, ..., -size:]) for slot in self.cache.flatten(2, 3)]
-        return ReferenceOps(self.batch, slots, self.states, self.cache.device)
+        return ReferenceOps(self.batch, self.trace.cache, self.cache, self.states)
+
+    @cached_property
+    def _logit_inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The logit tokens' positions, table starts and last keys, and a span for each of them."""
+        inputs, wanted = self.inputs, self.inputs.logit_tokens
+        spans = torch.stack([torch.arange(len(wanted), device=wanted.device), torch.ones_like(wanted)], 1)
+        return inputs.positions[wanted], inputs.table_starts[wanted], inputs.last_keys[wanted], spans
 
     @property
     def _adapters(self) -> Tensor:
@@ -264,6 +287,24 @@ class Step:
 
     def _has(self, kernel: str) -> bool:
         return kernel in self.settings.kernels
+
+    def _pages(self, settings: AttentionSettings) -> Pages:
+        inputs = self.inputs
+        return Pages(inputs.positions, inputs.table_starts, inputs.words, len(self.trace.groups), settings.group)
+
+    def _attend(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        pages: Pages,
+        last_keys: Tensor,
+        spans: Tensor,
+        settings: AttentionSettings,
+    ) -> Value:
+        size, tile = self.trace.cache.of_group(settings.group).value_size, self.layout.tiles[settings.group]
+        last_keys = pages.positions if settings.always_causal else last_keys
+        out = attention.attend(q, cache, size, pages, last_keys, spans, tile, settings, self.settings.multiprocessors)
+        return Value(out.flatten(1))
 
     def _norm_heads(self, heads: Tensor, norm: Norm | None) -> Tensor:
         return heads if norm is None else self.norm(Value(heads), norm).tensor.contiguous()

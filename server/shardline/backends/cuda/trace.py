@@ -48,14 +48,16 @@ class ShapeTrace(ReferenceOps):
     """
 
     def __init__(self, model: Model, cache: CacheShape, device: torch.device) -> None:
-        super().__init__(Batch([], [], [], []), [], StatePool.of(cache.state, 0, device), device)
-        self.cache = cache
+        super().__init__(
+            Batch([], [], [], []), cache, torch.empty(0, device=device), StatePool.of(cache.state, 0, device)
+        )
         self.modules: dict[Module, int] = {}
         self.ropes: list[Frequencies] = []
         self.activations: set[tuple[int, Activation, bool]] = set()
         self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their cos_sin
         self.cross: tuple[CacheShape, AttentionSettings] | None = None
         self.embeds_images = False
+        self.shares_kv = False
         # Of the last recurrent layer, with the width of the values that their columns are in. All are of one shape.
         self.conv: tuple[ConvSettings, int] | None = None
         self.recurrence: tuple[DeltaSettings | ScanSettings, int] | None = None
@@ -119,8 +121,12 @@ class ShapeTrace(ReferenceOps):
 
     def attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
         self.attentions.append((settings, 0 if cos_sin is None else cos_sin.shape[1]))
-        out = self._empty(settings.heads * self.cache.value_size)
-        return self.norm(self.norm(out, settings.query_norm), settings.key_norm)
+        out = self._empty(settings.heads * self.cache.of_group(settings.group).value_size)
+        return self.norm(self.norm(self.norm(out, settings.query_norm), settings.key_norm), settings.value_norm)
+
+    def shared_attention(self, queries: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
+        self.shares_kv = True
+        return self.norm(queries, settings.query_norm)
 
     def causal_conv(self, x: Tensor, settings: ConvSettings) -> Tensor:
         self.conv = settings, x.shape[1]

@@ -9,6 +9,7 @@ from shardline.layers.cache import PagedKV
 from shardline.models.families import (
     deepseek,
     gemma,
+    gemma4,
     glm4_moe,
     gpt2,
     gpt_oss,
@@ -38,6 +39,8 @@ _FAMILIES = {
     "deepseek_v3": deepseek,
     "gemma2": gemma,
     "gemma3_text": gemma,
+    "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4,
     "glm4_moe": glm4_moe,
     "glm4_moe_lite": deepseek,
     "gpt2": gpt2,
@@ -85,4 +88,6 @@ def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
     if is_nested:
         tied = spec.tied_head or getattr(config.whole, "tie_word_embeddings", False)
         spec = replace(spec, tied_head=tied, embeds_images=config.has_vision and spec.image_kv is None)
+    if is_nested and family is gemma4:
+        spec = replace(spec, read_as=gemma4.read_as(config.whole))
     return spec, family.NAMES

@@ -74,7 +74,7 @@ def rope_and_write_kv(
     out, (keys, values, exponent) = q.new_empty(q.shape), _bytes(cache)
     _rope_and_write_kv[triton.cdiv(count, _WRITTEN_TOKENS), heads + k.shape[1]](
         *(q, k, v, cos_sin, out, keys, values, *pages, count, *(scaling or (None, None))),
-        *(q.stride(0), k.stride(0), 0 if v is None else v.stride(0), heads, k.shape[1], size),
+        *(q.stride(0), k.stride(0), 0 if v is None else v.stride(0), cache.stride(2), heads, size),
         *(0 if cos_sin is None else cos_sin.shape[1] // 2, exponent, _WRITTEN_TOKENS, triton.next_power_of_2(size)),
         num_warps=8 if size > 256 else 4,
     )
@@ -102,7 +102,7 @@ def attend(
     _attend[len(spans), programs, splits](
         *(q, keys, values, settings.sinks, parts, weights, spans, last_keys, *pages),
         *(settings.window or _NO_WINDOW, settings.scale, settings.soft_cap or 0.0, heads, kv_heads, size, value_size),
-        *(exponent, _padded(size - value_size), *tile[:4]),
+        *(cache.stride(2), exponent, _padded(size - value_size), *tile[:4]),
         num_stages=2,
         num_warps=8 if tile.size > 256 else 4,
     )
@@ -158,7 +158,7 @@ def _rotated(head, cos_sin, tokens, columns, inside, PAIRS: tl.constexpr):
 @triton.jit(do_not_specialize=["groups", "group", "count", "length"])
 def _rope_and_write_kv(
     q, k, v, cos_sin, out, keys, values, positions, table_starts, entries, groups, group, count, beta, length,
-    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr, STRIDE: tl.constexpr, HEADS: tl.constexpr,
     SIZE: tl.constexpr, PAIRS: tl.constexpr, EXPONENT: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
@@ -175,7 +175,7 @@ def _rope_and_write_kv(
         offset = (head - HEADS) * SIZE
         key = _rotated(k + tokens * K_STRIDE + offset, cos_sin, tokens, columns, inside, PAIRS)
         own = tl.load(table_starts + tokens, live, 0)
-        target = _places(entries, own, groups, group, position, live) * KV_HEADS * SIZE + offset + columns
+        target = _places(entries, own, groups, group, position, live) * STRIDE + offset + columns
         _write(keys + target, key, inside, EXPONENT)
         if v is not None:
             _write(values + target, tl.load(v + tokens * V_STRIDE + offset + columns, inside, 0.0), inside, EXPONENT)
@@ -223,7 +223,7 @@ def _online_softmax(scores, value, visible, max_score, total, result, CAP: tl.co
 def _attend(
     q, keys, values, sinks, out, weights, spans, last_keys, positions, table_starts, entries, groups, group, window,
     scale, CAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    EXPONENT: tl.constexpr, FRONT_COLUMNS: tl.constexpr,
+    STRIDE: tl.constexpr, EXPONENT: tl.constexpr, FRONT_COLUMNS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TILE_HEADS: tl.constexpr,
 ):  # fmt: skip
     # What a key has before its latent is a matmul of its own: 576 columns would be padded to 1024, 64 and 512 are not.
@@ -248,7 +248,7 @@ def _attend(
         at = block * KEYS + tl.arange(0, KEYS)
         # What lies outside may be another sequence's, and not finite.
         wanted = (at >= start) & (at < end)
-        source = (_places(entries, own, groups, group, at, wanted)[:, None] * KV_HEADS + kv_head) * SIZE
+        source = _places(entries, own, groups, group, at, wanted)[:, None] * STRIDE + kv_head * SIZE
         inside = wanted[:, None] & (columns < VALUE_SIZE)
         key = _read(keys + source + FRONT + columns, inside, query.dtype, EXPONENT)
         value = key if values is None else _read(values + source + columns, inside, query.dtype, EXPONENT)

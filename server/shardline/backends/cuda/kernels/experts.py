@@ -20,7 +20,17 @@ def route(logits: Tensor, routing: Routing) -> tuple[Assignment, Tensor]:
     columns = max(16, triton.next_power_of_2(experts))
     tokens = max(1, _SCORES // columns)
     _route[(triton.cdiv(count, tokens),)](
-        *(logits, routing.bias, weights, counts, rows, count, float(routing.eps), float(routing.scale)),
+        *(
+            logits,
+            routing.bias,
+            routing.expert_scales,
+            weights,
+            counts,
+            rows,
+            count,
+            float(routing.eps),
+            float(routing.scale),
+        ),
         *(experts, routing.top_k, routing.scoring, routing.groups, routing.top_groups, routing.normalize),
         *(tokens, columns, triton.next_power_of_2(routing.top_k)),
     )
@@ -57,7 +67,7 @@ def _within_best_groups(ranks, ids, EXPERTS: tl.constexpr, GROUPS: tl.constexpr,
 
 @triton.jit(do_not_specialize=["count"])
 def _route(
-    logits, bias, weights, counts, rows, count, eps, scale,
+    logits, bias, expert_scales, weights, counts, rows, count, eps, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     NORMALIZE: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr, CHOICES: tl.constexpr,
 ):  # fmt: skip
@@ -86,6 +96,8 @@ def _route(
         shares = tl.where(choices == choice, tl.sum(tl.where(ids == expert, scores, 0.0), 1)[:, None], shares)
     if NORMALIZE:
         shares /= tl.sum(shares, 1)[:, None] + eps
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen)
     own, live = tokens * TOP_K + choices, (tokens < count) & (choices < TOP_K)
     tl.store(weights + own, shares * scale, live)
     # The order within an expert's list varies from run to run. No row's arithmetic depends on its place.
