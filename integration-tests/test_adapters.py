@@ -96,6 +96,8 @@ def test_a_bare_path_is_its_id_offline_and_an_unknown_id_lists_the_known(llama_f
         for name, adapter in [(str(checkpoint), str(checkpoint)), ("tgi", None)]:
             chosen = server.post("/v1/completions", model=name, prompt="the", max_tokens=9, temperature=0)["choices"][0]
             assert chosen["text"] == server.generate("the", adapter_id=adapter, max_new_tokens=9)["generated_text"]
+        assert server.post("/v1/completions", model="tunde", prompt="the", max_tokens=1)["model"] == str(llama_folder)
+        assert (server.log.count("unknown model"), f'"tunde", and "{llama_folder}" answers' in server.log) == (1, True)
         error = server.post("/generate", 422, inputs="the", parameters={"adapter_id": "other"})["error"]
         assert f'no adapter "other". Known: ["{checkpoint}"]' in error
         assert "--enable-adapter-api" in server.post("/v1/unload_lora_adapter", 422, lora_name=str(checkpoint))["error"]

@@ -160,7 +160,6 @@ def post(server, script, status=200, **body):
 
 def test_a_field_that_would_change_the_answer_is_refused_and_an_unknown_one_is_logged_once(server):
     for name, value in [
-        ("prompt_logprobs", 0),
         ("bad_words", ["Hello"]),
         ("chat_template", "Hi"),
         ("functions", [{"name": "a"}]),

@@ -32,7 +32,7 @@ DATA_LANGUAGES = {"text", "json", "yaml"}
 PRELUDE = """
 set -euo pipefail
 curl() { command curl --fail-with-body --no-progress-meter --noproxy '*' "$@"; }
-shardline() { if [[ $1 == -* ]]; then command shardline "$@" --help >/dev/null; else command shardline "$@"; fi; }
+shardline() { case $1 in -* | serve) command shardline "$@" --help >/dev/null ;; *) command shardline "$@" ;; esac; }
 text-generation-launcher() { command text-generation-launcher "$@" --help >/dev/null; }
 """
 

@@ -4,13 +4,14 @@ import hashlib
 import json
 import re
 import socket
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from huggingface_hub import constants
 
-from harness import Server, refusal, run
+from harness import SHARDLINE, Server, environment, refusal, run
 from shardline.checkpoint import config_files
 from shardline.checkpoint.source import locate
 from shardline.checkpoint.storage import open_storage
@@ -93,6 +94,15 @@ def test_a_revision_downloads_with_the_token_and_then_starts_offline(hub, tmp_pa
     with Server("org/tiny", "--revision", "v2", env=hub.env | {"HF_HUB_OFFLINE": "1"}) as server:
         assert server.post("/v1/chat/completions", **CHAT)["choices"] == expected
         assert (server.info["model_sha"], "offline mode is on" in server.log) == (SHA, True)
+
+
+def test_tgis_download_command_leaves_all_that_an_offline_start_needs(hub):
+    command = [SHARDLINE.with_name("text-generation-server"), "download-weights", "org/tiny", "--revision", "v2"]
+    subprocess.run(
+        [*command, "--extension", ".safetensors"], env=environment(hub.env | {"HF_TOKEN": "hf_test"}), check=True
+    )
+    assert sorted(hub.downloads) == sorted(file.name for file in hub.folder.iterdir())
+    assert run("inspect", "org/tiny", "--revision", "v2", env=hub.env | {"HF_HUB_OFFLINE": "1"}).returncode == 0
 
 
 @pytest.mark.parametrize(

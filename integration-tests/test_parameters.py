@@ -157,6 +157,8 @@ def test_best_of_gives_the_highest_mean_logprob(server):
         again = server.generate("the", seed=rival["seed"], do_sample=True, max_new_tokens=4)
         assert again["generated_text"] == rival["generated_text"]
 
+    assert server.generate("the", best_of=2, temperature=1.0, max_new_tokens=1)["details"]["best_of_sequences"]
+
     body = {"seed": 1, "max_tokens": 3, "logprobs": 0, "ignore_eos": True}
     best = max(complete(server, n=5, **body)["choices"], key=lambda choice: sum(choice["logprobs"]["token_logprobs"]))
     assert complete(server, best_of=5, **body)["choices"] == [best | {"index": 0}]

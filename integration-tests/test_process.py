@@ -46,13 +46,13 @@ def test_help_and_bad_flags_need_no_python(tmp_path):
         (["start", "x", "--dtype", "int3"], None, "bfloat16"),
         (["start", "x"], {"MAX_TOTAL_TOKENS": "many"}, "--max-total-tokens"),
         (["start", "x", "--max-input-tokens=5", "--max-input-length=5"], None, "cannot be used with"),
-        (["start", "x", "--rope-scaling", "linear"], None, "--rope-factor"),
+        (["start", "x", "--rope-factor", "0.5"], None, "--rope-factor"),
         (["start", "x"], {"NGROK": "true"}, "--ngrok is refused"),
         (["start", "x", "--num-shard", "2"], {"SHARDED": "false"}, "--sharded contradicts --num-shard"),
         (["start", "x", "--num-shard", "3", "--nnodes", "2"], None, "a multiple of --nnodes"),
     ]:
         code, text = answer(*words, env=env)
-        assert (code, expected in text) == (2, True), text
+        assert (code, expected in last_line(text)) == (2, True), text
     assert "Install Shardline with pip" in last_line(answer("start", "x", "--port", "0")[1])
 
 

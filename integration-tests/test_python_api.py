@@ -42,6 +42,11 @@ def llm(llama_folder):
         arguments = {"trust_remote_code": True, "dtype": torch.float32, "max_model_len": CONTEXT, "enable_lora": True}
         arguments |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "disable_log_stats": True}
         arguments |= {"gpu_memory_utilization": 0.9, "max_lora_rank": 8, "enforce_eager": True, "max_num_seqs": 32}
+        arguments |= {
+            "enable_prefix_caching": True,
+            "hf_overrides": {"use_cache": False},
+            "enable_chunked_prefill": False,
+        }
         with ThreadPoolExecutor(1) as pool:
             started = pool.submit(LLM, model=f"~/{llama_folder.name}", **arguments).result()
     with started:
@@ -130,6 +135,15 @@ def test_prompt_logprobs_are_transformers(llm, model):
     assert result.prompt_logprobs[0] is None
     found = [place[token].logprob for token, place in zip(rest, result.prompt_logprobs[1:], strict=True)]
     assert found == pytest.approx(expected[range(len(rest)), rest].tolist(), abs=1e-3)
+
+
+def test_every_logprob_has_its_rank_in_a_chat_too(llm, model):
+    params = SamplingParams(temperature=3, max_tokens=9, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=1)
+    (result,) = llm.chat(HELLO, params)
+    first, *rest = result.prompt_token_ids + result.outputs[0].token_ids
+    rows = tiny_vision.logprobs(model, {"input_ids": torch.tensor([[first]])}, rest)
+    for token, place, row in zip(rest, result.prompt_logprobs[1:] + result.outputs[0].logprobs, rows, strict=True):
+        assert (row > row[token] + 1e-4).sum() < place[token].rank <= (row > row[token] - 1e-4).sum()
 
 
 def test_structured_outputs_hold(llm):
@@ -272,6 +286,10 @@ def test_a_failed_start_raises_its_cause(folder):
     before = psutil.Process().children()
     with pytest.raises(RuntimeError, match=r"(?s)^invalid value 'int3'.*bfloat16"):
         LLM(folder, dtype="int3")
+    with pytest.raises(TypeError, match="max_modle_len"):
+        LLM(folder, swap_space=4, max_modle_len=9)
+    with pytest.raises(RuntimeError, match="--cpu-offload-gb is refused"):
+        LLM(folder, cpu_offload_gb=4)
     with pytest.raises(ValueError, match="tensor_parallel_size"):
         LLM(folder, pipeline_parallel_size=2)
     (folder / "config.json").unlink()

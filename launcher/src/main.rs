@@ -14,16 +14,26 @@ use std::process::ExitCode;
 use shardline_router::grammar::STACK_BYTES;
 use shardline_router::types::Problem;
 
-use crate::cli::{Action, command, manual};
-use crate::commands::{inspect, serve, worker_node};
+use crate::cli::{Action, Invocation, command, manual};
+use crate::commands::{download, inspect, serve, worker_node};
 use crate::system::{log, pid1, python};
+
+/// The exit status of a command line that is refused.
+const USAGE_ERROR: u8 = 2;
 
 fn main() -> ExitCode {
     if let Some(code) = pid1::run_as_init() {
         return code;
     }
-    let (outcome, json) = match command::parse() {
-        Action::Serve(flags, notes) => {
+    let Invocation { action, notes, spellings } = match command::parse(std::env::args_os().collect()) {
+        Ok(invocation) => invocation,
+        Err(problem) => {
+            log::print_problems(&[problem], false);
+            return ExitCode::from(USAGE_ERROR);
+        }
+    };
+    let (outcome, json) = match action {
+        Action::Serve(flags) => {
             log::init(flags.json_output, false);
             notes.iter().for_each(|note| tracing::info!("{note}"));
             let outcome =
@@ -33,6 +43,11 @@ fn main() -> ExitCode {
         Action::Inspect { flags, json } => {
             log::init(flags.json_output, true);
             (block_on(inspect::run(&flags, json)), flags.json_output)
+        }
+        Action::Download(flags) => {
+            log::init(flags.json_output, false);
+            notes.iter().for_each(|note| tracing::info!("{note}"));
+            (block_on(download::run(&flags)), flags.json_output)
         }
         Action::Bench(args) => {
             let failure = python::python().map(|mut python| python.arg("bench").args(args).exec());
@@ -46,6 +61,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(problems) => {
+            let problems: Vec<_> = problems.into_iter().map(|problem| spellings.reword(problem)).collect();
             log::print_problems(&problems, json);
             ExitCode::FAILURE
         }

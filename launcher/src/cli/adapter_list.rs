@@ -3,17 +3,18 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use shardline_router::types::Problem;
 use shardline_router::types::proto::AdapterSource;
 
-pub fn parse(lists: &[String]) -> Result<Vec<(String, AdapterSource)>, String> {
+pub fn parse(lists: &[String]) -> Result<Vec<(String, AdapterSource)>, Problem> {
     let entries = lists.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|entry| !entry.is_empty());
     let mut names = HashSet::new();
     let adapter = |entry: &str| match split(entry, |path| Path::new(path).is_dir()) {
         ("", ..) | (_, "", _) | (.., Some("")) => {
-            Err(format!("--lora-adapters has {entry:?}. Write it as id=path@revision."))
+            Err(Problem::new(format!("--lora-adapters has {entry:?}"), "Write it as id=path@revision"))
         }
         (name, ..) if !names.insert(name.to_owned()) => {
-            Err(format!("--lora-adapters names {name} twice. Give each an id."))
+            Err(Problem::new(format!("--lora-adapters names {name} twice"), "Give each an id"))
         }
         (name, path, revision) => {
             Ok((name.into(), AdapterSource { path: path.into(), revision: revision.map(Into::into) }))

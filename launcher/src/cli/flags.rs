@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
 use clap::{ArgAction, Args, value_parser};
-use shardline_router::config::{ImageLimits, Limit, Limits, ParserFlags, Settings, budget};
-use shardline_router::types::proto::{AdapterSource, Watermark};
+use serde_json::{Map, Value};
+use shardline_router::config::{ApiKey, ImageLimits, Limit, Limits, ParserFlags, Settings, budget};
+use shardline_router::types::proto::{AdapterSource, SamplingDefaults, Watermark};
 
 /// A count that, added to another, still fits the 32 bits that the shard is told it in.
 fn at_least(min: u64) -> RangedU64ValueParser<usize> {
@@ -33,11 +34,36 @@ fn origin(text: &str) -> Result<String, &'static str> {
     valid.then(|| text.into()).ok_or("must be like https://example.com, or *")
 }
 
+fn object(text: &str) -> Result<Map<String, Value>, String> {
+    serde_json::from_str(text).map_err(|error| format!("must be a JSON object ({error})"))
+}
+
+fn sampling_values(text: &str) -> Result<SamplingDefaults, String> {
+    let mut values = SamplingDefaults::default();
+    for (name, value) in object(text)? {
+        let within = |range: std::ops::RangeInclusive<f64>| {
+            value.as_f64().filter(|value| range.contains(value)).ok_or(format!("{name} cannot be {value}"))
+        };
+        match name.as_str() {
+            "temperature" => values.temperature = Some(within(0.0..=f64::MAX)?),
+            "top_k" => values.top_k = Some(within(-1.0..=u32::MAX.into())? as i64),
+            "top_p" => values.top_p = Some(within(0.0..=1.0)?),
+            "min_p" => values.min_p = Some(within(0.0..=1.0)?),
+            "repetition_penalty" => values.repetition_penalty = Some(within(f64::MIN_POSITIVE..=f64::MAX)?),
+            _ => return Err(format!("it takes temperature, top_k, top_p, min_p and repetition_penalty, not {name}")),
+        }
+    }
+    Ok(values)
+}
+
 #[derive(Args)]
 pub struct Flags {
     /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder
     #[arg(long, env, help_heading = "Model", value_name = "MODEL")]
     pub model_id: Option<String>,
+    /// What requests call the model; any other `model` then gets a 404; repeatable [default: --model-id]
+    #[arg(long, env, help_heading = "Model", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub served_model_name: Vec<String>,
     /// The hub branch, tag or commit [default: main]
     #[arg(long, env, help_heading = "Model")]
     revision: Option<String>,
@@ -53,6 +79,9 @@ pub struct Flags {
     /// Use this chat template: a Jinja or JSON file, or the template itself
     #[arg(long, env, help_heading = "Model", value_name = "TEMPLATE")]
     chat_template: Option<String>,
+    /// Variables for the chat template, such as `{"enable_thinking": false}`. A request's own win
+    #[arg(long, env, help_heading = "Model", value_name = "JSON", value_parser = object)]
+    default_chat_template_kwargs: Option<Map<String, Value>>,
     /// Read tool calls in this format, and not in the one that the chat template shows. vLLM's names work too
     #[arg(long, env, help_heading = "Model", value_name = "NAME")]
     tool_call_parser: Option<String>,
@@ -62,10 +91,13 @@ pub struct Flags {
     /// Run the Python code that comes with a model whose architecture transformers lacks
     #[arg(long, env, help_heading = "Model", value_parser = BoolishValueParser::new())]
     trust_remote_code: bool,
+    /// Settings that replace those in the checkpoint's config.json; repeatable
+    #[arg(long, env, help_heading = "Model", value_name = "JSON", value_parser = object)]
+    hf_overrides: Vec<Map<String, Value>>,
     /// How --rope-factor stretches the positions [default: linear]
-    #[arg(long, env, help_heading = "Model", value_parser = ["linear", "dynamic"], requires = "rope_factor")]
+    #[arg(long, env, help_heading = "Model", value_parser = ["linear", "dynamic"])]
     rope_scaling: Option<String>,
-    /// Stretch the model's context by this factor
+    /// Stretch the model's context by this factor [default: 1]
     #[arg(long, env, help_heading = "Model", value_parser = factor)]
     rope_factor: Option<f64>,
 
@@ -167,6 +199,9 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Generation", value_name = "SOURCE", default_value = "auto")]
     #[arg(value_parser = ["auto", "none", "vllm"])]
     generation_config: String,
+    /// Sampling values that replace those defaults, such as `{"temperature": 0.6}`
+    #[arg(long, env, help_heading = "Generation", value_name = "JSON", value_parser = sampling_values)]
+    override_generation_config: Option<SamplingDefaults>,
     /// Report logprobs after the penalties, the temperature and the filters, or as the model gives them
     #[arg(long, env, help_heading = "Generation", value_name = "MODE", default_value = "processed_logprobs")]
     #[arg(value_parser = ["processed_logprobs", "raw_logprobs"])]
@@ -198,11 +233,11 @@ pub struct Flags {
     max_batch_total_tokens: Option<usize>,
     /// Requests in one step [default: --max-concurrent-requests]
     #[arg(long, env, help_heading = "Budgets", value_name = "N", value_parser = at_least(1))]
-    max_batch_size: Option<usize>,
+    pub max_batch_size: Option<usize>,
 
     /// Requests open at once; more get a 429
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "128", value_parser = at_least(1))]
-    max_concurrent_requests: usize,
+    pub max_concurrent_requests: usize,
     /// Stop strings in a request, and likewise stop tokens
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "64")]
     max_stop_sequences: usize,
@@ -287,6 +322,11 @@ pub struct Flags {
     /// Require `Authorization: Bearer KEY` on every POST; /v1/messages also takes `x-api-key: KEY`
     #[arg(long, env, help_heading = "Network", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
+    /// More keys, each with a label for the metrics: a comma list of LABEL=KEY; repeatable
+    #[arg(long, env, help_heading = "Network", value_name = "LIST", hide_env_values = true)]
+    pub api_keys: Vec<String>,
+    #[arg(skip)]
+    pub keys: Vec<ApiKey>,
     /// Give every client OpenAI's error object under /v1/, which TGI's clients cannot read
     #[arg(long, env, help_heading = "Network", value_parser = BoolishValueParser::new())]
     openai_errors: bool,
@@ -354,6 +394,7 @@ impl Flags {
     pub fn settings(&self) -> Settings {
         Settings {
             model_id: self.model_id.clone().unwrap_or_default(),
+            served_model_names: self.served_model_name.clone(),
             budgets: budget::BudgetFlags {
                 max_total_tokens: self.max_total_tokens,
                 max_input_tokens: self.max_input_tokens.or(self.max_input_length),
@@ -372,6 +413,8 @@ impl Flags {
             },
             // The Python API's `SamplingParams` has defaults of its own.
             generation_config: self.generation_config == "auto" && !self.embedded,
+            sampling_overrides: self.override_generation_config.unwrap_or_default(),
+            template_variables: self.default_chat_template_kwargs.clone().unwrap_or_default(),
             raw_logprobs: self.logprobs_mode == "raw_logprobs",
             watermark: Watermark { gamma: self.watermark_gamma, delta: self.watermark_delta },
             step_timeout: self.step_timeout(),
@@ -389,7 +432,7 @@ impl Flags {
             max_response_bytes: (self.max_response_memory as usize) << 20,
             // The Python API reads TGI's errors.
             openai_errors: self.openai_errors && !self.embedded,
-            api_key: self.api_key.clone(),
+            api_keys: self.keys.clone(),
             cors_allow_origins: self.cors_allow_origin.clone(),
             compute_type: self.compute_type.clone(),
             docker_label: self.docker_label.clone(),
@@ -399,6 +442,8 @@ impl Flags {
     /// For `shardline/cli.py`.
     pub fn shard_arguments(&self) -> Vec<String> {
         let graphs: Vec<_> = self.cuda_graphs.iter().map(u16::to_string).collect();
+        let overrides: Map<_, _> =
+            self.hf_overrides.iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
         let options = [
             ("model-id", self.model_id.clone()),
             ("revision", self.revision.clone()),
@@ -407,8 +452,12 @@ impl Flags {
             ("tokenizer-config-path", self.tokenizer_config_path.clone()),
             ("processor", self.processor.clone()),
             ("chat-template", self.chat_template.clone()),
+            ("hf-overrides", (!overrides.is_empty()).then(|| Value::from(overrides).to_string())),
             ("rope-scaling", self.rope_scaling.clone()),
-            ("rope-factor", self.rope_factor.map(|factor| factor.to_string())),
+            (
+                "rope-factor",
+                self.rope_factor.or(self.rope_scaling.as_ref().and(Some(1.0))).map(|factor| factor.to_string()),
+            ),
             ("device", self.device.clone()),
             ("dtype", self.dtype.clone()),
             ("cpu-level", self.cpu_level.clone()),

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use clap::{Arg, Command};
 
-use super::{command, tgi_flags};
+use super::{command, tgi_flags, vllm};
 
 const INTRO: &str = "# Flags
 
@@ -22,6 +22,8 @@ pub fn page() -> String {
         }
         page += &row(arg);
     }
+    page += "\n## vLLM's flags\n\n[Moving from vLLM](vllm.md) has the rules.\n\n| Name | What happens |\n|---|---|\n";
+    page.extend(vllm::descriptions().map(|(names, handling)| format!("| {names} | {handling} |\n")));
     page += "\n## TGI's other flags and variables\n\n| Name | What happens |\n|---|---|\n";
     tgi_flags::descriptions().fold(page, |page, (name, handling)| page + &format!("| `{name}` | {handling} |\n"))
 }

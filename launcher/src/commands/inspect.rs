@@ -11,23 +11,25 @@ use crate::cli::Flags;
 use crate::shards::{NodeCommand, ShardGroup};
 use crate::system::Signals;
 
-pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
+/// Without `headers_only`, the weights are downloaded.
+pub async fn check(flags: &Flags, headers_only: bool) -> Result<Preflight, Vec<Problem>> {
     let (mut signals, settings) = (Signals::listen(false)?, flags.settings());
     let (mut group, mut exits) = ShardGroup::new(flags)?;
     let inspection = async {
         let (first, rank) = group.start_first(None, None).await?;
-        Ok(preflight(first, Rank { count: flags.shards(), ..rank }, &settings, true).await?)
+        Ok(preflight(first, Rank { count: flags.shards(), ..rank }, &settings, headers_only).await?)
     };
     let checked = tokio::select! {
         checked = exits.guard(inspection) => checked.unwrap_or_else(Preflight::failed),
         () = signals.next() => Preflight::failed(Problem::new("The inspection was interrupted", "Run it again").into()),
     };
     group.shut_down(NodeCommand::Exit(None)).await;
-    let report = if as_json {
-        format!("{:#}\n", to_json(&settings.model_id, &checked))
-    } else {
-        to_text(&settings.model_id, &checked)
-    };
+    Ok(checked)
+}
+
+pub async fn run(flags: &Flags, as_json: bool) -> Result<(), Vec<Problem>> {
+    let (checked, model_id) = (check(flags, true).await?, flags.model_id.as_deref().unwrap_or_default());
+    let report = if as_json { format!("{:#}\n", to_json(model_id, &checked)) } else { to_text(model_id, &checked) };
     let _ = stdout().write_all(report.as_bytes());
     if checked.description.problems.is_empty() { Ok(()) } else { Err(checked.description.problems) }
 }

@@ -54,6 +54,8 @@ impl Listeners {
                 metrics.iter().for_each(|(_, address)| info!("Metrics also at http://{address}/metrics"));
                 // Programs wait for this line, and read the address from its end.
                 info!("Ready on http://{address}");
+                // Scripts that were written for TGI wait for this one.
+                info!("Connected");
                 info!("Shardline {VERSION} has its playground at {}", playground_url(address));
                 Ok((tokio::spawn(server.serve(listener, metrics.map(|(listener, _)| listener), closed)), None))
             }

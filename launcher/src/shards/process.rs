@@ -45,7 +45,8 @@ impl ShardProcess {
         let mut command = python()?;
         command.arg("--socket").arg(socket).args(flags.shard_arguments());
         // In a group of its own, a Ctrl-C reaches only the launcher, which lets open requests finish.
-        command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0).env_remove("API_KEY");
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).process_group(0);
+        command.env_remove("API_KEY").env_remove("API_KEYS").env_remove("VLLM_API_KEY");
         for (name, _) in std::env::vars_os().filter(|(name, value)| value.is_empty() && is_hub_variable(name)) {
             command.env_remove(name);
         }

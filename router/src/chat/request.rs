@@ -58,6 +58,15 @@ impl ChatRequest {
         }
         let unfinished = last.role == Role::Assistant && last.tool_calls.is_empty();
         variables.extend(add_generation_prompt.map(|add| ("add_generation_prompt".into(), add.into())));
+        let is_overruled = |name: &str| match name {
+            "enable_thinking" | "thinking" => reasoning.is_enabled().is_some(),
+            _ => name == "reasoning_effort" && reasoning.effort.is_some(),
+        };
+        for (name, value) in &generator.preprocessor.validator.template_variables {
+            if !is_overruled(name) {
+                variables.entry(name).or_insert_with(|| value.clone());
+            }
+        }
         let conversation = Conversation {
             continued: continue_final_message.unwrap_or(unfinished && add_generation_prompt.is_none()),
             messages: messages.into_iter().map(Message::into_template_form).collect(),

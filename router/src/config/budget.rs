@@ -12,7 +12,7 @@ const MAX_MEMORY_FRACTION: f64 = 0.9;
 const STATE_COPIES: usize = 2;
 
 /// What the user set.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct BudgetFlags {
     pub max_total_tokens: Option<usize>,
     pub max_input_tokens: Option<usize>,

@@ -7,5 +7,5 @@ mod state_budget;
 
 pub use budget::Budgets;
 pub use limits::{ImageLimits, Limit, Limits};
-pub use settings::{ParserFlags, Settings};
+pub use settings::{ApiKey, ParserFlags, Settings};
 pub use state_budget::StateBudget;

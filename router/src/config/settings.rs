@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use serde_json::{Map, Value};
+
 use super::budget;
 use super::limits::{ImageLimits, Limits};
-use crate::types::proto::{AdapterSource, Watermark};
+use crate::types::proto::{AdapterSource, SamplingDefaults, Watermark};
 
 /// Formats by name, in the place of those that are found.
 #[derive(Clone, Default)]
@@ -14,8 +16,17 @@ pub struct ParserFlags {
 }
 
 #[derive(Clone)]
+pub struct ApiKey {
+    /// What the log and the metrics call it.
+    pub label: String,
+    pub secret: String,
+}
+
+#[derive(Clone)]
 pub struct Settings {
     pub model_id: String,
+    /// If there are any, a request may call the model nothing else.
+    pub served_model_names: Vec<String>,
     pub budgets: budget::BudgetFlags,
     pub limits: Limits,
     pub validation_workers: usize,
@@ -24,6 +35,10 @@ pub struct Settings {
     pub parsers: ParserFlags,
     /// Whether the checkpoint's sampling values are the defaults on the `/v1` routes.
     pub generation_config: bool,
+    /// They win over the checkpoint's.
+    pub sampling_overrides: SamplingDefaults,
+    /// For the chat template, where a request does not set them.
+    pub template_variables: Map<String, Value>,
     /// Whether logprobs are the model's own, and not those of the distribution that is sampled from.
     pub raw_logprobs: bool,
     pub watermark: Watermark,
@@ -40,9 +55,16 @@ pub struct Settings {
     pub max_response_bytes: usize,
     /// Whether every client gets OpenAI's error object under `/v1/`.
     pub openai_errors: bool,
-    pub api_key: Option<String>,
+    pub api_keys: Vec<ApiKey>,
     pub cors_allow_origins: Vec<String>,
     /// What TGI reports of its deployment, in `x-compute-type` and `/info`.
     pub compute_type: Option<String>,
     pub docker_label: Option<String>,
+}
+
+impl Settings {
+    /// What requests may call the base model. Never empty, and responses give the first.
+    pub fn model_names(&self) -> &[String] {
+        if self.served_model_names.is_empty() { std::slice::from_ref(&self.model_id) } else { &self.served_model_names }
+    }
 }

@@ -31,7 +31,7 @@ pub struct Unload {
     responses((status = 200, body = Object), ErrorResponses))]
 pub async fn load(State(app): State<Arc<AppState>>, Body(body): Body<Load>) -> Result<Json<Value>, Error> {
     check_enabled(&app)?;
-    if body.lora_name == app.settings.model_id {
+    if app.settings.model_names().contains(&body.lora_name) {
         return Err(ValidationError::parameter("lora_name", "a name that is not in use", "the base model's").into());
     }
     app.generator

@@ -42,12 +42,17 @@ pub fn is_anthropic_client(headers: &HeaderMap) -> bool {
 
 /// With `--api-key`, every POST needs it. GETs stay open, for probes and scrapers.
 pub async fn authorize(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Response {
-    if let Some(key) = app.settings.api_key.as_ref().filter(|_| request.method() == Method::POST) {
+    let keys = &app.settings.api_keys;
+    if !keys.is_empty() && request.method() == Method::POST {
         let header = |name: &str| request.headers().get(name)?.to_str().ok();
         let bearer = header(header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given);
         let anthropic = header("x-api-key").filter(|_| Api::of(&request) == Api::Messages);
-        if !bearer.into_iter().chain(anthropic).any(|given| given.as_bytes().ct_eq(key.as_bytes()).into()) {
+        if !bearer
+            .into_iter()
+            .chain(anthropic)
+            .any(|given| keys.iter().any(|key| given.as_bytes().ct_eq(key.secret.as_bytes()).into()))
+        {
             return StatusCode::UNAUTHORIZED.into_response();
         }
     }

@@ -3,7 +3,7 @@
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::Semaphore;
 
-use super::other_fields::LoggedFields;
+use super::other_fields::LoggedNames;
 use super::response_store::ResponseStore;
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
@@ -16,7 +16,8 @@ pub struct AppState {
     /// A permit for each byte of the large bodies that are not parsed yet.
     pub bodies: Semaphore,
     pub responses: ResponseStore,
-    pub logged_fields: LoggedFields,
+    pub logged_fields: LoggedNames,
+    pub logged_models: LoggedNames,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,

@@ -1,4 +1,4 @@
-//! `/v1/models` and `/v1/models/{id}`, for OpenAI's clients and Anthropic's.
+//! What a request's `model` means, and the lists of `/v1/models` for OpenAI's clients and Anthropic's.
 
 use std::sync::Arc;
 
@@ -6,12 +6,51 @@ use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use serde::Serialize;
+use tracing::warn;
 use utoipa::ToSchema;
 
 use super::api::is_anthropic_client;
 use super::app::AppState;
 use super::errors::OpenAiErrorBody;
 use crate::types::{Error, ValidationError};
+
+/// What answers a request.
+pub struct ServedModel {
+    /// For the response.
+    pub name: String,
+    pub adapter: Option<String>,
+}
+
+impl ServedModel {
+    /// `adapter_id` wins, and is checked when the adapter is acquired.
+    pub fn of(app: &AppState, model: Option<&str>, adapter_id: Option<&str>) -> Result<Self, ValidationError> {
+        let names = app.settings.model_names();
+        let is_adapter = |name: &&str| app.generator.preprocessor.adapters.was_registered(name);
+        let adapter = adapter_id.or(model.filter(is_adapter)).map(String::from);
+        let name = adapter.clone().unwrap_or_else(|| names[0].clone());
+        let is_unknown =
+            |given: &&str| !given.is_empty() && !is_adapter(given) && !names.iter().any(|own| own == given);
+        if let Some(unknown) = model.filter(is_unknown) {
+            if !app.settings.served_model_names.is_empty() {
+                return Err(not_found(unknown));
+            }
+            // Clients have to send something, and TGI's send "tgi".
+            if let Some(unknown) = app.logged_models.first_use(unknown).filter(|unknown| unknown != "tgi") {
+                warn!(
+                    "A request names the unknown model {unknown:?}, and {:?} answers it; with --served-model-name it \
+                     would get a 404",
+                    format!("{name:.200}")
+                );
+            }
+        }
+        Ok(Self { name, adapter })
+    }
+}
+
+fn not_found(name: &str) -> ValidationError {
+    let message = format!("there is no `model` {:?}; /v1/models lists them", format!("{name:.200}"));
+    ValidationError::NotFound { code: "model_not_found", message }
+}
 
 #[derive(Serialize, ToSchema)]
 pub struct Models {
@@ -30,6 +69,8 @@ pub struct ModelEntry {
     owned_by: String,
     /// For an adapter, the base model.
     parent: Option<String>,
+    /// Of a request's prompt and answer together.
+    max_model_len: usize,
     #[serde(flatten)]
     #[schema(ignore)]
     anthropic: Option<AnthropicFields>,
@@ -45,7 +86,8 @@ struct AnthropicFields {
 }
 
 fn entries(app: &AppState, headers: &HeaderMap) -> Vec<ModelEntry> {
-    let base = &app.settings.model_id;
+    let names = app.settings.model_names();
+    let base = &names[0];
     let entry = |id: String, parent| ModelEntry {
         anthropic: is_anthropic_client(headers).then(|| AnthropicFields {
             r#type: "model",
@@ -59,9 +101,10 @@ fn entries(app: &AppState, headers: &HeaderMap) -> Vec<ModelEntry> {
         created: 0,
         owned_by: base.clone(),
         parent,
+        max_model_len: app.budgets.total.tokens,
     };
     let adapters = app.generator.preprocessor.adapters.names().into_iter().map(|name| entry(name, Some(base.clone())));
-    std::iter::once(entry(base.clone(), None)).chain(adapters).collect()
+    names.iter().map(|name| entry(name.clone(), None)).chain(adapters).collect()
 }
 
 /// The model and its adapters
@@ -83,6 +126,5 @@ pub async fn model(
     headers: HeaderMap,
 ) -> Result<Json<ModelEntry>, Error> {
     let found = entries(&app, &headers).into_iter().find(|entry| entry.id == id);
-    let message = format!("there is no `model` {:?}; /v1/models lists them", format!("{id:.200}"));
-    Ok(Json(found.ok_or(ValidationError::NotFound { code: "model_not_found", message })?))
+    Ok(Json(found.ok_or_else(|| not_found(&id))?))
 }

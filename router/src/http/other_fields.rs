@@ -21,7 +21,7 @@ const REFUSED: [(&str, &str, &str); 31] = [
     ("web_search_options", "null", "the server runs no tools itself"),
     ("verbosity", "\"medium\"", "ask for a length in the prompt"),
     ("chat_template", "", "start the server with --chat-template"),
-    ("prompt_logprobs", "", "send `echo` and `logprobs` to /v1/completions"),
+    ("prompt_logprobs", "", "only /v1/completions and /v1/chat/completions have them"),
     ("prompt_embeds", "", "send text or token ids"),
     ("bad_words", "", "send `logit_bias`"),
     ("allowed_token_ids", "", "send `logit_bias`, or a regex"),
@@ -62,19 +62,26 @@ const HARMLESS: [&str; 9] = [
 #[derive(Deserialize)]
 pub struct OtherFields(pub Map<String, Value>);
 
-/// The unknown fields that have been logged.
+/// The unknown names that have been logged.
 #[derive(Default)]
-pub struct LoggedFields(Mutex<BTreeSet<String>>);
+pub struct LoggedNames(Mutex<BTreeSet<String>>);
+
+impl LoggedNames {
+    /// The start of `name`, if it is yet to be logged.
+    pub fn first_use(&self, name: &str) -> Option<String> {
+        let (name, mut logged) = (format!("{name:.64}"), lock(&self.0));
+        (logged.len() < MAX_LOGGED && logged.insert(name.clone())).then_some(name)
+    }
+}
 
 impl OtherFields {
     /// `adds_special_tokens` is what the route does to a prompt.
-    pub fn check(&self, adds_special_tokens: bool, logged: &LoggedFields) -> Result<(), ValidationError> {
+    pub fn check(&self, adds_special_tokens: bool, logged: &LoggedNames) -> Result<(), ValidationError> {
         for (name, value) in
             self.0.iter().filter(|(name, value)| !value.is_null() && !HARMLESS.contains(&name.as_str()))
         {
             let Some((_, neutral, remedy)) = REFUSED.iter().find(|(refused, ..)| refused == name) else {
-                let (name, mut logged) = (format!("{name:.64}"), lock(&logged.0));
-                if logged.len() < MAX_LOGGED && logged.insert(name.clone()) {
+                if let Some(name) = logged.first_use(name) {
                     warn!("A request has the unknown field {name:?}, which is ignored");
                 }
                 continue;
@@ -96,12 +103,12 @@ impl OtherFields {
 mod tests {
     use serde_json::{Map, Value};
 
-    use super::{LoggedFields, OtherFields};
+    use super::{LoggedNames, OtherFields};
 
     #[test]
     fn another_apis_prompt_or_limit_is_refused_by_name() {
         let check = |name: &str, value| {
-            OtherFields(Map::from_iter([(name.into(), value)])).check(false, &LoggedFields::default())
+            OtherFields(Map::from_iter([(name.into(), value)])).check(false, &LoggedNames::default())
         };
         for (name, value) in
             [("system", Value::from("A")), ("instructions", "A".into()), ("max_output_tokens", 3.into())]

@@ -39,6 +39,7 @@ pub async fn serve_metrics(app: Arc<AppState>, listener: impl Listener) {
     info(title = "Shardline", description = "The routes of Text Generation Inference, OpenAI's and Anthropic's"),
     paths(
         tgi::generate, tgi::generate_stream, tgi::compat_generate, tokenize::tokenize, tokenize::chat_tokenize,
+        tokenize::detokenize, status::version,
         sagemaker_vertex::invocations, sagemaker_vertex::vertex, chat::chat, completions::complete, responses::responses,
         anthropic::messages, anthropic::count_tokens, models::models, models::model,
         adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
@@ -64,6 +65,7 @@ fn routes(app: Arc<AppState>) -> Router {
         .route("/generate_stream", post(tgi::generate_stream))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/chat_tokenize", post(tokenize::chat_tokenize))
+        .route("/detokenize", post(tokenize::detokenize))
         .route("/invocations", post(sagemaker_vertex::invocations))
         .route("/vertex", post(sagemaker_vertex::vertex))
         .route("/v1/completions", post(completions::complete))
@@ -78,6 +80,7 @@ fn routes(app: Arc<AppState>) -> Router {
         .route("/health", get(status::health))
         .route("/ping", get(status::health))
         .route("/live", get(status::live))
+        .route("/version", get(status::version))
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
         .route("/playground", get(status::playground))

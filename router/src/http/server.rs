@@ -57,7 +57,7 @@ impl Server {
         let ranks = ShardedClient { clients: clients.into(), epoch: 0 };
         describe(&ranks, 1, rank, &settings, &model).await?;
         let defaults = source.as_ref().and_then(|text| text.sampling_defaults).filter(|_| settings.generation_config);
-        let defaults = defaults.unwrap_or_default();
+        let defaults = settings.sampling_overrides.or(defaults.unwrap_or_default());
         log_model(&model, &tokenizer, source.and_then(|text| text.chat_template_source));
         log_sampling_defaults(&defaults);
 
@@ -107,6 +107,7 @@ impl Server {
             vocab_size: model.vocab_size,
             watermark: settings.watermark,
             defaults,
+            template_variables: settings.template_variables.clone(),
             raw_logprobs: settings.raw_logprobs,
             limits: settings.limits.clone(),
         };
@@ -146,6 +147,7 @@ impl Server {
                 bodies,
                 responses,
                 logged_fields: Default::default(),
+                logged_models: Default::default(),
                 settings,
                 model,
                 budgets,
@@ -255,7 +257,8 @@ fn log_sampling_defaults(
     let given: Vec<_> = named.iter().filter_map(|(name, value)| Some(format!("{name} {}", (*value)?))).collect();
     if !given.is_empty() {
         info!(
-            "Sampling defaults on /v1, from generation_config.json: {} (--generation-config none turns them off)",
+            "Sampling defaults on /v1, from generation_config.json: {} (--generation-config none turns them off, and \
+             --override-generation-config sets them)",
             given.join(", ")
         );
     }
@@ -291,7 +294,7 @@ async fn register(
             format_bytes(budget)
         );
     }
-    if settings.adapter_api && settings.api_key.is_none() && !settings.embedded {
+    if settings.adapter_api && settings.api_keys.is_empty() && !settings.embedded {
         warn!("--enable-adapter-api without --api-key lets anyone who reaches the port load adapters");
     }
     Ok(())

@@ -38,6 +38,17 @@ pub async fn root(app: State<Arc<AppState>>, headers: HeaderMap) -> impl IntoRes
 pub async fn live() {}
 
 #[derive(Serialize, ToSchema)]
+pub struct Version {
+    version: &'static str,
+}
+
+/// Shardline's version
+#[utoipa::path(get, path = "/version", tag = "Status", responses((status = 200, body = Version)))]
+pub async fn version() -> Json<Version> {
+    Json(Version { version: env!("CARGO_PKG_VERSION") })
+}
+
+#[derive(Serialize, ToSchema)]
 struct Info<'a> {
     model_id: &'a str,
     model_sha: Option<&'a str>,

@@ -69,7 +69,12 @@ impl GenerateParameters {
             || self.typical_p.is_some();
         let best_of = count("best_of", self.best_of, 1, None)?.unwrap_or(1);
         limits.best_of.check("`best_of`", best_of)?;
-        let conflicts = [(!sample, "greedy decoding"), (self.seed.is_some(), "`seed`"), (streamed, "streaming")];
+        // As in TGI, any temperature passes for sampling here, though one of 1 alone decodes greedily.
+        let conflicts = [
+            (!sample && self.temperature.is_none(), "greedy decoding"),
+            (self.seed.is_some(), "`seed`"),
+            (streamed, "streaming"),
+        ];
         if let Some((_, conflict)) = conflicts.iter().find(|(present, _)| *present && best_of > 1) {
             return Err(ValidationError::incompatible("`best_of` above 1", conflict));
         }

@@ -1,20 +1,88 @@
-//! `/tokenize` and `/chat_tokenize`
+//! `/tokenize` in TGI's form and in vLLM's, `/chat_tokenize` and `/detokenize`
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::app::AppState;
 use super::body::Body;
+use super::models::ServedModel;
 use super::openai::chat_prompt::ChatPrompt;
+use super::other_fields::OtherFields;
 use super::response::ErrorResponses;
 use super::tgi::GenerateRequest;
 use crate::pipeline::{Preprocessor, count};
 use crate::types::{Error, Prompt};
+
+/// Told apart by `inputs`, `prompt` or `messages`, in that order.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, try_from = "Map<String, Value>")]
+pub enum TokenizeRequest {
+    Tgi(Box<GenerateRequest>),
+    Text(Box<VllmRequest<TextPrompt>>),
+    Chat(Box<VllmRequest<ChatPrompt>>),
+}
+
+impl TryFrom<Map<String, Value>> for TokenizeRequest {
+    type Error = serde_path_to_error::Error<serde_json::Error>;
+
+    fn try_from(body: Map<String, Value>) -> Result<Self, Self::Error> {
+        let field = ["inputs", "prompt", "messages"].into_iter().find(|field| body.contains_key(*field));
+        match field {
+            Some("prompt") => serde_path_to_error::deserialize(Value::from(body)).map(Self::Text),
+            Some("messages") => serde_path_to_error::deserialize(Value::from(body)).map(Self::Chat),
+            _ => serde_path_to_error::deserialize(Value::from(body)).map(Self::Tgi),
+        }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct TextPrompt {
+    prompt: String,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct VllmRequest<P> {
+    model: Option<String>,
+    /// By default they are added to a text, and not to a conversation.
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+    #[serde(flatten)]
+    prompt: P,
+    /// Last, so that it gets only what the others leave.
+    #[serde(flatten)]
+    #[schema(ignore, value_type = Object)]
+    other: OtherFields,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum Tokenized {
+    Tgi(Vec<Span>),
+    Vllm {
+        count: usize,
+        max_model_len: usize,
+        tokens: Vec<u32>,
+        /// As the vocabulary spells them.
+        token_strs: Option<Vec<String>>,
+    },
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct DetokenizeRequest {
+    model: Option<String>,
+    tokens: Vec<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Detokenized {
+    prompt: String,
+}
 
 /// A token, and the bytes of the text that it covers.
 #[derive(Serialize, ToSchema)]
@@ -31,10 +99,15 @@ pub struct TokenizedChat {
     templated_text: String,
 }
 
-async fn spans(app: &AppState, prompt: Prompt, keep_last: Option<usize>) -> Result<TokenizedChat, Error> {
+async fn spans(
+    app: &AppState,
+    prompt: Prompt,
+    special: Option<bool>,
+    keep_last: Option<usize>,
+) -> Result<TokenizedChat, Error> {
     // Images make this work for the shard, which only so many requests may ask for at once.
     let _permit = app.model.vision.as_ref().map(|_| app.generator.acquire_permits(1)).transpose()?;
-    let special = prompt.needs_special_tokens();
+    let special = special.unwrap_or(prompt.needs_special_tokens());
     let (inputs, _) = app.generator.preprocessor.render(prompt).await?;
     let work = move |preprocessor: &Preprocessor| {
         let span = |(id, bytes): (u32, Range<usize>)| {
@@ -48,15 +121,57 @@ async fn spans(app: &AppState, prompt: Prompt, keep_last: Option<usize>) -> Resu
     app.generator.preprocessor.on_worker(work).await
 }
 
-/// A text's tokens
-#[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = GenerateRequest,
-    responses((status = 200, body = Vec<Span>), ErrorResponses))]
+fn conversation(app: &AppState, chat: ChatPrompt) -> Result<Prompt, Error> {
+    Ok(chat.translate()?.prepare(&app.generator)?.0.prompt)
+}
+
+impl<P> VllmRequest<P> {
+    async fn answer(
+        self,
+        app: &AppState,
+        to_prompt: impl FnOnce(P) -> Result<Prompt, Error>,
+    ) -> Result<Tokenized, Error> {
+        ServedModel::of(app, self.model.as_deref(), None)?;
+        self.other.check(false, &app.logged_fields)?;
+        let spans = spans(app, to_prompt(self.prompt)?, self.add_special_tokens, None).await?.tokenize_response;
+        let (tokens, tokenizer): (Vec<_>, _) =
+            (spans.iter().map(|span| span.id).collect(), &app.generator.preprocessor.tokenizer);
+        let token_strs =
+            (self.return_token_strs == Some(true)).then(|| tokens.iter().map(|&id| tokenizer.piece(id)).collect());
+        Ok(Tokenized::Vllm { count: tokens.len(), max_model_len: app.budgets.total.tokens, tokens, token_strs })
+    }
+}
+
+/// The tokens of a text or a conversation. `inputs` is answered in TGI's form, and `prompt` or `messages` in vLLM's
+#[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = TokenizeRequest,
+    responses((status = 200, body = Tokenized), ErrorResponses))]
 pub async fn tokenize(
     State(app): State<Arc<AppState>>,
-    Body(body): Body<GenerateRequest>,
-) -> Result<Json<Vec<Span>>, Error> {
-    let truncate = count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
-    Ok(Json(spans(&app, Prompt::Text(body.inputs), truncate).await?.tokenize_response))
+    Body(body): Body<TokenizeRequest>,
+) -> Result<Json<Tokenized>, Error> {
+    Ok(Json(match body {
+        TokenizeRequest::Tgi(body) => {
+            let truncate = count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
+            Tokenized::Tgi(spans(&app, Prompt::Text(body.inputs), None, truncate).await?.tokenize_response)
+        }
+        TokenizeRequest::Text(body) => body.answer(&app, |text| Ok(Prompt::Text(text.prompt))).await?,
+        TokenizeRequest::Chat(body) => body.answer(&app, |chat| conversation(&app, chat)).await?,
+    }))
+}
+
+/// The text of tokens, special ones included
+#[utoipa::path(post, path = "/detokenize", tag = "TGI", request_body = DetokenizeRequest,
+    responses((status = 200, body = Detokenized), ErrorResponses))]
+pub async fn detokenize(
+    State(app): State<Arc<AppState>>,
+    Body(DetokenizeRequest { model, tokens }): Body<DetokenizeRequest>,
+) -> Result<Json<Detokenized>, Error> {
+    ServedModel::of(&app, model.as_deref(), None)?;
+    let work = move |Preprocessor { tokenizer, validator, .. }: &Preprocessor| {
+        validator.check_tokens("tokens", tokens.iter().copied())?;
+        Ok(Detokenized { prompt: tokenizer.detokenize(&tokens, validator.max_input_tokens)? })
+    };
+    Ok(Json(app.generator.preprocessor.on_worker(work).await?))
 }
 
 /// A conversation's text under the chat template, and its tokens
@@ -66,6 +181,5 @@ pub async fn chat_tokenize(
     State(app): State<Arc<AppState>>,
     Body(chat_prompt): Body<ChatPrompt>,
 ) -> Result<Json<TokenizedChat>, Error> {
-    let (request, _) = chat_prompt.translate()?.prepare(&app.generator)?;
-    Ok(Json(spans(&app, request.prompt, None).await?))
+    Ok(Json(spans(&app, conversation(&app, chat_prompt)?, None, None).await?))
 }

@@ -1,5 +1,7 @@
 //! Turns a request into a job, or says which limit it breaks and by what value.
 
+use serde_json::{Map, Value};
+
 use crate::config::Limits;
 use crate::types::proto::{SamplingDefaults, SamplingParams, Watermark};
 use crate::types::{Job, Parameters, ValidationError};
@@ -14,6 +16,7 @@ pub struct Validator {
     pub vocab_size: u32,
     pub watermark: Watermark,
     pub defaults: SamplingDefaults,
+    pub template_variables: Map<String, Value>,
     pub raw_logprobs: bool,
     pub limits: Limits,
 }
@@ -25,6 +28,19 @@ pub struct ValidParameters {
     pub truncate: Option<usize>,
     stop_token_ids: Vec<u32>,
     wants_prompt_logprobs: bool,
+}
+
+impl SamplingDefaults {
+    /// Each value that is absent here comes from `other`.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
+        }
+    }
 }
 
 impl Validator {
@@ -95,7 +111,11 @@ impl Validator {
         Ok(Job { prompt, max_new_tokens, eos_ids, sampling, wants_prompt_logprobs, ..Job::default() })
     }
 
-    fn check_tokens(&self, name: &'static str, mut tokens: impl Iterator<Item = u32>) -> Result<(), ValidationError> {
+    pub fn check_tokens(
+        &self,
+        name: &'static str,
+        mut tokens: impl Iterator<Item = u32>,
+    ) -> Result<(), ValidationError> {
         let beyond = tokens.find(|&token| token >= self.vocab_size);
         beyond.map_or(Ok(()), |given| Err(ValidationError::Token { name, last: self.vocab_size - 1, given }))
     }
@@ -142,6 +162,8 @@ impl Validator {
             typical_p: share("typical_p", parameters.typical_p)?.unwrap_or(0.0),
             seed: parameters.seed.unwrap_or_else(rand::random),
             top_n: top_n as u32,
+            prompt_top_n: parameters.prompt_top_n.unwrap_or(top_n) as u32,
+            ranks: parameters.wants_ranks,
             raw_logprobs: self.raw_logprobs,
         })
     }

@@ -181,6 +181,21 @@ impl Tokenizer {
         self.special_tokens.keys().copied()
     }
 
+    /// As the vocabulary spells it.
+    pub fn piece(&self, id: u32) -> String {
+        self.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    /// Of at most as many tokens as `tokenize` gives.
+    pub fn detokenize(&self, ids: &[u32], limit: usize) -> Result<String, ValidationError> {
+        match limit.max(MAX_TOKENIZE_TOKENS) {
+            limit if ids.len() > limit => {
+                Err(ValidationError::parameter("tokens", format!("at most {limit}"), ids.len()))
+            }
+            _ => Ok(self.decode(ids)),
+        }
+    }
+
     /// One token as it reads in the middle of a text, where decoders keep its leading space.
     pub fn token_text(&self, id: u32) -> String {
         let (once, twice) = (self.decode(&[id]), self.decode(&[id, id]));

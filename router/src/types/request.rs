@@ -88,6 +88,10 @@ pub struct Parameters {
     pub truncate: Option<i64>,
     pub top_n_tokens: Option<i64>,
     pub wants_prompt_logprobs: bool,
+    /// In the place of `top_n_tokens`, for the prompt's tokens.
+    pub prompt_top_n: Option<usize>,
+    /// Whether each token's rank is wanted beside its logprob.
+    pub wants_ranks: bool,
     pub adapter: Option<String>,
     pub ignore_eos: bool,
     pub stop_token_ids: Vec<u32>,

@@ -76,7 +76,7 @@ class Launcher:
         if self._cause is not None:
             return self._cause
         if status > 0 and self._unstructured_lines:  # a refused flag, which comes before there is a log
-            return "\n".join(self._unstructured_lines).removeprefix("error: ")
+            return "\n".join(self._unstructured_lines).removeprefix("Error: ")
         return f"The launcher was killed by signal {-status}" if status < 0 else f"The launcher exited with {status}"
 
     def _relay_log(self) -> None:

@@ -1,6 +1,7 @@
 """The `LLM` class."""
 
 import heapq
+import json
 import os
 import random
 import threading
@@ -8,10 +9,10 @@ import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from http.client import HTTPException
+from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from loguru import logger
 from tqdm.auto import tqdm
 
 from shardline.api import wire
@@ -19,7 +20,7 @@ from shardline.api.client import Call, Json, send_all
 from shardline.api.launcher import Launcher
 from shardline.api.outputs import RequestOutput
 from shardline.api.params import LoRARequest, SamplingParams
-from shardline.api.prompts import Message, Prompt, chat_fields, conversation_list, prompt_fields, prompt_list
+from shardline.api.prompts import Message, Prompt, chat_fields, conversation_list, prompt_fields, prompt_list, to_json
 
 if TYPE_CHECKING:
     import torch
@@ -43,7 +44,8 @@ _LONGEST_FIRST = 16
 class LLM:
     """A model, ready to generate. It runs in processes of its own until `close`, or until this object is gone.
 
-    The arguments are vLLM's, but for `flags`, which passes any others of `shardline --help` to the launcher.
+    The arguments are vLLM's. One that is not listed here means what the flag of that name does in `shardline serve`,
+    and `flags` passes any words to the launcher.
     A start that fails raises `RuntimeError` with the cause.
     """
 
@@ -68,6 +70,7 @@ class LLM:
         seed: int | None = 0,
         disable_log_stats: bool = True,
         flags: Sequence[str] = (),
+        **others: Any,
     ) -> None:
         if pipeline_parallel_size != 1:
             raise ValueError("pipeline_parallel_size must be 1: a model is split by tensor_parallel_size alone")
@@ -75,36 +78,42 @@ class LLM:
             raise ValueError(f"max_num_seqs must be from 1 to {_MAX_SEQUENCES // 4}. Given: {max_num_seqs}")
         if isinstance(flags, str):
             raise TypeError(f"flags must be a list of words, such as {flags.split()}")
-        if max_lora_rank is not None:
-            logger.info("max_lora_rank is not needed: adapters of any rank are served")
         options = _LIMITS | {
             "model-id": model,
             "tokenizer": tokenizer,
             "revision": revision,
-            "dtype": _dtype(dtype),
-            "quantize": quantization,
-            "max-total-tokens": max_model_len,
+            "dtype": None if dtype == "auto" else str(dtype).removeprefix("torch."),
+            "quantization": quantization,
+            "max-model-len": max_model_len,
             "max-batch-size": max_num_seqs,
             "num-shard": tensor_parallel_size,
             "cuda-memory-fraction": gpu_memory_utilization,
             "cuda-graphs": 0 if enforce_eager else None,
-            "max-images": _max_images(limit_mm_per_prompt or {}),
+            "limit-mm-per-prompt": limit_mm_per_prompt or None,
+            "max-lora-rank": max_lora_rank,
+            "trust-remote-code": bool(trust_remote_code) or None,
+            "enable-adapter-api": bool(enable_lora) or None,
         }
-        switches = {"--trust-remote-code": trust_remote_code, "--enable-adapter-api": enable_lora}
-        words = [f"--{name}={value}" for name, value in options.items() if value is not None]
-        words += [name for name, on in switches.items() if on]
+        words = [word for name, value in (options | others).items() for word in _to_flag(name, value)]
 
         self._tokenizer_source = (
             _for_transformers(tokenizer or model),
             None if tokenizer else revision,
             trust_remote_code,
+            others.get("download_dir"),
         )
         self._max_in_flight = 2 * max_num_seqs  # a batch, and as many to take its places at once
         self._seeds = random.Random(seed)
         self._enable_lora = enable_lora
         self._adapter_ids: dict[LoRARequest, str] = {}
         self._loading = threading.Lock()
-        self._launcher = Launcher([*words, *map(str, flags)], log_requests=not disable_log_stats)
+        try:
+            self._launcher = Launcher([*words, *map(str, flags)], log_requests=not disable_log_stats)
+        except RuntimeError as error:
+            for name, value in others.items():
+                if any(f"unexpected argument '{word.split('=')[0]}'" in str(error) for word in _to_flag(name, value)):
+                    raise TypeError(f"LLM got an unexpected keyword argument {name!r}") from None
+            raise
         self._stop = weakref.finalize(self, self._launcher.stop)
 
     def generate(
@@ -153,9 +162,9 @@ class LLM:
         """Loads transformers' tokenizer for the model into this process. Changing it does not change the model's."""
         from transformers import AutoTokenizer
 
-        source, revision, trusted = self._tokenizer_source
+        source, revision, trusted, cache = self._tokenizer_source
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            source, revision=revision, trust_remote_code=trusted
+            source, revision=revision, trust_remote_code=trusted, cache_dir=cache
         )
         return tokenizer
 
@@ -185,8 +194,6 @@ class LLM:
             subject, params = f"Prompt {index}", settings[index] or SamplingParams()
             prompt = prompts[index] | {"adapter_id": self._adapter_id(adapters[index])}
             if params.prompt_logprobs is not None:
-                if route == _CHAT:
-                    raise ValueError("prompt_logprobs is for generate, which takes a chat's prompt_token_ids")
                 # First, so that the answer finds the prompt in the prefix cache.
                 calls[Call(subject, route, prompt | wire.scoring_fields(params.prompt_logprobs))] = results[index]
             body = prompt | wire.sampling_fields(params, chat=route == _CHAT)
@@ -199,8 +206,8 @@ class LLM:
         with bar, closing(self._send_all(list(calls))) as answers:
             for call, answer in answers:
                 result, first = calls[call], answer["choices"][0]
-                if "echo" in call.body:
-                    result.prompt_logprobs = wire.prompt_logprobs(first)
+                if "prompt_logprobs" in call.body:
+                    result.prompt_logprobs = wire.prompt_logprobs(answer)
                     continue
                 result.prompt, result.prompt_token_ids = first.get("prompt_text"), first["prompt_token_ids"]
                 result.outputs = [wire.completion(choice) for choice in answer["choices"]]
@@ -240,17 +247,20 @@ def _for_transformers(source: str | os.PathLike[str]) -> str:
     return str(path.absolute()) if os.path.isdir(path) else str(source).rstrip("/")  # noqa: PTH112
 
 
-def _dtype(dtype: object) -> str | None:
-    name = str(dtype).removeprefix("torch.")
-    return {"auto": None, "half": "float16", "float": "float32"}.get(name, name)
-
-
-def _max_images(limits: Mapping[str, int]) -> int | None:
-    """Limits on video and audio always hold, since a prompt with either is refused."""
-    for kind, limit in limits.items():
-        if kind not in ("image", "video", "audio") or not isinstance(limit, int):
-            raise ValueError(f"limit_mm_per_prompt takes counts for image, video and audio. Given: {kind}={limit!r}")
-    return limits.get("image")
+def _to_flag(name: str, value: object) -> list[str]:
+    flag = name.replace("_", "-")
+    match value:
+        case None:
+            return []
+        case bool():
+            return [f"--{flag}" if value else f"--no-{flag}"]
+        case Mapping():
+            return [f"--{flag}={json.dumps(value, default=to_json)}"]
+        case list() | tuple():
+            return [word for item in value for word in _to_flag(name, item)]
+        case str() | os.PathLike() | Number():
+            return [f"--{flag}={value}"]
+    raise TypeError(f"{name} must be a text, a number, a bool, a dict or a list. Given: {type(value).__name__}")
 
 
 def _to_bodies(prompts: list[Any], translate: Callable[[Any], Json]) -> list[Json]:

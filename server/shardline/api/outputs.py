@@ -9,8 +9,8 @@ from shardline.api.params import LoRARequest
 @dataclass(slots=True)
 class Logprob:
     logprob: float
-    rank: int | None
-    """From 1. `None` for a token that is not among the likeliest that were asked for."""
+    rank: int
+    """The token's place among all tokens by logprob, from 1."""
 
 
 @dataclass(slots=True)

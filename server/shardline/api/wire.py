@@ -19,14 +19,15 @@ def sampling_fields(params: SamplingParams, chat: bool) -> dict[str, Any]:
         body["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
     if params.logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": params.logprobs} if chat else {"logprobs": params.logprobs}
+        body["return_token_ranks"] = True
     if params.structured_outputs is not None:
         body["response_format"] = _response_format(params.structured_outputs)
     return body | _AS_IDS
 
 
 def scoring_fields(top_n: int) -> dict[str, Any]:
-    """For a request of its own, since `echo` would mix the prompt into the answer's text."""
-    return {"echo": True, "logprobs": top_n, "max_tokens": 1, "temperature": 0} | _AS_IDS
+    """For a request of its own, so that each of `n` answers does not compute them again."""
+    return {"prompt_logprobs": top_n, "max_tokens": 1, "temperature": 0}
 
 
 def completion(choice: dict[str, Any]) -> CompletionOutput:
@@ -44,9 +45,12 @@ def completion(choice: dict[str, Any]) -> CompletionOutput:
     )
 
 
-def prompt_logprobs(choice: dict[str, Any]) -> list[dict[int, Logprob] | None]:
+def prompt_logprobs(answer: dict[str, Any]) -> list[dict[int, Logprob] | None]:
     """Nothing predicts the first token."""
-    return [None, *_completion_logprobs(choice["logprobs"], slice(1, len(choice["prompt_token_ids"])))]
+    return [
+        position and {int(token): Logprob(entry["logprob"], entry["rank"]) for token, entry in position.items()}
+        for position in answer.get("prompt_logprobs") or answer["choices"][0]["prompt_logprobs"]
+    ]
 
 
 def _response_format(params: StructuredOutputsParams) -> dict[str, Any]:
@@ -63,19 +67,14 @@ def _logprobs(choice: dict[str, Any]) -> list[dict[int, Logprob]] | None:
         case None:
             return None
         case {"content": entries}:
+            own = [entry["logprob"] for entry in entries]
             tops = [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries]
-            return [
-                _by_token_id(entry["token"], entry["logprob"], top) for entry, top in zip(entries, tops, strict=True)
-            ]
         case columns:
-            return _completion_logprobs(columns, slice(None))
+            own, tops = columns["token_logprobs"], columns["top_logprobs"]
+    return list(map(_by_token_id, choice["token_ids"], own, choice["token_ranks"], tops))
 
 
-def _completion_logprobs(columns: dict[str, Any], positions: slice) -> list[dict[int, Logprob]]:
-    return list(map(_by_token_id, *(columns[name][positions] for name in ("tokens", "token_logprobs", "top_logprobs"))))
-
-
-def _by_token_id(token: str, logprob: float, top: dict[str, float]) -> dict[int, Logprob]:
-    ranked = sorted(top.items(), key=lambda item: -item[1])
-    found = {token: Logprob(logprob, None)} | {name: Logprob(value, i) for i, (name, value) in enumerate(ranked, 1)}
-    return {int(name.removeprefix("token_id:")): entry for name, entry in found.items()}
+def _by_token_id(token: int, logprob: float, rank: int, top: dict[str, float]) -> dict[int, Logprob]:
+    """`top` is in the order of rank."""
+    others = {int(name.removeprefix("token_id:")): Logprob(top[name], place) for place, name in enumerate(top, 1)}
+    return {token: Logprob(logprob, rank)} | others

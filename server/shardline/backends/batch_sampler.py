@@ -49,6 +49,7 @@ class SamplingStep:
     raw_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))  # report the model's logprobs
     top_rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     top_n: int = 0
+    ranks: bool = False
 
 
 class Sampled(NamedTuple):
@@ -57,6 +58,9 @@ class Sampled(NamedTuple):
     target_logprobs: NDArray[np.float32]
     top_ids: NDArray[np.int64]  # [top rows, top n], the likeliest first, and of equals the lowest id
     top_logprobs: NDArray[np.float32]
+    ranks: NDArray[
+        np.int32
+    ]  # if asked for: each row's token's place in that order, from 1. Without a slot, its target's
 
 
 class BatchSampler(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers import __version__ as transformers_version
 
-from shardline.checkpoint import config_files, rope
+from shardline.checkpoint import config_files, overrides, rope
 from shardline.checkpoint.context_length import Context, find_context
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.quantization_config import CONFIG_KEYS, Quantization, detect
@@ -46,6 +46,9 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
     """`folder` holds the staged config files."""
     _check_is_model(source, folder)
     raw = config_files.read_json(folder / "config.json")
+    if options.overrides:
+        overrides.apply(raw, json.loads(options.overrides))
+        (folder / "config.json").write_text(json.dumps(raw))
     if raw.get("model_type") == "kimi_k2":  # DeepSeek V3 under a name that transformers lacks
         raw["model_type"] = "deepseek_v3"
         (folder / "config.json").write_text(json.dumps(raw))
@@ -57,7 +60,8 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
         text = whole.get_text_config()
     except Exception as error:
         raise Problem(
-            f"transformers rejects the config.json of {source.name}: {describe(error)}", "Correct that setting"
+            f"transformers rejects the config.json of {source.name}: {describe(error)}",
+            "Correct that setting" + " there or in --hf-overrides" * bool(options.overrides),
         ) from error
     if not all(getattr(part, "is_causal", True) for part in (whole, text)):
         raise Problem(
@@ -69,7 +73,7 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
     context = find_context(raw, text, nested=text is not whole)
     if options.rope_factor is not None:
         rope.override(text, options.rope_scaling or "linear", options.rope_factor)
-        context = context.scaled(options.rope_factor) if context else None
+        context = context.scaled(options.rope_factor, options.rope_scaling == "dynamic") if context else None
     switch = rope.find_switch(text)
     return Config(source.name, folder, whole.model_type, whole, text, remote_code, context, switch, quantization)
 

@@ -21,6 +21,8 @@ _KEYS = (
 )
 # For a model such as Mamba or BLOOM, whose config has no such setting: its length without a flag, and with one.
 _UNLIMITED_DEFAULT, _UNLIMITED = 8192, 1 << 20
+# Dynamic scaling with a factor of 1 follows any length. A flag may ask for so many times the model's own.
+_DYNAMIC_REACH = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,9 @@ class Context:
             return context
         return Context(learned_positions, "the rows of the position embedding", learned_positions)
 
-    def scaled(self, factor: float) -> "Context":
+    def scaled(self, factor: float, is_dynamic: bool) -> "Context":
+        if is_dynamic and factor == 1:
+            return Context(self.length, self.source, _bounded(self.length * _DYNAMIC_REACH))
         length = _bounded(self.length * factor)
         return Context(length, f"{self.source} ({self.length}) times --rope-factor {factor:g}", length)
 

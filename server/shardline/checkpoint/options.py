@@ -14,6 +14,7 @@ class CheckpointOptions:
     processor: str | None = None
     chat_template: str | None = None
     trust_remote_code: bool = False
+    overrides: str | None = None  # of config.json, as a JSON object
     rope_scaling: str | None = None
     rope_factor: float | None = None
     quantize: str | None = None

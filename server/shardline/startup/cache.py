@@ -35,7 +35,7 @@ class CachedStartup:
 def entry_path(files: Mapping[str, Path], options: CheckpointOptions) -> Path | None:
     """Named for all that an entry depends on. `None` if that is more than the checkpoint's config `files`."""
     elsewhere = (options.tokenizer, options.tokenizer_config, options.chat_template, options.processor)
-    if any(elsewhere) or options.trust_remote_code or "config.json" not in files:
+    if any(elsewhere) or options.overrides or options.trust_remote_code or "config.json" not in files:
         return None
     packages = [spec.origin for name in _PACKAGES if (spec := find_spec(name)) and spec.origin]
     code = [*map(Path, packages), *sorted(Path(str(resources.files("shardline"))).rglob("*.py"))]

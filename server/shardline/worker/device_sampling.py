@@ -20,6 +20,8 @@ class _Slot:
     number: int
     last_token: int  # as `BatchSampler.fill_in` takes it
     top_n: int
+    prompt_top_n: int
+    ranks: bool
     watermark: pb.Watermark | None
     biases: NDArray[np.float64] | None
     early_biases: NDArray[np.float64] | None  # in their place before `first_end`, with the end tokens barred
@@ -59,9 +61,8 @@ class DeviceSampling:
         if watermark := given.watermark if given.HasField("watermark") else None:
             self._watermarked.add(number)
         pairs = [np.array([*amounts.items()], np.float64) if amounts else None for amounts in (biases, early)]
-        return _Slot(
-            number, -number, given.top_n, watermark, pairs[0], pairs[1], start.prompt_length + given.min_tokens
-        )
+        reports = given.top_n, given.prompt_top_n, given.ranks
+        return _Slot(number, -number, *reports, watermark, pairs[0], pairs[1], start.prompt_length + given.min_tokens)
 
     def finish(self, sampler: _Slot) -> None:
         self._free.append(sampler.number)
@@ -87,7 +88,7 @@ class DeviceSampling:
         table, raw, top_n = self._settings[slots], self._raw[slots], self._top_n[slots]
         for row in wanted:
             if row.scored:
-                table[row.scoring], raw[row.scoring] = 0, False
+                table[row.scoring], raw[row.scoring], top_n[row.scoring] = 0, False, row.sampler.prompt_top_n
                 table[row.scoring, Column.TARGET] = row.scored
             if row.draft:
                 table[row.sampling, Column.DRAFTS] = range(row.sampled)
@@ -114,8 +115,8 @@ class DeviceSampling:
                     biases.append(own)
                     table[index, Column.BIASES] = len(own)
         table[:, Column.FIRST_BIAS] = table[:, Column.BIASES].cumsum() - table[:, Column.BIASES]
-        most = int(top_n.max(initial=0))
-        return SamplingStep(table, watermarks, allowed, biases, raw.nonzero()[0], top_n.nonzero()[0], most)
+        most, ranks = int(top_n.max(initial=0)), any(row.sampler.ranks for row in wanted)
+        return SamplingStep(table, watermarks, allowed, biases, raw.nonzero()[0], top_n.nonzero()[0], most, ranks)
 
 
 def _report(wanted: Sequence[RowLogits], sampled: Sampled, top_rows: list[int], width: int) -> pb.StepResult:
@@ -134,8 +135,10 @@ def _report(wanted: Sequence[RowLogits], sampled: Sampled, top_rows: list[int], 
         for target in scored:
             logprob = float(sampled.target_logprobs[index]) if target < width else math.nan
             token = out.prompt_logprobs.add(id=target, logprob=logprob)
-            if slot.top_n:
-                add_top(token, index, slot.top_n)
+            if slot.prompt_top_n:
+                add_top(token, index, slot.prompt_top_n)
+            if slot.ranks:
+                token.rank = sampled.ranks[index] if target < width else width + 1
             index += 1
         for drafted in (*draft, None) if count else ():
             if not math.isfinite(logprobs[index]):
@@ -144,6 +147,8 @@ def _report(wanted: Sequence[RowLogits], sampled: Sampled, top_rows: list[int], 
             token = out.tokens.add(id=tokens[index], logprob=logprobs[index])
             if slot.top_n:
                 add_top(token, index, slot.top_n)
+            if slot.ranks:
+                token.rank = sampled.ranks[index]
             if tokens[index] != drafted:
                 break
             index += 1

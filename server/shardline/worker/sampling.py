@@ -35,7 +35,8 @@ class Sampler:
     def __init__(self, start: pb.NewSequence, upload: Upload) -> None:
         settings = self._settings = start.sampling
         self._upload = upload
-        self.top_n, self.raw_logprobs = settings.top_n, settings.raw_logprobs
+        self.top_n, self.prompt_top_n = settings.top_n, settings.prompt_top_n
+        self.raw_logprobs, self.ranks = settings.raw_logprobs, settings.ranks
         self._penalized = bool(settings.repetition_penalty or settings.frequency_penalty or settings.presence_penalty)
         self._watermarked = settings.HasField("watermark")
         self.has_processors = self._penalized or self._watermarked or bool(settings.logit_bias or settings.min_tokens)
@@ -118,3 +119,13 @@ def top_logprobs(scores: Tensor, count: int, token: int, logprob: float) -> list
     logprobs = (values - scores[token] + logprob).tolist()
     ranked = sorted(zip(ids.tolist(), logprobs, strict=True), key=lambda pair: (-pair[1], pair[0]))
     return [pb.TopToken(id=id_, logprob=value) for id_, value in ranked if value > -torch.inf]
+
+
+def rank_of(scores: Tensor, token: int, top: Sequence[pb.TopToken]) -> int:
+    """From 1. Among equals it follows `top`, whose choice of them is arbitrary, and else the lowest id is first."""
+    if token >= len(scores):  # an image token may have no logit
+        return len(scores) + 1
+    if listed := [place for place, other in enumerate(top, 1) if other.id == token]:
+        return listed[0]
+    ahead = (scores[:token] >= scores[token]).count_nonzero() + (scores[token:] > scores[token]).count_nonzero()
+    return max(int(ahead), len(top)) + 1

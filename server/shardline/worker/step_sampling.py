@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline.backends.batch import Batch
 from shardline.backends.interface import Backend, Draw
 from shardline.proto import shard_pb2 as pb
-from shardline.worker.sampling import GREEDY, GrammarMasks, Sampler, top_logprobs
+from shardline.worker.sampling import GREEDY, GrammarMasks, Sampler, rank_of, top_logprobs
 
 NOT_FINITE = "the model's logits are not finite; check its weights, or try a wider --dtype"
 
@@ -112,10 +112,11 @@ class HostSampling:
         logprobs: list[float],
         out: pb.Output,
     ) -> None:
-        count = row.sampler.top_n
-
-        def top(index: int) -> list[pb.TopToken]:
-            return top_logprobs(raw.get(index, logits[index]), count, tokens[index], logprobs[index]) if count else []
+        def describe(token: pb.Token, index: int, top_n: int) -> None:
+            if top_n:
+                token.top.extend(top_logprobs(raw.get(index, logits[index]), top_n, tokens[index], logprobs[index]))
+            if row.sampler.ranks:
+                token.rank = rank_of(raw.get(index, logits[index]), token.id, token.top)
 
         if row.scored:
             own, width = slice(row.scoring.start, row.scoring.stop), logits.shape[1]
@@ -123,7 +124,8 @@ class HostSampling:
             scores = logits[own].gather(1, ids)
             values = (scores[:, 0] - scores[:, 1] + self._backend.upload(torch.tensor(logprobs[own]))).tolist()
             for index, token, value in zip(row.scoring, row.scored, values, strict=True):
-                out.prompt_logprobs.add(id=token, logprob=value if token < width else math.nan, top=top(index))
+                scored = out.prompt_logprobs.add(id=token, logprob=value if token < width else math.nan)
+                describe(scored, index, row.sampler.prompt_top_n)
         for index, drafted in zip(row.sampling, (*row.draft, None), strict=False):
             if not math.isfinite(logprobs[index]):
                 out.error = NOT_FINITE
@@ -131,6 +133,6 @@ class HostSampling:
             if index in raw:
                 logprobs[index] = raw[index][tokens[index]].item()
             row.sampler.accept(tokens[index])
-            out.tokens.add(id=tokens[index], logprob=logprobs[index], top=top(index))
+            describe(out.tokens.add(id=tokens[index], logprob=logprobs[index]), index, row.sampler.top_n)
             if tokens[index] != drafted:
                 return

@@ -27,9 +27,16 @@ NO_ASSETS = SimpleNamespace(adapter_of=lambda _: None, placement_of=lambda _: No
 TABLE = (randn(WIDTH + 2, WIDTH) * 8).round() / 4
 TABLE[-1, 3] = torch.nan
 SETTINGS = [
-    {},
-    {"repetition_penalty": 1.7, "top_n": WIDTH + 1},
-    {"temperature": 0.9, "top_p": 0.8, "seed": 2**64 - 1, "frequency_penalty": 0.6, "presence_penalty": -0.2},
+    {"ranks": True},
+    {"repetition_penalty": 1.7, "top_n": WIDTH + 1, "prompt_top_n": WIDTH},
+    {
+        "temperature": 0.9,
+        "top_p": 0.8,
+        "seed": 2**64 - 1,
+        "ranks": True,
+        "frequency_penalty": 0.6,
+        "presence_penalty": -0.2,
+    },
     {"temperature": 1.5, "min_p": 0.2, "seed": 3, "logit_bias": {4: 3.0, 5: -100.0, 99: 1.0}, "top_n": WIDTH},
     {"logit_bias": {7: 50.0, 8: 1.0}, "min_tokens": 2, "eos_ids": [7, 9]},
     {"temperature": 1, "top_k": 4, "presence_penalty": 2, "raw_logprobs": True, "top_n": WIDTH},
@@ -53,7 +60,7 @@ def flat(result):
     for out in result.outputs:
         exact.append((out.sequence, out.error, len(out.prompt_logprobs), len(out.tokens)))
         for token in (*out.prompt_logprobs, *out.tokens):
-            exact += [token.id, *(top.id for top in token.top)]
+            exact += [token.id, token.rank, *(top.id for top in token.top)]
             logprobs += [token.logprob, *(top.logprob for top in token.top)]
     return exact, logprobs
 

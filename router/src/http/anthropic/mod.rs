@@ -30,7 +30,8 @@ use crate::types::Error;
 ))]
 pub async fn messages(State(app): State<Arc<AppState>>, Body(body): Body<MessagesRequest>) -> Result<Response, Error> {
     let streamed = body.shared.stream == Some(true);
-    let writer = MessageWriter::new(app.clone(), body.shared.model(&app), body.max_tokens, body.omits_thinking());
+    let model = body.shared.model(&app).map_err(|error| reject(MessageWriter::ROUTE, error))?;
+    let writer = MessageWriter::new(app.clone(), model.name, body.max_tokens, body.omits_thinking());
     let request = body.translate(&app).map_err(|error| reject(MessageWriter::ROUTE, error))?;
     dialect::respond(&app, request, streamed, writer).await
 }

@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use crate::chat::{ChatRequest, TemplateOptions};
 use crate::http::app::AppState;
+use crate::http::models::ServedModel;
 use crate::http::other_fields::OtherFields;
 use crate::types::{Parameters, ValidationError};
 
@@ -28,7 +29,7 @@ const HARMLESS: &str = "access_programs background_options billing_policy cache_
 
 #[derive(Deserialize, ToSchema)]
 pub struct SharedFields {
-    /// An adapter's name. Any other means the base model.
+    /// A name from `/v1/models`. Without --served-model-name, any other means the base model.
     model: Option<String>,
     /// An adapter's name. Any other is refused.
     adapter_id: Option<String>,
@@ -62,14 +63,13 @@ impl SharedFields {
         serde_path_to_error::deserialize(fields).map_err(de::Error::custom)
     }
 
-    /// As the answer names it.
-    pub fn model(&self, app: &AppState) -> String {
-        self.model.clone().unwrap_or_else(|| app.settings.model_id.clone())
+    pub fn model(&self, app: &AppState) -> Result<ServedModel, ValidationError> {
+        ServedModel::of(app, self.model.as_deref(), self.adapter_id.as_deref())
     }
 
     /// A request without messages. `refused` has the API's own fields that cannot be obeyed, each with the reason.
     pub fn translate(self, app: &AppState, refused: &[(&str, &str)]) -> Result<ChatRequest, ValidationError> {
-        let mut others = self.others;
+        let (adapter, mut others) = (self.model(app)?.adapter, self.others);
         take_refused(&mut others, refused)?;
         HARMLESS.split(' ').for_each(|name| drop(others.swap_remove(name)));
         OtherFields(others).check(false, &app.logged_fields)?;
@@ -78,7 +78,6 @@ impl SharedFields {
             let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
             bits.ok_or_else(|| ValidationError::parameter("seed", "a 64-bit integer", seed))
         });
-        let named = self.model.filter(|name| app.generator.preprocessor.adapters.was_registered(name));
         let parameters = Parameters {
             temperature: self.temperature,
             top_p: self.top_p,
@@ -88,7 +87,7 @@ impl SharedFields {
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
             seed: seed.transpose()?,
-            adapter: self.adapter_id.or(named),
+            adapter,
             ..Parameters::default()
         };
         let variables = self.chat_template_kwargs.unwrap_or_default();

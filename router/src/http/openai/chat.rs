@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::chat_prompt::ChatPrompt;
-use super::fields::{CommonFields, Ids, TokenFormatter};
+use super::fields::{CommonFields, Ids, PromptLogprobs, TokenFormatter};
 use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse};
 use crate::chat::{self, ChatParser, Event, ParserConfig, StopReason};
 use crate::http::app::AppState;
@@ -140,6 +140,10 @@ impl Endpoint for Chat {
 
     fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
         ChoiceState { parser: self.config.parser(), prompt, begun: false, call_id: String::new() }
+    }
+
+    fn shared_prompt_logprobs(&self, first: &TokenOutput) -> Option<PromptLogprobs> {
+        self.formatter.prompt_logprobs(first)
     }
 
     fn choice(&self, index: usize, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> ChatChoice {

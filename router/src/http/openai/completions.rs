@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::fields::{CommonFields, Ids, TokenFormatter};
+use super::fields::{CommonFields, Ids, PromptLogprobs, TokenFormatter};
 use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse, finish_reason};
 use crate::http::app::AppState;
 use crate::http::body::Body;
@@ -56,6 +56,8 @@ struct CompletionChoice {
     text: String,
     logprobs: Option<CompletionLogprobs>,
     finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
     #[serde(flatten)]
     ids: Ids,
 }
@@ -74,6 +76,7 @@ struct CompletionLogprobs {
 struct Completions {
     formatter: TokenFormatter,
     logprobs: bool,
+    top_n: usize,
     echo: bool,
     prompt_only: bool,
 }
@@ -95,7 +98,7 @@ impl Completions {
         let top = |token: &Token| {
             let mut top = Map::new();
             // Two tokens may have the same text; the likelier stays.
-            for candidate in &token.top {
+            for candidate in token.top.iter().take(self.top_n) {
                 top.entry(self.formatter.other(candidate.id)).or_insert(candidate.logprob.into());
             }
             top
@@ -171,6 +174,7 @@ impl Endpoint for Completions {
             text,
             logprobs: self.logprobs.then_some(logprobs),
             finish_reason: finish_reason(outputs),
+            prompt_logprobs: self.formatter.prompt_logprobs(&outputs[0]),
             ids: self.formatter.ids(prompt.as_deref(), generated),
         }
     }
@@ -199,14 +203,18 @@ impl CompletionRequest {
 
         let mut parameters = app.generator.preprocessor.validator.with_defaults(common.parameters(app, logprobs)?);
         let echo = echo == Some(true);
-        parameters.wants_prompt_logprobs = echo && logprobs.is_some();
+        let top_n = logprobs.and_then(|count| usize::try_from(count).ok()).unwrap_or(0);
+        if echo && logprobs.is_some() {
+            parameters.wants_prompt_logprobs = true;
+            parameters.prompt_top_n = parameters.prompt_top_n.max(Some(top_n));
+        }
         // A job makes at least one token, which is then left out.
         let prompt_only = echo && parameters.max_new_tokens == Some(0);
         if prompt_only {
             parameters.max_new_tokens = Some(1);
         }
         let endpoint =
-            Completions { formatter: common.formatter(app), logprobs: logprobs.is_some(), echo, prompt_only };
+            Completions { formatter: common.formatter(app), logprobs: logprobs.is_some(), top_n, echo, prompt_only };
         OpenAiRequest::new(app, common, endpoint, prompts, parameters, best_of)
     }
 }

@@ -1,16 +1,19 @@
 //! The fields that chat and completions bodies share, and what they ask for.
 
 use std::collections::BTreeMap;
+use std::iter::once;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::http::app::AppState;
+use crate::http::models::ServedModel;
 use crate::http::response_format::{ResponseFormat, StructuredOutputs};
-use crate::pipeline::{TokenOutput, TokenizedPrompt};
+use crate::pipeline::{TokenOutput, TokenizedPrompt, count};
 use crate::text::Tokenizer;
+use crate::types::proto::Token;
 use crate::types::{Grammar, Parameters, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
@@ -36,8 +39,8 @@ pub struct StreamOptions {
 #[derive(Deserialize, ToSchema)]
 #[schema(as = Common)]
 pub struct CommonFields {
-    /// An adapter's name. Any other means the base model.
-    pub model: Option<String>,
+    /// A name from `/v1/models`. Without --served-model-name, any other means the base model.
+    model: Option<String>,
     /// An adapter's name. Any other is refused.
     adapter_id: Option<String>,
     pub stream: Option<bool>,
@@ -74,12 +77,20 @@ pub struct CommonFields {
     guided_json: Option<Value>,
     guided_regex: Option<String>,
     guided_choice: Option<Vec<String>>,
+    /// Give the prompt's logprobs, each with so many of the likeliest tokens.
+    prompt_logprobs: Option<i64>,
     return_token_ids: Option<bool>,
+    /// Give each generated token's place, from 1, among all tokens by logprob.
+    return_token_ranks: Option<bool>,
     /// Spell the tokens of logprobs as `token_id:N`.
     return_tokens_as_token_ids: Option<bool>,
 }
 
 impl CommonFields {
+    pub fn model(&self, app: &AppState) -> Result<ServedModel, ValidationError> {
+        ServedModel::of(app, self.model.as_deref(), self.adapter_id.as_deref())
+    }
+
     /// Takes the fields that it uses.
     pub fn parameters(&mut self, app: &AppState, top_n_tokens: Option<i64>) -> Result<Parameters, ValidationError> {
         let seed = self.seed.as_ref().map(|seed| {
@@ -90,8 +101,11 @@ impl CommonFields {
             Ok(id) => Ok((id, bias)),
             Err(_) => Err(ValidationError::parameter("logit_bias", "keyed by token ids", format!("{token:.40}"))),
         };
-        // Any other `model` is the base: clients have to send something, and send "tgi" or "dummy".
-        let named = self.model.clone().filter(|name| app.generator.preprocessor.adapters.was_registered(name));
+        let prompt_top_n = count("prompt_logprobs", self.prompt_logprobs, 0, None)?;
+        app.settings.limits.top_tokens.check("`prompt_logprobs`", prompt_top_n.unwrap_or(0))?;
+        if prompt_top_n.is_some() && self.stream == Some(true) {
+            return Err(ValidationError::incompatible("`prompt_logprobs`", "streaming"));
+        }
         Ok(Parameters {
             temperature: self.temperature,
             top_k: self.top_k,
@@ -113,7 +127,10 @@ impl CommonFields {
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             min_tokens: self.min_tokens,
             top_n_tokens,
-            adapter: self.adapter_id.take().or(named),
+            wants_prompt_logprobs: prompt_top_n.is_some(),
+            prompt_top_n,
+            wants_ranks: prompt_top_n.is_some() || self.return_token_ranks == Some(true),
+            adapter: self.model(app)?.adapter,
             ignore_eos: self.ignore_eos == Some(true),
             stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
             stop: match self.stop.take() {
@@ -143,8 +160,13 @@ impl CommonFields {
     }
 
     pub fn formatter(&self, app: &AppState) -> TokenFormatter {
-        let (as_ids, with_ids) = (self.return_tokens_as_token_ids == Some(true), self.return_token_ids == Some(true));
-        TokenFormatter { tokenizer: app.generator.preprocessor.tokenizer.clone(), as_ids, with_ids }
+        TokenFormatter {
+            tokenizer: app.generator.preprocessor.tokenizer.clone(),
+            as_ids: self.return_tokens_as_token_ids == Some(true),
+            with_ids: self.return_token_ids == Some(true),
+            with_ranks: self.return_token_ranks == Some(true),
+            prompt_top_n: self.prompt_logprobs.map(|count| count as usize),
+        }
     }
 }
 
@@ -153,6 +175,29 @@ pub struct TokenFormatter {
     pub tokenizer: Arc<Tokenizer>,
     as_ids: bool,
     with_ids: bool,
+    with_ranks: bool,
+    prompt_top_n: Option<usize>,
+}
+
+/// For each of a prompt's tokens, by token id: that token and the likeliest ones. Null for the first.
+#[derive(Serialize, ToSchema)]
+#[schema(value_type = Vec<Option<Object>>)]
+pub struct PromptLogprobs(Vec<Option<RankedTokens>>);
+
+struct RankedTokens(Vec<(u32, RankedToken)>);
+
+/// In order: evaluators take the first entry for the prompt's own token.
+impl Serialize for RankedTokens {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(id, token)| (id, token)))
+    }
+}
+
+#[derive(Serialize)]
+struct RankedToken {
+    logprob: f64,
+    rank: u32,
+    decoded_token: String,
 }
 
 /// With `return_token_ids`. In a stream, only the first chunk has the prompt's.
@@ -162,6 +207,9 @@ pub struct Ids {
     pub token_ids: Option<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_token_ids: Option<Vec<u32>>,
+    /// With `return_token_ranks`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ranks: Option<Vec<u32>>,
 }
 
 impl TokenFormatter {
@@ -181,6 +229,21 @@ impl TokenFormatter {
         Ids {
             token_ids: self.with_ids.then(|| outputs.iter().map(|output| output.token.id).collect()),
             prompt_token_ids: prompt.filter(|_| self.with_ids).map(|prompt| prompt.tokens.clone()),
+            token_ranks: self.with_ranks.then(|| outputs.iter().map(|output| output.token.rank).collect()),
         }
+    }
+
+    /// If they were asked for. `first` is the answer's first token.
+    pub fn prompt_logprobs(&self, first: &TokenOutput) -> Option<PromptLogprobs> {
+        let top_n = self.prompt_top_n?;
+        let entry = |id, logprob: f32, rank| {
+            (id, RankedToken { logprob: logprob.into(), rank, decoded_token: self.tokenizer.token_text(id) })
+        };
+        let position = |token: &Token| {
+            let others = token.top.iter().take(top_n).zip(1..).filter(|(other, _)| other.id != token.id);
+            let others = others.map(|(other, rank)| entry(other.id, other.logprob, rank));
+            Some(RankedTokens(once(entry(token.id, token.logprob, token.rank)).chain(others).collect()))
+        };
+        Some(PromptLogprobs(once(None).chain(first.prompt_logprobs.iter().map(position)).collect()))
     }
 }

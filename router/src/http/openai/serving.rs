@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 use utoipa::ToSchema;
 
-use super::fields::CommonFields;
+use super::fields::{CommonFields, PromptLogprobs};
 use crate::http::app::AppState;
 use crate::http::response;
 use crate::pipeline::{Generation, GenerationOutput, TokenOutput, TokenizedPrompt, count};
@@ -39,6 +39,11 @@ pub trait Endpoint: Send + Sync + 'static {
         outputs: &[TokenOutput],
         streamed: bool,
     ) -> Self::Choice;
+
+    /// Those that stand beside the choices, not in each. `first` is an answer's first token.
+    fn shared_prompt_logprobs(&self, _first: &TokenOutput) -> Option<PromptLogprobs> {
+        None
+    }
 
     /// Whether the generated tokens are part of the answer.
     fn counts_tokens(&self) -> bool {
@@ -69,6 +74,9 @@ pub struct OpenAiResponse<Choice> {
     metadata: ResponseMetadata,
     pub choices: Vec<Choice>,
     usage: Option<Usage>,
+    /// In chat, if asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
@@ -145,7 +153,7 @@ impl<D: Endpoint> OpenAiRequest<D> {
         let metadata = ResponseMetadata {
             id: format!("{}-{}", D::ID_PREFIX, request_id::current()),
             created: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs(),
-            model: common.model.filter(|model| model != "tgi").unwrap_or_else(|| app.settings.model_id.clone()),
+            model: common.model(app)?.name,
             system_fingerprint: format!("{}-{label}", env!("CARGO_PKG_VERSION")),
         };
         let include_usage = common.stream_options.is_some_and(|options| options.include_usage == Some(true));
@@ -171,7 +179,7 @@ impl<D: Endpoint> OpenAiRequest<D> {
         let generations = start::<D>(app, self.requests, generated).await?;
         let mut answers = try_join_all(generations.into_iter().map(Generation::finish)).await?;
         let (mut usage, mut choices, mut slowest) = (Usage::default(), Vec::new(), answers[0].stats.clone());
-        response::run_blocking(GenerationOutput::total_tokens(&answers), || {
+        let prompt_logprobs = response::run_blocking(GenerationOutput::total_tokens(&answers), || {
             for answers in answers.chunks_mut(generated) {
                 for (index, GenerationOutput { stats, .. }) in answers.iter().enumerate() {
                     usage.add(stats, index == 0, endpoint.counts_tokens());
@@ -186,9 +194,10 @@ impl<D: Endpoint> OpenAiRequest<D> {
                     choices.push(endpoint.choice(choices.len(), &mut endpoint.begin(prompt.clone()), outputs, false));
                 }
             }
+            endpoint.shared_prompt_logprobs(&answers[0].outputs[0])
         });
         (slowest.prompt_tokens, slowest.generated_tokens) = (usage.prompt_tokens, usage.completion_tokens);
-        Ok((OpenAiResponse { object: D::OBJECT, metadata, choices, usage: Some(usage) }, slowest))
+        Ok((OpenAiResponse { object: D::OBJECT, metadata, choices, usage: Some(usage), prompt_logprobs }, slowest))
     }
 }
 
@@ -211,6 +220,7 @@ impl<D: Endpoint> Responder<D> {
                     metadata: self.metadata.clone(),
                     choices,
                     usage,
+                    prompt_logprobs: None,
                 }))
             };
             let events = match output {

@@ -82,7 +82,7 @@ impl ResponsesRequest {
             *format = json!({"type": "text"});
         }
         let echo = Echo {
-            model: self.shared.model(app),
+            model: self.shared.model(app)?.name,
             instructions: self.instructions,
             previous_response_id: self.previous_response_id,
             store: self.store != Some(false) && app.responses.is_enabled(),

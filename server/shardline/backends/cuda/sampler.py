@@ -41,7 +41,9 @@ class CudaSampler:
 
         def collect() -> Sampled:
             wait()
-            return _decode(step, *(values.numpy() for values in on_host))
+            arrays = [values.numpy() for values in on_host]
+            ranks = arrays.pop(1) if step.ranks else np.zeros(0, np.int32)
+            return _decode(step, ranks, *arrays)
 
         return collect
 
@@ -60,6 +62,11 @@ class CudaSampler:
         if raw is not None and raw_rows is not None:
             logits.index_copy_(0, raw_rows, raw)
         results = [kernels.accept(logits, table, drawn, tokens, self._counts, self._last_tokens)]
+        if step.ranks:
+            del raw
+            results.append(
+                _ranks(logits, torch.where(table[:, Column.SLOT] > 0, results[0][:, 0], table[:, Column.TARGET]))
+            )
         if len(step.top_rows):
             results.append(kernels.top_keys(logits, self._upload(step.top_rows), step.top_n))
         return results
@@ -68,7 +75,15 @@ class CudaSampler:
         return self._runtime.upload(torch.from_numpy(values))
 
 
-def _decode(step: SamplingStep, accepted: np.ndarray | None = None, keys: np.ndarray | None = None) -> Sampled:
+def _ranks(scores: Tensor, tokens: Tensor) -> Tensor:
+    tokens = tokens.long().clamp(0, scores.shape[1] - 1)[:, None]
+    own, is_lower_id = scores.gather(1, tokens), torch.arange(scores.shape[1], device=scores.device) < tokens
+    return torch.where(is_lower_id, scores >= own, scores > own).sum(1, dtype=torch.int32) + 1
+
+
+def _decode(
+    step: SamplingStep, ranks: np.ndarray, accepted: np.ndarray | None = None, keys: np.ndarray | None = None
+) -> Sampled:
     """A row's scores are its logprobs plus a constant, which the drawn token's score and logprob give away."""
     accepted = np.zeros((0, 4)) if accepted is None else accepted
     logprobs, scores, targets = accepted[:, 1:].astype(np.float32).T
@@ -77,4 +92,4 @@ def _decode(step: SamplingStep, accepted: np.ndarray | None = None, keys: np.nda
     ids, top = kernels.from_keys(np.zeros((0, 0), np.int64) if keys is None else keys)
     with np.errstate(invalid="ignore"):
         top = top - scores[step.top_rows, None] + logprobs[step.top_rows, None]
-        return Sampled(accepted[:, 0].astype(np.int64), logprobs, targets - scores + logprobs, ids, top)
+        return Sampled(accepted[:, 0].astype(np.int64), logprobs, targets - scores + logprobs, ids, top, ranks)
