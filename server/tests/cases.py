@@ -15,7 +15,7 @@ from shardline.backends.interface import (
     Norm,
     QueryScaling,
 )
-from shardline.quantization.matrix import Quantized
+from shardline.quantization.matrix import BITS, K_BLOCKS, Quantized
 
 VOCABULARY = 97
 ATTENTIONS = {
@@ -43,7 +43,7 @@ def quantized(code, outputs, inputs, group=32, zero=None, scales=torch.float16, 
 
     Without a `zero`, each group has its own. A `shuffled` matrix has an order, with columns that belong to no input.
     """
-    generator, top = torch.Generator().manual_seed(seed), 16 if code.endswith("4") else 256
+    generator, top = torch.Generator().manual_seed(seed), 1 << BITS[code]
     order = None
     if shuffled:
         order = torch.randperm(inputs + 19, generator=generator).int().sub(19).clamp(min=-1)
@@ -53,8 +53,26 @@ def quantized(code, outputs, inputs, group=32, zero=None, scales=torch.float16, 
         codes[codes & 127 == 127] = 0  # NaN
     groups = (outputs, -(-columns // group))
     zeros = torch.randint(top, groups, generator=generator, dtype=torch.uint8) if zero is None else zero
-    spread = {"int4": 6, "int8": 100, "nf4": 0.5, "fp4": 3, "fp8": 100}[code] * inputs**0.5
+    spread = {"int4": 6, "int5": 10, "int8": 100, "nf4": 0.5, "fp4": 3, "fp8": 100}[code] * inputs**0.5
     return Quantized(code, codes, (randn(*groups, seed=seed) / spread).to(scales), zeros, group, inputs, order)
+
+
+def k_quant(code, outputs, inputs, group=256, seed=0):
+    """Cut from a wider matrix, as a shard's is. So if the inputs do not fill blocks, it has an order."""
+    generator, columns = torch.Generator().manual_seed(seed), inputs + 64 - inputs % 32
+    blocks, groups = (outputs, columns // K_BLOCKS[code]), (outputs, -(-columns // group))
+
+    def integers(low, high, shape):
+        return torch.randint(low, high, shape, generator=generator, dtype=torch.int8)
+
+    codes = integers(0, 1 << BITS[code], (outputs, columns)).byte()
+    scales = (randn(*groups, seed=seed) / (30 << BITS[code]) / inputs**0.5).half()
+    if code == "q6_k":
+        matrix = Quantized(code, codes, scales, 32, group, columns, block_scales=integers(-128, 128, blocks))
+    else:
+        second = {"block_scales": integers(0, 64, blocks), "minimums": integers(0, 64, blocks)}
+        matrix = Quantized(code, codes, scales, 0, group, columns, minimum_scales=scales * 7, **second)
+    return matrix.for_inputs(range(inputs % 32, inputs % 32 + inputs))
 
 
 def nvfp4(outputs, inputs, factor=0.3, seed=0):

@@ -15,6 +15,7 @@ from cases import (
     attention,
     experts,
     images,
+    k_quant,
     mixed_heads,
     norm,
     nvfp4,
@@ -85,6 +86,13 @@ QUANTIZED = {
     "mxfp4": [quantized("fp4", 97, 200, zero=0, scales=torch.bfloat16)],
     "nvfp4, two factors": [nvfp4(60, 200), nvfp4(37, 200, factor=1.7, seed=1)],
     "mixed": [quantized("int8", 30, 200, group=96), randn(20, 200) / 14, quantized("int4", 47, 200, 128, zero=8)],
+    "GGUF's, cut between blocks": [
+        *(k_quant(code, 25, 200) for code in ("q4_k", "q5_k", "q6_k")),
+        quantized("int5", 22, 200, zero=16),
+    ],
+    "q4_k, two parts": [k_quant("q4_k", outputs, 512, seed=outputs) for outputs in (5, 37)],
+    "q5_k, short groups": [k_quant("q5_k", 33, 96, group=32)],
+    "q6_k": [k_quant("q6_k", 33, 512)],
     "int8": [quantized("int8", 70, 150, zero=128)],
     "int4, bfloat16 scales": [quantized("int4", 70, 150, zero=8, scales=torch.bfloat16)],
     "int8, zeros": [quantized("int8", 33, 150, group=160, scales=torch.float32)],
@@ -241,6 +249,10 @@ def in_nvfp4(outputs, inputs, seed):
     return [nvfp4(outputs // 2, inputs, factor, seed + half) for half, factor in enumerate((0.7, 1 + seed / 9))]
 
 
+def in_k_quants(outputs, inputs, seed):
+    return [k_quant("q4_k" if inputs > 32 else "q6_k", outputs, inputs, seed=seed)]
+
+
 EXPERTS = {
     "plain": {},
     "odd sizes, biases, clamped": {"hidden": 45, "width": 27, "biased": True, "activation": ClampedSwiglu(1.702, 1.5)},
@@ -249,6 +261,7 @@ EXPERTS = {
     "int4, zeros, act-order": {"matrix": in_format("int4", shuffled=True)},
     "mxfp4, biases": {"matrix": in_format("fp4", zero=0, scales=torch.bfloat16), "biased": True},
     "nvfp4": {"matrix": in_nvfp4},
+    "K-quants": {"matrix": in_k_quants},
     "fp8": {"matrix": in_format("fp8", group=128, zero=0)},
     "bands": {"matrix": in_bands, "biased": True},
 }

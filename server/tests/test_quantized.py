@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from cases import k_quant
 
 from shardline.backends.reference import ReferenceBackend
 from shardline.checkpoint.slicing import TensorSlice
 from shardline.checkpoint.weights import Weights
-from shardline.quantization.matrix import BITS, BLOCK, Quantized
+from shardline.quantization.matrix import BITS, BLOCK, K_BLOCKS, Quantized
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import StoredTensor
 
@@ -50,6 +51,22 @@ def test_any_cut_of_the_inputs_keeps_the_values(group, shuffled):
             assert cut.order is None
 
 
+@pytest.mark.parametrize("code", K_BLOCKS)
+def test_a_k_quant_keeps_its_values_through_any_cut_and_order_of_the_inputs(code):
+    matrix = k_quant(code, 7, 768)
+    for start, stop, group in [(256, 768, 256), (384, 768, 128), (0, 384, 128), (32, 290, 32), (5, 6, 32)]:
+        cut = matrix.for_inputs(range(start, stop))
+        assert_well_formed(cut)
+        assert (cut.group, cut.order is None) == (group, stop % BLOCK == 0)
+        assert torch.equal(cut.dequantize(), matrix.dequantize()[:, start:stop])
+    for head in (128, 16):
+        order = torch.arange(768).view(-1, 2, head).transpose(0, 1).flatten()
+        moved = matrix.reordered(order, 768)
+        assert (moved.order is None) == (head == 128)
+        assert torch.equal(moved.dequantize()[:, order], matrix.dequantize())
+        assert torch.equal(moved.for_inputs(range(384, 768)).dequantize(), moved.dequantize()[:, 384:])
+
+
 def test_groups_of_any_size_and_order_are_laid_out_in_blocks():
     matrix, groups = random_matrix(group=16), torch.randint(19, (300,))
     regrouped = matrix.regrouped(groups)
@@ -87,7 +104,8 @@ def test_a_cut_of_a_matrix_is_that_part_of_the_whole(code):
 
 
 def test_the_reference_back_end_takes_parts_of_every_form_at_once():
-    quantized = [random_matrix(code, inputs=301, shuffled=code == "int8") for code in BITS]
+    quantized = [random_matrix(code, inputs=301, shuffled=code == "int8") for code in BITS if code not in K_BLOCKS]
+    quantized += [k_quant(code, 7, 301) for code in K_BLOCKS]
     parts = [torch.randn(3, 301), torch.randn(2, 301), *quantized, torch.randn(4, 301)]
     whole = torch.cat([part.dequantize() if isinstance(part, Quantized) else part for part in parts])
     matrix = ReferenceBackend(torch.float32, CPU).pack(iter(parts), whole.shape, None)

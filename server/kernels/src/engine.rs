@@ -7,8 +7,9 @@ use half::{bf16, f16};
 
 use crate::arithmetic::{ALIGN, Arithmetic, Dtype, Float, Widening};
 use crate::format::dense::{Dense, Plain};
-use crate::format::dot::{Dot, Floats, Fp4, Fp8, Int4, Int8, Nf4};
-use crate::format::{Format, WeightType, packed_bf16::PackedBf16, quantized::Quantized};
+use crate::format::dot::{Dot, Floats, Fp4, Fp8, Int, Int4, Int8, Nf4};
+use crate::format::quantized::{Quantized, SCALES, SCALES_AND_MINIMUMS};
+use crate::format::{Format, WeightType, packed_bf16::PackedBf16};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
 use crate::vector::{Integers, Level, Vector, portable::Portable};
@@ -40,7 +41,7 @@ struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
     head_bytes: fn(usize, bool) -> usize,
     /// For each `WeightType`.
-    formats: [Option<&'static dyn Format>; 8],
+    formats: [Option<&'static dyn Format>; 12],
 }
 
 fn quantized<D: Dot>() -> Option<&'static dyn Format> {
@@ -52,11 +53,12 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         {
             use crate::arithmetic::x86::{DotBf16, DotI16};
-            use crate::format::integer::{Bytes, Fp4Bytes, Nibbles};
+            use crate::format::integer::{Bytes, Fp4Bytes, IntBytes, Nibbles};
             use crate::format::vnni::DotVnni;
             use crate::vector::{avx2::Avx2, avx512::Avx512};
-            type Vnni = (DotVnni<Int4>, DotVnni<Int8>, Fp4Bytes<DotVnni<Int8>>);
-            type NoVnni<V> = (Nibbles<V>, Bytes<V>, Fp4Bytes<Bytes<V>>);
+            type Dots<Four, Eight> = (Four, IntBytes<Eight, 5>, IntBytes<Eight, 6>, Eight, Fp4Bytes<Eight>);
+            type Vnni = Dots<DotVnni<Int4>, DotVnni<Int8>>;
+            type NoVnni<V> = Dots<Nibbles<V>, Bytes<V>>;
             match (level, dtype) {
                 (Level::Avx512Bf16, Dtype::Bfloat16) => {
                     return Self::new::<DotBf16, Vnni>().with_packed_bf16::<DotBf16>();
@@ -109,7 +111,14 @@ impl Kernels {
         let dense: &dyn Format = &Dense::<A, Plain>(PhantomData);
         let (int4, int8, fp4) = (quantized::<I::Four>(), quantized::<I::Eight>(), quantized::<I::Fp4>());
         let fp4_group_16: &dyn Format = &Quantized::<I::Fp4, 16>(PhantomData);
-        let formats = [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16)];
+        let int5 = quantized::<I::Five>();
+        let [q4_k, q5_k, q6_k] = [
+            &Quantized::<I::Four, ALIGN, SCALES_AND_MINIMUMS>(PhantomData) as &dyn Format,
+            &Quantized::<I::Five, ALIGN, SCALES_AND_MINIMUMS>(PhantomData),
+            &Quantized::<I::Six, 16, SCALES>(PhantomData),
+        ]
+        .map(Some);
+        let formats = [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16), int5, q4_k, q5_k, q6_k];
         Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }
@@ -117,14 +126,18 @@ impl Kernels {
 /// How a level sums the codes whose values are, or scale to, small integers.
 trait IntegerDots {
     type Four: Dot;
+    type Five: Dot;
+    type Six: Dot;
     type Eight: Dot;
     type Fp4: Dot;
 }
 
-impl<F: Dot, E: Dot, H: Dot> IntegerDots for (F, E, H) {
-    type Four = F;
-    type Eight = E;
-    type Fp4 = H;
+impl<Four: Dot, Five: Dot, Six: Dot, Eight: Dot, Halves: Dot> IntegerDots for (Four, Five, Six, Eight, Halves) {
+    type Four = Four;
+    type Five = Five;
+    type Six = Six;
+    type Eight = Eight;
+    type Fp4 = Halves;
 }
 
-type Exact<V> = (Floats<V, Int4>, Floats<V, Int8>, Floats<V, Fp4>);
+type Exact<V> = (Floats<V, Int4>, Floats<V, Int<5>>, Floats<V, Int<6>>, Floats<V, Int8>, Floats<V, Fp4>);

@@ -6,6 +6,7 @@ Some variants are compiled for sm_86 alone, and rare ones not at all, unless --a
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -76,6 +77,9 @@ def packed(code, group, zeros, order=None):
     codes, groups = empty(64, WIDTH, dtype=torch.uint8), WIDTH // group
     zeros = codes[:, :groups] if zeros is None else zeros
     matrix = Quantized(code, codes, empty(64, groups), zeros, group, WIDTH, order)
+    if code == "q5_k":
+        integers = codes[:, ::32].char()
+        matrix = replace(matrix, block_scales=integers, minimums=integers, minimum_scales=matrix.scales)
     return weights.pack([matrix], empty(64), HALF, codes.device)
 
 
@@ -128,7 +132,7 @@ def launch_each_kernel():
 def launch_other_formats():
     """The other codes, and the largest tiles."""
     x = empty(1, WIDTH)
-    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("fp4", 16, 0)):
+    for form in (("int8", WIDTH, 128), ("nf4", 64, 0), ("fp8", 128, 0), ("fp4", 16, 0), ("q5_k", 256, 0)):
         matmul.matmul(x, *packed(*form).parts, None, tiling())
     matmul.matmul(x, x, x[0], tiling(batch_invariant=True))
     multiply_experts(packed("int4", 128, None, torch.arange(WIDTH)), 1024)

@@ -4,8 +4,31 @@ use std::marker::PhantomData;
 
 use crate::vector::{Vector, absmax, methods};
 
-/// A *step* is the codes of `DEPTH` columns for a panel's two vectors of outputs: `[2 * LANES][DEPTH]` bytes, or
-/// `[LANES][DEPTH]` with the second vector in the high nibbles. A four-byte word holds `DEPTH` activations.
+/// The codes of `DEPTH` columns for a panel's two vectors of outputs.
+#[derive(Clone, Copy)]
+pub struct Step {
+    /// `[2 * LANES][DEPTH]` bytes, or `[LANES][DEPTH]` with the second vector in the high nibbles.
+    pub codes: *const u8,
+    /// Where codes have five or six bits: `[LANES][DEPTH]` bytes, which several steps share. From bit `shift` on they
+    /// hold what the first vector has above its nibbles, and then what the second has.
+    pub high_bits: *const u8,
+    pub shift: u32,
+}
+
+impl Step {
+    /// Codes of five or six `bits`, from the vectors at `codes` and at `high_bits`.
+    #[inline(always)]
+    pub unsafe fn join<V: Vector>(self, bits: usize, codes: V, high_bits: V) -> [V; 2] {
+        let (extra, [low, high]) = (bits as u32 - 4, codes.nibbles());
+        let mask = ((1 << extra) - 1) * 0x1010_1010;
+        [
+            low.insert_bits(high_bits, (self.shift + 28) % 32, mask),
+            high.insert_bits(high_bits, (self.shift + extra + 28) % 32, mask),
+        ]
+    }
+}
+
+/// A four-byte word holds `DEPTH` activations.
 pub trait Dot: 'static {
     type Vector: Vector;
     type Codes: Codes;
@@ -29,7 +52,7 @@ pub trait Dot: 'static {
     unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
         Self::Vector::vectorize(body)
     }
-    unsafe fn load(step: *const u8) -> [Self::Vector; 2];
+    unsafe fn load(step: Step) -> [Self::Vector; 2];
     /// A sum takes one block, and starts with no bits set unless it is wide.
     unsafe fn multiply_add(sum: Self::Vector, word: Self::Vector, codes: Self::Vector) -> Self::Vector;
     unsafe fn total(sum: Self::Vector) -> Self::Vector;
@@ -43,10 +66,12 @@ pub trait Codes: 'static {
     const HAS_FACTOR: bool = false;
     fn value(code: u8) -> f32;
     /// A step of one column.
-    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2];
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2];
 }
 
 pub struct Int4;
+/// Integers of five or six bits.
+pub struct Int<const BITS: usize>;
 pub struct Int8;
 pub struct Nf4;
 pub struct Fp4;
@@ -60,8 +85,22 @@ impl Codes for Int4 {
     }
 
     #[inline(always)]
-    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
-        let [low, high] = V::load_u8(step).nibbles();
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2] {
+        let [low, high] = V::load_u8(step.codes).nibbles();
+        [low.to_float(), high.to_float()]
+    }
+}
+
+impl<const BITS: usize> Codes for Int<BITS> {
+    const BITS: usize = BITS;
+
+    fn value(code: u8) -> f32 {
+        code.into()
+    }
+
+    #[inline(always)]
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2] {
+        let [low, high] = step.join(BITS, V::load_u8(step.codes), V::load_u8(step.high_bits));
         [low.to_float(), high.to_float()]
     }
 }
@@ -74,8 +113,8 @@ impl Codes for Int8 {
     }
 
     #[inline(always)]
-    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
-        [V::load_u8(step).to_float(), V::load_u8(step.add(V::LANES)).to_float()]
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2] {
+        [V::load_u8(step.codes).to_float(), V::load_u8(step.codes.add(V::LANES)).to_float()]
     }
 }
 
@@ -94,8 +133,8 @@ impl Codes for Nf4 {
     }
 
     #[inline(always)]
-    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
-        let [low, high] = V::load_u8(step).nibbles();
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2] {
+        let [low, high] = V::load_u8(step.codes).nibbles();
         [low.look_up(&NF4), high.look_up(&NF4)]
     }
 }
@@ -112,8 +151,8 @@ impl Codes for Fp4 {
     }
 
     #[inline(always)]
-    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
-        let [low, high] = V::load_u8(step).nibbles();
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2] {
+        let [low, high] = V::load_u8(step.codes).nibbles();
         [low.look_up(&FP4), high.look_up(&FP4)]
     }
 }
@@ -127,8 +166,8 @@ impl Codes for Fp8 {
     }
 
     #[inline(always)]
-    unsafe fn widen<V: Vector>(step: *const u8) -> [V; 2] {
-        [V::load_fp8(step), V::load_fp8(step.add(V::LANES))]
+    unsafe fn widen<V: Vector>(step: Step) -> [V; 2] {
+        [V::load_fp8(step.codes), V::load_fp8(step.codes.add(V::LANES))]
     }
 }
 
@@ -143,7 +182,7 @@ impl<V: Vector, C: Codes> Dot for Floats<V, C> {
     const TILE_ROWS: usize = V::TILE_ROWS - 1;
 
     methods! {
-        fn load(step: *const u8) -> [V; 2] = C::widen(step);
+        fn load(step: Step) -> [V; 2] = C::widen(step);
         fn multiply_add(sum: V, word: V, codes: V) -> V = word.mul_add(codes, sum);
         fn total(sum: V) -> V = sum.mul(V::splat(C::SCALE));
     }

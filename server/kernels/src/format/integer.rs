@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::dot::{Dot, FP4, Fp4, Int4, Int8};
+use super::dot::{Dot, FP4, Fp4, Int, Int4, Int8, Step};
 use crate::arithmetic::ALIGN;
 use crate::vector::{Integers, Vector, absmax, methods};
 
@@ -28,7 +28,7 @@ impl<V: Integers> Dot for Bytes<V> {
     }
 
     methods! {
-        fn load(step: *const u8) -> [V; 2] = [V::load(step.cast()), V::load(step.cast::<f32>().add(V::LANES))];
+        fn load(step: Step) -> [V; 2] = [V::load(step.codes.cast()), V::load(step.codes.cast::<f32>().add(V::LANES))];
         fn multiply_add(sum: V, word: V, codes: V) -> V = sum.add_i32(codes.dot_u8(word).dot_i16(V::splat(ONES))).opaque();
         fn total(sum: V) -> V = sum.to_float();
     }
@@ -43,9 +43,32 @@ impl<V: Integers> Dot for Nibbles<V> {
     const DEPTH: usize = 4;
 
     methods! {
-        fn load(step: *const u8) -> [V; 2] = V::load(step.cast()).nibbles();
+        fn load(step: Step) -> [V; 2] = V::load(step.codes.cast()).nibbles();
         fn multiply_add(sum: V, word: V, codes: V) -> V = sum.add_i16(codes.dot_u8(word)).opaque();
         fn total(sum: V) -> V = sum.dot_i16(V::splat(ONES)).to_float();
+    }
+}
+
+/// Codes of five or six bits times 8-bit activations. `D` sums them as bytes, which are too small to saturate.
+pub struct IntBytes<D, const BITS: usize>(PhantomData<D>);
+
+impl<D: Dot<Codes = Int8>, const BITS: usize> Dot for IntBytes<D, BITS> {
+    type Vector = D::Vector;
+    type Codes = Int<BITS>;
+    const DEPTH: usize = D::DEPTH;
+    const TILE_ROWS: usize = D::TILE_ROWS;
+    const WIDE_SUMS: bool = D::WIDE_SUMS;
+
+    #[inline(always)]
+    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
+        D::vectorize(body)
+    }
+
+    methods! {
+        fn load(step: Step) -> [D::Vector; 2] =
+            step.join(BITS, D::Vector::load(step.codes.cast()), D::Vector::load(step.high_bits.cast()));
+        fn multiply_add(sum: D::Vector, word: D::Vector, codes: D::Vector) -> D::Vector = D::multiply_add(sum, word, codes);
+        fn total(sum: D::Vector) -> D::Vector = D::total(sum);
     }
 }
 
@@ -79,9 +102,9 @@ impl<D: Dot<Vector: Integers, Codes = Int8>> Dot for Fp4Bytes<D> {
     }
 
     methods! {
-        fn load(step: *const u8) -> [D::Vector; 2] = {
+        fn load(step: Step) -> [D::Vector; 2] = {
             let table = const { &Self::BYTES }.as_ptr().cast::<D::Vector>().read_unaligned();
-            let [low, high] = D::Vector::load(step.cast()).nibbles();
+            let [low, high] = D::Vector::load(step.codes.cast()).nibbles();
             [table.shuffle_bytes(low), table.shuffle_bytes(high)]
         };
         fn multiply_add(sum: D::Vector, word: D::Vector, codes: D::Vector) -> D::Vector = D::multiply_add(sum, word, codes);

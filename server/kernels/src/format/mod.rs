@@ -61,6 +61,11 @@ c_enum! {
         Fp4,
         /// The same in groups of 16, as NVFP4 has them.
         Fp4Group16,
+        Int5,
+        /// GGUF's K-quants, in which each block of a group has a scale of its own: see `quantized`.
+        Q4K,
+        Q5K,
+        Q6K,
     }
 }
 
@@ -145,6 +150,10 @@ c_struct! {
         /// `[rows, groups]` each, where the weight has them. A zero is a byte.
         pub scales: *const u8,
         pub zeros: *const u8,
+        pub minimum_scales: *const u16,
+        /// `[rows, blocks]` each, of `i8`, where a K-quant has them.
+        pub block_scales: *const u8,
+        pub minimums: *const u8,
         pub first: usize,
         pub rows: usize,
     }

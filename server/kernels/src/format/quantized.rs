@@ -5,35 +5,70 @@
 //! added to the blocks before it. Activations are rounded block by block, so no row depends on another.
 //! They are packed as `[blocks][rows]` of the block's words, its scale, and minus the sum of its activations, by
 //! which the zeros are taken off.
+//!
+//! In GGUF's *K-quants*, each block has a small integer by which its group's scale is multiplied. It may have another,
+//! its *minimum*, which is subtracted from its values and has the group's second scale. That scale lies in place of
+//! the zeros, and the integers follow as `[blocks][BLOCK_INTEGERS][WIDTH]`.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::dot::{Codes, Dot};
+use super::dot::{Codes, Dot, Step};
 use super::{Format, Matmul, PrefetchPlan, SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Dtype};
 use crate::int16::inverse;
 use crate::tile::{Prefetch, with_height};
 use crate::vector::Vector;
 
-pub struct Quantized<D, const BLOCK: usize>(pub PhantomData<fn() -> D>);
+/// The values of `BLOCK_INTEGERS` for K-quants.
+pub const SCALES: usize = 1;
+pub const SCALES_AND_MINIMUMS: usize = 2;
 
-impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
+pub struct Quantized<D, const BLOCK: usize, const BLOCK_INTEGERS: usize = 0>(pub PhantomData<fn() -> D>);
+
+impl<D: Dot, const BLOCK: usize, const BLOCK_INTEGERS: usize> Quantized<D, BLOCK, BLOCK_INTEGERS> {
+    const HAS_MINIMUMS: bool = BLOCK_INTEGERS == SCALES_AND_MINIMUMS;
     const LANES: usize = D::Vector::LANES;
     const WIDTH: usize = 2 * Self::LANES;
     const STEPS: usize = BLOCK / D::DEPTH;
-    const STEP_BYTES: usize = Self::WIDTH * D::DEPTH * D::Codes::BITS / 8;
-    const BLOCK_BYTES: usize = Self::STEPS * Self::STEP_BYTES;
+    /// What a code has above its nibble, unless it is a byte. In a block, those bits follow all steps.
+    const HIGH_BITS: usize = D::Codes::BITS % 4;
+    const LOW_BITS: usize = D::Codes::BITS - Self::HIGH_BITS;
+    const STEP_BYTES: usize = Self::WIDTH * D::DEPTH * Self::LOW_BITS / 8;
+    const BLOCK_BYTES: usize = Self::WIDTH * BLOCK * D::Codes::BITS / 8;
     const BLOCK_WORDS: usize = Self::STEPS + 2;
     /// A block's prefetches, with one for its part of the scales.
     const FETCHES: usize = Self::BLOCK_BYTES / 64 + 1;
 
+    /// Those of a group's header that `FETCHES` leaves over.
+    const HEADER_FETCHES: usize = if Self::HAS_MINIMUMS { Self::WIDTH * 2 * size_of::<f16>() / 64 } else { 0 };
+
     /// Zeros are `bf16`, which holds every byte and keeps the codes aligned.
     #[inline(always)]
+    fn float_bytes(weight: &Weight) -> usize {
+        Self::WIDTH
+            * (weight.scales.bytes() + if Self::HAS_MINIMUMS || weight.zero < 0 { size_of::<bf16>() } else { 0 })
+    }
+
+    #[inline(always)]
     fn header_bytes(weight: &Weight) -> usize {
-        Self::WIDTH * (weight.scales.bytes() + if weight.zero < 0 { size_of::<bf16>() } else { 0 })
+        Self::float_bytes(weight) + weight.group / BLOCK * BLOCK_INTEGERS * Self::WIDTH
+    }
+
+    /// The scales of a K-quant's `block` in its group. Its minimums lie `WIDTH` further on.
+    #[inline(always)]
+    unsafe fn block_scales(weight: &Weight, header: *mut u8, block: usize) -> *mut i8 {
+        header.add(Self::float_bytes(weight) + block * BLOCK_INTEGERS * Self::WIDTH).cast()
+    }
+
+    #[inline(always)]
+    unsafe fn times_integers([low, high]: [D::Vector; 2], integers: *const i8) -> [D::Vector; 2] {
+        [
+            low.mul(D::Vector::load_i8(integers).to_float()),
+            high.mul(D::Vector::load_i8(integers.add(Self::LANES)).to_float()),
+        ]
     }
 
     #[inline(always)]
@@ -56,9 +91,17 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
         (column / D::DEPTH * Self::STEP_BYTES + output % across * D::DEPTH + column % D::DEPTH, output / across * 4)
     }
 
+    /// The same for the code's `HIGH_BITS`.
     #[inline(always)]
-    unsafe fn zero_at(weight: &Weight, header: *mut u8, output: usize) -> *mut bf16 {
-        header.add(Self::WIDTH * weight.scales.bytes()).cast::<bf16>().add(output % Self::WIDTH)
+    fn high_place(output: usize, column: usize) -> (usize, usize) {
+        let bit = (column / D::DEPTH * 2 + output % Self::WIDTH / Self::LANES) * Self::HIGH_BITS;
+        ((Self::STEPS + bit / 8) * Self::STEP_BYTES + output % Self::LANES * D::DEPTH + column % D::DEPTH, bit % 8)
+    }
+
+    /// An output's zero, or the scale of its minimums.
+    #[inline(always)]
+    unsafe fn second_float<T>(weight: &Weight, header: *mut u8, output: usize) -> *mut T {
+        header.add(Self::WIDTH * weight.scales.bytes()).cast::<T>().add(output % Self::WIDTH)
     }
 
     #[inline(always)]
@@ -74,7 +117,7 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
     /// Whether the one zero of all groups is taken off in advance, as the value from which a block's sums start.
     #[inline(always)]
     fn presubtracts_zero(weight: &Weight) -> bool {
-        D::WIDE_SUMS && (D::OFFSET > 0 || weight.zero >= 0)
+        D::WIDE_SUMS && !Self::HAS_MINIMUMS && (D::OFFSET > 0 || Self::HIGH_BITS > 0 || weight.zero >= 0)
     }
 
     #[inline(always)]
@@ -117,10 +160,15 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
         }
         ahead.fetch();
         for step in 0..Self::STEPS {
-            for _ in step * Self::STEP_BYTES / 64..(step + 1) * Self::STEP_BYTES / 64 {
+            for _ in step * Self::BLOCK_BYTES / Self::STEPS / 64..(step + 1) * Self::BLOCK_BYTES / Self::STEPS / 64 {
                 ahead.fetch();
             }
-            let [low, high] = D::load(codes.add(step * Self::STEP_BYTES));
+            let (high_bits, shift) = Self::high_place(0, step * D::DEPTH);
+            let [low, high] = D::load(Step {
+                codes: codes.add(step * Self::STEP_BYTES),
+                high_bits: codes.add(high_bits),
+                shift: shift as u32,
+            });
             for (row, sums) in sums.iter_mut().enumerate() {
                 let word = D::Vector::splat(*packed_input.add(row * Self::BLOCK_WORDS + step));
                 *sums = [D::multiply_add(sums[0], word, low), D::multiply_add(sums[1], word, high)];
@@ -139,7 +187,8 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
     ) {
         let weight = matmul.weight;
         let (blocks, group_blocks) = (weight.columns.div_ceil(BLOCK), weight.group / BLOCK);
-        let (dtype, header, own_zeros) = (weight.scales, Self::header_bytes(weight), weight.zero < 0);
+        let (header, own_zeros) = (Self::header_bytes(weight), weight.zero < 0);
+        let dtype = if BLOCK_INTEGERS > 0 { Dtype::Float16 } else { weight.scales };
         let mut packed_input = matmul.packed_input.add(row * blocks * Self::BLOCK_WORDS);
         let mut chunks = weight.chunks(matmul.n_block, panel * Self::groups(weight));
 
@@ -154,17 +203,28 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
                 let factor = D::Vector::splat(weight.factor * D::UNIT);
                 scales = [scales[0].mul(factor), scales[1].mul(factor)];
             }
-            if !PRESUBTRACTED && own_zeros {
-                zeros = Self::scales(Dtype::Bfloat16, chunk.add(Self::WIDTH * dtype.bytes()));
+            if Self::HAS_MINIMUMS {
+                zeros = Self::scales(Dtype::Float16, Self::second_float(weight, chunk, 0));
+                (0..Self::HEADER_FETCHES).for_each(|_| ahead.fetch());
+            } else if !PRESUBTRACTED && own_zeros {
+                zeros = Self::scales(Dtype::Bfloat16, Self::second_float(weight, chunk, 0));
             }
             for block in 0..count {
                 let codes = chunk.add(header + block * Self::BLOCK_BYTES);
-                for (totals, sums) in
-                    totals.iter_mut().zip(Self::sum_block::<ROWS, PRESUBTRACTED>(codes, packed_input, &mut ahead))
-                {
+                let sums = Self::sum_block::<ROWS, PRESUBTRACTED>(codes, packed_input, &mut ahead);
+                let integers = Self::block_scales(weight, chunk, block);
+                let scales = if BLOCK_INTEGERS > 0 { Self::times_integers(scales, integers) } else { scales };
+                let zeros =
+                    if Self::HAS_MINIMUMS { Self::times_integers(zeros, integers.add(Self::WIDTH)) } else { zeros };
+                for (totals, sums) in totals.iter_mut().zip(sums) {
                     let [scale, shift] = *packed_input.add(Self::STEPS).cast::<[f32; 2]>();
                     for half in 0..2 {
                         let mut sum = D::total(sums[half]);
+                        if Self::HAS_MINIMUMS {
+                            sum = sum.mul_add(scales[half], zeros[half].mul(D::Vector::splat(shift)));
+                            totals[half] = sum.mul_add(D::Vector::splat(scale), totals[half]);
+                            continue;
+                        }
                         if !PRESUBTRACTED {
                             sum = zeros[half].mul_add(D::Vector::splat(shift), sum);
                         }
@@ -183,7 +243,7 @@ impl<D: Dot, const BLOCK: usize> Quantized<D, BLOCK> {
     }
 }
 
-impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
+impl<D: Dot, const BLOCK: usize, const BLOCK_INTEGERS: usize> Format for Quantized<D, BLOCK, BLOCK_INTEGERS> {
     fn tile_rows(&self) -> usize {
         D::TILE_ROWS
     }
@@ -205,10 +265,17 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
                 let (header, mut block) = Self::locate(weight, output, first);
                 let scale = source.scales.add((row * groups + group) * bytes);
                 header.add(output % Self::WIDTH * bytes).copy_from_nonoverlapping(scale, bytes);
-                if weight.zero < 0 {
-                    *Self::zero_at(weight, header, output) = (*source.zeros.add(row * groups + group)).into();
+                if Self::HAS_MINIMUMS {
+                    *Self::second_float(weight, header, output) = *source.minimum_scales.add(row * groups + group);
+                } else if weight.zero < 0 {
+                    *Self::second_float(weight, header, output) = bf16::from(*source.zeros.add(row * groups + group));
                 }
                 for left in (first..weight.columns.min(first + weight.group)).step_by(BLOCK) {
+                    let integers = Self::block_scales(weight, header, (left - first) / BLOCK).add(output % Self::WIDTH);
+                    for (index, from) in [source.block_scales, source.minimums][..BLOCK_INTEGERS].iter().enumerate() {
+                        *integers.add(index * Self::WIDTH) =
+                            *from.cast::<i8>().add(row * weight.columns.div_ceil(BLOCK) + left / BLOCK);
+                    }
                     let (from, mut codes) = (source.values.add(row * weight.columns + left), [0; BLOCK]);
                     match weight.columns - left {
                         count if count >= BLOCK => codes = *from.cast(),
@@ -216,7 +283,11 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
                     }
                     for (column, code) in codes.into_iter().enumerate() {
                         let (byte, shift) = Self::place(output, column);
-                        *block.add(byte) |= code << shift;
+                        *block.add(byte) |= (code & u8::MAX >> (8 - Self::LOW_BITS)) << shift;
+                        if Self::HIGH_BITS > 0 {
+                            let (byte, shift) = Self::high_place(output, column);
+                            *block.add(byte) |= code >> 4 << shift;
+                        }
                     }
                     block = block.add(Self::BLOCK_BYTES);
                 }
@@ -228,17 +299,34 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
         let factor = if D::Codes::HAS_FACTOR { weight.factor } else { 1.0 };
         for (index, values) in columns.chunks_mut(BLOCK).enumerate() {
             let (header, block) = Self::locate(weight, output, index * BLOCK);
-            let scale = match weight.scales {
+            let mut scale: f32 = match weight.scales {
                 Dtype::Float32 => *header.cast::<f32>().add(output % Self::WIDTH),
                 Dtype::Float16 => (*header.cast::<f16>().add(output % Self::WIDTH)).into(),
                 Dtype::Bfloat16 => (*header.cast::<bf16>().add(output % Self::WIDTH)).into(),
             };
-            let zero =
-                if weight.zero < 0 { (*Self::zero_at(weight, header, output)).into() } else { weight.zero as f32 };
+            let zero = if weight.zero < 0 {
+                (*Self::second_float::<bf16>(weight, header, output)).into()
+            } else {
+                weight.zero as f32
+            };
+            let mut minimum = 0.0;
+            if BLOCK_INTEGERS > 0 {
+                let integers =
+                    Self::block_scales(weight, header, index % (weight.group / BLOCK)).add(output % Self::WIDTH);
+                scale *= f32::from(*integers);
+                if Self::HAS_MINIMUMS {
+                    minimum = f32::from(*Self::second_float::<f16>(weight, header, output))
+                        * f32::from(*integers.add(Self::WIDTH));
+                }
+            }
             for (column, value) in values.iter_mut().enumerate() {
                 let (byte, shift) = Self::place(output, column);
-                let code = *block.add(byte) >> shift & u8::MAX >> (8 - D::Codes::BITS);
-                *value = (D::Codes::value(code) - zero) * scale * factor;
+                let mut code = *block.add(byte) >> shift & u8::MAX >> (8 - Self::LOW_BITS);
+                if Self::HIGH_BITS > 0 {
+                    let (byte, shift) = Self::high_place(output, column);
+                    code |= (*block.add(byte) >> shift & ((1 << Self::HIGH_BITS) - 1)) << 4;
+                }
+                *value = (D::Codes::value(code) - zero) * scale * factor - minimum;
             }
         }
     }
@@ -261,9 +349,12 @@ impl<D: Dot, const BLOCK: usize> Format for Quantized<D, BLOCK> {
         let weight = matmul.weight;
         let ahead = match matmul.tiles.len() {
             1 => PrefetchPlan::streaming(weight),
-            readers => {
-                PrefetchPlan::shared(weight, Self::groups(weight), readers, weight.group / BLOCK * Self::FETCHES)
-            }
+            readers => PrefetchPlan::shared(
+                weight,
+                Self::groups(weight),
+                readers,
+                weight.group / BLOCK * Self::FETCHES + Self::HEADER_FETCHES,
+            ),
         };
         for panel in 0..ALIGN / Self::WIDTH {
             for (reader, tile) in matmul.tiles.clone().enumerate() {

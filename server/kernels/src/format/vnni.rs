@@ -3,7 +3,7 @@
 use std::arch::x86_64::_mm512_dpbusd_epi32;
 use std::marker::PhantomData;
 
-use super::dot::{Codes, Dot};
+use super::dot::{Codes, Dot, Step};
 use crate::vector::{Vector, avx512::Avx512, methods};
 
 /// `vpdpbusd`: four products of a code and an 8-bit activation a lane at once.
@@ -23,9 +23,9 @@ impl<C: Codes> Dot for DotVnni<C> {
     }
 
     methods! {
-        fn load(step: *const u8) -> [Avx512; 2] = match C::BITS {
-            4 => Avx512::load(step.cast()).nibbles(),
-            _ => [Avx512::load(step.cast()), Avx512::load(step.add(64).cast())],
+        fn load(step: Step) -> [Avx512; 2] = match C::BITS {
+            4 => Avx512::load(step.codes.cast()).nibbles(),
+            _ => [Avx512::load(step.codes.cast()), Avx512::load(step.codes.add(64).cast())],
         };
         fn multiply_add(sum: Avx512, word: Avx512, codes: Avx512) -> Avx512 =
             Avx512::from_bits(_mm512_dpbusd_epi32(sum.bits(), codes.bits(), word.bits()));

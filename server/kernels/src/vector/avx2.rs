@@ -43,10 +43,17 @@ impl Vector for Avx2 {
             Self(_mm256_cvtph_ps(_mm_and_si128(moved, _mm_set1_epi16(FP8_BITS as i16))))
         };
         fn load_u8(from: *const u8) -> Self = Self::from_bits(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())));
+        fn load_i8(from: *const i8) -> Self = Self::from_bits(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())));
         fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.0);
         fn halves(self) -> [Self; 2] = [Self::from_bits(_mm256_slli_epi32::<16>(self.bits())), self.masked(0xffff_0000)];
         fn nibbles(self) -> [Self; 2] =
             [self.masked(0x0f0f_0f0f), Self::from_bits(_mm256_srli_epi32::<4>(self.bits())).masked(0x0f0f_0f0f)];
+        fn insert_bits(self, source: Self, rotation: u32, mask: u32) -> Self = {
+            let right = _mm256_srlv_epi32(source.bits(), _mm256_set1_epi32(rotation as i32));
+            let left = _mm256_sllv_epi32(source.bits(), _mm256_set1_epi32(32 - rotation as i32));
+            let inserted = Self::from_bits(_mm256_or_si256(right, left)).masked(mask);
+            Self::from_bits(_mm256_or_si256(self.bits(), inserted.bits()))
+        };
         fn to_float(self) -> Self = Self(_mm256_cvtepi32_ps(self.bits()));
         fn look_up(self, table: &[f32; 16]) -> Self = {
             let low = _mm256_permutevar8x32_ps(Self::load(table.as_ptr()).0, self.bits());

@@ -43,10 +43,15 @@ impl Vector for Avx512 {
             Self(_mm512_cvtph_ps(_mm256_and_si256(moved, _mm256_set1_epi16(FP8_BITS as i16))))
         };
         fn load_u8(from: *const u8) -> Self = Self::from_bits(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())));
+        fn load_i8(from: *const i8) -> Self = Self::from_bits(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())));
         fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.0);
         fn halves(self) -> [Self; 2] = [Self::from_bits(_mm512_slli_epi32::<16>(self.bits())), self.masked(0xffff_0000)];
         fn nibbles(self) -> [Self; 2] =
             [self.masked(0x0f0f_0f0f), Self::from_bits(_mm512_srli_epi32::<4>(self.bits())).masked(0x0f0f_0f0f)];
+        fn insert_bits(self, source: Self, rotation: u32, mask: u32) -> Self = {
+            let rotated = Self::from_bits(_mm512_rorv_epi32(source.bits(), _mm512_set1_epi32(rotation as i32)));
+            Self::from_bits(_mm512_or_si512(self.bits(), rotated.masked(mask).bits()))
+        };
         fn to_float(self) -> Self = Self(_mm512_cvtepi32_ps(self.bits()));
         fn look_up(self, table: &[f32; 16]) -> Self = Self(_mm512_permutexvar_ps(self.bits(), Self::load(table.as_ptr()).0));
         fn add(self, other: Self) -> Self = Self(_mm512_add_ps(self.0, other.0));

@@ -61,12 +61,15 @@ pub trait Vector: Copy + 'static {
     unsafe fn load_fp8(from: *const u8) -> Self;
     /// Each lane's bits are one byte, as an integer.
     unsafe fn load_u8(from: *const u8) -> Self;
+    unsafe fn load_i8(from: *const i8) -> Self;
     unsafe fn store(self, to: *mut f32);
 
     /// The `bf16` in each lane's low half, and that in its high half.
     unsafe fn halves(self) -> [Self; 2];
     /// The low and the high four bits of each byte.
     unsafe fn nibbles(self) -> [Self; 2];
+    /// `self | source.rotate_right(rotation) & mask`, on each lane's bits.
+    unsafe fn insert_bits(self, source: Self, rotation: u32, mask: u32) -> Self;
     /// Of lanes whose bits are integers, as in `look_up`.
     unsafe fn to_float(self) -> Self;
     unsafe fn look_up(self, table: &[f32; 16]) -> Self;

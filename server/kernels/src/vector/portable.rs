@@ -44,10 +44,13 @@ impl Vector for Portable {
             Self(from_fn(|lane| f32::from_bits(u32::from((*from.add(lane)).to_bits()) << 16)));
         fn load_fp8(from: *const u8) -> Self = Self(from_fn(|lane| widen(fp8_as_f16(*from.add(lane)))));
         fn load_u8(from: *const u8) -> Self = Self(from_fn(|lane| f32::from_bits((*from.add(lane)).into())));
+        fn load_i8(from: *const i8) -> Self = Self(from_fn(|lane| f32::from_bits(i32::from(*from.add(lane)) as u32)));
         fn store(self, to: *mut f32) = *to.cast() = self.0;
         fn halves(self) -> [Self; 2] = [self.map_bits(|bits| bits << 16), self.map_bits(|bits| bits & 0xffff_0000)];
         fn nibbles(self) -> [Self; 2] =
             [self.map_bits(|bits| bits & 0x0f0f_0f0f), self.map_bits(|bits| bits >> 4 & 0x0f0f_0f0f)];
+        fn insert_bits(self, source: Self, rotation: u32, mask: u32) -> Self =
+            self.zip(source, |a, b| f32::from_bits(a.to_bits() | b.to_bits().rotate_right(rotation) & mask));
         fn to_float(self) -> Self = self.map_bits(|bits| (bits as i32 as f32).to_bits());
         fn look_up(self, table: &[f32; 16]) -> Self = self.map_bits(|bits| table[bits as usize % 16].to_bits());
         fn add(self, other: Self) -> Self = self.zip(other, |a, b| a + b);

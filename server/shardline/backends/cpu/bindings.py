@@ -33,14 +33,17 @@ class BuildCodebooks(ctypes.Structure):
     codebooks: Pointer = field(ctypes.c_void_p, offset=24)
 
 
-@struct(size=40)
+@struct(size=64)
 class SourceRows(ctypes.Structure):
     __slots__ = ()
     values: Pointer = field(ctypes.c_void_p, offset=0)
     scales: Pointer = field(ctypes.c_void_p, offset=8)
     zeros: Pointer = field(ctypes.c_void_p, offset=16)
-    first: int = field(ctypes.c_size_t, offset=24)
-    rows: int = field(ctypes.c_size_t, offset=32)
+    minimum_scales: Pointer = field(ctypes.c_void_p, offset=24)
+    block_scales: Pointer = field(ctypes.c_void_p, offset=32)
+    minimums: Pointer = field(ctypes.c_void_p, offset=40)
+    first: int = field(ctypes.c_size_t, offset=48)
+    rows: int = field(ctypes.c_size_t, offset=56)
 
 
 class WeightType(IntEnum):
@@ -52,6 +55,10 @@ class WeightType(IntEnum):
     FP8 = 5
     FP4 = 6
     FP4_GROUP16 = 7
+    INT5 = 8
+    Q4_K = 9
+    Q5_K = 10
+    Q6_K = 11
 
 
 class Dtype(IntEnum):
@@ -79,11 +86,11 @@ class Weight(ctypes.Structure):
     factor: float = field(ctypes.c_float, offset=124)
 
 
-@struct(size=168)
+@struct(size=192)
 class PackWeight(ctypes.Structure):
     __slots__ = ()
     source: SourceRows = field(SourceRows, offset=0)
-    weight: Weight = field(Weight, offset=40)
+    weight: Weight = field(Weight, offset=64)
 
 
 @struct(size=144)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.arena import Arena
 from shardline.backends.cpu.bindings import ALIGN, STREAMS
-from shardline.quantization.matrix import BLOCK, Quantized
+from shardline.quantization.matrix import BLOCK, K_BLOCKS, Quantized
 
 # Rows are converted a slice at a time, so that no second copy of a large tensor exists.
 _SLICE_VALUES = 1 << 22
@@ -24,6 +24,8 @@ _MAX_PACKED_BF16_COLUMNS = 2**24 // ALIGN
 # A longer group is cut up, and its scale repeated, so that the streams alternate often enough.
 _MOST_GROUP_BLOCKS = 4
 _NVFP4_GROUP = BLOCK // 2
+# The kernels read these from a `Quantized`.
+_ARRAYS = ("scales", "zeros", "minimum_scales", "block_scales", "minimums")
 
 
 @dataclass(frozen=True)
@@ -116,12 +118,13 @@ class Packer:
             stream.take(_stream_bytes(partitions[-1].weight, partitions[-1].weight.outputs), torch.uint8)
 
     def _append(self, weight: bindings.Weight, part: Tensor | Quantized) -> None:
-        given = [part, None, None] if isinstance(part, Tensor) else [part.codes, part.scales, part.zeros]
-        arrays = [array.contiguous() if isinstance(array, Tensor) else None for array in given]
-        values, scales, zeros = (None if array is None else array.data_ptr() for array in arrays)
-        source = bindings.SourceRows(
-            values=values, scales=scales, zeros=zeros, first=weight.outputs, rows=part.shape[0]
-        )
+        given = {"values": part}
+        if isinstance(part, Quantized):
+            given = {"values": part.codes} | {name: getattr(part, name) for name in _ARRAYS}
+        arrays = {name: array.contiguous() for name, array in given.items() if isinstance(array, Tensor)}
+        source = bindings.SourceRows(first=weight.outputs, rows=part.shape[0])
+        for name, array in arrays.items():
+            setattr(source, name, array.data_ptr())
         self._engine.run(abi.Program([bindings.PackWeight(source=source, weight=weight)]))
         weight.outputs += source.rows
 
@@ -168,6 +171,11 @@ def _in_short_groups(part: Quantized) -> Quantized:
         raise ValueError(f"an {part.code} matrix cannot have a factor")
     if part.code == "fp4" and (isinstance(part.zeros, Tensor) or part.zeros):
         raise ValueError("an fp4 matrix cannot have zeros")
+    if part.code == "int5" and isinstance(part.zeros, Tensor):
+        raise ValueError("an int5 matrix cannot have a zero for each group")
+    if part.code in K_BLOCKS:
+        _check_k_quant(part)
+        return part
     sizes = [blocks * BLOCK for blocks in range(1, _MOST_GROUP_BLOCKS + 1)]
     group = max((size for size in sizes if min(part.group, abi.padded(columns)) % size == 0), default=_NVFP4_GROUP)
     if group == part.group:
@@ -175,6 +183,17 @@ def _in_short_groups(part: Quantized) -> Quantized:
     sources = torch.arange(0, columns, group) // part.group
     zeros = part.zeros[:, sources] if isinstance(part.zeros, Tensor) else part.zeros
     return replace(part, scales=part.scales[:, sources], zeros=zeros, group=group)
+
+
+def _check_k_quant(part: Quantized) -> None:
+    outputs, columns = part.codes.shape
+    integers, floats = (torch.int8, (outputs, columns // K_BLOCKS[part.code])), (torch.float16, part.scales.shape)
+    arrays = [(part.scales, floats), (part.block_scales, integers)]
+    if part.code != "q6_k":
+        arrays += [(part.minimum_scales, floats), (part.minimums, integers)]
+    fit = all(array is not None and (array.dtype, array.shape) == form for array, form in arrays)
+    if not fit or columns % BLOCK or isinstance(part.zeros, Tensor) or (part.zeros and part.code != "q6_k"):
+        raise ValueError(f"the arrays of a {part.code} matrix of {part.shape} do not fit its blocks")
 
 
 def _describe(part: Quantized, first: int) -> Partition:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from shardline.backends.cuda.kernels import matmul
 from shardline.backends.cuda.kernels.matmul import WIDEST_TILE, QuantizedWeight, Tiling
-from shardline.quantization.matrix import BITS, NF4, Quantized
+from shardline.quantization.matrix import BITS, BLOCK, K_BLOCKS, NF4, Quantized
 
 Part = Tensor | QuantizedWeight
 
@@ -72,15 +72,15 @@ def format_of(part: Part) -> tuple[object, ...]:
 def _pack(matrix: Quantized, device: torch.device) -> QuantizedWeight:
     columns = matrix.codes.shape[1]
     padding = -columns % WIDEST_TILE
-    codes = functional.pad(matrix.codes.to(device), (0, padding))
-    if BITS[matrix.code] == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+    codes, scales = _pack_rows(matrix.to(device), columns + padding), matrix.scales
+    if matrix.minimum_scales is not None:
+        scales = torch.stack([scales, matrix.minimum_scales], 2).flatten(1)
     order = None if matrix.order is None else matrix.order.to(device, torch.int64)
     factor = float(matrix.factor)
     return QuantizedWeight(
         code=matrix.code,
         codes=aligned(codes),
-        scales=aligned(matrix.scales.to(device).T),
+        scales=aligned(scales.to(device).T),
         zeros=matrix.zeros if isinstance(matrix.zeros, int) else aligned(matrix.zeros.to(device).T),
         levels=torch.tensor(NF4, device=device) if matrix.code == "nf4" else None,
         factors=torch.full((len(codes),), factor, device=device) if matrix.code == "fp4" else None,
@@ -89,6 +89,30 @@ def _pack(matrix: Quantized, device: torch.device) -> QuantizedWeight:
         inputs=matrix.inputs,
         order=None if order is None else order.where(order >= 0, matrix.inputs),
     )
+
+
+def _pack_rows(matrix: Quantized, padded: int) -> Tensor:
+    """As `QuantizedWeight.codes` has them."""
+    codes, bits = functional.pad(matrix.codes, (0, padded - matrix.codes.shape[1])), BITS[matrix.code]
+    if bits == 8:
+        return codes
+    planes = [_to_bytes(codes & 15, 4)] + ([_to_bytes(codes >> 4, bits - 4)] if bits > 4 else [])
+    for integers in (matrix.block_scales, matrix.minimums):
+        if integers is not None:
+            planes.append(functional.pad(integers, (0, padded // K_BLOCKS[matrix.code] - integers.shape[1])).byte())
+    rows = torch.cat(planes, 1)
+    return functional.pad(rows, (0, -rows.shape[1] % 16))
+
+
+def _to_bytes(fields: Tensor, bits: int) -> Tensor:
+    packed = fields[:, :: 8 // bits].clone()
+    for index in range(1, 8 // bits):
+        packed |= fields[:, index :: 8 // bits] << index * bits
+    return packed
+
+
+def _from_bytes(data: Tensor, bits: int) -> Tensor:
+    return torch.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 2).flatten(1)
 
 
 def _same_format(upper: Part, lower: Part) -> bool:
@@ -138,10 +162,19 @@ def _look_up(part: Part, ids: Tensor, dtype: torch.dtype, kernels: bool) -> Tens
 
 
 def _dequantize(part: QuantizedWeight, ids: Tensor) -> Tensor:
-    codes = part.codes[ids]
-    if BITS[part.code] == 4:
-        codes = torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+    codes = rows = part.codes[ids]
+    bits, padded = BITS[part.code], part.columns + -part.columns % WIDEST_TILE
+    if bits < 8:
+        codes = _from_bytes(rows[:, : padded // 2], 4)
+    if 4 < bits < 8:
+        codes |= _from_bytes(rows[:, padded // 2 : padded * bits // 8], bits - 4) << 4
     zeros = part.zeros if isinstance(part.zeros, int) else part.zeros.T[ids]
-    columns = codes[:, : part.columns].contiguous()
-    values = Quantized(part.code, columns, part.scales.T[ids], zeros, part.group, part.columns).dequantize()
+    columns, scales = codes[:, : part.columns].contiguous(), part.scales.T[ids]
+    matrix = Quantized(part.code, columns, scales, zeros, part.group, part.columns)
+    if part.code in K_BLOCKS:
+        matrix = replace(matrix, block_scales=(integers := rows[:, padded * bits // 8 :].view(torch.int8)))
+        if part.code != "q6_k":
+            minimums = integers[:, padded // BLOCK :]
+            matrix = replace(matrix, scales=scales[:, ::2], minimum_scales=scales[:, 1::2], minimums=minimums)
+    values = matrix.dequantize()
     return values if part.factors is None else values * part.factors[ids, None]

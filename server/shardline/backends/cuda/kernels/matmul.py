@@ -10,20 +10,25 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.backends.cuda.kernels.numerics import from_fp4, from_fp8
-from shardline.quantization.matrix import Code
+from shardline.quantization.matrix import K_BLOCKS, Code
 
 WIDEST_TILE = 128
 FEW_ROWS = 16
-_FP4_TILE = 64
+_SPANNING_TILE = 64
+_PADDING = tl.constexpr(WIDEST_TILE)
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A `Quantized` on the device. Its columns are padded to whole tiles. Only fp4's tiles span several groups."""
+    """A `Quantized` on the device. Its columns are padded to the widest tile.
+
+    A row of `codes` that are shorter than bytes has, one after another: their low four bits, their other bits, a
+    K-quant's block scales, and its minimums. Within a byte, the earlier code has the lower bits.
+    """
 
     code: Code
-    codes: Tensor  # uint8, [outputs, bytes]; of two 4-bit codes, the earlier has the low bits
-    scales: Tensor  # [groups, outputs], as are `zeros`
+    codes: Tensor  # uint8, [outputs, bytes]
+    scales: Tensor  # [groups, outputs], as are `zeros`; with minimums, each group has a second row for their scale
     zeros: Tensor | int
     levels: Tensor | None  # what each nf4 code stands for
     factors: Tensor | None  # float32, [outputs]: fp4's, by row so that parts with different ones can be joined
@@ -37,7 +42,8 @@ class QuantizedWeight:
 
     @property
     def tile(self) -> int:
-        return _FP4_TILE if self.code == "fp4" else math.gcd(self.group, WIDEST_TILE)
+        """Those of fp4 and of GGUF's own codes span several scales."""
+        return _SPANNING_TILE if self.code in ("fp4", "int5", *K_BLOCKS) else math.gcd(self.group, WIDEST_TILE)
 
 
 class Tiling(NamedTuple):
@@ -77,7 +83,7 @@ def weight_arguments(weight: Tensor | QuantizedWeight) -> tuple[object, ...]:
         return weight, None, None, None, None, "plain", 0, weight.stride(0), *weight.shape, 64, 64, 64
     zeros, zero = (None, weight.zeros) if isinstance(weight.zeros, int) else (weight.zeros, 0)
     sizes = weight.codes.stride(0), len(weight), weight.columns, weight.group, weight.tile
-    span = math.gcd(weight.group, weight.tile)
+    span = K_BLOCKS.get(weight.code) or math.gcd(weight.group, weight.tile)
     return weight.codes, weight.scales, zeros, weight.levels, weight.factors, weight.code, zero, *sizes, span
 
 
@@ -118,6 +124,37 @@ def _fp4_weights(
 
 
 @triton.jit
+def _gguf_weights(
+    rows, read, first, width, scales,
+    CODE: tl.constexpr, ZERO: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+):  # fmt: skip
+    """The same for int5 and the K-quants."""
+    HIGH_BITS: tl.constexpr = 2 if CODE == "q6_k" else 0 if CODE == "q4_k" else 1
+    padded = (width + _PADDING - 1) // _PADDING * _PADDING
+    pairs = tl.load(rows + first // 2 + tl.arange(0, TILE // 2)[None, :])
+    codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.int32)
+    if HIGH_BITS > 0:
+        high = tl.load(rows + padded // 2 + first // 8 * HIGH_BITS + tl.arange(0, TILE // 8 * HIGH_BITS)[None, :])
+        fields = high.to(tl.int32)[:, :, None] >> (tl.arange(0, 8 // HIGH_BITS) * HIGH_BITS)[None, None, :]
+        codes |= (tl.reshape(fields, (read.shape[0], TILE)) & (2 * HIGH_BITS - 1)) << 4
+    spans = tl.reshape((codes - ZERO).to(tl.float32), (read.shape[0], TILE // SPAN, SPAN))
+
+    blocks = first // SPAN + tl.arange(0, TILE // SPAN)[None, :]
+    inside, integers = blocks * SPAN < width, rows + padded // 8 * (4 + HIGH_BITS) + blocks
+    MINIMUMS: tl.constexpr = CODE == "q4_k" or CODE == "q5_k"
+    floats = scales + blocks * SPAN // GROUP * (2 * OUTPUTS if MINIMUMS else OUTPUTS) + read
+    scale = tl.load(floats, inside, 0.0).to(tl.float32)
+    if CODE != "int5":
+        scale *= tl.load(integers).to(tl.int8, bitcast=True).to(tl.float32)
+    spans *= scale[:, :, None]
+    if MINIMUMS:
+        minimums = tl.load(integers + padded // SPAN).to(tl.int8, bitcast=True).to(tl.float32)
+        spans -= (minimums * tl.load(floats + OUTPUTS, inside, 0.0).to(tl.float32))[:, :, None]
+    return tl.reshape(spans, (read.shape[0], TILE))
+
+
+@triton.jit
 def accumulate(
     total, right, rows, read, first, width, scales, zeros, levels, factors,
     CODE: tl.constexpr, ZERO: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
@@ -132,6 +169,9 @@ def accumulate(
         total = tl.dot(tl.load(rows + columns, columns < width, 0.0), right, total, input_precision="ieee")
     elif CODE == "fp4":
         left = _fp4_weights(rows, read, first, width, scales, factors, OUTPUTS, GROUP, TILE, SPAN)
+        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    elif (CODE == "int5" or CODE == "q4_k") or (CODE == "q5_k" or CODE == "q6_k"):
+        left = _gguf_weights(rows, read, first, width, scales, CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN)
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
     else:
         groups = first // GROUP * OUTPUTS + read
@@ -176,6 +216,8 @@ def _dequantize(
     first, rows = tl.program_id(1) * TILE, weight + read * STRIDE
     if CODE == "fp4":
         values = _fp4_weights(rows, read, first, COLUMNS, scales, factors, OUTPUTS, GROUP, TILE, SPAN)
+    elif (CODE == "int5" or CODE == "q4_k") or (CODE == "q5_k" or CODE == "q6_k"):
+        values = _gguf_weights(rows, read, first, COLUMNS, scales, CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN)
     else:
         groups = first // GROUP * OUTPUTS + read
         values = _codes(rows, first, groups, zeros, levels, tl.float32, CODE, ZERO, TILE)
