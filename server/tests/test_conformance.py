@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 from typing import get_args
 
+import numpy as np
 import pytest
 import torch
 from cases import (
@@ -29,12 +30,14 @@ from rig import LIMITS, Rig, linear, make_batch
 
 from shardline.backends.batch import MultimodalInputs
 from shardline.backends.cpu.abi import padded
+from shardline.backends.cpu.backend import CpuBackend
 from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
 from shardline.backends.interface import (
     Activation,
     AdapterWeights,
     AttentionSettings,
     Backend,
+    BidirectionalSettings,
     CacheShape,
     ClampedSwiglu,
     Delta,
@@ -592,6 +595,40 @@ def test_only_the_cuda_back_end_keeps_its_sampled_tokens_on_the_device(target):
     for backend in target.backends():
         sampler = Rig(backend, 9).backend.batch_sampler(LIMITS)
         assert (sampler and sampler.fill_in([5, -1]).tolist()) == target.choose(cpu=None, cuda=[5, 0])
+
+
+BIDIRECTIONAL = {
+    "plain": {"heads": 2, "kv_heads": 2, "head_size": 32},
+    "window, rope, norms": {"heads": 2, "kv_heads": 1, "head_size": 21, "window": 20},
+}
+
+
+@conformance(
+    "bidirectional_attention", BIDIRECTIONAL, large={"72": {"heads": 3, "kv_heads": 3, "head_size": 72, "window": 111}}
+)
+def test_bidirectional_attention_matches_and_a_sequence_has_the_same_bits_alone(target, case):
+    size, windowed = case["head_size"], "window" in case
+    own = norm(size, device=target.device) if windowed else None
+    settings = BidirectionalSettings(**case, scale=2 / size**0.5, query_norm=own, key_norm=own)
+    frequencies = np.geomspace(1, 0.01, 10, dtype=np.float32)
+
+    def body(ops, qkv, _):
+        return ops.bidirectional_attention(qkv, ops.cos_sin(lambda _: frequencies, 1) if windowed else None, settings)
+
+    comparison = target.compare((case["heads"] + 2 * case["kv_heads"]) * size, body)
+    length = target.choose(cpu=333, cuda=70)
+    parts = [(0, 0, 17), (1, 0, 1), (2, 0, 40), (3, 0, length)]
+    results = comparison.assert_close(parts, target.tolerance(CPU_ATTENTION))
+    for rig, crowded in zip(comparison.rigs, results, strict=True):
+        assert torch.equal(rig.step(parts[3:]), crowded[-length:]), rig.backend.name
+
+
+@pytest.mark.parametrize("window", [None, 0, 50])
+def test_eager_attention_matches_on_heads_in_any_layout(window):
+    q, k, v = randn(300, 3, 4, 80)[:, 1], randn(2, 300, 80, seed=1).transpose(0, 1), randn(300, 2, 80, seed=2)
+    expected = ReferenceBackend(torch.float32, q.device).attend(q, k, v, [280, 20], 0.2, window)
+    found = CpuBackend(torch.float32, None, 2).attend(q, k, v, [280, 20], 0.2, window)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=2e-5)
 
 
 def matches_from_every_state(target, case):

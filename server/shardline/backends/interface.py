@@ -106,6 +106,17 @@ class AttentionSettings:
     always_causal: bool = False  # even among an image's tokens
 
 
+@dataclass(frozen=True)
+class BidirectionalSettings:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # keys that a token sees on either side of its own
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Routing:
     """Chooses each token's experts from the router's logits. Of equal scores, the lower index wins."""
@@ -278,6 +289,9 @@ class Ops(Protocol[Value, Weight_contra]):
         `queries` and the result are those of the logit tokens, and `cos_sin` is that of all tokens.
         """
 
+    def bidirectional_attention(self, qkv: Value, cos_sin: Value | None, settings: BidirectionalSettings) -> Value:
+        """As `attention`, but each row is a whole sequence whose tokens all see each other, and nothing is cached."""
+
     def causal_conv(self, x: Value, settings: ConvSettings) -> Value:
         """Convolves each channel with its own past. Like the next two, it reads and saves as `Row.state` says."""
 
@@ -359,6 +373,11 @@ class EagerBackend(Backend[Weight], Protocol):
 
     def matmul(self, weight: Weight) -> Callable[[Tensor], Tensor]:
         """Multiplies [..., inputs] by a matrix without a bias, and keeps the dtype."""
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, window: int | None = None
+    ) -> Tensor:
+        """`Ops.bidirectional_attention` over sequences that lie one after another. All are [tokens, heads, size]."""
 
     def empty_logits(self, rows: int, width: int) -> Tensor:
         """Laid out as `sample` takes them."""

@@ -1,5 +1,6 @@
-"""Paged attention in plain torch, for the reference back end and for transformers' models."""
+"""Attention in plain torch, for the reference back end and for transformers' models."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -108,6 +109,20 @@ class PagedAttention:
                 result = _attend(q, k, v, row.visible, scale, soft_cap, sinks)
             results.append(result.transpose(0, 1))
         return torch.cat(results)
+
+
+def attend_bidirectionally(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, window: int | None
+) -> Tensor:
+    """As `EagerBackend.attend`."""
+    results = [q[:0]]
+    for sequence in zip(*(x.split(list(lengths)) for x in (q, k, v)), strict=True):
+        positions = torch.arange(len(sequence[0]), device=q.device)
+        visible = None if window is None else (positions - positions[:, None]).abs() <= window
+        query, key, value = (x.transpose(0, 1)[None] for x in sequence)
+        result = functional.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+        results.append(result[0].transpose(0, 1))
+    return torch.cat(results)
 
 
 def _attend(

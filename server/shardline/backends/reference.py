@@ -15,6 +15,7 @@ from shardline.backends.interface import (
     Activation,
     AdapterWeights,
     AttentionSettings,
+    BidirectionalSettings,
     CacheShape,
     ClampedSwiglu,
     ConvSettings,
@@ -29,7 +30,14 @@ from shardline.backends.interface import (
     ScanSettings,
     StateShape,
 )
-from shardline.backends.paged import AttentionMask, LayerCache, PagedAttention, cache_size, layer_cache
+from shardline.backends.paged import (
+    AttentionMask,
+    LayerCache,
+    PagedAttention,
+    attend_bidirectionally,
+    cache_size,
+    layer_cache,
+)
 from shardline.backends.recurrent import StatePool
 from shardline.quantization.matrix import PackedMatrix, Quantized
 
@@ -112,6 +120,11 @@ class ReferenceBackend:
 
     def matmul(self, weight: Matrix) -> Callable[[Tensor], Tensor]:
         return lambda x: weight.multiply(x).to(x.dtype)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, window: int | None = None
+    ) -> Tensor:
+        return attend_bidirectionally(q, k, v, lengths, scale, window)
 
     def empty_logits(self, rows: int, width: int) -> Tensor:
         return torch.empty(rows, width, device=self.device)
@@ -220,6 +233,13 @@ class ReferenceOps:
         query[wanted] = self._prepare(heads, settings.query_norm, None if cos_sin is None else cos_sin[wanted])
         plan, query = self._plan(settings), self._scaled(query, settings)
         return plan.attend(query, cache, settings.scale, settings.soft_cap, settings.sinks)[wanted].flatten(1)
+
+    def bidirectional_attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: BidirectionalSettings) -> Tensor:
+        heads = qkv.unflatten(-1, (-1, settings.head_size))
+        q, k, v = heads.split([settings.heads, settings.kv_heads, settings.kv_heads], 1)
+        q, k = self._prepare(q, settings.query_norm, cos_sin), self._prepare(k, settings.key_norm, cos_sin)
+        lengths = [row.size for row in self._batch.rows]
+        return attend_bidirectionally(q, k, v, lengths, settings.scale, settings.window).flatten(1)
 
     def causal_conv(self, x: Tensor, settings: ConvSettings) -> Tensor:
         return self._states.causal_conv(self._batch, x, settings)

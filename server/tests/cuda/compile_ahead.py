@@ -27,6 +27,7 @@ from shardline.backends.cuda.kernels import (
 )
 from shardline.backends.interface import (
     AttentionSettings,
+    BidirectionalSettings,
     CacheShape,
     ClampedSwiglu,
     ConvSettings,
@@ -123,6 +124,9 @@ def launch_each_kernel():
     cos_sin = empty(1, 128, dtype=torch.float32)
     attention.rope_and_write_kv(q, q[:, :2], q[:, :2], cos_sin, cache, pages, QueryScaling(0.1, 8192))
     attention.cross_attend(q, words, words, tile, 2, settings)
+    encoder = BidirectionalSettings(14, 14, 64, 0.1, window=64)
+    tile = attention.Tile.of(14, CacheShape(0, 14, 64), HALF, False, tiling().tensor_cores)
+    attention.attend_bidirectionally([q[..., :64]] * 3, cos_sin[:, :64], words, tile, encoder)
     _, shares = experts.route(empty(8, 256), Routing(8, "sigmoid", vector, 8, 4, expert_scales=vector))
     experts.combine(x, shares)
     grouped.lora_runs(multiply_experts(packed("fp4", 32, 0), 1), words, words)

@@ -115,6 +115,12 @@ pub trait Arithmetic: 'static {
     unsafe fn load(from: *const Self::Stored) -> [Self::Operand; 2];
     unsafe fn multiply_add(sum: Self::Vector, x: Self::Operand, w: Self::Operand) -> Self::Vector;
 
+    /// Lane by lane, the word that holds `even` and, if `DEPTH` is two, `odd`. Not for `INT16`.
+    #[inline(always)]
+    unsafe fn pack_pair(even: Self::Vector, _odd: Self::Vector) -> Self::Vector {
+        even
+    }
+
     /// Where element (`column`, `k`) lies in consecutive panels of `depth`.
     #[inline(always)]
     fn panel_index(depth: usize, column: usize, k: usize) -> usize {

@@ -52,6 +52,11 @@ impl Arithmetic for DotBf16 {
     methods! {
         fn pack_line(to: *mut f32, low: Avx512, high: Avx512) =
             to.cast::<__m512bh>().write_unaligned(_mm512_cvtne2ps_pbh(high.0, low.0));
+        fn pack_pair(even: Avx512, odd: Avx512) -> Avx512 = {
+            let order = transmute::<[u32; 16], __m512i>(std::array::from_fn(|lane| 0x0010_0000 + 0x0001_0001 * lane as u32));
+            let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(odd.0, even.0));
+            Avx512::from_bits(_mm512_permutexvar_epi16(order, halves))
+        };
         fn broadcast(word: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*word));
         fn load(from: *const bf16) -> [__m512bh; 2] = from.cast::<[__m512bh; 2]>().read_unaligned();
         fn multiply_add(sum: Avx512, x: __m512bh, w: __m512bh) -> Avx512 = Avx512(_mm512_dpbf16_ps(sum.0, x, w));

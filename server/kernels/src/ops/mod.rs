@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod bidirectional;
 mod conv;
 mod elementwise;
 mod gated_norm;
@@ -113,6 +114,7 @@ operations! {
         conv::CausalConv,
         recurrence::GatedDelta,
         recurrence::SelectiveScan,
+        bidirectional::BidirectionalAttention,
     ],
     CacheKernel: [
         kv_cache::WriteKV,

@@ -11,7 +11,7 @@ from shardline.backends.batch import PAGE_TOKENS, Batch, Limits
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.adapter import ModuleIds, PackedAdapter
 from shardline.backends.cpu.bindings import ALIGN
-from shardline.backends.cpu.eager import EagerMatmuls
+from shardline.backends.cpu.eager import EagerMatmuls, attend
 from shardline.backends.cpu.inputs import Inputs
 from shardline.backends.cpu.packing import PackedWeight, Packer
 from shardline.backends.cpu.recorder import Buffer, Recorder, paged
@@ -76,6 +76,11 @@ class CpuBackend:
 
     def matmul(self, weight: PackedWeight) -> Callable[[Tensor], Tensor]:
         return self._eager.matmul(weight)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, window: int | None = None
+    ) -> Tensor:
+        return attend(self._engine, q, k, v, lengths, scale, window)
 
     def empty_logits(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, abi.padded(width))[:, :width]

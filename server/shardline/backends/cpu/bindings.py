@@ -231,6 +231,31 @@ class SelectiveScan(ctypes.Structure):
     most_step: float = field(ctypes.c_float, offset=204)
 
 
+@struct(size=24)
+class Heads(ctypes.Structure):
+    __slots__ = ()
+    data: Pointer = field(ctypes.c_void_p, offset=0)
+    stride: int = field(ctypes.c_size_t, offset=8)
+    norm: Pointer = field(ctypes.c_void_p, offset=16)
+
+
+@struct(size=176)
+class BidirectionalAttention(ctypes.Structure):
+    __slots__ = ()
+    queries: Heads = field(Heads, offset=0)
+    keys: Heads = field(Heads, offset=24)
+    values: Heads = field(Heads, offset=48)
+    cos_sin: Matrix = field(Matrix, offset=72)
+    runs: Pointer = field(ctypes.c_void_p, offset=96)
+    run_count: Pointer = field(ctypes.c_void_p, offset=104)
+    heads: int = field(ctypes.c_size_t, offset=112)
+    kv_heads: int = field(ctypes.c_size_t, offset=120)
+    head_size: int = field(ctypes.c_size_t, offset=128)
+    window: int = field(ctypes.c_size_t, offset=136)
+    scale: float = field(ctypes.c_float, offset=144)
+    out: Matrix = field(Matrix, offset=152)
+
+
 @struct(size=128)
 class PagedKV(ctypes.Structure):
     __slots__ = ()
@@ -457,6 +482,7 @@ OPERATIONS = (
     CausalConv,
     GatedDelta,
     SelectiveScan,
+    BidirectionalAttention,
     WriteKV,
     Attention,
     CrossAttention,
@@ -574,16 +600,6 @@ class StateRow(ctypes.Structure):
     source: int = field(ctypes.c_int32, offset=8)
 
 
-@struct(size=20)
-class Span(ctypes.Structure):
-    __slots__ = ()
-    row: int = field(ctypes.c_uint32, offset=0)
-    tokens: int = field(ctypes.c_uint32, offset=4)
-    position: int = field(ctypes.c_uint32, offset=8)
-    table: int = field(ctypes.c_uint32, offset=12)
-    end: int = field(ctypes.c_uint32, offset=16)
-
-
 @struct(size=32)
 class NormWeights(ctypes.Structure):
     __slots__ = ()
@@ -592,6 +608,25 @@ class NormWeights(ctypes.Structure):
     module: int = field(ctypes.c_size_t, offset=16)
     eps: float = field(ctypes.c_float, offset=24)
     centered: bool = field(ctypes.c_bool, offset=28)
+
+
+@struct(size=16)
+class QueryRun(ctypes.Structure):
+    __slots__ = ()
+    row: int = field(ctypes.c_uint32, offset=0)
+    length: int = field(ctypes.c_uint32, offset=4)
+    first: int = field(ctypes.c_uint32, offset=8)
+    end: int = field(ctypes.c_uint32, offset=12)
+
+
+@struct(size=20)
+class Span(ctypes.Structure):
+    __slots__ = ()
+    row: int = field(ctypes.c_uint32, offset=0)
+    tokens: int = field(ctypes.c_uint32, offset=4)
+    position: int = field(ctypes.c_uint32, offset=8)
+    table: int = field(ctypes.c_uint32, offset=12)
+    end: int = field(ctypes.c_uint32, offset=16)
 
 
 @struct(size=16)

@@ -1,6 +1,6 @@
-"""Single matmuls on the kernels, for a model whose forward pass is torch's and cannot be recorded."""
+"""Single operations on the kernels, for a model whose forward pass is torch's and cannot be recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import Structure, addressof
 from functools import cache, partial
 
@@ -9,7 +9,9 @@ from torch import Tensor
 
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.arena import Arena
+from shardline.backends.cpu.bidirectional import QueryRuns
 from shardline.backends.cpu.packing import PackedWeight
+from shardline.backends.interface import BidirectionalSettings
 
 _MOST_ROWS = 256
 _ROWS_PER_TASK = 8
@@ -47,6 +49,28 @@ class EagerMatmuls:
             self._engine.run(program)
             result[first : first + count] = outputs[:count]
         return result.view(*x.shape[:-1], weight.outputs)
+
+
+def attend(
+    engine: abi.Engine, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, window: int | None = None
+) -> Tensor:
+    """As `EagerBackend.attend`. Float32 heads that lie side by side are read where they are."""
+    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
+    # The kernel trusts these sizes.
+    if not k.shape == v.shape == (sum(lengths), kv_heads, size) or len(k) != tokens or heads % kv_heads:
+        raise ValueError(f"{q.shape}, {k.shape} and {v.shape} do not fit sequences of {sum(lengths)} tokens")
+    floats = [x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q.float(), k.float(), v.float())]
+    result = torch.empty(tokens, abi.padded(heads * size), dtype=torch.float32)
+    rows, runs = bindings.Rows(count=tokens), QueryRuns(tokens)
+    runs.fill(lengths)
+    operation = runs.attention(
+        (bindings.Heads(data=x.data_ptr(), stride=x.stride(0)) for x in floats),
+        None,
+        BidirectionalSettings(heads, kv_heads, size, scale, window),
+        bindings.Matrix(data=result.data_ptr(), rows=addressof(rows), width=heads * size),
+    )
+    engine.run(abi.Program([operation]))
+    return result[:, : heads * size].unflatten(1, (heads, size)).to(q.dtype)
 
 
 def _new_buffer(arena: Arena, _role: str, width: int) -> Tensor:

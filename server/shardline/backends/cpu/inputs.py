@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Frequencies, ImageKV, Limits, Row
 from shardline.backends.cpu import abi, bindings
+from shardline.backends.cpu.bidirectional import QueryRuns
 from shardline.backends.cpu.recurrent import StateSlots
 from shardline.backends.cpu.spans import Span, SpanRule, Spans, prefix_groups
 from shardline.backends.interface import StateShape
@@ -58,6 +59,7 @@ class Inputs:
         self._spans: dict[SpanRule, Spans] = {}
         self._tables: dict[int, NDArray[np.uint32]] = {}
         self._angles: list[tuple[Frequencies, NDArray[np.float32]]] = []
+        self._query_runs: QueryRuns | None = None
         self._had_images = False
 
     def spans(self, rule: SpanRule) -> Spans:
@@ -69,6 +71,10 @@ class Inputs:
         if group not in self._tables:
             self._tables[group] = np.zeros(self.limits.rows * -(-self.limits.length // PAGE_TOKENS), np.uint32)
         return self._tables[group]
+
+    def query_runs(self) -> QueryRuns:
+        self._query_runs = self._query_runs or QueryRuns(self.limits.tokens)
+        return self._query_runs
 
     def angles(self, frequencies: Frequencies) -> NDArray[np.float32]:
         pairs = len(frequencies(0))
@@ -87,6 +93,8 @@ class Inputs:
 
         for rule, spans in self._spans.items():
             spans.fill(prefix_groups(batch, rule))
+        if self._query_runs:
+            self._query_runs.fill(row.size for row in batch.rows)
         for group, buffer in self._tables.items():
             joined = array("I")
             for row in batch.rows:

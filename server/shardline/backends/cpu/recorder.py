@@ -22,6 +22,7 @@ from shardline.backends.cpu.spans import SpanRule, Spans, heads_per_task
 from shardline.backends.interface import (
     Activation,
     AttentionSettings,
+    BidirectionalSettings,
     CacheShape,
     ClampedSwiglu,
     ConvSettings,
@@ -209,6 +210,16 @@ class Recorder:
         cos_sin = cos_sin and self.logit_tokens(cos_sin)
         out, args = self._paged_args(queries, cos_sin, settings)
         return self._record(out, bindings.Attention(args=args))
+
+    def bidirectional_attention(self, qkv: Buffer, cos_sin: Buffer | None, settings: BidirectionalSettings) -> Buffer:
+        out = self._buffer(qkv.rows, settings.heads * settings.head_size)
+        parts = qkv.memory.tensor_split([out.width, out.width + settings.kv_heads * settings.head_size], 1)
+        heads = (
+            bindings.Heads(data=part.data_ptr(), stride=part.stride(0), norm=self._norm_weights(norm))
+            for part, norm in zip(parts, (settings.query_norm, settings.key_norm, None), strict=True)
+        )
+        runs = self._inputs.query_runs()
+        return self._record(out, runs.attention(heads, cos_sin.matrix if cos_sin else None, settings, out.matrix))
 
     def causal_conv(self, x: Buffer, settings: ConvSettings) -> Buffer:
         out = self._buffer(x.rows, self._shape.state.channels)

@@ -135,7 +135,8 @@ class CudaBackend:
         return replace(settings, flashinfer=flashinfer, flash_mask=flash_mask, kernels=KERNELS - failures.keys())
 
     def _capture(self, program: Program, limits: Limits) -> Graphs | None:
-        if not (sizes := graph_sizes(self._graphs, limits)):
+        # A graph takes each token as a row of its own.
+        if self._trace.bidirectional or not (sizes := graph_sizes(self._graphs, limits)):
             return None
         # Plain torch reads the batch on the host, which a replay would not.
         needed = KERNELS - {"sampling", *["attention"] * self._settings.flashinfer}

@@ -16,6 +16,7 @@ from shardline.backends.cuda.kernels.attention import Tile
 from shardline.backends.cuda.kernels.lora import RUN_TOKENS
 from shardline.backends.cuda.kernels.matmul import Tiling
 from shardline.backends.cuda.trace import ShapeTrace
+from shardline.backends.interface import CacheShape
 
 Array = TypeVar("Array")
 Indices = NDArray[np.int64]
@@ -50,7 +51,7 @@ class Inputs(NamedTuple, Generic[Array]):
 class Layout:
     inputs: Inputs[NDArray[Any]]
     sizes: Indices  # of the rows as attention takes them: in a padded step, each token is one
-    tiles: tuple[Tile, ...]  # of each cache group
+    tiles: tuple[Tile, ...]  # of each cache group; or the one of bidirectional attention
     spans: dict[int, slice]  # by a tile's tokens: which of the inputs' spans are cut for it
     cross_tile: Tile | None
 
@@ -93,8 +94,13 @@ def lay_out(
     spans = np.concatenate([np.zeros((0, 2), np.int64), *by_tokens.values()])
     ends = accumulate(map(len, by_tokens.values()))
     places = {tokens: slice(end - len(own), end) for (tokens, own), end in zip(by_tokens.items(), ends, strict=True)}
+    if trace.bidirectional:
+        own = trace.bidirectional[0][0]
+        tile = Tile.of(own.heads, CacheShape(0, own.kv_heads, own.head_size), dtype, False, tiling.tensor_cores)
+        bounds = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1).repeat(-(-sizes // tile.tokens), 0)
+        group_tiles, spans = (tile,), np.concatenate([_split_rows(sizes, tile.tokens), bounds], 1)
     # Entry 0 is the padding's.
-    lengths = np.array([1, *(len(row.tables[0]) for row in batch.rows)], np.int64)
+    lengths = np.array([1, *(len(row.tables[0]) if trace.groups else 0 for row in batch.rows)], np.int64)
     entries = np.full((lengths.sum(), len(trace.groups)), spare_page, np.int64)
     for group in range(len(trace.groups)):
         entries[1:, group] = np.frombuffer(b"".join(row.tables[group] for row in batch.rows), np.uint32)

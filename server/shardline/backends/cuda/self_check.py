@@ -36,6 +36,7 @@ from shardline.backends.interface import (
     Activation,
     AdapterWeights,
     AttentionSettings,
+    BidirectionalSettings,
     CacheShape,
     ConvSettings,
     Delta,
@@ -112,6 +113,7 @@ class SelfCheck:
             "experts": self._expert_layers,
             "adapter": self._adapters,
             "attention": partial(self._attentions, False, self._trace.embeds_images, _STEPS),
+            "bidirectional-attention": self._bidirectional_attentions,
             "cross-attention": self._cross_attention,
             "recurrent": self._recurrent,
             "sampling": self._sampling,
@@ -204,6 +206,22 @@ class SelfCheck:
         )
         multimodal = MultimodalInputs(bidirectional=[range(3, 33)]) if image else None
         self._compare("attention", model, steps, first_multimodal=multimodal, flashinfer=flashinfer, cache=shape)
+
+    def _bidirectional_attentions(self) -> None:
+        kinds = {(one.window is None, cos_sin): (one, cos_sin) for one, cos_sin in self._trace.bidirectional}
+        for real, cos_sin in kinds.values():
+            self._bidirectional_attention(real, cos_sin // 2)
+
+    def _bidirectional_attention(self, real: BidirectionalSettings, pairs: int) -> None:
+        query_norm, key_norm = (norm and self._like(norm) for norm in (real.query_norm, real.key_norm))
+        settings = replace(real, window=real.window and _WINDOW, query_norm=query_norm, key_norm=key_norm)
+        frequencies = np.geomspace(1, 0.01, pairs, dtype=np.float32)
+
+        def body(ops: Ops[Any, Matrix], x: Any) -> Any:
+            return ops.bidirectional_attention(x, ops.cos_sin(lambda _: frequencies, 1) if pairs else None, settings)
+
+        model = self._on_noise((real.heads + 2 * real.kv_heads) * real.head_size, body)
+        self._compare("bidirectional-attention", model, [[(0, 0, 70), (1, 0, 3)]])
 
     def _cross_attention(self) -> None:
         if self._trace.cross is None:

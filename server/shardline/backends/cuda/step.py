@@ -23,6 +23,7 @@ from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import (
     Activation,
     AttentionSettings,
+    BidirectionalSettings,
     CacheShape,
     ClampedSwiglu,
     ConvSettings,
@@ -48,6 +49,7 @@ KERNELS = frozenset(
         "experts",
         "adapter",
         "attention",
+        "bidirectional-attention",
         "cross-attention",
         "recurrent",
         "sampling",
@@ -209,6 +211,16 @@ class Step:
         own_cos_sin = None if cos_sin_values is None else cos_sin_values.index_select(0, wanted)
         q = attention.rope_and_write_kv(q, q[:, :0], None, own_cos_sin, cache, pages, settings.query_scaling)
         return self._attend(q, cache, pages, last_keys, spans, settings)
+
+    def bidirectional_attention(self, qkv: Value, cos_sin: Value | None, settings: BidirectionalSettings) -> Value:
+        tile, cos_sin_values = self.layout.tiles[0], None if cos_sin is None else cos_sin.tensor
+        if not self._has("bidirectional-attention"):
+            return Value(self._reference.bidirectional_attention(qkv.tensor.float(), cos_sin_values, settings))
+        heads = qkv.tensor.to(self.settings.dtype).unflatten(1, (-1, settings.head_size))
+        q, k, v = heads.split([settings.heads, settings.kv_heads, settings.kv_heads], 1)
+        q, k = self._norm_heads(q, settings.query_norm), self._norm_heads(k, settings.key_norm)
+        out = attention.attend_bidirectionally((q, k, v), cos_sin_values, self.inputs.spans, tile, settings)
+        return Value(out.flatten(1))
 
     def causal_conv(self, x: Value, settings: ConvSettings) -> Value:
         if not self._has("recurrent"):

@@ -13,6 +13,7 @@ from shardline.backends.cuda.weights import Matrix
 from shardline.backends.interface import (
     Activation,
     AttentionSettings,
+    BidirectionalSettings,
     CacheShape,
     ConvSettings,
     DeltaSettings,
@@ -55,6 +56,8 @@ class ShapeTrace(ReferenceOps):
         self.ropes: list[Frequencies] = []
         self.activations: set[tuple[int, Activation, bool]] = set()
         self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their cos_sin
+        # Likewise. A model has these or those, and they all have the same heads.
+        self.bidirectional: list[tuple[BidirectionalSettings, int]] = []
         self.cross: tuple[CacheShape, AttentionSettings] | None = None
         self.embeds_images = False
         self.shares_kv = False
@@ -127,6 +130,11 @@ class ShapeTrace(ReferenceOps):
     def shared_attention(self, queries: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
         self.shares_kv = True
         return self.norm(queries, settings.query_norm)
+
+    def bidirectional_attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: BidirectionalSettings) -> Tensor:
+        self.bidirectional.append((settings, 0 if cos_sin is None else cos_sin.shape[1]))
+        out = self._empty(settings.heads * settings.head_size)
+        return self.norm(self.norm(out, settings.query_norm), settings.key_norm)
 
     def causal_conv(self, x: Tensor, settings: ConvSettings) -> Tensor:
         self.conv = settings, x.shape[1]

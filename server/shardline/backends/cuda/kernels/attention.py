@@ -3,6 +3,7 @@
 A latent cache has keys alone. A block of them is read once, and its last columns also serve as the values.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from shardline.backends.batch import PAGE_TOKENS
 from shardline.backends.cuda.kernels.numerics import from_fp8, tanh, to_fp8
-from shardline.backends.interface import AttentionSettings, CacheShape, QueryScaling
+from shardline.backends.interface import AttentionSettings, BidirectionalSettings, CacheShape, QueryScaling
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _FP8_EXPONENTS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
@@ -121,6 +122,21 @@ def cross_attend(
     out = torch.zeros_like(q)
     _cross_attend[len(spans), tile.programs(q.shape[1], kv_heads)](
         q, out, spans, words, settings.slot, settings.scale, q.shape[1], kv_heads, q.shape[2], *tile[:4], num_stages=2
+    )
+    return out
+
+
+def attend_bidirectionally(
+    heads: Sequence[Tensor], cos_sin: Tensor | None, spans: Tensor, tile: Tile, settings: BidirectionalSettings
+) -> Tensor:
+    """Rotates queries and keys as it reads them. A span is a first token, a count, and its sequence's start and end."""
+    q, k, v = heads
+    out = q.new_empty(q.shape)
+    _attend_bidirectionally[len(spans), tile.programs(settings.heads, settings.kv_heads)](
+        *(q, k, v, cos_sin, out, spans, _NO_WINDOW if settings.window is None else settings.window, settings.scale),
+        *(q.stride(0), k.stride(0), v.stride(0), settings.heads, settings.kv_heads, settings.head_size),
+        *(0 if cos_sin is None else cos_sin.shape[1] // 2, *tile[:4]),
+        num_stages=2 if cos_sin is None else 1,  # the cosines and sines of a block of keys take shared memory too
     )
     return out
 
@@ -302,3 +318,28 @@ def _cross_attend(
             max_score, total, result = _online_softmax(scores, value, at[None, :] < seen, max_score, total, result, 0.0)
     total = tl.where(total == 0, 1.0, total)
     tl.store(out + rows[:, None] * SIZE + columns, result / total[:, None], live[:, None] & (columns < SIZE))
+
+
+@triton.jit(do_not_specialize=["window"])
+def _attend_bidirectionally(
+    q, k, v, cos_sin, out, spans, window, scale, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TILE_HEADS: tl.constexpr,
+):  # fmt: skip
+    span, columns, dtype = spans + 4 * tl.program_id(0), tl.arange(0, COLUMNS)[None, :], q.dtype.element_ty
+    kv_head, tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES, TILE_HEADS)
+    stored, source = live[:, None] & (columns < SIZE), q + (tokens * Q_STRIDE + heads * SIZE)[:, None]
+    query = _rotated(source, cos_sin, tokens[:, None], columns, stored, PAIRS).to(dtype)
+    start = tl.maximum(tl.load(span + 2), tl.load(span) - window)
+    end = tl.minimum(tl.load(span + 3), tl.load(span) + tl.load(span + 1) + window)
+    max_score, total = tl.full((QUERIES,), _FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    result = tl.zeros((QUERIES, COLUMNS), tl.float32)
+    for block in range(0, tl.cdiv(end - start, KEYS)):
+        at = start + block * KEYS + tl.arange(0, KEYS)
+        inside = (at[:, None] < end) & (columns < SIZE)
+        key = _rotated(k + at[:, None] * K_STRIDE + kv_head * SIZE, cos_sin, at[:, None], columns, inside, PAIRS)
+        value = tl.load(v + at[:, None] * V_STRIDE + kv_head * SIZE + columns, inside, 0.0)
+        scores = tl.dot(query, tl.trans(key.to(dtype)), input_precision="ieee") * scale
+        visible = (at[None, :] < end) & (tl.abs(at[None, :] - tokens[:, None]) <= window)
+        max_score, total, result = _online_softmax(scores, value, visible, max_score, total, result, 0.0)
+    tl.store(out + (tokens * HEADS + heads)[:, None] * SIZE + columns, result / total[:, None], stored)
