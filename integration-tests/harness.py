@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -102,6 +103,14 @@ class Server:
 
     @property
     def log(self):
+        """With all that the launcher has logged so far: the thread that writes the log sleeps once it is done."""
+
+        def is_written():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                tasks = Path(f"/proc/{self.process.pid}/task").glob("*/stat")
+                return not any(re.search(r"\(log\) [RD]", task.read_text()) for task in tasks)
+
+        wait_for(is_written, "the log")
         return self._log.read_text()
 
     @property

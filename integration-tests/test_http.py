@@ -2,20 +2,17 @@
 
 import json
 import re
-import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import httpx
 import openai
 import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
 import tiny
-from harness import PATIENCE, Server, wait_for
+from harness import Server, wait_for
 
 HELLO = [{"role": "user", "content": "the cat"}]
 CONTEXT = 100_000
@@ -139,26 +136,6 @@ def test_bodies_that_are_not_requests_get_plain_statuses(server):
         return server.http.post("/generate", content=content, headers={"content-type": kind}).status_code
 
     assert [status("{"), status("{}", "text/plain"), status("{}"), status(" " * 1_000_001)] == [400, 415, 422, 413]
-
-
-def test_too_many_large_bodies_at_once_get_a_429_and_small_ones_still_pass(server):
-    head = b"POST /generate HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: 1000000\r\n\r\n"
-    with ExitStack() as stack:
-        # There is room for 16 times --payload-limit, and each body's first 64 KiB are free.
-        clients = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(18)]
-        for client in clients:
-            with suppress(ConnectionError):
-                client.sendall(head + b" " * 999_999)
-        refused, *_ = select.select(clients, [], [], PATIENCE)[0]
-        assert re.match(rb"HTTP/1.1 429.*retry-after: 1.*too many large bodies", refused.recv(1000), re.DOTALL)
-        assert server.generate("the", max_new_tokens=1)["details"]["generated_tokens"] == 1
-    large = {"inputs": "the", "parameters": {"max_new_tokens": 1}, "padding": " " * 900_000}
-
-    def passes():
-        with suppress(httpx.TransportError):  # a refusal can cut the sending short
-            return server.http.post("/generate", json=large).status_code == 200
-
-    wait_for(passes, "the room to be given back")
 
 
 def test_the_hubs_client_generates_streams_and_chats(server):

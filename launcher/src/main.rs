@@ -16,7 +16,7 @@ use shardline_router::types::Problem;
 
 use crate::cli::{Action, Invocation, command, manual};
 use crate::commands::{download, inspect, serve, worker_node};
-use crate::system::{log, pid1, python};
+use crate::system::{log, pid1, python, resources};
 
 /// The exit status of a command line that is refused.
 const USAGE_ERROR: u8 = 2;
@@ -32,20 +32,23 @@ fn main() -> ExitCode {
             return ExitCode::from(USAGE_ERROR);
         }
     };
+    resources::raise_file_limit();
+    resources::return_large_blocks();
+    let _log;
     let (outcome, json) = match action {
         Action::Serve(flags) => {
-            log::init(flags.json_output, false);
+            _log = log::init(flags.json_output, false);
             notes.iter().for_each(|note| tracing::info!("{note}"));
             let outcome =
                 if flags.node_rank == 0 { block_on(serve::run(&flags)) } else { block_on(worker_node::run(&flags)) };
             (outcome, flags.json_output)
         }
         Action::Inspect { flags, json } => {
-            log::init(flags.json_output, true);
+            _log = log::init(flags.json_output, true);
             (block_on(inspect::run(&flags, json)), flags.json_output)
         }
         Action::Download(flags) => {
-            log::init(flags.json_output, false);
+            _log = log::init(flags.json_output, false);
             notes.iter().for_each(|note| tracing::info!("{note}"));
             (block_on(download::run(&flags)), flags.json_output)
         }

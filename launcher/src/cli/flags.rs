@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 use shardline_router::config::{ApiKey, ImageLimits, Limit, Limits, ParserFlags, Settings, budget};
 use shardline_router::types::proto::{AdapterSource, SamplingDefaults, Watermark};
 
+use crate::system::resources;
+
 /// A count that, added to another, still fits the 32 bits that the shard is told it in.
 fn at_least(min: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(min..1 << 31)
@@ -272,6 +274,12 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "100")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(4..=127))]
     max_json_depth: usize,
+    /// In a body, apart from token ids; a tenth as many in one list or object
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "200000", value_parser = at_least(1000))]
+    max_json_values: usize,
+    /// For all open requests in the router, from their bodies to their answers; one request may have half [default: 1024]
+    #[arg(long, env, help_heading = "Limits", value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
+    max_request_memory: Option<u32>,
     /// Of a schema or a regex, or of all tools' schemas if a call is required
     #[arg(long, env, help_heading = "Limits", value_name = "BYTES", default_value = "1048576")]
     max_grammar_bytes: usize,
@@ -288,7 +296,7 @@ pub struct Flags {
     /// For the responses that `previous_response_id` continues; the least recently used are dropped, and 0 stores none
     #[arg(long, env, help_heading = "Limits", value_name = "MIB", default_value = "256")]
     max_response_memory: u32,
-    /// Requests that are tokenized at once, and likewise grammars that are compiled
+    /// Requests of a similar size that are tokenized at once, or half as many over 64 KiB; likewise for compiling grammars
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
     validation_workers: usize,
 
@@ -374,6 +382,7 @@ impl Flags {
         Limits {
             body_bytes: limit(self.payload_limit, "--payload-limit"),
             json_depth: limit(self.max_json_depth, "--max-json-depth"),
+            json_values: limit(self.max_json_values, "--max-json-values"),
             prompts: limit(self.max_client_batch_size, "--max-client-batch-size"),
             choices: limit(self.max_choices, "--max-choices"),
             best_of: limit(self.max_best_of, "--max-best-of"),
@@ -429,6 +438,12 @@ impl Flags {
                 allow_private_urls: self.allow_private_image_urls,
             },
             max_encoded_image_bytes: self.max_image_memory.map(|mebibytes| u64::from(mebibytes) << 20),
+            // The Python API's one client holds all of its prompts and answers anyway.
+            max_request_bytes: match self.max_request_memory {
+                None if self.embedded => usize::MAX,
+                mebibytes => (mebibytes.unwrap_or(1024) as usize) << 20,
+            },
+            max_connections: resources::files_for_clients(),
             max_response_bytes: (self.max_response_memory as usize) << 20,
             // The Python API reads TGI's errors.
             openai_errors: self.openai_errors && !self.embedded,

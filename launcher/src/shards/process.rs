@@ -1,6 +1,7 @@
 //! A shard's process: starting it so that it cannot outlive us, relaying its log, and learning why it ended.
 
 use std::fs;
+use std::io::{IsTerminal, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
@@ -9,13 +10,14 @@ use std::time::Duration;
 use serde::Deserialize;
 use shardline_router::types::Problem;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::{Child, ChildStdout};
+use tokio::process::{Child, ChildStderr, ChildStdout};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::{debug, error, info, warn};
 
 use super::monitor::{Exit, Monitor};
 use crate::cli::Flags;
+use crate::system::log;
 use crate::system::python::{broken_installation, python};
 
 /// For the failure report of a shard that has exited to arrive.
@@ -37,6 +39,8 @@ pub struct ShardProcess {
     rank: Option<u32>,
     /// Ends with the failure that the shard reported, if any.
     reports: JoinHandle<Option<Problem>>,
+    /// Ends when all that the shard printed is in the log.
+    output: JoinHandle<Option<()>>,
     oom_kills: Option<u64>,
 }
 
@@ -50,12 +54,17 @@ impl ShardProcess {
         for (name, _) in std::env::vars_os().filter(|(name, value)| value.is_empty() && is_hub_variable(name)) {
             command.env_remove(name);
         }
+        // Progress bars need a terminal itself. Any other reader of the log could stall the shard.
+        if !std::io::stderr().is_terminal() {
+            command.stderr(Stdio::piped());
+        }
         kill_on_parent_death(&mut command);
 
         let (oom_kills, mut command) = (count_oom_kills(), tokio::process::Command::from(command));
         let mut child = command.kill_on_drop(true).spawn().map_err(|error| broken_installation(&error))?;
         let reports = tokio::spawn(relay(child.stdout.take(), rank.unwrap_or(0) == 0));
-        Ok(Self { child, rank, reports, oom_kills })
+        let output = tokio::spawn(relay_output(child.stderr.take()));
+        Ok(Self { child, rank, reports, output, oom_kills })
     }
 
     /// Reports the shard's end, or brings it about. Whatever it has started goes with it.
@@ -68,6 +77,7 @@ impl ShardProcess {
         // SAFETY: this only sends a signal, and a group's id is not reused while it has a member.
         group.map(|group| unsafe { libc::killpg(group as i32, libc::SIGKILL) });
         let Some(status) = status else { return drop(self.child.wait().await) };
+        let _ = timeout(REPORT_TIMEOUT, self.output).await;
         let mut problem = match timeout(REPORT_TIMEOUT, self.reports).await {
             Ok(Ok(Some(problem))) => problem,
             _ => explain_exit(status, count_oom_kills() > self.oom_kills),
@@ -114,6 +124,15 @@ async fn relay(pipe: Option<ChildStdout>, first: bool) -> Option<Problem> {
             }
             Err(_) => info!("{}", String::from_utf8_lossy(&line)),
         }
+    }
+    None
+}
+
+/// What libraries print, as it comes: a progress bar ends no line.
+async fn relay_output(pipe: Option<ChildStderr>) -> Option<()> {
+    let mut output = BufReader::new(pipe?);
+    while let written @ 1.. = log::Writer.write(output.fill_buf().await.ok().filter(|bytes| !bytes.is_empty())?).ok()? {
+        output.consume(written);
     }
     None
 }

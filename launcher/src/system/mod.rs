@@ -4,6 +4,7 @@ pub mod log;
 pub mod pid1;
 pub mod port;
 pub mod python;
+pub mod resources;
 mod signals;
 mod socket_folder;
 

@@ -32,6 +32,10 @@ pub fn python() -> Result<Command, Problem> {
 }
 
 pub fn broken_installation(error: &io::Error) -> Problem {
+    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::EAGAIN | libc::ENOMEM)) {
+        let remedy = "Raise the limit on open files, processes or memory that this names";
+        return Problem::new(format!("Cannot start a process for {SCRIPT}: {error}"), remedy);
+    }
     Problem::new(
         format!("Cannot run {SCRIPT}, which belongs beside this command: {error}"),
         "Install Shardline with pip",

@@ -1,6 +1,7 @@
 //! A launch's private folder, for the shards' sockets and scratch files.
 
 use std::fs::{File, Permissions};
+use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -24,7 +25,12 @@ impl SocketFolder {
         let prefix = prefix.map(Path::to_owned).or(usual).unwrap_or_else(|| "/tmp/shardline".into());
         Self::create(&prefix).map_err(|error| {
             let cause = format!("Cannot make the shard's socket folder at {}: {error}", prefix.display());
-            Problem::new(cause, "Give --shard-uds-path a writable place")
+            match error.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                    Problem::new(cause, "Free some space there, or set TMPDIR to another folder")
+                }
+                _ => Problem::new(cause, "Give --shard-uds-path a writable place"),
+            }
         })
     }
 
@@ -47,6 +53,8 @@ impl SocketFolder {
         // It gets its name only once it is locked, or another launch might remove the folder as stale.
         let lock = tempfile::NamedTempFile::new_in(&folder)?;
         lock.as_file().lock()?;
+        // A full disk still takes an empty file.
+        writeln!(lock.as_file(), "{}", std::process::id())?;
         let lock = lock.persist(folder.path().join(LOCK))?;
         remove_stale(parent, &name, lock.metadata()?.uid());
         Ok(Self { folder, _lock: lock })

@@ -13,11 +13,13 @@ use super::cache::AssetCache;
 use crate::config::ImageLimits;
 use crate::shards::Client;
 use crate::types::proto::{FetchImageRequest, Span, Vision};
-use crate::types::{Digest, Error, JobImage, ValidationError, proto};
+use crate::types::{Account, Digest, Error, JobImage, ValidationError, proto};
 
 /// Calls to the shard at once. A fetch mostly waits; a decoded photo takes hundreds of megabytes.
 const MAX_FETCHES: usize = 32;
 const MAX_DECODES: usize = 2;
+/// One is kept for a restart, and one is on its way to the shard.
+const FETCHED_COPIES: usize = 2;
 
 /// An image that the shard has looked at.
 pub struct Image {
@@ -74,6 +76,7 @@ impl Images {
             let fetch = |mut client: Client, request| async move { client.fetch_image(request).await };
             let fetched = self.cache.connection.call_first(&self.fetches, request, fetch).await?;
             ValidationError::if_problem(fetched.problem)?;
+            Account::current().charge(FETCHED_COPIES * fetched.data.len())?;
             (fetched.data, None)
         };
 

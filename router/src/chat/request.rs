@@ -8,6 +8,7 @@ use tracing::warn;
 use super::messages::{Message, Role};
 use super::parser::ParserConfig;
 use super::tools::{Tool, ToolChoice, resolve_tool_choice};
+use crate::config::JsonSize;
 use crate::pipeline::{Generator, count};
 use crate::types::{Conversation, Error, Grammar, Parameters, Prompt, Reasoning, Request, ValidationError};
 
@@ -46,6 +47,12 @@ impl ChatRequest {
         let limits = &generator.preprocessor.validator.limits;
         limits.messages.check("the number of `messages`", messages.len())?;
         limits.tools.check("the number of `tools`", tools.len())?;
+        // Templates get the arguments of earlier calls as objects.
+        let mut arguments = JsonSize::default();
+        for call in messages.iter().flat_map(|message| &message.tool_calls) {
+            arguments.add(call.arguments.as_bytes(), None, limits);
+        }
+        arguments.admit(limits)?;
         count("thinking_token_budget", reasoning.budget, 0, None)?;
         let calls =
             resolve_tool_choice(&tools, tool_choice, parallel_tool_calls != Some(false), parameters.grammar.clone())?;

@@ -9,11 +9,18 @@ use crate::pipeline::{Generation, Generator, Preprocessor};
 use crate::telemetry::reject;
 use crate::types::Error;
 
+/// The APIs that read a `ChatStream` repeat the whole answer in their last events, and its logprobs as JSON values.
+const TEXT_TOKEN_BYTES: usize = 64;
+const LOGPROB_BYTES: usize = 4096;
+
 /// Starts one answer. A request that is refused is logged and counted under `route`.
 pub async fn start(generator: &Generator, route: &'static str, request: ChatRequest) -> Result<ChatStream, Error> {
+    let logprobs = request.logprobs;
     let (request, config) = request.prepare(generator).map_err(|error| reject(route, error))?;
+    let top_tokens = request.parameters.top_n_tokens.unwrap_or(0) as usize;
     let generation = generator.start(route, request, 1).await?.remove(0);
-    Ok(ChatStream { parser: config.parser(), generation })
+    let token_bytes = TEXT_TOKEN_BYTES + if logprobs { (1 + top_tokens) * LOGPROB_BYTES } else { 0 };
+    Ok(ChatStream { parser: config.parser(), generation, token_bytes })
 }
 
 /// The length of the request's prompt, even if that is too long to be answered.
@@ -31,6 +38,8 @@ pub async fn count_tokens(generator: &Generator, request: ChatRequest) -> Result
 pub struct ChatStream {
     generation: Generation,
     parser: ChatParser,
+    /// What its reader keeps of each token.
+    token_bytes: usize,
 }
 
 impl ChatStream {
@@ -41,7 +50,7 @@ impl ChatStream {
     /// Ends with `Event::Finish`, or with an error.
     pub fn events(self) -> impl Stream<Item = Result<Event, Error>> + Send + 'static {
         let by_token = stream::unfold(self, |mut this| async {
-            let events = match this.generation.next().await? {
+            let events = match this.generation.next_kept(this.token_bytes).await? {
                 Ok(output) => this.parser.push(&output).into_iter().map(Ok).collect(),
                 Err(error) => vec![Err(error)],
             };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::types::{JsonScanner, ValidationError};
+use crate::types::ValidationError;
 
 #[derive(Clone, Copy)]
 pub struct Limit {
@@ -20,18 +20,13 @@ impl Limit {
             false => Ok(()),
         }
     }
-
-    /// Of a JSON text, valid or not, before anything recurses into it.
-    pub fn check_depth(self, json: &[u8]) -> Result<(), ValidationError> {
-        let mut scanner = JsonScanner::default();
-        self.check("the nesting of JSON", json.iter().map(|&byte| scanner.push(byte)).max().unwrap_or(0))
-    }
 }
 
 #[derive(Clone)]
 pub struct Limits {
     pub body_bytes: Limit,
     pub json_depth: Limit,
+    pub json_values: Limit,
     pub prompts: Limit,
     pub choices: Limit,
     pub best_of: Limit,

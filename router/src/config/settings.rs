@@ -51,6 +51,10 @@ pub struct Settings {
     pub max_adapter_bytes: Option<u64>,
     pub images: ImageLimits,
     pub max_encoded_image_bytes: Option<u64>,
+    /// For all open requests together.
+    pub max_request_bytes: usize,
+    /// What the limit on open files leaves for clients.
+    pub max_connections: usize,
     /// For the responses that `previous_response_id` can name.
     pub max_response_bytes: usize,
     /// Whether every client gets OpenAI's error object under `/v1/`.

@@ -21,10 +21,13 @@ use crate::scheduler::{Event, Scheduler, SchedulerConfig};
 use crate::shards::{ShardConnection, ShardError, ShardedClient};
 use crate::telemetry::metrics::{self, StepKind};
 use crate::types::proto::{Mask, Masks, StepResult};
-use crate::types::{Job, RequestId};
+use crate::types::{Account, Job, RequestId, Reservation};
 
 /// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
 const MAX_RELOADS: usize = 2;
+/// Of a token in a request's channel, and of each of its top logprobs.
+const UNREAD_TOKEN_BYTES: usize = 128;
+const UNREAD_TOP_BYTES: usize = 8;
 
 enum Command {
     Add(RequestId, Box<Job>, RequestState),
@@ -33,7 +36,9 @@ enum Command {
 }
 
 struct RequestState {
-    events: UnboundedSender<Event>,
+    events: UnboundedSender<(Event, Option<Reservation>)>,
+    /// Pays for the tokens that are not read yet.
+    account: Account,
     /// Released when the job ends, however late its events are read.
     assets: Vec<Arc<LoadedAsset>>,
     /// Times that the shards have failed while loading those again.
@@ -49,15 +54,15 @@ pub struct Engine {
 /// A request's events. Dropping it cancels the request.
 pub struct RequestHandle {
     id: RequestId,
-    /// Bounded by the request's own token budget, so a slow reader holds nobody up.
-    events: UnboundedReceiver<Event>,
+    /// Bounded by the request's own memory, so a slow reader holds nobody up.
+    events: UnboundedReceiver<(Event, Option<Reservation>)>,
     commands: UnboundedSender<Command>,
 }
 
 impl RequestHandle {
     /// `None` if the shards are gone for good.
     pub async fn next(&mut self) -> Option<Event> {
-        self.events.recv().await
+        self.events.recv().await.map(|(event, _)| event)
     }
 
     pub fn cancel(&self) {
@@ -89,7 +94,13 @@ impl Engine {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = unbounded_channel();
         let job = Box::new(Job { constrained: constraint.is_some(), ..job });
-        let request = RequestState { events: sender, assets, failed_reloads: 0, constraint: constraint.map(Box::new) };
+        let request = RequestState {
+            events: sender,
+            account: Account::current(),
+            assets,
+            failed_reloads: 0,
+            constraint: constraint.map(Box::new),
+        };
         // If the loop has ended, the sender is dropped here and the handle says so.
         let _ = self.commands.send(Command::Add(id, job, request));
         RequestHandle { id, events, commands: self.commands.clone() }
@@ -146,7 +157,7 @@ impl EngineLoop {
             self.publish_state();
         };
         for request in self.requests.values() {
-            let _ = request.events.send(Event::Failed(cause.clone()));
+            let _ = request.events.send((Event::Failed(cause.clone()), None));
         }
     }
 
@@ -280,13 +291,23 @@ impl EngineLoop {
     }
 
     fn send_events(&mut self) {
-        for (id, event) in self.scheduler.events() {
+        for (id, event) in Vec::from_iter(self.scheduler.events()) {
             let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
             if let Some(request) = self.requests.get(&id) {
                 if let (Event::Token(token, _), Some(constraint)) = (&event, &request.constraint) {
                     constraint.push(token.id);
                 }
-                let _ = request.events.send(event);
+                let unread = match &event {
+                    Event::Token(token, _) => UNREAD_TOKEN_BYTES + token.top.len() * UNREAD_TOP_BYTES,
+                    _ => 0,
+                };
+                match request.account.reserve_answer(unread) {
+                    Ok(memory) => drop(request.events.send((event, Some(memory)))),
+                    Err(error) => {
+                        let _ = request.events.send((Event::Failed(error.cause()), None));
+                        self.handle_command(Command::Cancel(id));
+                    }
+                }
             }
             if is_last {
                 self.requests.remove(&id);

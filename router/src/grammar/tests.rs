@@ -50,6 +50,7 @@ impl Model {
         let limits = Limits {
             body_bytes: any,
             json_depth: any,
+            json_values: any,
             prompts: any,
             choices: any,
             best_of: any,

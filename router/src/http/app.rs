@@ -1,20 +1,21 @@
 //! The state that all routes share.
 
+use std::sync::Arc;
+
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::sync::Semaphore;
 
 use super::other_fields::LoggedNames;
 use super::response_store::ResponseStore;
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
 use crate::shards::ShardConnection;
+use crate::types::MemoryBudget;
 use crate::types::proto::Model;
 
 pub struct AppState {
     pub generator: Generator,
     pub connection: ShardConnection,
-    /// A permit for each byte of the large bodies that are not parsed yet.
-    pub bodies: Semaphore,
+    pub memory: Arc<MemoryBudget>,
     pub responses: ResponseStore,
     pub logged_fields: LoggedNames,
     pub logged_models: LoggedNames,

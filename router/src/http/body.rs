@@ -1,5 +1,6 @@
 //! Reads a JSON body within the limits. As in TGI, a body that is not understood is refused in plain text.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use axum::Json;
@@ -7,17 +8,38 @@ use axum::extract::{FromRequest, Request};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use serde::de::DeserializeOwned;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer};
 
 use super::app::AppState;
-use crate::config::Limit;
-use crate::types::Error;
+use super::lenient_json;
+use crate::config::{JsonSize, Limit, Limits};
+use crate::telemetry::reject;
+use crate::types::{Account, Error, ValidationError, walk_json};
 
 /// A larger body is parsed away from the threads that stream.
 const MAX_INLINE_BYTES: usize = 64 << 10;
 
-type BodyError = (StatusCode, String);
+/// The fields that take token ids, by route. They may be longer than any other list.
+const TOKEN_FIELDS: [(&str, &str); 2] = [("/v1/completions", "prompt"), ("/detokenize", "tokens")];
+
+/// Answers and logs repeat these settings, a stream in every chunk. A model's name can be a path.
+const NAMES: [&str; 3] = ["model", "adapter_id", "lora_name"];
+const MAX_NAME_BYTES: usize = 4096;
+
+/// serde's messages quote the value that they refuse, between the field's name and what was expected.
+const MAX_QUOTED_CHARACTERS: usize = 400;
+
+enum Refusal {
+    Plain(StatusCode, String),
+    Error(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
 
 pub struct Body<T>(pub T);
 
@@ -26,65 +48,96 @@ impl<T: DeserializeOwned + Send + 'static> FromRequest<Arc<AppState>> for Body<T
 
     async fn from_request(request: Request, app: &Arc<AppState>) -> Result<Self, Response> {
         Self::read(request, app).await.map_err(|refusal| match refusal {
-            (StatusCode::TOO_MANY_REQUESTS, why) => Error::Overloaded(why).into_response(),
-            plain => plain.into_response(),
+            Refusal::Plain(status, message) => (status, message).into_response(),
+            Refusal::Error(error) => reject("body", error).into_response(),
         })
     }
 }
 
 impl<T: DeserializeOwned + Send + 'static> Body<T> {
-    async fn read(request: Request, app: &AppState) -> Result<Self, BodyError> {
+    async fn read(request: Request, app: &AppState) -> Result<Self, Refusal> {
         let limits = &app.settings.limits;
         let kind = request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
         let kind = kind.unwrap_or_default().trim().to_ascii_lowercase();
         if kind != "application/json" && !kind.ends_with("+json") {
             let message = "Expected request with `Content-Type: application/json`";
-            return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, message.into()));
+            return Err(Refusal::Plain(StatusCode::UNSUPPORTED_MEDIA_TYPE, message.into()));
         }
+        let token_field = TOKEN_FIELDS.iter().find(|(route, _)| *route == request.uri().path()).map(|(_, name)| *name);
         let late = |_| {
             let message = format!("The body did not arrive within {:?} (--client-timeout)", limits.client_timeout);
-            (StatusCode::REQUEST_TIMEOUT, message)
+            Refusal::Plain(StatusCode::REQUEST_TIMEOUT, message)
         };
-        let (bytes, _room) =
-            tokio::time::timeout(limits.client_timeout, receive(request, limits.body_bytes, &app.bodies))
-                .await
-                .map_err(late)??;
-        let (small, depth) = (bytes.len() <= MAX_INLINE_BYTES, limits.json_depth);
-        let parse = move || {
-            depth.check_depth(&bytes).map_err(|deep| (StatusCode::BAD_REQUEST, deep.to_string()))?;
-            Json::from_bytes(&bytes).map(|Json(body)| Self(body)).map_err(|wrong| (wrong.status(), wrong.body_text()))
-        };
-        if small {
-            return parse();
+        let bytes = tokio::time::timeout(limits.client_timeout, receive(request, limits.body_bytes));
+        let bytes = bytes.await.map_err(late)??;
+        if bytes.len() <= MAX_INLINE_BYTES {
+            return Self::parse(bytes, token_field, limits);
         }
-        let parsed = app.generator.preprocessor.on_worker(move |_| Ok(parse())).await;
-        parsed.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?
+        let preprocessor = &app.generator.preprocessor;
+        preprocessor.on_worker(move |worker| Ok(Self::parse(bytes, token_field, &worker.validator.limits))).await?
+    }
+
+    fn parse(json: Vec<u8>, token_field: Option<&str>, limits: &Limits) -> Result<Self, Refusal> {
+        let mut size = JsonSize::default();
+        size.add(&json, token_field, limits);
+        size.check_depth(limits).map_err(|deep| Refusal::Plain(StatusCode::BAD_REQUEST, deep.to_string()))?;
+        size.admit(limits)?;
+        check_names(&json).map_err(Error::from)?;
+        let parsed = Json::from_bytes(&lenient_json::repair(json));
+        parsed.map(|Json(body)| Self(body)).map_err(|wrong| Refusal::Plain(wrong.status(), shorten(wrong.body_text())))
     }
 }
 
-async fn receive(
-    request: Request,
-    limit: Limit,
-    room: &Semaphore,
-) -> Result<(Vec<u8>, Option<SemaphorePermit<'_>>), BodyError> {
-    let check =
-        |size| limit.check("The body's size", size).map_err(|large| (StatusCode::PAYLOAD_TOO_LARGE, large.to_string()));
+/// For a flattened field, whose errors would otherwise not say which value has the wrong type.
+pub fn with_path<'de, D: Deserializer<'de>, T: Deserialize<'de>>(fields: D) -> Result<T, D::Error> {
+    serde_path_to_error::deserialize(fields).map_err(de::Error::custom)
+}
+
+async fn receive(request: Request, limit: Limit) -> Result<Vec<u8>, Refusal> {
+    let large = |large: ValidationError| Refusal::Plain(StatusCode::PAYLOAD_TOO_LARGE, large.to_string());
     let announced = request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-    let (mut bytes, mut chunks) = (Vec::new(), request.into_body().into_data_stream());
-    check(announced.unwrap_or(0))?;
-    let mut taken = None;
+    limit.check("The body's size", announced.unwrap_or(0)).map_err(large)?;
+    let (account, mut chunks) = (Account::current(), request.into_body().into_data_stream());
+    // A body that finds no memory is still read to its end: a client that is cut off while it sends sees no status.
+    let (mut kept, mut size) = (Ok(Vec::new()), 0);
     while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| (StatusCode::BAD_REQUEST, format!("The body broke off: {error}")))?;
-        check(bytes.len() + chunk.len())?;
-        if bytes.len() + chunk.len() > MAX_INLINE_BYTES {
-            let full = |_| (StatusCode::TOO_MANY_REQUESTS, "too many large bodies are being read at once".into());
-            let permit = room.try_acquire_many(chunk.len() as u32).map_err(full)?;
-            match &mut taken {
-                Some(taken) => SemaphorePermit::merge(taken, permit),
-                None => taken = Some(permit),
+        let broken = |error| Refusal::Plain(StatusCode::BAD_REQUEST, format!("The body cannot be read: {error}"));
+        let chunk = chunk.map_err(broken)?;
+        size += chunk.len();
+        limit.check("The body's size", size).map_err(large)?;
+        if let Ok(bytes) = &mut kept {
+            match account.add_input(chunk.len()) {
+                Ok(()) => bytes.extend_from_slice(&chunk),
+                Err(error) => {
+                    account.remove_input(bytes.len());
+                    kept = Err(error);
+                }
             }
         }
-        bytes.extend_from_slice(&chunk);
+        // A compressed body gives many chunks without waiting for the socket.
+        tokio::task::coop::consume_budget().await;
     }
-    Ok((bytes, taken))
+    Ok(kept?)
+}
+
+fn check_names(json: &[u8]) -> Result<(), ValidationError> {
+    let mut checked = Ok(());
+    walk_json(json, |value, levels| {
+        let bytes = value.len().saturating_sub("\"\"".len());
+        let setting = (bytes > MAX_NAME_BYTES).then(|| lenient_json::setting(levels)).flatten();
+        let Some(name) = NAMES.into_iter().find(|name| Some(name.as_bytes()) == setting) else {
+            return ControlFlow::Continue(());
+        };
+        checked = Err(ValidationError::parameter(name, format!("at most {MAX_NAME_BYTES} bytes"), bytes));
+        ControlFlow::Break(())
+    });
+    checked
+}
+
+fn shorten(message: String) -> String {
+    let mut starts = message.char_indices().map(|(start, _)| start);
+    match (starts.nth(MAX_QUOTED_CHARACTERS / 2), starts.nth_back(MAX_QUOTED_CHARACTERS / 2)) {
+        (Some(head), Some(tail)) => format!("{}…{}", &message[..head], &message[tail..]),
+        _ => message,
+    }
 }

@@ -92,13 +92,7 @@ impl ApiError {
     /// Of a response that no [`Error`] made: the key, the route or the body was refused.
     fn from_body(status: StatusCode, body: &[u8]) -> Self {
         let json = serde_json::from_slice::<Value>(body).unwrap_or_default();
-        let message = match (json["error"].as_str(), status) {
-            (Some(message), _) => message.into(),
-            _ if !body.is_empty() => String::from_utf8_lossy(body).into(),
-            (_, StatusCode::UNAUTHORIZED) => "The API key is missing or wrong".into(),
-            (_, StatusCode::NOT_FOUND) => "There is no such route; /docs lists them".into(),
-            _ => status.canonical_reason().unwrap_or_default().into(),
-        };
+        let message = json["error"].as_str().map_or_else(|| String::from_utf8_lossy(body).into(), String::from);
         Self::plain(status, message)
     }
 
@@ -250,7 +244,7 @@ fn documented(schema: &str, own: &[(&str, &str)]) -> BTreeMap<String, RefOr<open
         ("400", "The request is invalid, or asks for something that is not supported"),
         ("401", "The API key is missing or wrong"),
         ("408", "The body came too slowly"),
-        ("413", "The body is too large"),
+        ("413", "The body or its answer is too large"),
         ("415", "The content type is not JSON"),
         ("500", "The request failed in the shard"),
     ];

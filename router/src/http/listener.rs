@@ -4,17 +4,25 @@ use std::io;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::Body;
+use futures_util::TryFutureExt;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tower::ServiceExt;
 use tracing::warn;
+
+use super::connections::Connections;
 
 /// After a failure to accept, most likely for want of file descriptors.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(500);
+/// Of a connection's buffers, and so of a request's headers.
+const MAX_BUFFER_BYTES: usize = 64 << 10;
 
 pub trait Listener: Send + Sync + 'static {
     type Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static;
@@ -49,18 +57,33 @@ pub async fn serve(
     routes: Router,
     listener: impl Listener,
     client_timeout: Duration,
+    max_connections: usize,
     shutdown: impl Future<Output = ()>,
 ) {
     let (open, mut shutdown) = (GracefulShutdown::new(), std::pin::pin!(shutdown));
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(client_timeout);
-    loop {
+    http.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(MAX_BUFFER_BYTES);
+    let connections = Connections::new(max_connections);
+    for id in 0.. {
+        let accept = async { io::Result::Ok((listener.next(client_timeout).await?, connections.admit(id).await)) };
         tokio::select! {
             () = &mut shutdown => break,
-            accepted = listener.next(client_timeout) => match accepted {
-                Ok(stream) => {
-                    let service = TowerToHyperService::new(routes.clone());
-                    tokio::spawn(open.watch(http.serve_connection(TokioIo::new(stream), service)));
+            accepted = accept => match accepted {
+                Ok((stream, connection)) => {
+                    let (routes, watched) = (routes.clone(), connection.clone());
+                    let service = service_fn(move |request: hyper::Request<Incoming>| {
+                        let request = request.map(|body| watched.watch_request(Body::new(body)));
+                        let watched = watched.clone();
+                        let answer = routes.clone().oneshot(request);
+                        answer.map_ok(|response| response.map(|body| watched.watch_response(body)))
+                    });
+                    let serving = open.watch(http.serve_connection(TokioIo::new(stream), service));
+                    tokio::spawn(async move {
+                        tokio::select! {
+                            _ = serving => {}
+                            () = connection.displaced() => {}
+                        }
+                    });
                 }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {

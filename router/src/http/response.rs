@@ -37,6 +37,7 @@ impl Error {
             Self::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
             Self::Generation(_) => StatusCode::FAILED_DEPENDENCY,
             Self::Validation(ValidationError::NotFound { .. }) => StatusCode::NOT_FOUND,
+            Self::Validation(ValidationError::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
             _ => StatusCode::UNPROCESSABLE_ENTITY,
         }
     }
@@ -68,10 +69,10 @@ impl IntoResponses for ErrorResponses {
         };
         let refusals: [(_, _, &[_]); 8] = [
             ("400", "The body is not JSON, or is nested too deeply", &[TEXT]),
-            ("401", "The API key is missing or wrong", &[]),
+            ("401", "The API key is missing or wrong", &[JSON]),
             ("408", "The body came too slowly", &[TEXT]),
-            ("413", "The body is too large", &[TEXT]),
-            ("415", "The content type is not JSON", &[TEXT]),
+            ("413", "The body or its answer is too large", &[JSON, TEXT]),
+            ("415", "The content type is not JSON, or the encoding is unknown", &[JSON, TEXT]),
             ("422", "A value is invalid; in plain text, the body has the wrong shape", &[JSON, TEXT]),
             ("424", "The request failed in the shard", &[JSON]),
             ("429", "Too many requests are open", &[JSON]),

@@ -4,8 +4,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-use crate::config::Limits;
-use crate::types::{Grammar, ValidationError};
+use crate::config::{JsonSize, Limits};
+use crate::types::{Error, Grammar, ValidationError};
 
 /// What the answer must be.
 #[derive(Deserialize, ToSchema)]
@@ -70,7 +70,7 @@ impl StructuredOutputs {
 }
 
 impl ResponseFormat {
-    pub fn grammar(self, limits: &Limits) -> Result<Option<Grammar>, ValidationError> {
+    pub fn grammar(self, limits: &Limits) -> Result<Option<Grammar>, Error> {
         let (schema, strict) = match self {
             Self::Text => return Ok(None),
             Self::Regex { value } => return Ok(Some(Grammar::Regex(value))),
@@ -85,7 +85,10 @@ impl ResponseFormat {
         };
         let Value::String(text) = schema else { return Ok(Some(Grammar::Schema { schema, strict })) };
         limits.grammar_bytes.check("a grammar's size", text.len())?;
-        limits.json_depth.check_depth(text.as_bytes())?;
+        let mut size = JsonSize::default();
+        size.add(text.as_bytes(), None, limits);
+        size.check_depth(limits)?;
+        size.admit(limits)?;
         let schema = serde_json::from_str(&text)
             .map_err(|error| ValidationError::Grammar(format!("it is not JSON: {error}")))?;
         Ok(Some(Grammar::Schema { schema, strict }))

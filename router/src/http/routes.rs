@@ -5,10 +5,12 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::http::Method;
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use axum::{Router, middleware};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+use tower_http::decompression::RequestDecompressionLayer;
+use tower_http::normalize_path::NormalizePath;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa_swagger_ui::{Config, SwaggerUi};
@@ -17,21 +19,29 @@ use super::api::{self, Api};
 use super::app::AppState;
 use super::listener::{self, Listener};
 use super::openai::{chat, completions};
-use super::{adapters, anthropic, errors, models, response, responses, sagemaker_vertex, status, tgi, tokenize};
+use super::{
+    adapters, anthropic, errors, memory, models, refusals, response, responses, sagemaker_vertex, status, tgi, tokenize,
+};
 use crate::telemetry::{request_id, traces};
 
+const PLAYGROUND: &str = "/playground";
 const DOCUMENT: &str = "/api-doc/openapi.json";
+/// Beside one for each of `--max-concurrent-requests`.
+const SPARE_CONNECTIONS: usize = 4096;
+const METRICS_CONNECTIONS: usize = 16;
 
 pub async fn serve(app: Arc<AppState>, listener: impl Listener, shutdown: impl Future<Output = ()>) {
     let client_timeout = app.settings.limits.client_timeout;
-    listener::serve(routes(app), listener, client_timeout, shutdown).await;
+    let useful = app.settings.budgets.max_concurrent_requests.saturating_add(SPARE_CONNECTIONS);
+    let max_connections = app.settings.max_connections.min(useful);
+    listener::serve(routes(app), listener, client_timeout, max_connections, shutdown).await;
 }
 
 /// For a port that has nothing else.
 pub async fn serve_metrics(app: Arc<AppState>, listener: impl Listener) {
     let client_timeout = app.settings.limits.client_timeout;
     let routes = Router::new().route("/metrics", get(status::metrics)).with_state(app);
-    listener::serve(routes, listener, client_timeout, std::future::pending()).await;
+    listener::serve(routes, listener, client_timeout, METRICS_CONNECTIONS, std::future::pending()).await;
 }
 
 #[derive(OpenApi)]
@@ -59,7 +69,8 @@ fn documentation() -> SwaggerUi {
 }
 
 fn routes(app: Arc<AppState>) -> Router {
-    Router::new()
+    let known: Arc<[_]> = Document::openapi().paths.paths.into_keys().chain([PLAYGROUND.into()]).collect();
+    let api = Router::new()
         .route("/", post(tgi::compat_generate).get(status::root))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
@@ -83,14 +94,22 @@ fn routes(app: Arc<AppState>) -> Router {
         .route("/version", get(status::version))
         .route("/info", get(status::info))
         .route("/metrics", get(status::metrics))
-        .route("/playground", get(status::playground))
-        .merge(documentation())
+        .fallback(move |request: Request| async move { refusals::no_such_route(&request, &known) })
+        .layer(RequestDecompressionLayer::new())
         .layer(middleware::from_fn(continue_trace))
         .layer(middleware::from_fn_with_state(app.clone(), api::authorize))
+        .layer(middleware::from_fn(refusals::explain))
         .layer(middleware::from_fn_with_state(app.clone(), errors::reshape))
+        .layer(middleware::from_fn_with_state(app.clone(), memory::account))
+        .with_state(app.clone());
+    // The pages have relative links, so for them a trailing slash matters.
+    Router::new()
+        .route(PLAYGROUND, get(status::playground))
+        .route("/playground/", get(Redirect::temporary("../playground")))
+        .merge(documentation())
+        .fallback_service(NormalizePath::trim_trailing_slash(api))
         .layer(middleware::from_fn(assign_request_id))
         .layer(cors(&app.settings.cors_allow_origins))
-        .with_state(app)
 }
 
 async fn continue_trace(request: Request, next: Next) -> Response {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::app::AppState;
-use super::body::Body;
+use super::body::{Body, with_path};
 use super::openai::chat::ChatRequest;
 use super::openai::completions::CompletionRequest;
 use super::openai::{chat, completions};
@@ -35,15 +35,15 @@ impl TryFrom<Map<String, Value>> for AnyRequest {
 
     fn try_from(mut body: Map<String, Value>) -> Result<Self, Self::Error> {
         if body.contains_key("inputs") {
-            serde_json::from_value(body.into()).map(Self::Generate)
+            with_path(Value::from(body)).map(Self::Generate)
         } else if body.contains_key("messages") {
             // Vertex's examples put a chat's settings under `parameters`.
             if let Some(Value::Object(parameters)) = body.remove("parameters") {
                 body.extend(parameters);
             }
-            serde_json::from_value(body.into()).map(Self::Chat)
+            with_path(Value::from(body)).map(Self::Chat)
         } else if body.contains_key("prompt") {
-            serde_json::from_value(body.into()).map(Self::Complete)
+            with_path(Value::from(body)).map(Self::Complete)
         } else {
             Err(serde::de::Error::custom("a request needs `inputs`, `messages` or `prompt`"))
         }

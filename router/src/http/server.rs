@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 use super::app::AppState;
@@ -15,7 +14,7 @@ use crate::assets::{Adapters, AssetCache, Images};
 use crate::config::{Budgets, Settings, budget};
 use crate::engine::Engine;
 use crate::grammar::GrammarCompiler;
-use crate::pipeline::{Generator, Preprocessor, Validator};
+use crate::pipeline::{Generator, Preprocessor, Validator, Workers};
 use crate::scheduler;
 use crate::shards::{
     Client, EXTRA_LOGITS, Preflight, ShardConnection, ShardError, ShardedClient, describe, load, warm_up,
@@ -23,13 +22,10 @@ use crate::shards::{
 use crate::telemetry::metrics;
 use crate::text::Tokenizer;
 use crate::types::proto::{AdapterInfo, Description, Model, Rank, SamplingDefaults, StepLimits, WarmupResponse};
-use crate::types::{Error, Problem, format_bytes};
+use crate::types::{Error, MemoryBudget, Problem, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
-
-/// Bodies that are being read or wait to be parsed may take the memory of so many of the largest.
-const MAX_BUFFERED_BODIES: usize = 16;
 
 const ADAPTER_LOADERS: usize = 2;
 const PRELOADED_ADAPTERS: usize = 16;
@@ -132,19 +128,16 @@ impl Server {
             grammars: GrammarCompiler::new(model.vocab_size),
             markdown_images: model.vision.is_some() && !settings.embedded,
             prefix_caching: settings.prefix_caching,
-            compilers: Arc::new(Semaphore::new(settings.validation_workers)),
-            workers: Arc::new(Semaphore::new(settings.validation_workers)),
+            compilers: Workers::new(settings.validation_workers),
+            workers: Workers::new(settings.validation_workers),
         };
         let generator = Generator::new(engine, preprocessor, settings.budgets.max_concurrent_requests);
-        let bodies = Semaphore::new(
-            settings.limits.body_bytes.max.saturating_mul(MAX_BUFFERED_BODIES).min(Semaphore::MAX_PERMITS),
-        );
         let responses = ResponseStore::new(settings.max_response_bytes);
         Ok(Self {
             app: Arc::new(AppState {
                 generator,
                 connection,
-                bodies,
+                memory: MemoryBudget::new(settings.max_request_bytes),
                 responses,
                 logged_fields: Default::default(),
                 logged_models: Default::default(),

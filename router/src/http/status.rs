@@ -132,6 +132,7 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
 #[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
 pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let (ready, adapters) = (app.connection.epoch().is_some(), &app.generator.preprocessor.adapters);
+    telemetry::metrics::request_memory(app.memory.used());
     let text = telemetry::metrics::render(&app.metrics, ready, adapters.names().len(), &adapters.in_use());
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text)
 }

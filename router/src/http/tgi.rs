@@ -61,7 +61,7 @@ pub struct GenerateParameters {
 
 impl GenerateParameters {
     /// With the number of answers to generate.
-    fn translate(self, limits: &Limits, streamed: bool) -> Result<(Parameters, usize), ValidationError> {
+    fn translate(self, limits: &Limits, streamed: bool) -> Result<(Parameters, usize), Error> {
         let sample = self.do_sample == Some(true)
             || self.temperature.is_some_and(|temperature| temperature != 1.0)
             || self.top_k.is_some()
@@ -76,11 +76,11 @@ impl GenerateParameters {
             (streamed, "streaming"),
         ];
         if let Some((_, conflict)) = conflicts.iter().find(|(present, _)| *present && best_of > 1) {
-            return Err(ValidationError::incompatible("`best_of` above 1", conflict));
+            return Err(ValidationError::incompatible("`best_of` above 1", conflict).into());
         }
         let wants_prompt_logprobs = self.decoder_input_details == Some(true);
         if wants_prompt_logprobs && streamed {
-            return Err(ValidationError::incompatible("`decoder_input_details`", "streaming"));
+            return Err(ValidationError::incompatible("`decoder_input_details`", "streaming").into());
         }
         let parameters = Parameters {
             sample,
@@ -253,9 +253,11 @@ impl GenerateCall {
         let wire = body.parameters.unwrap_or(GenerateParameters { do_sample: Some(true), ..Default::default() });
         let (characters, prefill) = (body.inputs.chars().count(), wire.decoder_input_details == Some(true));
         let details = prefill || wire.details == Some(true);
-        let text = if wire.return_full_text.unwrap_or(full_text) { body.inputs.clone() } else { String::new() };
+        let full_text = wire.return_full_text.unwrap_or(full_text);
+        let text = if full_text { body.inputs.clone() } else { String::new() };
         let started = match wire.translate(&app.settings.limits, streamed) {
-            Ok((parameters, count)) => {
+            Ok((mut parameters, count)) => {
+                parameters.wants_prompt_text = full_text;
                 app.generator.start(route, Request { prompt: Prompt::Text(body.inputs), parameters }, count).await
             }
             Err(invalid) => Err(reject(route, invalid)),

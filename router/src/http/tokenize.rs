@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::app::AppState;
-use super::body::Body;
+use super::body::{Body, with_path};
 use super::models::ServedModel;
 use super::openai::chat_prompt::ChatPrompt;
 use super::other_fields::OtherFields;
-use super::response::ErrorResponses;
+use super::response::{ErrorResponses, run_blocking};
 use super::tgi::GenerateRequest;
 use crate::pipeline::{Preprocessor, count};
 use crate::types::{Error, Prompt};
@@ -52,7 +53,7 @@ pub struct VllmRequest<P> {
     /// By default they are added to a text, and not to a conversation.
     add_special_tokens: Option<bool>,
     return_token_strs: Option<bool>,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "with_path", bound = "P: Deserialize<'de>")]
     prompt: P,
     /// Last, so that it gets only what the others leave.
     #[serde(flatten)]
@@ -145,18 +146,20 @@ impl<P> VllmRequest<P> {
 /// The tokens of a text or a conversation. `inputs` is answered in TGI's form, and `prompt` or `messages` in vLLM's
 #[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = TokenizeRequest,
     responses((status = 200, body = Tokenized), ErrorResponses))]
-pub async fn tokenize(
-    State(app): State<Arc<AppState>>,
-    Body(body): Body<TokenizeRequest>,
-) -> Result<Json<Tokenized>, Error> {
-    Ok(Json(match body {
+pub async fn tokenize(State(app): State<Arc<AppState>>, Body(body): Body<TokenizeRequest>) -> Result<Response, Error> {
+    let tokenized = match body {
         TokenizeRequest::Tgi(body) => {
             let truncate = count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
             Tokenized::Tgi(spans(&app, Prompt::Text(body.inputs), None, truncate).await?.tokenize_response)
         }
         TokenizeRequest::Text(body) => body.answer(&app, |text| Ok(Prompt::Text(text.prompt))).await?,
         TokenizeRequest::Chat(body) => body.answer(&app, |chat| conversation(&app, chat)).await?,
-    }))
+    };
+    let tokens = match &tokenized {
+        Tokenized::Tgi(spans) => spans.len(),
+        Tokenized::Vllm { count, .. } => *count,
+    };
+    Ok(run_blocking(tokens, || Json(tokenized).into_response()))
 }
 
 /// The text of tokens, special ones included
@@ -180,6 +183,7 @@ pub async fn detokenize(
 pub async fn chat_tokenize(
     State(app): State<Arc<AppState>>,
     Body(chat_prompt): Body<ChatPrompt>,
-) -> Result<Json<TokenizedChat>, Error> {
-    Ok(Json(spans(&app, conversation(&app, chat_prompt)?, None, None).await?))
+) -> Result<Response, Error> {
+    let tokenized = spans(&app, conversation(&app, chat_prompt)?, None, None).await?;
+    Ok(run_blocking(tokenized.tokenize_response.len(), || Json(tokenized).into_response()))
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::answer_size;
 use super::preprocessor::{LoadedRequest, Preprocessor, TokenizedPrompt};
 use crate::assets::UsageGuard;
 use crate::config::Limit;
@@ -15,7 +16,7 @@ use crate::telemetry::{RequestRecorder, metrics};
 use crate::text::reasoning::{ReasoningParser, Split};
 use crate::text::{Detokenizer, StopMatcher, Tokenizer};
 use crate::types::proto::Token;
-use crate::types::{Error, FinishReason, Request, RequestStats, ValidationError};
+use crate::types::{Account, Error, FinishReason, Request, RequestStats, ValidationError};
 
 pub struct Generator {
     pub engine: Arc<Engine>,
@@ -103,10 +104,14 @@ impl Generator {
         let mut first = RequestRecorder::begin(route, request.parameters.adapter.as_deref());
         let mut permits = self.acquire_permits(count).map_err(|error| first.fail(error))?;
         let (adapter_name, keep_special) = (request.parameters.adapter.clone(), request.parameters.keep_special);
+        let wants_prompt_text = request.parameters.wants_prompt_text;
         let validated = self.preprocessor.validate(request).await.map_err(|error| first.fail(error))?;
         let queued = Instant::now();
         let LoadedRequest { job, output_config, assets, adapter } =
             self.preprocessor.load(validated).await.map_err(|error| first.fail(error))?;
+        let (account, echoed) =
+            (Account::current(), if wants_prompt_text { output_config.prompt.text.len() } else { 0 });
+        account.charge(count * answer_size::initial_bytes(&job, echoed)).map_err(|error| first.fail(error))?;
         let siblings: Vec<_> = (1..count).map(|_| first.sibling()).collect();
         let (tokenizer, adapter) = (&self.preprocessor.tokenizer, adapter.map(Arc::new));
         let begin = |(index, recorder): (u64, RequestRecorder)| {
@@ -126,6 +131,8 @@ impl Generator {
                 min_tokens: job.sampling.min_tokens as usize,
                 keep_special,
                 generated_tokens: 0,
+                account: account.clone(),
+                kept_token_bytes: answer_size::kept_token_bytes(job.sampling.top_n as usize),
                 seed: (job.sampling.temperature > 0.0).then_some(job.sampling.seed),
                 eos_ids: job.eos_ids.clone(),
                 queued,
@@ -156,6 +163,8 @@ pub struct Generation {
     min_tokens: usize,
     keep_special: bool,
     generated_tokens: usize,
+    account: Account,
+    kept_token_bytes: usize,
     seed: Option<u64>,
     eos_ids: Vec<u32>,
     queued: Instant,
@@ -190,9 +199,20 @@ impl Generation {
         Some(Err(self.recorder.fail(Error::Generation(failure))))
     }
 
+    /// The same for a reader that keeps so many `bytes` of each token. The answer fails when memory runs out.
+    pub async fn next_kept(&mut self, bytes: usize) -> Option<Result<TokenOutput, Error>> {
+        self.permit.as_ref()?;
+        if let Err(error) = self.account.charge_answer(bytes) {
+            self.handle.cancel();
+            self.permit = None;
+            return Some(Err(self.recorder.fail(error)));
+        }
+        self.next().await
+    }
+
     pub async fn finish(mut self) -> Result<GenerationOutput, Error> {
         let mut outputs = Vec::new();
-        while let Some(output) = self.next().await.transpose()? {
+        while let Some(output) = self.next_kept(self.kept_token_bytes).await.transpose()? {
             let stats = output.stats.clone();
             outputs.push(output);
             if let Some(stats) = stats {

@@ -1,10 +1,13 @@
 //! A request's way from validation to text: preprocessing, submission to the engine, and detokenization.
 
+mod answer_size;
 mod generation;
 mod preprocessor;
 mod prompt;
 mod validation;
+mod workers;
 
 pub use generation::{Generation, GenerationOutput, Generator, TokenOutput};
 pub use preprocessor::{Preprocessor, TokenizedPrompt};
 pub use validation::{Validator, count};
+pub use workers::Workers;

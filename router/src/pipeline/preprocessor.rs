@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
-
 use super::prompt::{self, RenderedPrompt};
 use super::validation::Validator;
+use super::workers::Workers;
 use crate::assets::{AdapterHandle, Adapters, Image, Images, LoadedAsset, UsageGuard, images};
 use crate::grammar::{Constraint, GrammarCompiler};
 use crate::text::reasoning::Start;
 use crate::text::{Opening, StopMatcher, Tokenizer};
 use crate::types::proto::Vision;
-use crate::types::{Error, Job, Prompt, Request};
+use crate::types::{Account, Error, Job, Prompt, Request};
 
 pub struct Preprocessor {
     pub tokenizer: Arc<Tokenizer>,
@@ -23,15 +22,15 @@ pub struct Preprocessor {
     /// Whether `![](URL)` in a text is an image.
     pub markdown_images: bool,
     pub prefix_caching: bool,
-    pub workers: Arc<Semaphore>,
+    pub workers: Workers,
     /// Apart, so that slow grammars hold up no request without one.
-    pub compilers: Arc<Semaphore>,
+    pub compilers: Workers,
 }
 
 /// A prompt after templating and tokenization.
 pub struct TokenizedPrompt {
     pub tokens: Vec<u32>,
-    /// Empty if it was given as tokens.
+    /// Empty if it was given as tokens, or if it may have been truncated and no answer repeats it.
     pub text: String,
 }
 
@@ -90,6 +89,7 @@ impl Preprocessor {
             let tokens = if text.is_empty() { given } else { encode()? };
             // A grammar's mask lets any of the model's EOS tokens come.
             let eos_tokens = tokenizer.eos_tokens(is_chat || constrained).filter(|_| !parameters.ignore_eos);
+            let keeps_text = valid.truncate.is_none() || parameters.wants_prompt_text;
             let mut job = validator.job(valid, tokens, eos_tokens)?;
             if let Some(vision) = vision.as_ref().filter(|_| !images.is_empty()) {
                 job.images = images::place(&job.prompt, &images, vision)?;
@@ -101,6 +101,14 @@ impl Preprocessor {
             let mut stop_token_ids = parameters.stop_token_ids;
             stop_token_ids.retain(|&id| may_reason && !tokenizer.eos_tokens(true).any(|eos| eos == id));
             job.eos_ids.retain(|id| !stop_token_ids.contains(id));
+            let account = Account::current();
+            account.charge(StopMatcher::bytes(&parameters.stop))?;
+            let text = if keeps_text {
+                text
+            } else {
+                account.remove_input(text.len());
+                String::new()
+            };
             let output_config = OutputConfig {
                 prompt: Arc::new(TokenizedPrompt { tokens: job.prompt.clone(), text }),
                 stops: StopMatcher::new(parameters.stop, parameters.keep_stop),
@@ -136,6 +144,9 @@ impl Preprocessor {
                 self.on_worker(render).await?
             }
         };
+        // A template can write more than it was given.
+        let account = Account::current();
+        account.add_input(text.len().saturating_sub(account.input_bytes()))?;
         let Some(vision) = self.vision.as_ref().filter(|_| !image_urls.is_empty()) else {
             return Ok((text, Vec::new()));
         };
@@ -178,14 +189,10 @@ impl Preprocessor {
 
     async fn run_blocking<T: Send + 'static>(
         self: &Arc<Self>,
-        workers: &Arc<Semaphore>,
+        workers: &Workers,
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let (preprocessor, worker) = (self.clone(), workers.clone().acquire_owned().await);
-        let finished = tokio::task::spawn_blocking(move || {
-            let _busy = worker;
-            work(&preprocessor)
-        });
-        finished.await?
+        let preprocessor = self.clone();
+        workers.run(move || work(&preprocessor)).await
     }
 }

@@ -11,7 +11,7 @@ use crate::types::proto::{Step, StepResult};
 use crate::types::{Error, Job, RequestStats, SchedulerStats};
 
 /// These start at zero: a counter that appears with its first increment hides that increment from `rate()`.
-const COUNTERS: [(&str, &str); 9] = [
+const COUNTERS: [(&str, &str); 10] = [
     ("tgi_request_count", "Requests received, one for each answer asked for"),
     ("tgi_request_success", "Requests answered"),
     ("shardline_prompt_tokens_total", "Prompt tokens of answered requests"),
@@ -19,6 +19,7 @@ const COUNTERS: [(&str, &str); 9] = [
     ("shardline_generated_tokens_total", "Tokens generated"),
     ("shardline_preemptions_total", "Sequences that gave up their pages, to be computed again"),
     ("shardline_shard_restarts_total", "Times that the shards were lost and came back"),
+    ("shardline_log_lines_dropped_total", "Log lines that were dropped because nobody read the log"),
     ("shardline_adapter_loads_total", "Adapters read into the shards"),
     ("shardline_image_encodings_total", "Images run through the vision tower"),
 ];
@@ -32,13 +33,14 @@ const LABELLED_COUNTERS: [(&str, &str); 6] = [
     ("shardline_adapter_requests_total", "Requests accepted, by adapter; the base model's label is empty"),
 ];
 
-const GAUGES: [(&str, &str); 13] = [
+const GAUGES: [(&str, &str); 14] = [
     ("tgi_queue_size", "Requests that wait for a place in the batch"),
     ("tgi_batch_current_size", "Requests in the batch"),
     ("tgi_batch_total_tokens", "Tokens of the requests in the batch"),
     ("tgi_batch_current_max_tokens", "Tokens that the requests in the batch may grow to"),
     ("tgi_batch_max_total_tokens", "Tokens that the cache holds"),
     ("shardline_ready", "1 while the shards are up"),
+    ("shardline_request_memory_bytes", "What open requests hold of --max-request-memory"),
     ("shardline_cache_pages", "Pages of the cache"),
     ("shardline_cache_pages_held", "Pages that requests hold"),
     ("shardline_state_slots", "Slots for recurrent states"),
@@ -134,6 +136,14 @@ pub fn next_token(after: Duration) {
 
 pub fn request_preempted() {
     counter!("shardline_preemptions_total").increment(1);
+}
+
+pub fn request_memory(bytes: usize) {
+    gauge!("shardline_request_memory_bytes").set(bytes as f64);
+}
+
+pub fn log_lines_dropped(total: usize) {
+    counter!("shardline_log_lines_dropped_total").absolute(total as u64);
 }
 
 pub fn shards_restarted() {

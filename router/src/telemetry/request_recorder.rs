@@ -62,7 +62,7 @@ impl RequestRecorder {
             adapter = self.adapter,
             route = self.route,
             total_time = ?self.received.elapsed(),
-            error = ?error.to_string(),
+            error = ?format!("{:.2000}", error.to_string()),
             "Failure"
         );
         error

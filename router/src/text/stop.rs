@@ -1,35 +1,39 @@
 //! Finds stop strings in streamed text, wherever the tokens' boundaries fall.
 
+use std::sync::Arc;
+
 /// One stop string, matched byte by byte (Knuth, Morris and Pratt), so that no text is searched twice.
-#[derive(Clone)]
 struct Stop {
     text: String,
-    /// For each prefix, its longest proper suffix that is a prefix too.
-    fallback: Vec<usize>,
-    matched: usize,
+    /// For each prefix, the length of its longest proper suffix that is a prefix too.
+    fallback: Vec<u32>,
 }
 
 impl Stop {
     fn new(text: String) -> Self {
-        let mut stop = Self { fallback: vec![0], text, matched: 0 };
+        let (mut stop, mut matched) = (Self { fallback: vec![0; text.len()], text }, 0);
         for index in 1..stop.text.len() {
-            stop.advance(stop.text.as_bytes()[index]);
-            stop.fallback.push(stop.matched);
+            matched = stop.advance(matched, stop.text.as_bytes()[index]);
+            stop.fallback[index] = matched as u32;
         }
-        Self { matched: 0, ..stop }
+        stop
     }
 
-    fn advance(&mut self, byte: u8) {
-        while self.matched > 0 && self.text.as_bytes()[self.matched] != byte {
-            self.matched = self.fallback[self.matched - 1];
+    /// How many of its bytes are matched after one more.
+    fn advance(&self, mut matched: usize, byte: u8) -> usize {
+        while matched > 0 && self.text.as_bytes()[matched] != byte {
+            matched = self.fallback[matched - 1] as usize;
         }
-        self.matched += usize::from(self.text.as_bytes()[self.matched] == byte);
+        matched + usize::from(self.text.as_bytes()[matched] == byte)
     }
 }
 
+/// The clones for a request's answers share its stop strings.
 #[derive(Clone)]
 pub struct StopMatcher {
-    stops: Vec<Stop>,
+    stops: Arc<[Stop]>,
+    /// For each stop string, how many of its bytes the text ends with.
+    matched: Vec<usize>,
     keep_stop: bool,
     /// The end of the text, which may be the start of a stop string that is to be cut.
     buffer: String,
@@ -38,7 +42,13 @@ pub struct StopMatcher {
 impl StopMatcher {
     /// No stop string is empty.
     pub fn new(stops: Vec<String>, keep_stop: bool) -> Self {
-        Self { stops: stops.into_iter().map(Stop::new).collect(), keep_stop, buffer: String::new() }
+        let matched = vec![0; stops.len()];
+        Self { stops: stops.into_iter().map(Stop::new).collect(), matched, keep_stop, buffer: String::new() }
+    }
+
+    /// The memory of a matcher for `stops`.
+    pub fn bytes(stops: &[String]) -> usize {
+        stops.iter().map(|stop| stop.len() * (1 + size_of::<u32>())).sum()
     }
 
     pub fn keeps_stop(&self) -> bool {
@@ -47,8 +57,8 @@ impl StopMatcher {
 
     /// The stop string that has come.
     pub fn matched(&self) -> Option<&str> {
-        let complete = self.stops.iter().filter(|stop| stop.matched == stop.text.len());
-        complete.max_by_key(|stop| stop.matched).map(|stop| stop.text.as_str())
+        let complete = self.stops.iter().zip(&self.matched).filter(|(stop, matched)| stop.text.len() == **matched);
+        complete.max_by_key(|(_, matched)| **matched).map(|(stop, _)| stop.text.as_str())
     }
 
     /// For special tokens, which are no part of the text but can be named as stops.
@@ -61,16 +71,17 @@ impl StopMatcher {
         let before = self.buffer.len();
         self.buffer += text;
         for (index, byte) in text.bytes().enumerate() {
-            self.stops.iter_mut().for_each(|stop| stop.advance(byte));
-            let complete = self.stops.iter().filter(|stop| stop.matched == stop.text.len());
-            if let Some(length) = complete.map(|stop| stop.matched).max() {
+            for (stop, matched) in self.stops.iter().zip(&mut self.matched) {
+                *matched = stop.advance(*matched, byte);
+            }
+            if let Some(length) = self.matched().map(str::len) {
                 if !self.keep_stop {
                     self.buffer.truncate(before + index + 1 - length);
                 }
                 return (self.flush(), true);
             }
         }
-        let possible = self.stops.iter().filter(|_| !self.keep_stop).map(|stop| stop.matched).max();
+        let possible = self.matched.iter().copied().filter(|_| !self.keep_stop).max();
         (self.buffer.drain(..self.buffer.len() - possible.unwrap_or(0)).collect(), false)
     }
 
@@ -84,6 +95,7 @@ mod tests {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
     use super::*;
+    use crate::types::fuzz;
 
     fn run(stops: &[&str], keep_stop: bool, pieces: &[&str]) -> (Vec<String>, bool) {
         let mut matcher = StopMatcher::new(stops.iter().map(|&stop| stop.into()).collect(), keep_stop);
@@ -111,6 +123,13 @@ mod tests {
         assert_eq!(run(&["abc"], false, &["xa", "b", "y", "a"]).0, ["x", "", "aby", "", "a"]);
     }
 
+    fn assert_ends_before_the_first_stop(stops: &[&str], pieces: &[&str]) {
+        let whole = pieces.concat();
+        let found = stops.iter().filter_map(|stop| whole.find(stop).map(|start| (start + stop.len(), start))).min();
+        let (sent, stopped) = run(stops, false, pieces);
+        assert_eq!((&sent.concat()[..], stopped), (&whole[..found.map_or(whole.len(), |at| at.1)], found.is_some()));
+    }
+
     #[test]
     fn any_split_gives_the_text_before_the_first_stop() {
         let mut random = StdRng::seed_from_u64(0);
@@ -119,14 +138,22 @@ mod tests {
         };
         for _ in 0..3000 {
             let (stops, pieces) = ([word(6), word(6)], [(); 6].map(|()| word(3)));
-            let whole = pieces.concat();
-            let found = stops.iter().filter_map(|stop| whole.find(stop).map(|start| (start + stop.len(), start))).min();
-            let (sent, stopped) =
-                run(&stops.each_ref().map(String::as_str), false, &pieces.each_ref().map(String::as_str));
-            assert_eq!(
-                (&sent.concat()[..], stopped),
-                (&whole[..found.map_or(whole.len(), |at| at.1)], found.is_some())
+            assert_ends_before_the_first_stop(
+                &stops.each_ref().map(String::as_str),
+                &pieces.each_ref().map(String::as_str),
             );
         }
+    }
+
+    #[test]
+    fn fuzz_stop_strings_that_overlap_the_text_and_each_other() {
+        fuzz::run(
+            &["abababcabab|aéaèaéaé|🦀🦞🦀🦀|\n\nUser:\n\nUs", "aab|aaab|abaaabaab"],
+            |text, random| {
+                let (stops, text) = text.rsplit_once('|').unwrap_or((text, text));
+                let stops: Vec<_> = stops.split('|').filter(|stop| !stop.is_empty()).take(8).collect();
+                assert_ends_before_the_first_stop(&stops, &fuzz::pieces(text, random));
+            },
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! Renders chat templates to the text that transformers' `apply_chat_template` gives.
 
 use std::collections::BTreeMap;
+use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value, ValueKind};
@@ -17,6 +18,10 @@ const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 /// Added to a final assistant message, to find where it ends in the rendered text.
 const CONTINUE_HERE: &str = "SHARDLINE_CONTINUES_HERE ";
+/// A request's variable can replace one that is written for every message, such as `eos_token`. So a prompt may be so
+/// many times as large as what it is made of, and some more for the template's own words.
+const MAX_GROWTH: usize = 3;
+const SPARE_BYTES: usize = 1 << 20;
 
 pub struct ChatTemplate {
     /// Or why there can be no chat. The other routes work regardless.
@@ -64,10 +69,16 @@ impl ChatTemplate {
         variables.extend(chat.variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
         variables.insert("messages", Serde(&messages).into());
         variables.entry("add_generation_prompt").or_insert((!continued).into());
-        let mut rendered = template.render(variables).map_err(|error| match error.kind() {
+        let given = messages.iter().chain(&chat.tools).chain(chat.variables.values()).map(json_bytes).sum::<usize>();
+        let mut output = BoundedOutput { bytes: Vec::new(), max: MAX_GROWTH * given + SPARE_BYTES };
+        template.render_captured_to(variables, &mut output).map_err(|error| match error.kind() {
             ErrorKind::OutOfFuel => Error::Template("rendering takes more steps than --max-template-steps".into()),
+            ErrorKind::WriteFailure => {
+                Error::Template(format!("the prompt is over {MAX_GROWTH} times the size of the request"))
+            }
             _ => Error::Template(error.to_string()),
         })?;
+        let mut rendered = String::from_utf8(output.bytes).map_err(|error| Error::Template(error.to_string()))?;
 
         if continued {
             let lost =
@@ -78,6 +89,35 @@ impl ChatTemplate {
             rendered.truncate(if trimmed { rendered[..end].trim_end().len() } else { end });
         }
         Ok(rendered)
+    }
+}
+
+/// With room for the markup around each value.
+fn json_bytes(value: &Json) -> usize {
+    size_of::<Json>()
+        + match value {
+            Json::String(text) => text.len(),
+            Json::Array(items) => items.iter().map(json_bytes).sum(),
+            Json::Object(fields) => fields.iter().map(|(key, value)| key.len() + json_bytes(value)).sum(),
+            _ => 0,
+        }
+}
+
+struct BoundedOutput {
+    bytes: Vec<u8>,
+    max: usize,
+}
+
+impl io::Write for BoundedOutput {
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        if self.bytes.len() + more.len() > self.max {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.bytes.write(more)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

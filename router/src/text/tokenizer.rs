@@ -11,10 +11,18 @@ use tokenizers::{Encoding, PostProcessor, TruncationDirection};
 use super::chat_format::ChatFormat;
 use super::template::ChatTemplate;
 use crate::config::ParserFlags;
-use crate::types::{Problem, ValidationError, proto};
+use crate::types::{Account, Error, Problem, Reservation, ValidationError, proto};
 
-const CHUNK_BYTES: usize = 128 << 10;
+const CHUNK_BYTES: usize = 32 << 10;
 const MAX_TOKENIZE_TOKENS: usize = 250_000;
+/// What tokenizing takes: so much for each byte, or for each token if that is more.
+const WORK_PER_BYTE: usize = 128;
+const WORK_PER_TOKEN: usize = 400;
+/// Of a token that `tokenize` gives or `detokenize` takes, with its text and its JSON.
+const SPAN_BYTES: usize = 160;
+/// A limit on tokens has to bound that work. So a text may have this many bytes a token, and some more in all.
+const MAX_BYTES_PER_TOKEN: usize = 32;
+const SPARE_BYTES: usize = 256 << 10;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -61,19 +69,13 @@ impl Tokenizer {
 
     /// The ids of a few of the model's own markers.
     pub fn encode_markup(&self, text: &str) -> Result<Vec<u32>, ValidationError> {
-        self.encode(text, false, None, text.len())
+        Ok(self.finish(self.inner.encode_fast(text, false), false, None)?.get_ids().to_vec())
     }
 
     /// The ids of `text`, or of its last `keep_last` tokens. One far beyond `limit` is refused for little work.
-    pub fn encode(
-        &self,
-        text: &str,
-        special: bool,
-        keep_last: Option<usize>,
-        limit: usize,
-    ) -> Result<Vec<u32>, ValidationError> {
-        let encoding = self.inner.encode_fast(self.bounded(text, keep_last, limit)?, false);
-        Ok(self.finish(encoding, special, keep_last)?.get_ids().to_vec())
+    pub fn encode(&self, text: &str, special: bool, keep_last: Option<usize>, limit: usize) -> Result<Vec<u32>, Error> {
+        let (tail, _work) = self.bounded(text, keep_last, limit)?;
+        Ok(self.finish(self.inner.encode_fast(tail, false), special, keep_last)?.get_ids().to_vec())
     }
 
     /// Each token's id and bytes. This is how clients measure a text, so it may be well beyond `limit`.
@@ -83,32 +85,42 @@ impl Tokenizer {
         special: bool,
         keep_last: Option<usize>,
         limit: usize,
-    ) -> Result<Vec<(u32, Range<usize>)>, ValidationError> {
-        let tail = self.bounded(text, keep_last, limit.max(MAX_TOKENIZE_TOKENS))?;
+    ) -> Result<Vec<(u32, Range<usize>)>, Error> {
+        let (tail, _work) = self.bounded(text, keep_last, limit.max(MAX_TOKENIZE_TOKENS))?;
         let encoding = self.finish(self.inner.encode(tail, false), special, keep_last)?;
+        Account::current().charge_answer(encoding.len() * SPAN_BYTES)?;
         let bytes = |&(start, end): &(usize, usize)| text.len() - tail.len() + start..text.len() - tail.len() + end;
         Ok(encoding.get_ids().iter().copied().zip(encoding.get_offsets().iter().map(bytes)).collect())
     }
 
-    /// As much of the end of `text` as is needed. Tokenizing takes hundreds of bytes a token, so a long text is
-    /// first counted in pieces; the margin covers the few tokens by which a cut changes a count.
-    fn bounded<'a>(&self, text: &'a str, keep_last: Option<usize>, limit: usize) -> Result<&'a str, ValidationError> {
+    /// As much of the end of `text` as is needed, and the memory to tokenize that. A long text is first counted in
+    /// pieces; the margin covers the few tokens by which a cut changes a count.
+    fn bounded<'a>(
+        &self,
+        text: &'a str,
+        keep_last: Option<usize>,
+        limit: usize,
+    ) -> Result<(&'a str, Reservation), Error> {
         let enough = 2 * keep_last.unwrap_or(limit).min(limit) + 1000;
-        let (mut start, mut counted) = (text.len(), 0);
+        let (mut start, mut counted, mut tail) = (text.len(), 0, text);
         while start > CHUNK_BYTES && text.len() > enough {
             let cut = (start - CHUNK_BYTES..).find(|&cut| text.is_char_boundary(cut)).unwrap_or(start);
             counted += self.inner.encode_fast(&text[cut..start], false).map_or(0, |chunk| chunk.len());
             start = cut;
+            let read = text.len() - start;
             if counted > enough && keep_last.is_some_and(|tokens| tokens <= limit) {
-                return Ok(&text[start..]);
+                tail = &text[start..];
+                break;
             } else if counted > enough {
-                return Err(ValidationError::InputLengthEstimate {
-                    limit,
-                    about: counted * text.len() / (text.len() - start),
-                });
+                return Err(ValidationError::InputLengthEstimate { limit, about: counted * text.len() / read }.into());
+            } else if read > counted * MAX_BYTES_PER_TOKEN + SPARE_BYTES {
+                let rule = format!("a text of at most {MAX_BYTES_PER_TOKEN} bytes a token, on average");
+                return Err(
+                    ValidationError::parameter("inputs", rule, format!("{read} bytes for {counted} tokens")).into()
+                );
             }
         }
-        Ok(text)
+        Ok((tail, Account::current().reserve((tail.len() * WORK_PER_BYTE).max(counted * WORK_PER_TOKEN))?))
     }
 
     /// Truncates before special tokens are added, so that a truncated prompt keeps its BOS.
@@ -187,12 +199,12 @@ impl Tokenizer {
     }
 
     /// Of at most as many tokens as `tokenize` gives.
-    pub fn detokenize(&self, ids: &[u32], limit: usize) -> Result<String, ValidationError> {
+    pub fn detokenize(&self, ids: &[u32], limit: usize) -> Result<String, Error> {
         match limit.max(MAX_TOKENIZE_TOKENS) {
             limit if ids.len() > limit => {
-                Err(ValidationError::parameter("tokens", format!("at most {limit}"), ids.len()))
+                Err(ValidationError::parameter("tokens", format!("at most {limit}"), ids.len()).into())
             }
-            _ => Ok(self.decode(ids)),
+            _ => Account::current().charge_answer(ids.len() * SPAN_BYTES).map(|()| self.decode(ids)),
         }
     }
 

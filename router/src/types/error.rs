@@ -44,6 +44,9 @@ pub enum ValidationError {
     Adapter { given: String, known: String },
     #[error("{0}")]
     Refused(String),
+    /// For the memory that it would take.
+    #[error("{0}")]
+    TooLarge(String),
     /// Of something that the request names. `code` is OpenAI's for it.
     #[error("{message}")]
     NotFound { code: &'static str, message: String },

@@ -1,8 +1,12 @@
 //! The data that every other module passes around: requests, jobs, errors and the proto messages.
 
 mod error;
+#[cfg(test)]
+pub mod fuzz;
 mod job;
 mod json_scanner;
+mod json_walk;
+mod memory;
 mod problem;
 pub mod proto;
 mod request;
@@ -12,6 +16,8 @@ mod sync;
 pub use error::{Error, ValidationError};
 pub use job::{Digest, Job, JobImage, RequestId};
 pub use json_scanner::JsonScanner;
+pub use json_walk::{JsonLevel, walk_json};
+pub use memory::{Account, MemoryBudget, Reservation};
 pub use problem::{Problem, format_bytes};
 pub use request::{CallMode, Conversation, Function, Grammar, Parameters, Prompt, Reasoning, Request, ToolCalls};
 pub use stats::{FinishReason, RequestStats, SchedulerStats};

@@ -92,6 +92,8 @@ pub struct Parameters {
     pub prompt_top_n: Option<usize>,
     /// Whether each token's rank is wanted beside its logprob.
     pub wants_ranks: bool,
+    /// Whether each answer repeats the prompt's text.
+    pub wants_prompt_text: bool,
     pub adapter: Option<String>,
     pub ignore_eos: bool,
     pub stop_token_ids: Vec<u32>,

@@ -44,6 +44,11 @@ def explain(error: BaseException) -> tuple[Problem, str | None]:
 def _known_cause(error: BaseException) -> Problem | None:
     if isinstance(error, Problem):
         return error
+    if _is_disk_full(error):
+        return Problem(
+            f"The disk is full ({describe(error)})",
+            f"Free some space in {os.environ.get('TMPDIR') or '/tmp'}, or set TMPDIR to another folder",
+        )
     if (failed := _failed_import(error)) is not None:
         return Problem(
             f"An import failed in the shard: {failed}",
@@ -60,6 +65,14 @@ def _known_cause(error: BaseException) -> Problem | None:
             f"Cannot use {error.filename}: {error.strerror}", "Check that path, its permissions and its disk"
         )
     return None
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    """Of a write that names no file, or of `tempfile` when it can write in none of its folders."""
+    if not isinstance(error, OSError):
+        return error.__cause__ is not None and _is_disk_full(error.__cause__)
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT) and error.filename is None
+    return is_full or "No usable temporary directory" in str(error)
 
 
 def _failed_import(error: BaseException) -> str | None:

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use super::input;
 use crate::chat::{ChatRequest, Reasoning, Tool, ToolChoice};
 use crate::http::app::AppState;
+use crate::http::body::with_path;
 use crate::http::dialect::{Object, SharedFields};
 use crate::types::{Error, Grammar, ValidationError};
 
@@ -51,7 +52,7 @@ pub struct MessagesRequest {
     /// Only edits that keep everything.
     #[schema(value_type = Option<Object>)]
     context_management: Option<Value>,
-    #[serde(flatten, deserialize_with = "SharedFields::read")]
+    #[serde(flatten, deserialize_with = "with_path")]
     pub shared: SharedFields,
 }
 

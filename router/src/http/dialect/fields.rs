@@ -1,6 +1,6 @@
 //! The top-level fields that both APIs take: the model, sampling values, and those that are refused.
 
-use serde::{Deserialize, Deserializer, de};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
@@ -58,11 +58,6 @@ pub fn unsupported(field: &str, reason: &str) -> ValidationError {
 }
 
 impl SharedFields {
-    /// For a flattened field, whose errors would otherwise not say which value has the wrong type.
-    pub fn read<'de, D: Deserializer<'de>>(fields: D) -> Result<Self, D::Error> {
-        serde_path_to_error::deserialize(fields).map_err(de::Error::custom)
-    }
-
     pub fn model(&self, app: &AppState) -> Result<ServedModel, ValidationError> {
         ServedModel::of(app, self.model.as_deref(), self.adapter_id.as_deref())
     }

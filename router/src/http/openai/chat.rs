@@ -13,7 +13,7 @@ use super::fields::{CommonFields, Ids, PromptLogprobs, TokenFormatter};
 use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse};
 use crate::chat::{self, ChatParser, Event, ParserConfig, StopReason};
 use crate::http::app::AppState;
-use crate::http::body::Body;
+use crate::http::body::{Body, with_path};
 use crate::http::other_fields::OtherFields;
 use crate::http::response::{ErrorResponses, ServerEvent};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
@@ -22,13 +22,13 @@ use crate::types::Error;
 
 #[derive(Deserialize, ToSchema)]
 pub struct ChatRequest {
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "with_path")]
     chat_prompt: ChatPrompt,
     logprobs: Option<bool>,
     top_logprobs: Option<i64>,
     /// With `false`, the reasoning is left out of the response.
     include_reasoning: Option<bool>,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "with_path")]
     common: CommonFields,
     /// Last, so that it gets only what the others leave.
     #[serde(flatten)]

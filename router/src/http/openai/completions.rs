@@ -5,13 +5,14 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use super::fields::{CommonFields, Ids, PromptLogprobs, TokenFormatter};
 use super::serving::{Endpoint, OpenAiRequest, OpenAiResponse, finish_reason};
 use crate::http::app::AppState;
-use crate::http::body::Body;
+use crate::http::body::{Body, with_path};
 use crate::http::other_fields::OtherFields;
 use crate::http::response::{ErrorResponses, ServerEvent};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
@@ -21,12 +22,26 @@ use crate::types::proto::Token;
 use crate::types::{Error, Prompt, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "`prompt` must be a string, a list of token ids, or a list of either")]
+#[serde(untagged, try_from = "Box<RawValue>")]
 enum Prompts {
     Text(String),
     Texts(Vec<String>),
     Tokens(Vec<u32>),
     TokenLists(Vec<Vec<u32>>),
+}
+
+/// serde's own way to try each form would first copy every token id to 32 bytes.
+impl TryFrom<Box<RawValue>> for Prompts {
+    type Error = &'static str;
+
+    fn try_from(json: Box<RawValue>) -> Result<Self, Self::Error> {
+        let json = json.get();
+        (serde_json::from_str(json).map(Self::Text))
+            .or_else(|_| serde_json::from_str(json).map(Self::Texts))
+            .or_else(|_| serde_json::from_str(json).map(Self::Tokens))
+            .or_else(|_| serde_json::from_str(json).map(Self::TokenLists))
+            .map_err(|_| "`prompt` must be a string, a list of token ids, or a list of either")
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -42,7 +57,7 @@ pub struct CompletionRequest {
     best_of: Option<i64>,
     /// Refused.
     suffix: Option<String>,
-    #[serde(flatten)]
+    #[serde(flatten, deserialize_with = "with_path")]
     common: CommonFields,
     /// Last, so that it gets only what the others leave.
     #[serde(flatten)]
@@ -208,6 +223,7 @@ impl CompletionRequest {
             parameters.wants_prompt_logprobs = true;
             parameters.prompt_top_n = parameters.prompt_top_n.max(Some(top_n));
         }
+        parameters.wants_prompt_text |= echo;
         // A job makes at least one token, which is then left out.
         let prompt_only = echo && parameters.max_new_tokens == Some(0);
         if prompt_only {

@@ -14,7 +14,7 @@ use crate::http::response_format::{ResponseFormat, StructuredOutputs};
 use crate::pipeline::{TokenOutput, TokenizedPrompt, count};
 use crate::text::Tokenizer;
 use crate::types::proto::Token;
-use crate::types::{Grammar, Parameters, ValidationError};
+use crate::types::{Error, Grammar, Parameters, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "`stop` must be a string or a list of strings")]
@@ -92,7 +92,7 @@ impl CommonFields {
     }
 
     /// Takes the fields that it uses.
-    pub fn parameters(&mut self, app: &AppState, top_n_tokens: Option<i64>) -> Result<Parameters, ValidationError> {
+    pub fn parameters(&mut self, app: &AppState, top_n_tokens: Option<i64>) -> Result<Parameters, Error> {
         let seed = self.seed.as_ref().map(|seed| {
             let bits = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned));
             bits.ok_or_else(|| ValidationError::parameter("seed", "a 64-bit integer", seed))
@@ -104,7 +104,7 @@ impl CommonFields {
         let prompt_top_n = count("prompt_logprobs", self.prompt_logprobs, 0, None)?;
         app.settings.limits.top_tokens.check("`prompt_logprobs`", prompt_top_n.unwrap_or(0))?;
         if prompt_top_n.is_some() && self.stream == Some(true) {
-            return Err(ValidationError::incompatible("`prompt_logprobs`", "streaming"));
+            return Err(ValidationError::incompatible("`prompt_logprobs`", "streaming").into());
         }
         Ok(Parameters {
             temperature: self.temperature,
@@ -127,6 +127,7 @@ impl CommonFields {
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             min_tokens: self.min_tokens,
             top_n_tokens,
+            wants_prompt_text: self.return_token_ids == Some(true),
             wants_prompt_logprobs: prompt_top_n.is_some(),
             prompt_top_n,
             wants_ranks: prompt_top_n.is_some() || self.return_token_ranks == Some(true),
@@ -144,7 +145,7 @@ impl CommonFields {
         })
     }
 
-    fn grammar(&mut self, app: &AppState) -> Result<Option<Grammar>, ValidationError> {
+    fn grammar(&mut self, app: &AppState) -> Result<Option<Grammar>, Error> {
         let (json, regex, choice) = (self.guided_json.take(), self.guided_regex.take(), self.guided_choice.take());
         let mut formats = StructuredOutputs { json, regex, choice, ..StructuredOutputs::default() }.formats()?;
         formats.extend(self.structured_outputs.take().unwrap_or_default().formats()?);
@@ -154,7 +155,8 @@ impl CommonFields {
             return Err(ValidationError::Refused(format!(
                 "an answer has one format, but {fields} give {}",
                 formats.len()
-            )));
+            ))
+            .into());
         }
         formats.pop().map_or(Ok(None), |format| format.grammar(&app.settings.limits))
     }

@@ -6,9 +6,9 @@ use crate::chat::{Block, Message, Part, Role, ToolCall};
 use crate::http::app::AppState;
 use crate::http::dialect::{Object, assistant_message, decode_reasoning};
 use crate::http::response_store::{is_item_id, message_bytes};
-use crate::types::ValidationError;
+use crate::types::{Account, Error, ValidationError};
 
-pub fn read(input: Value, app: &AppState) -> Result<Vec<Message>, ValidationError> {
+pub fn read(input: Value, app: &AppState) -> Result<Vec<Message>, Error> {
     if let Value::String(text) = input {
         return Ok(vec![Message { role: Role::User, content: vec![Part::Text(text)], ..Message::default() }]);
     }
@@ -39,7 +39,7 @@ pub fn read(input: Value, app: &AppState) -> Result<Vec<Message>, ValidationErro
             },
             _ => {
                 let known = "use message, reasoning, function_call, function_call_output or item_reference";
-                return Err(item.unsupported_kind(known));
+                return Err(item.unsupported_kind(known).into());
             }
         };
         messages.push(message);
@@ -48,10 +48,11 @@ pub fn read(input: Value, app: &AppState) -> Result<Vec<Message>, ValidationErro
 }
 
 /// A small body can name a large item many times, so `total_bytes` is held to the limit on a body.
-fn stored(item: &mut Object, app: &AppState, total_bytes: &mut usize) -> Result<Message, ValidationError> {
+fn stored(item: &mut Object, app: &AppState, total_bytes: &mut usize) -> Result<Message, Error> {
     let message = app.responses.item(&item.required::<String>("id")?)?;
     *total_bytes += message_bytes(&message);
     app.settings.limits.body_bytes.check("the size of the stored items that `input` refers to", *total_bytes)?;
+    Account::current().add_input(message_bytes(&message))?;
     Ok(message)
 }
 

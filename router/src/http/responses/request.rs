@@ -10,8 +10,10 @@ use super::input;
 use super::output::{Echo, Included, ResponseWriter};
 use crate::chat::{ChatRequest, Message, Part, Role, Tool, ToolChoice};
 use crate::http::app::AppState;
+use crate::http::body::with_path;
 use crate::http::dialect::{Object, SharedFields, join_turns, unsupported};
-use crate::types::{Error, Grammar, ValidationError};
+use crate::http::response_store::message_bytes;
+use crate::types::{Account, Error, Grammar, ValidationError};
 
 const REFUSED: [(&str, &str); 5] = [
     ("background", "a response is generated while its request is open"),
@@ -64,7 +66,7 @@ pub struct ResponsesRequest {
     /// The prefix cache needs no options. `prewarm` is refused.
     #[schema(value_type = Option<Object>)]
     prompt_cache_options: Option<Value>,
-    #[serde(flatten, deserialize_with = "SharedFields::read")]
+    #[serde(flatten, deserialize_with = "with_path")]
     pub shared: SharedFields,
 }
 
@@ -116,6 +118,7 @@ impl ResponsesRequest {
 
         let earlier = echo.previous_response_id.as_deref().map(|id| app.responses.conversation(id)).transpose()?;
         let (earlier, input) = (earlier.unwrap_or_default(), input::read(self.input, app)?);
+        Account::current().add_input(earlier.iter().flat_map(|turn| turn.items()).map(message_bytes).sum())?;
         let instructions = echo.instructions.iter().filter(|text| !text.is_empty());
         let instructions = instructions.map(|text| Message {
             role: Role::System,

@@ -142,7 +142,7 @@ impl Shard {
             }
         }
         // A score stands for the key that it was computed from.
-        let score = |(position, &id)| Token { id, logprob: key_at(position) as u16 as f32, top: vec![] };
+        let score = |(position, &id)| Token { id, logprob: key_at(position) as u16 as f32, ..Token::default() };
         let prompt_logprobs: Vec<Token> = (row.position as usize..).zip(&row.prompt_logprob_ids).map(score).collect();
         let mut tokens: Vec<Token> = Vec::new();
         for ahead in (0..=row.draft.len()).filter(|_| row.sample) {

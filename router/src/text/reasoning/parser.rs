@@ -175,6 +175,7 @@ mod tests {
 
     use super::super::formats::FORMATS;
     use super::*;
+    use crate::types::fuzz;
 
     fn split(format: ReasoningFormat, start: Start, pieces: &[&str]) -> (String, String) {
         let mut parser = ReasoningParser::new(format, start);
@@ -229,5 +230,21 @@ mod tests {
                 assert_eq!(split(*format, start, &pieces), split(*format, start, &[&text]), "{pieces:?}");
             }
         }
+    }
+
+    #[test]
+    fn fuzz_reasoning_loses_no_text_and_does_not_depend_on_the_pieces() {
+        let samples: Vec<String> =
+            FORMATS.iter().map(|format| Vec::from_iter(format.markup()).join("So é\n")).collect();
+        fuzz::run(&samples, |text, random| {
+            let pieces = [fuzz::pieces(text, random), vec![""]].concat();
+            let start = [Start::BeforeReasoning, Start::InReasoning, Start::BeforeAnswer, Start::InAnswer];
+            let start = start[random.random_range(0..start.len())];
+            for format in FORMATS {
+                assert_eq!(split(*format, start, &pieces), split(*format, start, &[text]), "{pieces:?}");
+                let whole = ReasoningParser::new(*format, start).push(text, true);
+                assert_eq!(whole.skipped.len() + whole.answer.len(), text.len());
+            }
+        });
     }
 }

@@ -7,7 +7,7 @@ use super::formats::{EXAMPLES, FORMATS, common};
 use super::parser::{CallEvent, ToolCallParser};
 use super::syntax::Syntax;
 use super::values::Schema;
-use crate::types::Function;
+use crate::types::{Function, fuzz};
 
 pub fn functions() -> Arc<[Function]> {
     let properties = json!({
@@ -220,4 +220,21 @@ fn a_stream_joins_to_the_whole_answer_wherever_it_is_cut() {
         }
     }
     assert!(with_calls > 800, "{with_calls}");
+}
+
+#[test]
+fn fuzz_tool_calls_in_any_format_do_not_depend_on_the_pieces() {
+    let (syntaxes, samples): (Vec<_>, Vec<_>) = examples().unzip();
+    let functions = functions();
+    fuzz::run(&samples.clone(), move |text, random| {
+        // Mostly the format whose example the text still resembles.
+        let shared = |at: &usize| text.bytes().zip(samples[*at].bytes()).take_while(|(a, b)| a == b).count();
+        let nearest = (0..samples.len()).max_by_key(shared).filter(|_| random.random_bool(0.7));
+        let own = syntaxes[nearest.unwrap_or_else(|| random.random_range(0..syntaxes.len()))];
+        let accepted: Vec<_> = [own].into_iter().chain(common()).collect();
+        let parser = || ToolCallParser::new(functions.clone(), &accepted, false);
+        let (whole, pieces) = (read(parser(), &[text]), fuzz::pieces(text, random));
+        assert_eq!(read(parser(), &pieces), whole, "{pieces:?}");
+        assert!(whole.0 == text || !whole.1.is_empty());
+    });
 }
