@@ -32,13 +32,13 @@ def random_prompt(length, seed=0, vocabulary=331, **more):
 
 
 class InProcess:
-    def __init__(self, folder, rank=None, quantize=None, **device):
+    def __init__(self, folder, rank=None, quantize=None, spare_tokens=0, **device):
         device = DeviceOptions(**{"device": "cpu", "cpu_threads": 1} | device)
         self._scratch = tempfile.TemporaryDirectory()
         self.shard = Shard(CheckpointOptions(str(folder), quantize=quantize), device, Path(self._scratch.name))
         self._last_id = 0
         with torch.no_grad():
-            found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank))
+            found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank, spare_tokens=spare_tokens))
             for problem in found.problems:
                 raise Problem(problem.cause, problem.remedy)
             self.model = found.model
@@ -79,7 +79,8 @@ class InProcess:
                 positions[output.sequence] += len(output.tokens) - 1
                 for token in output.tokens:
                     answers[output.sequence].append([c.logprob for c in sorted(token.top, key=lambda c: c.id)])
-        return np.array(answers)
+        answers = [np.array(answer) for answer in answers]
+        return np.array(answers) if len({answer.shape for answer in answers}) == 1 else answers
 
     def _page_tables(self, number):
         tables = range(number * len(self.cache.groups), (number + 1) * len(self.cache.groups))
@@ -90,6 +91,7 @@ class InProcess:
         if prompt.adapter:
             start.adapter, source = self._new_id(), pb.AdapterSource(path=str(prompt.adapter))
             checked = assets.check_adapter(source)
+            start.sampling.top_n = checked.vocab_size or self.model.vocab_size
             assets.load_adapter(pb.LoadAdapterRequest(id=start.adapter, source=source, checked=checked))
         for data, spans in prompt.images:
             placed = start.images.add(id=self._new_id(), spans=[pb.Span(start=s.start, end=s.stop) for s in spans])

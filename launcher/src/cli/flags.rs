@@ -60,13 +60,16 @@ fn sampling_values(text: &str) -> Result<SamplingDefaults, String> {
 
 #[derive(Args)]
 pub struct Flags {
-    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder
+    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder; of a whole model or a LoRA adapter
     #[arg(long, env, help_heading = "Model", value_name = "MODEL")]
     pub model_id: Option<String>,
     /// What requests call the model; any other `model` then gets a 404; repeatable [default: --model-id]
     #[arg(long, env, help_heading = "Model", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub served_model_name: Vec<String>,
-    /// The hub branch, tag or commit [default: main]
+    /// If --model-id is a LoRA adapter, its base [default: the one that it names]
+    #[arg(long, env = "SHARDLINE_BASE_MODEL", help_heading = "Model", value_name = "MODEL")]
+    base_model: Option<String>,
+    /// The hub branch, tag or commit, or an output folder's checkpoint-N [default: main, or the newest]
     #[arg(long, env, help_heading = "Model")]
     revision: Option<String>,
     /// Where hub downloads are kept [default: HF_HUB_CACHE, or under HF_HOME]
@@ -108,9 +111,12 @@ pub struct Flags {
     pub lora_adapters: Vec<String>,
     #[arg(skip)]
     pub adapters: Vec<(String, AdapterSource)>,
-    /// Serve /v1/load_lora_adapter and /v1/unload_lora_adapter
+    /// Serve the routes that load adapters and weights, and that pause the server
     #[arg(long, env, help_heading = "Adapters", value_parser = BoolishValueParser::new())]
     enable_adapter_api: bool,
+    /// Room for the tokens that an adapter adds [default: what the given ones need; 256 with --enable-adapter-api]
+    #[arg(long, env, help_heading = "Adapters", value_name = "N", value_parser = value_parser!(u32).range(0..=1 << 20))]
+    max_added_tokens: Option<u32>,
     /// Beyond this, idle adapters are unloaded until their next use [default: from free memory]
     #[arg(long, env, help_heading = "Adapters", value_name = "MIB")]
     max_adapter_memory: Option<u32>,
@@ -240,6 +246,9 @@ pub struct Flags {
     /// Requests open at once; more get a 429
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "128", value_parser = at_least(1))]
     pub max_concurrent_requests: usize,
+    /// Further requests that wait and get no 429 [default: 0; 16384 with --enable-adapter-api]
+    #[arg(long, env, help_heading = "Limits", value_name = "N", value_parser = at_least(0))]
+    max_queued_requests: Option<usize>,
     /// Stop strings in a request, and likewise stop tokens
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "64")]
     max_stop_sequences: usize,
@@ -252,9 +261,9 @@ pub struct Flags {
     /// Tokens in a `logit_bias`
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "8192")]
     max_logit_bias: usize,
-    /// Prompts in one /v1/completions or /vertex request
-    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "32", value_parser = at_least(1))]
-    max_client_batch_size: usize,
+    /// Prompts in one /v1/completions or /vertex request [default: 32; 16384 with --enable-adapter-api]
+    #[arg(long, env, help_heading = "Limits", value_name = "N", value_parser = at_least(1))]
+    max_client_batch_size: Option<usize>,
     /// `best_of` on TGI's routes
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
     max_best_of: usize,
@@ -377,13 +386,21 @@ impl Flags {
         Duration::from_secs(self.graceful_termination_timeout.into())
     }
 
+    /// The answers that a trainer asks for at once, if one may be a client.
+    fn trainer_batch(&self) -> usize {
+        if self.enable_adapter_api && !self.embedded { 16384 } else { 0 }
+    }
+
     fn limits(&self) -> Limits {
         let limit = |max, flag| Limit { max, flag };
         Limits {
             body_bytes: limit(self.payload_limit, "--payload-limit"),
             json_depth: limit(self.max_json_depth, "--max-json-depth"),
             json_values: limit(self.max_json_values, "--max-json-values"),
-            prompts: limit(self.max_client_batch_size, "--max-client-batch-size"),
+            prompts: limit(
+                self.max_client_batch_size.unwrap_or(self.trainer_batch().max(32)),
+                "--max-client-batch-size",
+            ),
             choices: limit(self.max_choices, "--max-choices"),
             best_of: limit(self.max_best_of, "--max-best-of"),
             messages: limit(self.max_messages, "--max-messages"),
@@ -430,6 +447,8 @@ impl Flags {
             embedded: self.embedded,
             adapters: self.adapters.clone(),
             adapter_api: self.enable_adapter_api,
+            max_added_tokens: self.max_added_tokens.unwrap_or(if self.enable_adapter_api { 256 } else { 0 }),
+            max_queued_requests: self.max_queued_requests.unwrap_or(self.trainer_batch()),
             max_adapter_bytes: self.max_adapter_memory.map(|mebibytes| u64::from(mebibytes) << 20),
             images: ImageLimits {
                 max_count: self.max_images,
@@ -461,6 +480,7 @@ impl Flags {
             self.hf_overrides.iter().flatten().map(|(key, value)| (key.clone(), value.clone())).collect();
         let options = [
             ("model-id", self.model_id.clone()),
+            ("base-model", self.base_model.clone()),
             ("revision", self.revision.clone()),
             ("huggingface-hub-cache", self.huggingface_hub_cache.clone()),
             ("tokenizer", self.tokenizer.clone()),

@@ -43,6 +43,7 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
     let problems = description.problems.iter().map(|problem| json!({"cause": problem.cause, "remedy": problem.remedy}));
     json!({
         "model_id": model_id,
+        "base_model": description.base_model,
         "would_start": description.problems.is_empty(),
         "family": known(&model.family),
         "implementation": known(&model.implementation),
@@ -79,6 +80,7 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
     if let Some(model) = &description.model {
         let context = model.context.as_ref().map(|context| format!("{} ({})", context.length, context.source));
         rows.extend([
+            ("Base model", description.base_model.clone().unwrap_or_default()),
             ("Family", model.family.clone()),
             ("Implementation", model.implementation.clone()),
             ("Limitations", model.limitations.join("; ")),

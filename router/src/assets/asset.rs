@@ -11,7 +11,8 @@ use crate::types::proto::{EncodeImageRequest, LoadAdapterRequest};
 use crate::types::{Digest, Error, ValidationError, proto};
 
 pub enum AssetSource {
-    Adapter(LoadAdapterRequest),
+    /// With the digest of its files, once they have been loaded.
+    Adapter(Box<LoadAdapterRequest>, Arc<OnceLock<Vec<u8>>>),
     /// With the adapter that changes the vision tower, if any.
     Image(proto::Image, Option<Arc<LoadedAsset>>),
 }
@@ -19,20 +20,18 @@ pub enum AssetSource {
 pub struct LoadedAsset {
     pub pin: Pin,
     source: AssetSource,
-    /// What it was when the request began.
-    digest: OnceLock<Digest>,
 }
 
 impl LoadedAsset {
     pub fn new(pin: Pin, source: AssetSource) -> Arc<Self> {
-        Arc::new(Self { pin, source, digest: OnceLock::new() })
+        Arc::new(Self { pin, source })
     }
 
     /// Loads it unless the shards that are up have it. Once begun, that runs to its end even if the request leaves.
     pub async fn load(self: &Arc<Self>) -> Result<Digest, Error> {
         let cache = &self.pin.cache;
         if let Some(digest) = cache.connection.epoch().and_then(|epoch| self.pin.load_state.digest(epoch)) {
-            return self.check_digest(digest);
+            return Ok(digest);
         }
         let this = self.clone();
         with_permit(&cache.loaders, async move {
@@ -49,14 +48,7 @@ impl LoadedAsset {
         {
             return Ok(Err(error));
         }
-        Ok(self.send(ranks).await?.and_then(|digest| self.check_digest(digest)))
-    }
-
-    fn check_digest(&self, digest: Digest) -> Result<Digest, Error> {
-        match *self.digest.get_or_init(|| digest) == digest {
-            true => Ok(digest),
-            false => Err(Error::Generation("the adapter's files changed before the shard was restarted".into())),
-        }
+        self.send(ranks).await
     }
 
     async fn send(&self, ranks: &ShardedClient) -> Result<Result<Digest, Error>, Status> {
@@ -66,8 +58,10 @@ impl LoadedAsset {
             return Ok(Ok(digest));
         }
         let responses = match &self.source {
-            AssetSource::Adapter(request) => {
+            AssetSource::Adapter(request, digest) => {
                 metrics::adapter_loaded();
+                let request =
+                    &LoadAdapterRequest { digest: digest.get().cloned().unwrap_or_default(), ..(**request).clone() };
                 ranks.broadcast(|mut client| async move { client.load_adapter(request.clone()).await }).await?
             }
             AssetSource::Image(image, adapter) => {
@@ -78,9 +72,17 @@ impl LoadedAsset {
             }
         };
         Ok(match (responses.iter().find_map(|response| response.problem.as_ref()), &self.source) {
-            (Some(problem), AssetSource::Adapter(_)) => Err(Error::Generation(problem.to_string())),
+            (Some(problem), AssetSource::Adapter(..)) => Err(Error::Generation(problem.to_string())),
             (Some(problem), AssetSource::Image(..)) => Err(ValidationError::Refused(problem.to_string()).into()),
-            (None, _) => Ok(load_state.set_loaded(ranks.epoch, blake3::hash(&responses[0].digest).into())),
+            (None, _) if responses.iter().any(|response| response.digest != responses[0].digest) => {
+                Err(Error::Generation("the shards' hosts have different files for the adapter".into()))
+            }
+            (None, source) => {
+                if let AssetSource::Adapter(_, digest) = source {
+                    digest.get_or_init(|| responses[0].digest.clone());
+                }
+                Ok(load_state.set_loaded(ranks.epoch, blake3::hash(&responses[0].digest).into()))
+            }
         })
     }
 }

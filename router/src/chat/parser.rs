@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rand::distr::{Alphanumeric, SampleString};
 
 use super::events::{Event, Finish, StopReason, TokenLogprob, Usage};
-use crate::pipeline::TokenOutput;
+use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::text::conversation::CALL_ID_LENGTH;
 use crate::text::tool_calls::{CallEvent, ToolCallParser};
 use crate::text::{DeclaredCallParser, Tokenizer};
@@ -17,12 +17,11 @@ pub struct ParserConfig {
     /// `None` if the answer is only text.
     pub(super) calls: Option<ToolCalls>,
     pub(super) logprobs: bool,
-    pub(super) tokenizer: Arc<Tokenizer>,
 }
 
 impl ParserConfig {
-    pub fn parser(&self) -> ChatParser {
-        let format = &self.tokenizer.chat;
+    pub fn parser(&self, prompt: &TokenizedPrompt) -> ChatParser {
+        let (format, tokenizer) = (&prompt.tokenizer.chat, prompt.tokenizer.clone());
         let (tool_parser, declared_parser) = match &self.calls {
             None => (None, None),
             Some(ToolCalls { functions, mode: CallMode::Auto, .. }) => (
@@ -33,7 +32,14 @@ impl ParserConfig {
                 (Some(ToolCallParser::new(functions.clone(), &[format.forced_syntax(mode)], true)), None)
             }
         };
-        ChatParser { config: self.clone(), tool_parser, declared_parser, calls: 0, ending: Ending::default() }
+        ChatParser {
+            config: self.clone(),
+            tokenizer,
+            tool_parser,
+            declared_parser,
+            calls: 0,
+            ending: Ending::default(),
+        }
     }
 
     pub fn may_call(&self) -> bool {
@@ -44,6 +50,7 @@ impl ParserConfig {
 /// For one answer.
 pub struct ChatParser {
     config: ParserConfig,
+    tokenizer: Arc<Tokenizer>,
     tool_parser: Option<ToolCallParser>,
     /// Reads first, and passes on what is text to it.
     declared_parser: Option<DeclaredCallParser>,
@@ -94,7 +101,7 @@ impl ChatParser {
     }
 
     fn logprobs(&self, TokenOutput { token, token_text, .. }: &TokenOutput) -> Event {
-        let tokenizer = &self.config.tokenizer;
+        let tokenizer = &self.tokenizer;
         let entry = |id, text, logprob| TokenLogprob { id, text, bytes: tokenizer.own_bytes(id), logprob };
         Event::Token {
             chosen: entry(token.id, token_text.clone(), token.logprob),

@@ -83,7 +83,7 @@ impl ChatRequest {
             reasoning,
         };
 
-        let mut parameters = generator.preprocessor.validator.with_defaults(parameters);
+        let mut parameters = generator.preprocessor.with_defaults(parameters)?;
         if let Some(calls) = &calls {
             let grammar = Grammar::ToolCalls(calls.clone());
             let is_strict = !grammar.covers_answer() && calls.functions.iter().any(|function| function.strict);
@@ -95,7 +95,7 @@ impl ChatRequest {
             let is_needed = grammar.covers_answer() || (is_strict && obstacle.is_none());
             parameters.grammar = is_needed.then(|| Arc::new(grammar));
         }
-        let config = ParserConfig { calls, logprobs, tokenizer: generator.preprocessor.tokenizer.clone() };
+        let config = ParserConfig { calls, logprobs };
         Ok((Request { prompt: Prompt::Chat(conversation), parameters }, config))
     }
 }

@@ -20,18 +20,19 @@ pub async fn start(generator: &Generator, route: &'static str, request: ChatRequ
     let top_tokens = request.parameters.top_n_tokens.unwrap_or(0) as usize;
     let generation = generator.start(route, request, 1).await?.remove(0);
     let token_bytes = TEXT_TOKEN_BYTES + if logprobs { (1 + top_tokens) * LOGPROB_BYTES } else { 0 };
-    Ok(ChatStream { parser: config.parser(), generation, token_bytes })
+    Ok(ChatStream { parser: config.parser(&generation.prompt), generation, token_bytes })
 }
 
 /// The length of the request's prompt, even if that is too long to be answered.
 pub async fn count_tokens(generator: &Generator, request: ChatRequest) -> Result<usize, Error> {
     // Images make this work for the shard, which only so many requests may ask for at once.
     let _permit = generator.preprocessor.vision.as_ref().map(|_| generator.acquire_permits(1)).transpose()?;
-    let (text, _) = generator.preprocessor.render(request.prepare(generator)?.0.prompt).await?;
+    let preprocessor = generator.preprocessor.for_adapter(request.parameters.adapter.as_deref())?;
+    let (text, _) = preprocessor.render(request.prepare(generator)?.0.prompt).await?;
     let count = move |Preprocessor { tokenizer, validator, .. }: &Preprocessor| {
         Ok(tokenizer.tokenize(&text, false, None, validator.max_input_tokens)?.len())
     };
-    generator.preprocessor.on_worker(count).await
+    preprocessor.on_worker(count).await
 }
 
 /// An answer in progress. Dropping it cancels the request.

@@ -48,6 +48,10 @@ pub struct Settings {
     /// By name.
     pub adapters: Vec<(String, AdapterSource)>,
     pub adapter_api: bool,
+    /// The least room for tokens that adapters add.
+    pub max_added_tokens: u32,
+    /// Answers that may be open beyond `max_concurrent_requests`. They wait in the scheduler's queue.
+    pub max_queued_requests: usize,
     pub max_adapter_bytes: Option<u64>,
     pub images: ImageLimits,
     pub max_encoded_image_bytes: Option<u64>,

@@ -1,17 +1,20 @@
 //! The loop between the scheduler and the shards, and the handle that requests reach it by.
 
+mod flow;
 mod streams;
 mod watchdog;
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+pub use flow::{Flow, PauseMode};
 use streams::StepStreams;
 use watchdog::{STEPS_IN_FLIGHT, timeout_problem};
 
@@ -21,7 +24,7 @@ use crate::scheduler::{Event, Scheduler, SchedulerConfig};
 use crate::shards::{ShardConnection, ShardError, ShardedClient};
 use crate::telemetry::metrics::{self, StepKind};
 use crate::types::proto::{Mask, Masks, StepResult};
-use crate::types::{Account, Job, RequestId, Reservation};
+use crate::types::{Account, Job, RequestId, Reservation, lock};
 
 /// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
 const MAX_RELOADS: usize = 2;
@@ -33,6 +36,8 @@ enum Command {
     Add(RequestId, Box<Job>, RequestState),
     Cancel(RequestId),
     EvictAsset(u64),
+    SetFlow(Flow),
+    NotifyWhenStill(oneshot::Sender<()>),
 }
 
 struct RequestState {
@@ -49,6 +54,7 @@ struct RequestState {
 pub struct Engine {
     commands: UnboundedSender<Command>,
     next_id: AtomicU64,
+    flow: Mutex<Flow>,
 }
 
 /// A request's events. Dropping it cancels the request.
@@ -84,10 +90,18 @@ impl Engine {
         step_timeout: Duration,
     ) -> (Self, impl Future<Output = ()>) {
         let (commands, inbox) = unbounded_channel();
-        let (requests, to_reload, in_flight) = Default::default();
-        let state =
-            EngineLoop { scheduler: Scheduler::new(config), inbox, requests, to_reload, in_flight, step_timeout };
-        (Self { commands, next_id: AtomicU64::new(0) }, state.run(connection))
+        let (requests, to_reload, in_flight, flow, when_still) = Default::default();
+        let state = EngineLoop {
+            scheduler: Scheduler::new(config),
+            inbox,
+            requests,
+            to_reload,
+            in_flight,
+            flow,
+            when_still,
+            step_timeout,
+        };
+        (Self { commands, next_id: AtomicU64::new(0), flow: Mutex::default() }, state.run(connection))
     }
 
     pub fn submit(&self, job: Job, assets: Vec<Arc<LoadedAsset>>, constraint: Option<GrammarState>) -> RequestHandle {
@@ -104,6 +118,23 @@ impl Engine {
         // If the loop has ended, the sender is dropped here and the handle says so.
         let _ = self.commands.send(Command::Add(id, job, request));
         RequestHandle { id, events, commands: self.commands.clone() }
+    }
+
+    pub fn flow(&self) -> Flow {
+        *lock(&self.flow)
+    }
+
+    pub fn change_flow(&self, change: impl FnOnce(&mut Flow)) {
+        let mut flow = lock(&self.flow);
+        change(&mut flow);
+        let _ = self.commands.send(Command::SetFlow(*flow));
+    }
+
+    /// Waits until a pause or a swap has brought the shards to a stop, or is over.
+    pub async fn still(&self) {
+        let (sender, receiver) = oneshot::channel();
+        let _ = self.commands.send(Command::NotifyWhenStill(sender));
+        let _ = receiver.await;
     }
 }
 
@@ -132,6 +163,8 @@ struct EngineLoop {
     /// Requests whose adapters and images may have been loaded before a restart.
     to_reload: Vec<RequestId>,
     in_flight: VecDeque<InFlightStep>,
+    flow: Flow,
+    when_still: Vec<oneshot::Sender<()>>,
     step_timeout: Duration,
 }
 
@@ -206,9 +239,21 @@ impl EngineLoop {
                 self.scheduler.add(id, *job);
             }
             Command::EvictAsset(id) => self.scheduler.evict_asset(id),
+            Command::SetFlow(flow) => self.set_flow(flow),
+            Command::NotifyWhenStill(sender) => self.when_still.push(sender),
             Command::Cancel(id) => {
                 self.requests.remove(&id);
                 self.scheduler.cancel(id);
+            }
+        }
+    }
+
+    fn set_flow(&mut self, flow: Flow) {
+        self.flow = flow;
+        self.scheduler.hold(flow.holds());
+        if flow.paused == Some(PauseMode::Abort) {
+            for id in self.scheduler.unheld().collect::<Vec<_>>() {
+                self.scheduler.fail(id, "it was aborted by /pause".into());
             }
         }
     }
@@ -246,8 +291,8 @@ impl EngineLoop {
                 streams.send_masks(masks);
             }
             let began = Instant::now();
-            let Some(step) = (self.in_flight.len() < STEPS_IN_FLIGHT).then(|| self.scheduler.schedule()).flatten()
-            else {
+            let has_room = self.in_flight.len() < STEPS_IN_FLIGHT && !self.flow.is_frozen();
+            let Some(step) = has_room.then(|| self.scheduler.schedule()).flatten() else {
                 return;
             };
             let sampling = step.rows.iter().filter(|row| row.sample).map(|row| (row.sequence, row.draft.clone()));
@@ -288,6 +333,10 @@ impl EngineLoop {
     fn publish_state(&mut self) {
         metrics::scheduler_state(&self.scheduler.stats());
         self.send_events();
+        let is_done = self.flow.is_frozen() || self.scheduler.unheld().next().is_none();
+        if !self.flow.holds() || (is_done && self.in_flight.is_empty()) {
+            self.when_still.drain(..).for_each(|sender| _ = sender.send(()));
+        }
     }
 
     fn send_events(&mut self) {

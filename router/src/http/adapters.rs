@@ -19,6 +19,8 @@ use crate::types::{Error, ValidationError};
 pub struct Load {
     lora_name: String,
     lora_path: String,
+    /// Replace the adapter of that name, if there is one. Its open requests finish on the old weights.
+    load_inplace: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -31,14 +33,14 @@ pub struct Unload {
     responses((status = 200, body = Object), ErrorResponses))]
 pub async fn load(State(app): State<Arc<AppState>>, Body(body): Body<Load>) -> Result<Json<Value>, Error> {
     check_enabled(&app)?;
-    if app.settings.model_names().contains(&body.lora_name) {
+    let adapters = &app.generator.preprocessor.adapters;
+    let is_model = app.settings.model_names().contains(&body.lora_name);
+    if is_model && !adapters.has_default() {
         return Err(ValidationError::parameter("lora_name", "a name that is not in use", "the base model's").into());
     }
-    app.generator
-        .preprocessor
-        .adapters
-        .add(&body.lora_name, AdapterSource { path: body.lora_path, revision: None })
-        .await?;
+    let (name, source) =
+        ((!is_model).then_some(&*body.lora_name), AdapterSource { path: body.lora_path, revision: None });
+    adapters.add(name, source, body.load_inplace == Some(true)).await?;
     info!(name = ?body.lora_name, "Adapter loaded");
     Ok(Json(json!({"loaded": body.lora_name})))
 }
@@ -53,7 +55,7 @@ pub async fn unload(State(app): State<Arc<AppState>>, Body(body): Body<Unload>) 
     Ok(Json(json!({"unloaded": body.lora_name})))
 }
 
-fn check_enabled(app: &AppState) -> Result<(), ValidationError> {
+pub fn check_enabled(app: &AppState) -> Result<(), ValidationError> {
     let refusal = || ValidationError::Refused("this route needs a server started with --enable-adapter-api".into());
     app.settings.adapter_api.then_some(()).ok_or_else(refusal)
 }

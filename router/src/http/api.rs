@@ -9,6 +9,7 @@ use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
 use super::app::AppState;
+use super::training::PRIVATE_GETS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Api {
@@ -40,10 +41,14 @@ pub fn is_anthropic_client(headers: &HeaderMap) -> bool {
     headers.contains_key("anthropic-version")
 }
 
-/// With `--api-key`, every POST needs it. GETs stay open, for probes and scrapers.
+/// With `--api-key`, every POST needs it. Most GETs stay open, for probes and scrapers.
+fn needs_key(request: &Request) -> bool {
+    request.method() == Method::POST || PRIVATE_GETS.contains(&request.uri().path())
+}
+
 pub async fn authorize(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let keys = &app.settings.api_keys;
-    if !keys.is_empty() && request.method() == Method::POST {
+    if !keys.is_empty() && needs_key(&request) {
         let header = |name: &str| request.headers().get(name)?.to_str().ok();
         let bearer = header(header::AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given);

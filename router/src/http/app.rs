@@ -6,6 +6,7 @@ use metrics_exporter_prometheus::PrometheusHandle;
 
 use super::other_fields::LoggedNames;
 use super::response_store::ResponseStore;
+use super::swap::Swaps;
 use crate::config::{Budgets, Settings};
 use crate::pipeline::Generator;
 use crate::shards::ShardConnection;
@@ -19,6 +20,7 @@ pub struct AppState {
     pub responses: ResponseStore,
     pub logged_fields: LoggedNames,
     pub logged_models: LoggedNames,
+    pub swaps: Swaps,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,

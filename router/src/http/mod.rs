@@ -23,7 +23,10 @@ mod routes;
 mod sagemaker_vertex;
 mod server;
 mod status;
+mod swap;
 mod tgi;
 mod tokenize;
+mod training;
 
 pub use server::Server;
+pub use swap::Swap;

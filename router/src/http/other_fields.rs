@@ -44,7 +44,7 @@ const REFUSED: [(&str, &str, &str); 31] = [
     ("stop_sequences", "", "send `stop`"),
     ("enable_thinking", "", "put it in `chat_template_kwargs`"),
     ("tools", "", "only chat has them"),
-    ("cache_salt", "", "start the server with --prefix-caching false to keep requests apart"),
+    ("cache_salt", "", "only /v1/completions and /v1/chat/completions have it"),
 ];
 /// OpenAI's, which change nothing in an answer.
 const HARMLESS: [&str; 9] = [

@@ -20,7 +20,8 @@ use super::app::AppState;
 use super::listener::{self, Listener};
 use super::openai::{chat, completions};
 use super::{
-    adapters, anthropic, errors, memory, models, refusals, response, responses, sagemaker_vertex, status, tgi, tokenize,
+    adapters, anthropic, errors, memory, models, refusals, response, responses, sagemaker_vertex, status, tgi,
+    tokenize, training,
 };
 use crate::telemetry::{request_id, traces};
 
@@ -53,6 +54,8 @@ pub async fn serve_metrics(app: Arc<AppState>, listener: impl Listener) {
         sagemaker_vertex::invocations, sagemaker_vertex::vertex, chat::chat, completions::complete, responses::responses,
         anthropic::messages, anthropic::count_tokens, models::models, models::model,
         adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
+        training::update_weights, training::pause, training::resume, training::is_paused, training::reset_prefix_cache,
+        training::server_info, training::world_size,
     ),
     components(schemas(response::ErrorBody, errors::OpenAiErrorBody, errors::AnthropicErrorBody, tgi::StreamEvent)),
     security((), ("api_key" = [])),
@@ -86,6 +89,7 @@ fn routes(app: Arc<AppState>) -> Router {
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/load_lora_adapter", post(adapters::load))
         .route("/v1/unload_lora_adapter", post(adapters::unload))
+        .merge(training::routes())
         .route("/v1/models", get(models::models))
         .route("/v1/models/{*id}", get(models::model))
         .route("/health", get(status::health))

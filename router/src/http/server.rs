@@ -4,25 +4,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::net::TcpListener;
+use tokio::sync::{Mutex, mpsc};
 use tracing::{info, warn};
 
 use super::app::AppState;
 use super::listener::Listener;
 use super::response_store::ResponseStore;
 use super::routes;
-use crate::assets::{Adapters, AssetCache, Images};
+use super::swap::{Swap, Swaps};
+use crate::assets::{AdapterTexts, Adapters, AssetCache, Images, ModelText};
 use crate::config::{Budgets, Settings, budget};
 use crate::engine::Engine;
-use crate::grammar::GrammarCompiler;
 use crate::pipeline::{Generator, Preprocessor, Validator, Workers};
 use crate::scheduler;
 use crate::shards::{
-    Client, EXTRA_LOGITS, Preflight, ShardConnection, ShardError, ShardedClient, describe, load, warm_up,
+    Client, EXTRA_LOGITS, Preflight, ServedFiles, ShardConnection, ShardError, ShardedClient, check_weights, describe,
+    load, warm_up,
 };
 use crate::telemetry::metrics;
 use crate::text::Tokenizer;
 use crate::types::proto::{AdapterInfo, Description, Model, Rank, SamplingDefaults, StepLimits, WarmupResponse};
-use crate::types::{Error, MemoryBudget, Problem, format_bytes};
+use crate::types::{Error, MemoryBudget, Problem, ValidationError, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
@@ -34,6 +36,8 @@ pub struct Server {
     app: Arc<AppState>,
     limits: StepLimits,
     epoch: u64,
+    files: ServedFiles,
+    swaps: Mutex<mpsc::Receiver<Swap>>,
 }
 
 impl Server {
@@ -45,13 +49,14 @@ impl Server {
         settings: Settings,
     ) -> Result<Self, ShardError> {
         let Preflight { description, budgets, tokenizer } = checked;
-        let Description { problems, model, text: source, adapters: checked, .. } = description;
+        let mut files = ServedFiles::of(&description);
+        let Description { problems, model, text: source, adapters: checked, default_adapter, .. } = description;
         let (Some(mut model), Some(tokenizer), Some(estimate), true) = (model, tokenizer, budgets, problems.is_empty())
         else {
             return Err(ShardError::Problems(problems));
         };
         let ranks = ShardedClient { clients: clients.into(), epoch: 0 };
-        describe(&ranks, 1, rank, &settings, &model).await?;
+        describe(&ranks, 1, rank, &settings, &model, &mut files).await?;
         let defaults = source.as_ref().and_then(|text| text.sampling_defaults).filter(|_| settings.generation_config);
         let defaults = settings.sampling_overrides.or(defaults.unwrap_or_default());
         log_model(&model, &tokenizer, source.and_then(|text| text.chat_template_source));
@@ -114,24 +119,29 @@ impl Server {
 
         let cache = |bytes, loaders| AssetCache::new(engine.clone(), connection.clone(), bytes, loaders);
         let adapter_bytes = settings.max_adapter_bytes.unwrap_or(share);
-        let adapters = Adapters::new(cache(adapter_bytes, ADAPTER_LOADERS));
+        let text = Arc::new(ModelText::new(tokenizer.into(), model.vocab_size, defaults));
+        let adapters = Adapters::new(cache(adapter_bytes, ADAPTER_LOADERS), AdapterTexts::new(text.clone(), &settings));
         tokio::select! {
-            registered = register(&adapters, &settings, checked, adapter_bytes) => registered?,
+            registered = register(&adapters, &settings, default_adapter, checked, adapter_bytes) => registered?,
             error = connection.lost(0) => return Err(error),
         }
         let preprocessor = Preprocessor {
-            tokenizer: Arc::new(tokenizer),
+            tokenizer: text.tokenizer.clone(),
             validator,
             vision: model.vision.clone(),
-            adapters,
-            images: Images::new(cache(settings.max_encoded_image_bytes.unwrap_or(share), 1), settings.images.clone()),
-            grammars: GrammarCompiler::new(model.vocab_size),
+            adapters: adapters.into(),
+            images: Images::new(cache(settings.max_encoded_image_bytes.unwrap_or(share), 1), settings.images.clone())
+                .into(),
+            grammars: text.grammars.clone(),
             markdown_images: model.vision.is_some() && !settings.embedded,
             prefix_caching: settings.prefix_caching,
+            cache_resets: Arc::default(),
             compilers: Workers::new(settings.validation_workers),
             workers: Workers::new(settings.validation_workers),
         };
-        let generator = Generator::new(engine, preprocessor, settings.budgets.max_concurrent_requests);
+        let places = settings.budgets.max_concurrent_requests + settings.max_queued_requests;
+        let generator = Generator::new(engine, preprocessor, places);
+        let (swaps, swap_requests) = Swaps::new();
         let responses = ResponseStore::new(settings.max_response_bytes);
         Ok(Self {
             app: Arc::new(AppState {
@@ -141,6 +151,7 @@ impl Server {
                 responses,
                 logged_fields: Default::default(),
                 logged_models: Default::default(),
+                swaps,
                 settings,
                 model,
                 budgets,
@@ -148,6 +159,8 @@ impl Server {
             }),
             limits,
             epoch: 0,
+            files,
+            swaps: swap_requests.into(),
         })
     }
 
@@ -167,14 +180,58 @@ impl Server {
 
     /// Brings new shards to where the lost ones started, and has the open requests go on.
     pub async fn resume(&mut self, clients: Vec<Client>, rank: &Rank) -> Result<(), ShardError> {
+        self.bring_up(clients, rank, self.files.clone()).await.inspect(|()| metrics::shards_restarted())
+    }
+
+    /// Likewise, but with the `files` that `check_swap` gave.
+    pub async fn bring_up(
+        &mut self,
+        clients: Vec<Client>,
+        rank: &Rank,
+        mut files: ServedFiles,
+    ) -> Result<(), ShardError> {
         let ranks = ShardedClient { clients: clients.into(), epoch: self.epoch + 1 };
-        describe(&ranks, 0, rank, &self.app.settings, &self.app.model).await?;
+        describe(&ranks, 0, rank, &self.app.settings, &self.app.model, &mut files).await?;
         load(&ranks, self.limits).await?;
         warm_up(&ranks, &self.app.budgets).await?;
-        self.epoch = ranks.epoch;
+        (self.epoch, self.files) = (ranks.epoch, files);
         self.app.connection.set_up(ranks);
-        metrics::shards_restarted();
         Ok(())
+    }
+
+    /// The next request for new weights. Safe to cancel.
+    pub async fn next_swap(&self) -> Option<Swap> {
+        self.swaps.lock().await.recv().await
+    }
+
+    /// Has the `first` of some new shards check the weights, while the old ones serve.
+    pub async fn check_swap(&self, first: (Client, Rank), swap: &Swap) -> Result<ServedFiles, ShardError> {
+        let served = (&self.app.model, &self.files, &*self.app.generator.preprocessor.tokenizer);
+        check_weights(first, swap.weights.clone(), &self.app.settings, served).await
+    }
+
+    /// Holds new answers back until `finish_swap`, and waits for those that have begun. Safe to cancel.
+    pub async fn drain(&self) {
+        self.app.generator.engine.change_flow(|flow| flow.swapping = true);
+        self.app.generator.engine.still().await;
+    }
+
+    /// Answers the request, and lets the held answers begin on whichever weights are served now.
+    pub fn finish_swap(&self, Swap { weights, outcome }: Swap, result: Result<(), &[Problem]>) {
+        let result = match result {
+            Ok(()) => {
+                info!(path = ?weights.path, "Serving new weights");
+                metrics::weights_swapped();
+                Ok(self.app.swaps.record(self.files.pinned.weights.clone().unwrap_or(weights)))
+            }
+            Err(problems) => {
+                let cause = problems.first().map(Problem::to_string).unwrap_or_default();
+                warn!(?cause, "The new weights are not served");
+                Err(ValidationError::Refused(cause).into())
+            }
+        };
+        self.app.generator.engine.change_flow(|flow| flow.swapping = false);
+        let _ = outcome.send(result);
     }
 
     /// Fails every open request, and those to come.
@@ -261,23 +318,28 @@ fn log_sampling_defaults(
 async fn register(
     adapters: &Adapters,
     settings: &Settings,
+    default: Option<AdapterInfo>,
     checked: Vec<AdapterInfo>,
     budget: u64,
 ) -> Result<(), Problem> {
+    let failure = |name: &str, error: Error, remedy: &str| {
+        Problem::new(format!("The adapter {name} does not load: {}", error.to_string().trim_end_matches('.')), remedy)
+    };
+    if let Some(info) = default {
+        let load = async { adapters.load(adapters.register(None, info)?).await };
+        load.await.map_err(|error| failure(&settings.model_id, error, "Correct it, or save it again"))?;
+    }
     let mut total = 0;
-    for (index, ((name, source), info)) in settings.adapters.iter().zip(checked).enumerate() {
+    for (index, ((name, _), info)) in settings.adapters.iter().zip(checked).enumerate() {
         total += info.bytes;
         let preload = async {
-            adapters.register(name, source.clone(), info)?;
+            let handle = adapters.register(Some(name), info)?;
             if index < PRELOADED_ADAPTERS && total <= budget {
-                adapters.load(adapters.acquire(name)?).await?;
+                adapters.load(handle).await?;
             }
             Ok(())
         };
-        preload.await.map_err(|error: Error| {
-            let cause = format!("The adapter {name} does not load: {}", error.to_string().trim_end_matches('.'));
-            Problem::new(cause, "Correct it, or leave it out of --lora-adapters")
-        })?;
+        preload.await.map_err(|error| failure(name, error, "Correct it, or leave it out of --lora-adapters"))?;
     }
     if !settings.adapters.is_empty() {
         info!(
@@ -288,7 +350,7 @@ async fn register(
         );
     }
     if settings.adapter_api && settings.api_keys.is_empty() && !settings.embedded {
-        warn!("--enable-adapter-api without --api-key lets anyone who reaches the port load adapters");
+        warn!("--enable-adapter-api without --api-key lets anyone who reaches the port change the model");
     }
     Ok(())
 }

@@ -16,7 +16,8 @@ use crate::telemetry;
 /// Readiness: whether the shards are up. Also at `/ping` and `/`
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = ErrorBody)))]
 pub async fn health(State(app): State<Arc<AppState>>) -> Response {
-    if app.connection.epoch().is_some() {
+    // A swap is planned, and requests queue through it.
+    if app.connection.epoch().is_some() || app.generator.engine.flow().swapping {
         return StatusCode::OK.into_response();
     }
     let body = ErrorBody { error: "unhealthy".into(), error_type: "healthcheck" };
@@ -94,7 +95,7 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
     let AppState { settings, model, budgets, .. } = &*app;
     let info = Info {
         model_id: &settings.model_id,
-        model_sha: model.sha.as_deref(),
+        model_sha: model.sha.as_deref().filter(|_| app.swaps.last().is_none()),
         model_pipeline_tag: model.pipeline_tag.as_deref(),
         max_concurrent_requests: settings.budgets.max_concurrent_requests,
         max_best_of: settings.limits.best_of.max,

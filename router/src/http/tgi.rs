@@ -56,7 +56,7 @@ pub struct GenerateParameters {
     decoder_input_details: Option<bool>,
     watermark: Option<bool>,
     grammar: Option<ResponseFormat>,
-    adapter_id: Option<String>,
+    pub adapter_id: Option<String>,
 }
 
 impl GenerateParameters {
@@ -195,11 +195,8 @@ struct SequenceDetails {
 }
 
 impl SequenceDetails {
-    fn of(
-        GenerationOutput { prompt, outputs, stats }: &GenerationOutput,
-        prefill: bool,
-        tokenizer: &Tokenizer,
-    ) -> Self {
+    fn of(GenerationOutput { prompt, outputs, stats }: &GenerationOutput, prefill: bool) -> Self {
+        let tokenizer = &prompt.tokenizer;
         let logprobs = std::iter::once(None).chain(outputs[0].prompt_logprobs.iter().map(|token| Some(token.logprob)));
         let tokens = prompt.tokens.iter().zip(logprobs).filter(|_| prefill);
         let tops = || outputs.iter().map(|output| Token::top_of(output, tokenizer)).collect();
@@ -266,11 +263,11 @@ impl GenerateCall {
     }
 
     async fn answer(self) -> Result<(GenerateResponse, RequestStats), Error> {
-        let Self { app, details, prefill, text, started, .. } = self;
+        let Self { details, prefill, text, started, .. } = self;
         let mut candidates = try_join_all(started?.into_iter().map(Generation::finish)).await?;
         GenerationOutput::rank(&mut candidates);
         let (size, best) = (GenerationOutput::total_tokens(&candidates), candidates.remove(0));
-        let tokens = |answer| SequenceDetails::of(answer, prefill, &app.generator.preprocessor.tokenizer);
+        let tokens = |answer| SequenceDetails::of(answer, prefill);
         let best_of_sequence =
             |answer| BestOfSequence { tokens: tokens(answer), generated_text: text.clone() + &answer.text() };
         let details = details.then(|| {
@@ -292,6 +289,8 @@ impl GenerateCall {
     fn streamed(self) -> Response {
         let Self { app, characters, details, mut text, started, .. } = self;
         let headers = response::compute_headers(&app, characters);
+        let tokenizer =
+            started.as_ref().map_or(&app.generator.preprocessor.tokenizer, |one| &one[0].prompt.tokenizer).clone();
         let events =
             response::token_stream(started.map(|mut one| one.remove(0))).enumerate().map(move |(index, output)| {
                 let output = match output {
@@ -303,8 +302,7 @@ impl GenerateCall {
                 response::event(&StreamEvent {
                     index: index + 1,
                     token: Token::of(&output),
-                    top_tokens: Some(Token::top_of(&output, &app.generator.preprocessor.tokenizer))
-                        .filter(|top| !top.is_empty()),
+                    top_tokens: Some(Token::top_of(&output, &tokenizer)).filter(|top| !top.is_empty()),
                     generated_text: stats.map(|_| std::mem::take(&mut text)),
                     details: stats.filter(|_| details).map(|stats| StreamDetails {
                         finish: FinishDetails::of(stats),

@@ -75,6 +75,13 @@ pub enum Tokenized {
 }
 
 #[derive(Deserialize, ToSchema)]
+pub struct ChatTokenizeRequest {
+    model: Option<String>,
+    #[serde(flatten)]
+    chat_prompt: ChatPrompt,
+}
+
+#[derive(Deserialize, ToSchema)]
 pub struct DetokenizeRequest {
     model: Option<String>,
     tokens: Vec<u32>,
@@ -102,6 +109,7 @@ pub struct TokenizedChat {
 
 async fn spans(
     app: &AppState,
+    preprocessor: &Arc<Preprocessor>,
     prompt: Prompt,
     special: Option<bool>,
     keep_last: Option<usize>,
@@ -109,7 +117,7 @@ async fn spans(
     // Images make this work for the shard, which only so many requests may ask for at once.
     let _permit = app.model.vision.as_ref().map(|_| app.generator.acquire_permits(1)).transpose()?;
     let special = special.unwrap_or(prompt.needs_special_tokens());
-    let (inputs, _) = app.generator.preprocessor.render(prompt).await?;
+    let (inputs, _) = preprocessor.render(prompt).await?;
     let work = move |preprocessor: &Preprocessor| {
         let span = |(id, bytes): (u32, Range<usize>)| {
             let text = String::from_utf8_lossy(inputs.as_bytes().get(bytes.clone()).unwrap_or_default()).into();
@@ -119,7 +127,12 @@ async fn spans(
             preprocessor.tokenizer.tokenize(&inputs, special, keep_last, preprocessor.validator.max_input_tokens)?;
         Ok(TokenizedChat { tokenize_response: tokens.into_iter().map(span).collect(), templated_text: inputs })
     };
-    app.generator.preprocessor.on_worker(work).await
+    preprocessor.on_worker(work).await
+}
+
+/// An adapter may have a tokenizer and a template of its own.
+fn preprocessor_of(app: &AppState, model: Option<&str>) -> Result<Arc<Preprocessor>, Error> {
+    Ok(app.generator.preprocessor.for_adapter(ServedModel::of(app, model, None)?.adapter.as_deref())?)
 }
 
 fn conversation(app: &AppState, chat: ChatPrompt) -> Result<Prompt, Error> {
@@ -132,11 +145,11 @@ impl<P> VllmRequest<P> {
         app: &AppState,
         to_prompt: impl FnOnce(P) -> Result<Prompt, Error>,
     ) -> Result<Tokenized, Error> {
-        ServedModel::of(app, self.model.as_deref(), None)?;
+        let preprocessor = preprocessor_of(app, self.model.as_deref())?;
         self.other.check(false, &app.logged_fields)?;
-        let spans = spans(app, to_prompt(self.prompt)?, self.add_special_tokens, None).await?.tokenize_response;
-        let (tokens, tokenizer): (Vec<_>, _) =
-            (spans.iter().map(|span| span.id).collect(), &app.generator.preprocessor.tokenizer);
+        let spans =
+            spans(app, &preprocessor, to_prompt(self.prompt)?, self.add_special_tokens, None).await?.tokenize_response;
+        let (tokens, tokenizer): (Vec<_>, _) = (spans.iter().map(|span| span.id).collect(), &preprocessor.tokenizer);
         let token_strs =
             (self.return_token_strs == Some(true)).then(|| tokens.iter().map(|&id| tokenizer.piece(id)).collect());
         Ok(Tokenized::Vllm { count: tokens.len(), max_model_len: app.budgets.total.tokens, tokens, token_strs })
@@ -149,8 +162,12 @@ impl<P> VllmRequest<P> {
 pub async fn tokenize(State(app): State<Arc<AppState>>, Body(body): Body<TokenizeRequest>) -> Result<Response, Error> {
     let tokenized = match body {
         TokenizeRequest::Tgi(body) => {
-            let truncate = count("truncate", body.parameters.and_then(|wire| wire.truncate), 1, None)?;
-            Tokenized::Tgi(spans(&app, Prompt::Text(body.inputs), None, truncate).await?.tokenize_response)
+            let truncate = count("truncate", body.parameters.as_ref().and_then(|wire| wire.truncate), 1, None)?;
+            let adapter = body.parameters.and_then(|wire| wire.adapter_id);
+            let preprocessor = app.generator.preprocessor.for_adapter(adapter.as_deref())?;
+            Tokenized::Tgi(
+                spans(&app, &preprocessor, Prompt::Text(body.inputs), None, truncate).await?.tokenize_response,
+            )
         }
         TokenizeRequest::Text(body) => body.answer(&app, |text| Ok(Prompt::Text(text.prompt))).await?,
         TokenizeRequest::Chat(body) => body.answer(&app, |chat| conversation(&app, chat)).await?,
@@ -169,21 +186,22 @@ pub async fn detokenize(
     State(app): State<Arc<AppState>>,
     Body(DetokenizeRequest { model, tokens }): Body<DetokenizeRequest>,
 ) -> Result<Json<Detokenized>, Error> {
-    ServedModel::of(&app, model.as_deref(), None)?;
+    let preprocessor = preprocessor_of(&app, model.as_deref())?;
     let work = move |Preprocessor { tokenizer, validator, .. }: &Preprocessor| {
         validator.check_tokens("tokens", tokens.iter().copied())?;
         Ok(Detokenized { prompt: tokenizer.detokenize(&tokens, validator.max_input_tokens)? })
     };
-    Ok(Json(app.generator.preprocessor.on_worker(work).await?))
+    Ok(Json(preprocessor.on_worker(work).await?))
 }
 
 /// A conversation's text under the chat template, and its tokens
-#[utoipa::path(post, path = "/chat_tokenize", tag = "TGI", request_body = ChatPrompt,
+#[utoipa::path(post, path = "/chat_tokenize", tag = "TGI", request_body = ChatTokenizeRequest,
     responses((status = 200, body = TokenizedChat), ErrorResponses))]
 pub async fn chat_tokenize(
     State(app): State<Arc<AppState>>,
-    Body(chat_prompt): Body<ChatPrompt>,
+    Body(ChatTokenizeRequest { model, chat_prompt }): Body<ChatTokenizeRequest>,
 ) -> Result<Response, Error> {
-    let tokenized = spans(&app, conversation(&app, chat_prompt)?, None, None).await?;
+    let preprocessor = preprocessor_of(&app, model.as_deref())?;
+    let tokenized = spans(&app, &preprocessor, conversation(&app, chat_prompt)?, None, None).await?;
     Ok(run_blocking(tokenized.tokenize_response.len(), || Json(tokenized).into_response()))
 }

@@ -113,7 +113,7 @@ impl Generator {
             (Account::current(), if wants_prompt_text { output_config.prompt.text.len() } else { 0 });
         account.charge(count * answer_size::initial_bytes(&job, echoed)).map_err(|error| first.fail(error))?;
         let siblings: Vec<_> = (1..count).map(|_| first.sibling()).collect();
-        let (tokenizer, adapter) = (&self.preprocessor.tokenizer, adapter.map(Arc::new));
+        let (tokenizer, adapter) = (&output_config.prompt.tokenizer, adapter.map(Arc::new));
         let begin = |(index, recorder): (u64, RequestRecorder)| {
             metrics::request_accepted(&job, self.preprocessor.adapters.label(adapter_name.as_deref()));
             let mut job = job.clone();

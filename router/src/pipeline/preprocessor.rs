@@ -1,6 +1,7 @@
 //! From a request to a job that the scheduler can run: its prompt tokenized, its adapter and images loaded.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::prompt::{self, RenderedPrompt};
 use super::validation::Validator;
@@ -10,18 +11,21 @@ use crate::grammar::{Constraint, GrammarCompiler};
 use crate::text::reasoning::Start;
 use crate::text::{Opening, StopMatcher, Tokenizer};
 use crate::types::proto::Vision;
-use crate::types::{Account, Error, Job, Prompt, Request};
+use crate::types::{Account, Error, Job, Parameters, Prompt, Request, ValidationError};
 
+#[derive(Clone)]
 pub struct Preprocessor {
     pub tokenizer: Arc<Tokenizer>,
     pub validator: Validator,
     pub vision: Option<Vision>,
-    pub adapters: Adapters,
-    pub images: Images,
-    pub grammars: GrammarCompiler,
+    pub adapters: Arc<Adapters>,
+    pub images: Arc<Images>,
+    pub grammars: Arc<GrammarCompiler>,
     /// Whether `![](URL)` in a text is an image.
     pub markdown_images: bool,
     pub prefix_caching: bool,
+    /// Counts the resets of the prefix cache. It is part of every page's hash.
+    pub cache_resets: Arc<AtomicU64>,
     pub workers: Workers,
     /// Apart, so that slow grammars hold up no request without one.
     pub compilers: Workers,
@@ -32,6 +36,8 @@ pub struct TokenizedPrompt {
     pub tokens: Vec<u32>,
     /// Empty if it was given as tokens, or if it may have been truncated and no answer repeats it.
     pub text: String,
+    /// The adapter's, if that has its own. The answer is read with it too.
+    pub tokenizer: Arc<Tokenizer>,
 }
 
 /// What decides an answer's text, beside its job.
@@ -64,9 +70,43 @@ pub struct LoadedRequest {
 }
 
 impl Preprocessor {
-    pub async fn validate(self: &Arc<Self>, Request { prompt, parameters }: Request) -> Result<ValidRequest, Error> {
+    /// The preprocessor for an adapter's requests, which has its tokenizer, template and sampling defaults.
+    pub fn for_adapter(self: &Arc<Self>, name: Option<&str>) -> Result<Arc<Self>, ValidationError> {
+        Ok(self.with_text_of(self.adapters.acquire(name)?.as_ref()))
+    }
+
+    fn with_text_of(self: &Arc<Self>, adapter: Option<&AdapterHandle>) -> Arc<Self> {
+        let Some(text) = adapter.and_then(AdapterHandle::text) else { return self.clone() };
+        let validator = Validator { vocab_size: text.vocab_size, defaults: text.defaults, ..self.validator.clone() };
+        Arc::new(Self {
+            tokenizer: text.tokenizer.clone(),
+            grammars: text.grammars.clone(),
+            validator,
+            ..Self::clone(self)
+        })
+    }
+
+    /// `Validator::with_defaults`, with those of the adapter that the request names.
+    pub fn with_defaults(self: &Arc<Self>, given: Parameters) -> Result<Parameters, ValidationError> {
+        Ok(self.for_adapter(given.adapter.as_deref())?.validator.with_defaults(given))
+    }
+
+    /// Later requests find none of the pages that are cached now, which are then the first to be reused.
+    pub fn reset_prefix_cache(&self) {
+        self.cache_resets.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub async fn validate(self: &Arc<Self>, request: Request) -> Result<ValidRequest, Error> {
+        let adapter = self.adapters.acquire(request.parameters.adapter.as_deref())?;
+        self.with_text_of(adapter.as_ref()).validate_with(request, adapter).await
+    }
+
+    async fn validate_with(
+        self: &Arc<Self>,
+        Request { prompt, parameters }: Request,
+        adapter: Option<AdapterHandle>,
+    ) -> Result<ValidRequest, Error> {
         let valid = self.validator.check(&parameters)?;
-        let adapter = parameters.adapter.as_deref().map(|name| self.adapters.acquire(name)).transpose()?;
         let (request, markers) = match &prompt {
             Prompt::Chat(chat) => (
                 Some(self.tokenizer.chat.opening_request(chat)),
@@ -91,6 +131,7 @@ impl Preprocessor {
             let eos_tokens = tokenizer.eos_tokens(is_chat || constrained).filter(|_| !parameters.ignore_eos);
             let keeps_text = valid.truncate.is_none() || parameters.wants_prompt_text;
             let mut job = validator.job(valid, tokens, eos_tokens)?;
+            job.cache_salt = parameters.cache_salt;
             if let Some(vision) = vision.as_ref().filter(|_| !images.is_empty()) {
                 job.images = images::place(&job.prompt, &images, vision)?;
                 job.bidirectional_images = vision.bidirectional_tokens > 0;
@@ -110,7 +151,7 @@ impl Preprocessor {
                 String::new()
             };
             let output_config = OutputConfig {
-                prompt: Arc::new(TokenizedPrompt { tokens: job.prompt.clone(), text }),
+                prompt: Arc::new(TokenizedPrompt { tokens: job.prompt.clone(), text, tokenizer: tokenizer.clone() }),
                 stops: StopMatcher::new(parameters.stop, parameters.keep_stop),
                 stop_token_ids,
                 opening,
@@ -164,8 +205,11 @@ impl Preprocessor {
         let mut assets =
             if images.is_empty() { Vec::new() } else { self.images.encode(images, adapter.as_ref()).await? };
         if let Some(loaded) = &adapter {
-            (job.adapter, job.cache_salt) = (Some(loaded.asset.pin.id), loaded.digest);
+            job.adapter = Some(loaded.asset.pin.id);
+            job.cache_salt = blake3::keyed_hash(&job.cache_salt, &loaded.digest).into();
         }
+        let resets = self.cache_resets.load(Ordering::Relaxed);
+        job.cache_salt = blake3::keyed_hash(&job.cache_salt, &resets.to_le_bytes()).into();
         for (image, asset) in job.images.iter_mut().zip(&assets) {
             image.id = asset.pin.id;
             if self.vision.as_ref().is_some_and(|vision| vision.affects_all_tokens) {

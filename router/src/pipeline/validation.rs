@@ -9,6 +9,7 @@ use crate::types::{Job, Parameters, ValidationError};
 /// TGI's clients ask for more new tokens than fit, and expect an answer as long as this many do.
 const MIN_ROOM_FOR_CLAMPING: usize = 1024;
 
+#[derive(Clone)]
 pub struct Validator {
     pub max_input_tokens: usize,
     pub max_total_tokens: usize,

@@ -11,6 +11,7 @@ const QUEUE_BYTES: [usize; 3] = [8 << 10, 64 << 10, 512 << 10];
 /// The queues after these have half the workers, since their long jobs take cores from the shards.
 const FULL_QUEUES: usize = 2;
 
+#[derive(Clone)]
 pub struct Workers([Arc<Semaphore>; QUEUE_BYTES.len() + 1]);
 
 impl Workers {

@@ -80,6 +80,8 @@ pub struct Scheduler {
     /// Both oldest first.
     waiting: VecDeque<Sequence>,
     running: Vec<RunningSequence>,
+    /// While answers may not begin: the sequences that wait for that.
+    held: Option<Vec<Sequence>>,
     next_run: u64,
     /// Steps with rows.
     sent: u64,
@@ -98,6 +100,7 @@ impl Scheduler {
             config,
             waiting: VecDeque::new(),
             running: vec![],
+            held: None,
             next_run: 0,
             sent: 0,
             completed: 0,
@@ -108,17 +111,40 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, id: RequestId, job: Job) {
-        let mut sequence = Sequence::new(id, job, self.config.speculate > 0);
+        self.receive(Sequence::new(id, job, self.config.speculate > 0));
+    }
+
+    /// While `holding`, only the sequences that run or have generated a token go on.
+    pub fn hold(&mut self, holding: bool) {
+        if !holding {
+            self.held.take().into_iter().flatten().for_each(|sequence| self.receive(sequence));
+        } else if self.held.is_none() {
+            let has_begun = |sequence: &Sequence| sequence.tokens.len() > sequence.prompt_length;
+            let (begun, held): (Vec<_>, _) = std::mem::take(&mut self.waiting).into_iter().partition(has_begun);
+            (self.waiting, self.held) = (begun.into(), Some(held));
+        }
+    }
+
+    /// The requests that a hold lets go on.
+    pub fn unheld(&self) -> impl Iterator<Item = RequestId> {
+        self.running.iter().map(|run| &run.sequence).chain(&self.waiting).map(|sequence| sequence.id)
+    }
+
+    fn receive(&mut self, mut sequence: Sequence) {
+        if let Some(held) = &mut self.held {
+            return held.push(sequence);
+        }
         if let Some(states) = &mut self.states {
             sequence.update_rope_length(self.config.rope_switch);
             states.note_prompt(&mut sequence);
         }
-        self.waiting.push_back(sequence);
+        self.enqueue(sequence);
     }
 
     /// Frees the request's pages at once. Steps in flight run before any that could reuse them.
     pub fn cancel(&mut self, id: RequestId) {
         self.waiting.retain(|sequence| sequence.id != id);
+        self.held.iter_mut().for_each(|held| held.retain(|sequence| sequence.id != id));
         if let Some(index) = self.running.iter().position(|run| run.sequence.id == id) {
             self.end(index);
         }
@@ -232,7 +258,7 @@ impl Scheduler {
         let states = self.states.as_ref().map(|states| &states.pool);
         let page_usage = self.pages.held() as f64 / self.config.pages.max(1) as f64;
         SchedulerStats {
-            waiting: self.waiting.len(),
+            waiting: self.waiting.len() + self.held.as_ref().map_or(0, Vec::len),
             running: self.running.len(),
             running_tokens: sequences().map(|sequence| sequence.tokens.len()).sum(),
             max_running_tokens: sequences().map(|sequence| sequence.max_length).sum(),

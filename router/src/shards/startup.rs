@@ -7,7 +7,7 @@ use crate::config::{Budgets, Settings};
 use crate::text::Tokenizer;
 use crate::types::Problem;
 use crate::types::proto::{
-    CacheLayout, DescribeRequest, Description, Model, Rank, StepLimits, WarmupRequest, WarmupResponse,
+    CacheLayout, DescribeRequest, Description, Model, Pinned, Rank, StepLimits, WarmupRequest, WarmupResponse,
 };
 
 /// Tokens with logits in a step beyond one a row. A prompt's logprobs are made in slices of so many.
@@ -43,6 +43,48 @@ impl Preflight {
     }
 }
 
+/// What shards have loaded. Those of a later start have to find the same.
+#[derive(Clone)]
+pub struct ServedFiles {
+    pub pinned: Pinned,
+    pub(super) spare_tokens: u32,
+    pub(super) shape_digest: Vec<u8>,
+    /// By rank, as far as they are known.
+    fingerprints: Vec<Vec<u8>>,
+}
+
+impl ServedFiles {
+    /// From the first rank's description.
+    pub fn of(description: &Description) -> Self {
+        Self {
+            pinned: description.pinned.clone().unwrap_or_default(),
+            spare_tokens: description.spare_tokens,
+            shape_digest: description.shape_digest.clone(),
+            fingerprints: vec![description.fingerprint.clone()],
+        }
+    }
+
+    /// The adapters have been checked. One that has gone since fails only its own requests.
+    pub(super) fn request(&self, settings: &Settings, rank: Rank) -> DescribeRequest {
+        let (pinned, spare_tokens) = (Some(self.pinned.clone()), self.spare_tokens);
+        DescribeRequest { adapters: Vec::new(), pinned, spare_tokens, ..describe_request(settings, rank, false) }
+    }
+
+    fn check(&mut self, rank: usize, fingerprint: Vec<u8>, settings: &Settings) -> Result<(), Problem> {
+        match self.fingerprints.get(rank) {
+            None => self.fingerprints.push(fingerprint),
+            Some(served) if *served == fingerprint => {}
+            Some(_) => {
+                let path = self.pinned.weights.as_ref().map_or(&settings.model_id, |weights| &weights.path);
+                let cause =
+                    format!("The weights of {path} have changed on disk, so a new shard cannot serve the same model");
+                return Err(Problem::new(cause, "Start the server again to serve the new ones"));
+            }
+        }
+        Ok(())
+    }
+}
+
 fn describe_request(settings: &Settings, rank: Rank, headers_only: bool) -> DescribeRequest {
     DescribeRequest {
         headers_only,
@@ -50,7 +92,9 @@ fn describe_request(settings: &Settings, rank: Rank, headers_only: bool) -> Desc
         prefill_tokens: settings.budgets.max_batch_prefill_tokens.map(|tokens| tokens as u32),
         adapters: settings.adapters.iter().map(|(_, source)| source.clone()).collect(),
         rank: Some(rank),
-        revision: None,
+        pinned: None,
+        spare_tokens: settings.max_added_tokens,
+        checks_weights: false,
     }
 }
 
@@ -86,22 +130,19 @@ pub async fn describe(
     rank: &Rank,
     settings: &Settings,
     model: &Model,
+    files: &mut ServedFiles,
 ) -> Result<(), ShardError> {
     let (rest, mut index) = (ShardedClient { clients: ranks.clients[from as usize..].into(), ..*ranks }, from..);
     let described = rest.broadcast(|mut client| {
         let rank = Rank { index: index.next().unwrap_or_default(), count: Some(model.shards), ..rank.clone() };
-        // The adapters have been checked. One that has gone since fails only its own requests.
-        let request = DescribeRequest {
-            adapters: Vec::new(),
-            revision: model.sha.clone(),
-            ..describe_request(settings, rank, false)
-        };
+        let request = files.request(settings, rank);
         async move { client.describe(request).await }
     });
-    for (index, Description { problems, model: found, .. }) in (from..).zip(described.await?) {
+    for (index, Description { problems, model: found, fingerprint, .. }) in (from..).zip(described.await?) {
         if !problems.is_empty() {
             return Err(ShardError::Problems(problems));
         }
+        files.check(index as usize, fingerprint, settings)?;
         let (found, served) = (identity(&found.unwrap_or_default()), identity(model));
         if found != served {
             let cause = format!("Shard {index} finds another model than the one being served: {found}, not {served}");
@@ -112,7 +153,9 @@ pub async fn describe(
 }
 
 /// What all ranks must agree on, in words. Ranks with different kernels could sample different tokens.
-fn identity(Model { family, dtype, vocab_size, quantization, context, device, cpu_level, .. }: &Model) -> String {
+pub(super) fn identity(
+    Model { family, dtype, vocab_size, quantization, context, device, cpu_level, .. }: &Model,
+) -> String {
     let kernels = match cpu_level {
         Some(level) => format!("cpu at {level}"),
         None if device == "cpu" => "reference".into(),

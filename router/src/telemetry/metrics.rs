@@ -11,7 +11,7 @@ use crate::types::proto::{Step, StepResult};
 use crate::types::{Error, Job, RequestStats, SchedulerStats};
 
 /// These start at zero: a counter that appears with its first increment hides that increment from `rate()`.
-const COUNTERS: [(&str, &str); 10] = [
+const COUNTERS: [(&str, &str); 11] = [
     ("tgi_request_count", "Requests received, one for each answer asked for"),
     ("tgi_request_success", "Requests answered"),
     ("shardline_prompt_tokens_total", "Prompt tokens of answered requests"),
@@ -20,6 +20,7 @@ const COUNTERS: [(&str, &str); 10] = [
     ("shardline_preemptions_total", "Sequences that gave up their pages, to be computed again"),
     ("shardline_shard_restarts_total", "Times that the shards were lost and came back"),
     ("shardline_log_lines_dropped_total", "Log lines that were dropped because nobody read the log"),
+    ("shardline_weight_swaps_total", "Times that new weights were loaded while serving"),
     ("shardline_adapter_loads_total", "Adapters read into the shards"),
     ("shardline_image_encodings_total", "Images run through the vision tower"),
 ];
@@ -148,6 +149,10 @@ pub fn log_lines_dropped(total: usize) {
 
 pub fn shards_restarted() {
     counter!("shardline_shard_restarts_total").increment(1);
+}
+
+pub fn weights_swapped() {
+    counter!("shardline_weight_swaps_total").increment(1);
 }
 
 pub fn adapter_loaded() {

@@ -185,6 +185,11 @@ impl Tokenizer {
         fallback.map(|byte| vec![byte]).or_else(|| token.chars().map(byte).collect()).unwrap_or_else(|| text.into())
     }
 
+    /// Whether each id stands for the same token in both.
+    pub fn has_vocabulary_of(&self, other: &Self) -> bool {
+        self.inner.get_vocab(true) == other.inner.get_vocab(true)
+    }
+
     pub fn is_special(&self, id: u32) -> bool {
         self.special_tokens.contains_key(&id)
     }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::job::Digest;
+
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
@@ -95,6 +97,8 @@ pub struct Parameters {
     /// Whether each answer repeats the prompt's text.
     pub wants_prompt_text: bool,
     pub adapter: Option<String>,
+    /// Only requests with the same one share pages of the prefix cache.
+    pub cache_salt: Digest,
     pub ignore_eos: bool,
     pub stop_token_ids: Vec<u32>,
     pub stop: Vec<String>,

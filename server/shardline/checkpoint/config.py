@@ -1,7 +1,6 @@
 """Reads `config.json` as transformers understands it."""
 
 import json
-import shlex
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -44,7 +43,7 @@ class Config:
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:
     """`folder` holds the staged config files."""
-    _check_is_model(source, folder)
+    _check_is_model(source)
     raw = config_files.read_json(folder / "config.json")
     if options.overrides:
         overrides.apply(raw, json.loads(options.overrides))
@@ -87,14 +86,7 @@ def _hide_quantization(raw: dict[str, Any], folder: Path) -> None:
                 (folder / "config.json").write_text(json.dumps(raw))
 
 
-def _check_is_model(source: Source, folder: Path) -> None:
-    has_weights = any(file.startswith(("model", "pytorch_model")) for file in source.files)
-    if "adapter_config.json" in source.files and not ("config.json" in source.files and has_weights):
-        base = config_files.read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "BASE_MODEL"
-        raise Problem(
-            f"{source.name} is a LoRA adapter for {base}, not a whole model",
-            f"Run `shardline --model-id {shlex.quote(str(base))} --lora-adapters {shlex.quote(source.name)}`",
-        )
+def _check_is_model(source: Source) -> None:
     if "config.json" in source.files:
         return
     if inner := [PurePosixPath(file).parent for file in source.files if file.endswith("/config.json")]:

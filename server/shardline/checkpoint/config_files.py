@@ -38,6 +38,10 @@ _TEXT = (
 _BINARY = ("*.model", "*.tiktoken")
 # tokenizer.json holds all that these do.
 _SUPERSEDED = ("vocab.json", "vocab.txt", "merges.txt", *_BINARY)
+VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", *_BINARY)
+_TOKENIZER = (*VOCABULARIES, "merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = ("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+_OF_WEIGHTS = ("config.json", "adapter_config.json", "*quant*_config.json")
 
 
 def fetch(source: Source, with_code: bool) -> dict[str, Path]:
@@ -58,6 +62,29 @@ def fetch_from(name: str, cache: Path | None, with_code: bool) -> dict[str, Path
     return files
 
 
+def text_files(files: Mapping[str, Path]) -> dict[str, Path]:
+    """Those that say how prompts are read and answers made, and not how the weights are stored."""
+    return {file: path for file, path in files.items() if not _matches(file, _OF_WEIGHTS)}
+
+
+def has_vocabulary(files: Mapping[str, Path]) -> bool:
+    return _holds(files, VOCABULARIES)
+
+
+def overlay(base: Mapping[str, Path], own: Mapping[str, Path]) -> dict[str, Path]:
+    """A fine-tune's `own` files, and its base's for what they lack. A tokenizer's files all come from one of them."""
+
+    def has_template(files: Mapping[str, Path]) -> bool:
+        config = files.get("tokenizer_config.json")
+        return _holds(files, _TEMPLATES) or bool(config and parse_json(config).get("chat_template"))
+
+    replaced = (_TOKENIZER if has_vocabulary(own) else ()) + (_TEMPLATES if own and has_template(own) else ())
+    files = {file: path for file, path in base.items() if not _matches(file, replaced)} | dict(own)
+    if _holds(own, _TOKENIZER) and not has_template(files) and has_template(base):
+        files["chat_template.json"] = base["tokenizer_config.json"]  # both keep the template under the same key
+    return files
+
+
 def stage(files: Mapping[str, Path], folder: Path) -> Path:
     """Copies them into `folder`."""
     folder.mkdir(exist_ok=True)
@@ -68,7 +95,7 @@ def stage(files: Mapping[str, Path], folder: Path) -> Path:
             if _matches(file, _TEXT):
                 copy_text(path, copy)
             else:
-                copy.write_bytes(_read_bytes(path))
+                copy.write_bytes(read_bytes(path))
         except Problem as problem:
             if "tokenizer.json" not in files or not _matches(file, _SUPERSEDED):
                 raise
@@ -89,7 +116,7 @@ def parse_json(path: Path) -> dict[str, Any]:
 
 def read_file(path: Path) -> str:
     """UTF-8, 16 or 32, with or without a byte order mark, and with any line ends."""
-    data = _read_bytes(path)
+    data = read_bytes(path)
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -123,13 +150,17 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
     return value
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
     refuse_lfs_pointer(data, path)
     return data
+
+
+def _holds(files: Mapping[str, Path], patterns: tuple[str, ...]) -> bool:
+    return any(_matches(file, patterns) for file in files)
 
 
 def _matches(file: str, patterns: tuple[str, ...]) -> bool:

@@ -36,6 +36,15 @@ def gate_and_up(tensor: StoredTensor, interleaved: bool) -> tuple[StoredTensor, 
     return take_rows(tensor, gate), take_rows(tensor, up)
 
 
+def split_gate_up(name: str, tensor: StoredTensor, interleaved: bool) -> Iterator[tuple[str, StoredTensor]]:
+    """An expert's fused gate and up, each under its own name, stored or canonical. Other tensors pass."""
+    if ".experts." in name and ".gate_up" in name and tensor.shape:
+        names = (name.replace(".gate_up", half) for half in (".gate", ".up"))
+        yield from zip(names, gate_and_up(tensor, interleaved), strict=True)
+    else:
+        yield name, tensor
+
+
 def take_rows(tensor: StoredTensor, index: slice) -> StoredTensor:
     """For a small tensor: it is read whole."""
     whole = range(tensor.shape[0])

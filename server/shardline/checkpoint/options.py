@@ -8,6 +8,7 @@ from pathlib import Path
 class CheckpointOptions:
     model_id: str
     revision: str | None = None
+    base_model: str | None = None
     hub_cache: Path | None = None
     tokenizer: str | None = None
     tokenizer_config: Path | None = None

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Protocol, cast
 
@@ -24,6 +24,7 @@ _BUSY = (429, 500, 502, 503, 504)
 _ATTEMPTS = 4
 _LONGEST_PAUSE_SECONDS = 60
 _CONFIGS = ("config.json", "adapter_config.json")
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 
 
 class Source(Protocol):
@@ -57,6 +58,7 @@ class Folder:
     files: Collection[str]
     sha: str | None = None
     pipeline_tag: str | None = None
+    checkpoint: str | None = None  # its name, if it was chosen from a trainer's output folder
 
     @staticmethod
     def at(path: Path, name: str, sha: str | None = None) -> "Folder":
@@ -116,6 +118,8 @@ class Repository:
 def locate(name: str, revision: str | None, cache: Path | None) -> Source:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if path.is_dir():
+        if revision is not None and _CHECKPOINT.fullmatch(revision):
+            return _checkpoint(path.absolute(), name, revision)
         if revision is not None:
             logger.warning(f"--revision {revision} has no effect: {name} is a folder")
         return _newest_checkpoint(Folder.at(path.absolute(), name))
@@ -132,11 +136,22 @@ def locate(name: str, revision: str | None, cache: Path | None) -> Source:
     return _locate_repository(repo, revision or "main", CachedRepository.of(repo, cache))
 
 
+def pinned_revision(source: Source) -> str | None:
+    """What has `locate` find these very files again, after the branch or the trainer has moved on."""
+    return source.sha or (source.checkpoint if isinstance(source, Folder) else None)
+
+
+def _checkpoint(output: Path, name: str, checkpoint: str) -> Folder:
+    if not (output / checkpoint).is_dir():
+        raise Problem(f"{name} has no {checkpoint}", "Restore it, or serve another checkpoint")
+    return replace(Folder.at(output / checkpoint, str(Path(name, checkpoint))), checkpoint=checkpoint)
+
+
 def _newest_checkpoint(folder: Folder) -> Folder:
     """A trainer that was stopped, or that never called `save_model`, leaves only its checkpoint-N folders."""
     if any(config in folder.files for config in _CONFIGS):
         return folder
-    saved = (re.fullmatch(r"(checkpoint-([0-9]+))/(.+)", file) for file in folder.files)
+    saved = (re.fullmatch(rf"({_CHECKPOINT.pattern})/(.+)", file) for file in folder.files)
     steps = {int(found[2]): found[1] for found in saved if found and found[3] in _CONFIGS}
     # The newest may be half written.
     whole = [step for step, name in steps.items() if has_weights(folder.path / name)]
@@ -144,7 +159,7 @@ def _newest_checkpoint(folder: Folder) -> Folder:
         return folder
     newest = steps[max(whole)]
     logger.info(f"Using {newest}, the newest checkpoint in {folder.name}")
-    return Folder.at(folder.path / newest, str(Path(folder.name, newest)))
+    return _checkpoint(folder.path, folder.name, newest)
 
 
 def _locate_repository(repo: str, revision: str, cache: CachedRepository) -> Source:

@@ -13,6 +13,7 @@ from shardline.checkpoint import config_files
 from shardline.checkpoint.experts import unstack
 from shardline.checkpoint.quantization_config import Quantization
 from shardline.checkpoint.source import Source
+from shardline.checkpoint.stamps import guarded, stamp
 from shardline.checkpoint.weight_files import list_tensors
 from shardline.errors import Problem, some
 from shardline.quantization.matrix import Code
@@ -41,6 +42,7 @@ class Storage:
     layout: str  # in words
     dtype: torch.dtype  # of most of the plain values
     rounding: Code | None = None  # what --quantize asks of them
+    files: tuple[Path, ...] = ()
 
 
 def open_storage(
@@ -71,13 +73,16 @@ def open_storage(
     dtype = max(counts, key=lambda dtype: (counts[dtype], str(dtype)))
     where = files[0] if len(files) == 1 else f"{len(files)} {Path(files[0]).suffix} files"
     layout = f"{stored_count} tensors in {where}, {str(dtype).removeprefix('torch.')}"
-    return Storage(gathered, layout, dtype, quantization.rounding if quantization else None)
+    return Storage(
+        gathered, layout, dtype, quantization.rounding if quantization else None, tuple(folder / name for name in files)
+    )
 
 
 def tensors_in(source: Source, folder: Path, name: str) -> list[StoredTensor]:
+    listed = stamp(folder / name)
     try:
         with source.open(name) as file:
-            return list_tensors(file, folder / name)
+            return guarded(list_tensors(file, folder / name), folder / name, listed)
     except OSError as error:
         raise config_files.unreadable(folder / name, error) from error
 

@@ -12,8 +12,6 @@ from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.errors import Problem, describe
 
-_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
-
 
 @dataclass(frozen=True)
 class Text:
@@ -51,7 +49,7 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
 def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:
     elsewhere = "Copy the base model's tokenizer files there, or pass --tokenizer with its id or folder"
     # Without this check, transformers would make up an empty tokenizer.
-    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+    if not any(any(folder.glob(pattern)) for pattern in config_files.VOCABULARIES):
         raise Problem(f"{name} has no tokenizer: no tokenizer.json, tokenizer.model or vocab.json", elsewhere)
     try:
         given = {} if (folder / "config.json").exists() and folder != config.folder else {"config": config.whole}

@@ -15,10 +15,15 @@ from shardline.distributed.group import ProcessGroup
 from shardline.distributed.lora import slice_adapter
 from shardline.distributed.shard_plan import ShardPlan
 from shardline.lora.module import ModuleAdapter
-from shardline.models.decoder import Decoder
+from shardline.models.decoder import Decoder, with_spare_tokens
 
 
-def load_decoder(plan: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool) -> Decoder[Weight]:
+def load_decoder(
+    plan: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool, spare_tokens: int = 0
+) -> Decoder[Weight]:
+    if spare_tokens:
+        spec, whole = with_spare_tokens(plan.whole, whole, spare_tokens)
+        plan = ShardPlan(spec, plan.rank)
     if plan.rank.count == 1:
         return Decoder(plan.spec, whole, backend)
     return _ShardedDecoder(plan, whole, backend, deterministic)

@@ -17,7 +17,7 @@ from shardline.distributed.shard_plan import ShardPlan
 from shardline.lora.module import Base, ModuleAdapter
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _SlicedAdapter(ModuleAdapter):
     whole: Base  # takes the place of the rank's own base, which is a slice
     part: TensorSlice

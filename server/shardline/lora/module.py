@@ -23,6 +23,8 @@ class ModuleAdapter:
     scale: float
     transposed: bool
     rows: Sequence[int]
+    # For an embedding or a head, the rows of the served one. `shape` has those of the adapter's own vocabulary.
+    served_rows: int | None = None
 
     @property
     def values(self) -> int:
@@ -51,6 +53,10 @@ class ModuleAdapter:
 
     def merged(self, base: Base) -> tuple[Tensor, Tensor | None]:
         """The whole weight and bias, in float32: for embeddings, norms and convolutions."""
+        weight, bias = self._merged(self._as_trained(base))
+        return self._as_served(weight), None if bias is None else self._as_served(bias)
+
+    def _merged(self, base: Base) -> tuple[Tensor, Tensor | None]:
         weight, bias = _float(self._own("weight", base)), self._own("bias", base)
         if self.rows:
             weight = weight.index_copy(0, torch.tensor(self.rows), self._read("rows"))
@@ -69,10 +75,10 @@ class ModuleAdapter:
 
     def delta(self, base: Base, dtype: torch.dtype, device: torch.device, column: int = 0) -> Delta:
         """For a linear layer. The base's weight is read only if DoRA or a saved copy of it calls for that."""
-        outputs, inputs = self.shape
+        (outputs, inputs), base = self.shape, self._as_trained(base)
         keep, shift, up = None, None, None
         if self.rows or ("weight" in self.tensors and not self._repeats(base)):
-            (down, shift), keep = self.merged(base), torch.zeros(outputs)
+            (down, shift), keep = self._merged(base), torch.zeros(outputs)
         else:
             down, up = torch.zeros(0, inputs), torch.zeros(outputs, 0)
             if "a" in self.tensors:
@@ -87,10 +93,20 @@ class ModuleAdapter:
                 shift = self._read("b_bias") * self.scale + (0 if shift is None else shift)
 
         def placed(values: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-            return None if values is None else values.to(device, dtype)
+            return None if values is None else self._as_served(values).to(device, dtype)
 
+        down = self._as_served(down) if up is None else down
         vectors = placed(keep, torch.float32), placed(shift, torch.float32)
         return Delta(down.to(device, dtype), placed(up, dtype), *vectors, column)
+
+    def _as_trained(self, base: Base) -> Base:
+        def resized(role: str) -> Tensor | None:
+            return None if (values := base(role)) is None else _with_rows(values, self.shape[0])
+
+        return base if self.served_rows is None else resized
+
+    def _as_served(self, values: Tensor) -> Tensor:
+        return values if self.served_rows is None else _with_rows(values, self.served_rows)
 
     def _repeats(self, base: Base) -> bool:
         """peft saves the base's own embedding and head beside an adapter that targets them."""
@@ -109,6 +125,12 @@ def rank_of(tensors: Mapping[str, StoredTensor]) -> int:
     """Of a module's tensors, by role; zero if they have no low-rank part."""
     down = tensors.get("a") or tensors.get("embedding_a")
     return down.shape[0] if down and down.shape else 0
+
+
+def _with_rows(values: Tensor, rows: int) -> Tensor:
+    """Cut off, or filled up with zeros."""
+    missing = rows - len(values)
+    return values[:rows] if missing <= 0 else torch.cat([values, values.new_zeros(missing, *values.shape[1:])])
 
 
 def _float(values: Tensor | None) -> Tensor:

@@ -61,4 +61,6 @@ class Patchable:
 
 
 def _adapt(delta: Delta, _: nn.Module, inputs: tuple[Tensor, ...], outputs: Tensor) -> Tensor:
+    if added := delta.width - outputs.shape[-1]:  # a head, with room for added tokens
+        outputs = nn.functional.pad(outputs, (0, added))
     return delta.apply(inputs[0], outputs)

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from shardline.checkpoint import config_files
-from shardline.checkpoint.experts import gate_and_up, unstack
+from shardline.checkpoint.experts import split_gate_up, unstack
 from shardline.checkpoint.names import is_vision, unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
 from shardline.lora.experts import by_expert, is_targeted, targeted_parameter
 from shardline.lora.module import ModuleAdapter, rank_of
+from shardline.lora.vocabulary import Vocabulary
 from shardline.quantization.stored import Shape, StoredTensor
 
 _CONFIG = "adapter_config.json"
@@ -67,12 +68,14 @@ class Targets:
     unused_tower: bool = False  # the model has a vision tower that is never run, so changes to that are passed over
     fixed: Set[str] = frozenset()  # the canonical tensors that the model has but no adapter can change
     unused: Set[str] = frozenset()  # canonical modules that older classes had and never ran, which are passed over too
+    vocabulary: Vocabulary | None = None
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
     modules: dict[str, ModuleAdapter]  # by canonical module
     files: tuple[Path, Path]
+    vocab_size: int | None  # if it is not the model's
 
     @property
     def tower_modules(self) -> dict[str, ModuleAdapter]:
@@ -131,13 +134,18 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
         module, scale = canonical.removesuffix(".weight"), _scale(config, stored_names[canonical], tensors, source.name)
         rows = _trained_rows(config, tensors["rows"].name) if "rows" in tensors else []
         modules[module] = ModuleAdapter(tensors, targets.shapes[canonical], scale, targets.transposed(module), rows)
-        mismatches += modules[module].mismatches(has_bias=f"{module}.bias" in targets.shapes)
+    vocab_size = None
+    if targets.vocabulary and not mismatches:
+        modules, size = targets.vocabulary.resize(modules, source.name)
+        vocab_size = None if size == targets.vocabulary.size else size
+    for module, adapter in modules.items():
+        mismatches += adapter.mismatches(has_bias=f"{module}.bias" in targets.shapes)
     if mismatches or not modules:
         raise Problem(
             f"The adapter {source.name} does not fit the model: {some(mismatches, 2) or 'it holds no tensors'}",
             "Serve it on the model that it was trained on; after ZeRO-3, save it with its weights gathered",
         )
-    return SavedAdapter(modules, (folder / _CONFIG, folder / weights))
+    return SavedAdapter(modules, (folder / _CONFIG, folder / weights), vocab_size)
 
 
 def _by_module(
@@ -168,13 +176,9 @@ def _unfused(name: str, tensor: StoredTensor, targets: Targets) -> Iterator[tupl
         yield name, tensor
         return
     for part in unstack([replace(tensor, name=name)]):
-        if ".gate_up_proj." not in part.name:
-            yield part.name, part
-            continue
         turn = len(part.shape) == 2 and targets.transposed(targets.canonical(part.name) or "")
-        halves = gate_and_up(part.transposed() if turn else part, targets.interleaved_experts)
-        for projection, half in zip(("gate_proj", "up_proj"), halves, strict=True):
-            yield part.name.replace("gate_up_proj", projection), half.transposed() if turn else half
+        for own, half in split_gate_up(part.name, part.transposed() if turn else part, targets.interleaved_experts):
+            yield own, half.transposed() if turn else half
 
 
 def _count_experts(module: str, targets: Targets) -> int:

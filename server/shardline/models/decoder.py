@@ -5,19 +5,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
+from msgspec import structs
 from torch import Tensor
 
 from shardline.backends.batch import Batch, Limits
 from shardline.backends.interface import Backend, Forward, Ops, Value, Weight
 from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.progress import loading_weights
-from shardline.checkpoint.weights import Weights
+from shardline.checkpoint.slicing import TensorSlice
+from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.layers.decoder_layer import DecoderLayer
 from shardline.layers.kind import ForwardContext
 from shardline.layers.parameters import Parameters
 from shardline.layers.per_layer_embedding import PerLayerEmbedding
 from shardline.lora.module import ModuleAdapter
 from shardline.lora.saved import Targets
+from shardline.lora.vocabulary import Vocabulary
 from shardline.models.interface import CacheNeeds
 from shardline.models.spec import ModelSpec
 from shardline.quantization.stored import Shape
@@ -28,6 +31,7 @@ def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> 
     fixed = {name for name in tensors if not modules[name.rpartition(".")[0]].adaptable}
     shapes = {name: shape for name, shape in tensors.items() if name not in fixed} | dict(tower)
     tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
+    vocabulary = Vocabulary("text.embed", "text.head", spec.vocab_size, spec.head_bias)
     return Targets(
         names.canonical,
         shapes,
@@ -36,7 +40,16 @@ def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> 
         names.interleaved_experts,
         fixed=fixed,
         unused=spec.unused_modules,
+        vocabulary=None if spec.extra_embeddings or spec.per_layer_embedding else vocabulary,
     )
+
+
+def with_spare_tokens(spec: ModelSpec, weights: Weights, spare: int) -> tuple[ModelSpec, Weights]:
+    """Room for the tokens that adapters add. The spare rows repeat the first ones, which works in every format."""
+    size = spec.vocab_size
+    rows = TensorSlice(0, [range(size)] * (1 + spare // size) + [range(spare % size)])
+    padded = weights.sliced(dict.fromkeys((EMBED, HEAD, "text.head.bias"), rows))
+    return structs.replace(spec, vocab_size=size + spare), padded
 
 
 def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:

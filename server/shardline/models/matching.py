@@ -7,7 +7,7 @@ from loguru import logger
 from msgspec import structs
 
 from shardline.checkpoint import mismatch
-from shardline.checkpoint.experts import gate_and_up
+from shardline.checkpoint.experts import split_gate_up
 from shardline.checkpoint.names import TensorNames, is_derived, is_prediction_head, is_vision
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
@@ -90,11 +90,7 @@ def _canonical(names: TensorNames, tensor: StoredTensor) -> Iterator[tuple[str |
     name = names.canonical(tensor.name)
     if name and names.is_transposed(name) and len(tensor.shape) == 2 and not tensor.outputs_first:
         tensor = tensor.transposed()
-    if name and ".experts." in name and ".gate_up." in name and tensor.shape:
-        halves = gate_and_up(tensor, names.interleaved_experts)
-        yield from zip((name.replace(".gate_up.", half) for half in (".gate.", ".up.")), halves, strict=True)
-    else:
-        yield name, tensor
+    yield from split_gate_up(name, tensor, names.interleaved_experts) if name else [(None, tensor)]
 
 
 def _first_rows(tensor: StoredTensor, rows: int) -> StoredTensor:

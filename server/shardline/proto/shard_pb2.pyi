@@ -7,20 +7,36 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters", "rank", "revision")
+    __slots__ = ("headers_only", "max_rows", "prefill_tokens", "adapters", "rank", "pinned", "spare_tokens", "checks_weights")
     HEADERS_ONLY_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    SPARE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     headers_only: bool
     max_rows: int
     prefill_tokens: int
     adapters: _containers.RepeatedCompositeFieldContainer[AdapterSource]
     rank: Rank
+    pinned: Pinned
+    spare_tokens: int
+    checks_weights: bool
+    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ..., pinned: _Optional[_Union[Pinned, _Mapping]] = ..., spare_tokens: _Optional[int] = ..., checks_weights: _Optional[bool] = ...) -> None: ...
+
+class Pinned(_message.Message):
+    __slots__ = ("revision", "base_revision", "weights", "dtype")
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    BASE_REVISION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     revision: str
-    def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ..., revision: _Optional[str] = ...) -> None: ...
+    base_revision: str
+    weights: AdapterSource
+    dtype: str
+    def __init__(self, revision: _Optional[str] = ..., base_revision: _Optional[str] = ..., weights: _Optional[_Union[AdapterSource, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("index", "count", "hosts", "rendezvous")
@@ -35,18 +51,30 @@ class Rank(_message.Message):
     def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., hosts: _Optional[int] = ..., rendezvous: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("problems", "model", "text", "cache", "adapters")
+    __slots__ = ("problems", "model", "text", "cache", "adapters", "default_adapter", "base_model", "pinned", "spare_tokens", "fingerprint", "shape_digest")
     PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    BASE_MODEL_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    SPARE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     problems: _containers.RepeatedCompositeFieldContainer[Problem]
     model: Model
     text: TokenizerConfig
     cache: CacheLayout
     adapters: _containers.RepeatedCompositeFieldContainer[AdapterInfo]
-    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[TokenizerConfig, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ...) -> None: ...
+    default_adapter: AdapterInfo
+    base_model: str
+    pinned: Pinned
+    spare_tokens: int
+    fingerprint: bytes
+    shape_digest: bytes
+    def __init__(self, problems: _Optional[_Iterable[_Union[Problem, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., text: _Optional[_Union[TokenizerConfig, _Mapping]] = ..., cache: _Optional[_Union[CacheLayout, _Mapping]] = ..., adapters: _Optional[_Iterable[_Union[AdapterInfo, _Mapping]]] = ..., default_adapter: _Optional[_Union[AdapterInfo, _Mapping]] = ..., base_model: _Optional[str] = ..., pinned: _Optional[_Union[Pinned, _Mapping]] = ..., spare_tokens: _Optional[int] = ..., fingerprint: _Optional[bytes] = ..., shape_digest: _Optional[bytes] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("cause", "remedy")
@@ -129,24 +157,34 @@ class AdapterSource(_message.Message):
     def __init__(self, path: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class AdapterInfo(_message.Message):
-    __slots__ = ("problem", "bytes", "changes_images")
+    __slots__ = ("problem", "bytes", "changes_images", "vocab_size", "source", "text_key", "text")
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     CHANGES_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_KEY_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     problem: Problem
     bytes: int
     changes_images: bool
-    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., bytes: _Optional[int] = ..., changes_images: _Optional[bool] = ...) -> None: ...
+    vocab_size: int
+    source: AdapterSource
+    text_key: bytes
+    text: TokenizerConfig
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., bytes: _Optional[int] = ..., changes_images: _Optional[bool] = ..., vocab_size: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., text_key: _Optional[bytes] = ..., text: _Optional[_Union[TokenizerConfig, _Mapping]] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
-    __slots__ = ("id", "source", "checked")
+    __slots__ = ("id", "source", "checked", "digest")
     ID_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     CHECKED_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     id: int
     source: AdapterSource
     checked: AdapterInfo
-    def __init__(self, id: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., checked: _Optional[_Union[AdapterInfo, _Mapping]] = ...) -> None: ...
+    digest: bytes
+    def __init__(self, id: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., checked: _Optional[_Union[AdapterInfo, _Mapping]] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class LoadAssetResponse(_message.Message):
     __slots__ = ("problem", "digest")

@@ -1,6 +1,7 @@
 """Decides how a checkpoint will be served, and finds what stands in the way, before any weight is read."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING
 from shardline.backends.batch import Limits
 from shardline.backends.selection import DeviceOptions, choose_backend, choose_eager_backend
 from shardline.checkpoint import config_files
+from shardline.checkpoint.model_files import ModelFiles, locate_model
 from shardline.checkpoint.names import TensorNames, is_vision
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.quantization_config import Quantization, detect
-from shardline.checkpoint.source import Source, locate
+from shardline.checkpoint.source import Source
+from shardline.checkpoint.stamps import stamp
 from shardline.checkpoint.storage import Storage, open_storage
 from shardline.distributed.decoder import load_decoder
 from shardline.distributed.rank import Rank, choose_rank
@@ -26,6 +29,7 @@ from shardline.models.matching import match_weights
 from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 from shardline.startup import cache
+from shardline.startup.adapter_text import AdapterTexts, own_files
 from shardline.startup.cache import CachedStartup
 from shardline.startup.plan import Plan
 
@@ -48,8 +52,10 @@ def make_plan(
             found.problems.add(cause=problem.cause, remedy=problem.remedy)
 
     with noting_problems():
-        source = locate(options.model_id, options.revision, options.hub_cache)
-        known, quantization = _learn(source, options, scratch, found)
+        located = locate_model(options, request.pinned)
+        source, files = located.source, config_files.overlay(located.base_files, own_files(located.adapter, options))
+        known, quantization = _learn(source, files, options, scratch, found)
+        device = _device_for(device, request)
         model, description = found.model, quantization.description if quantization else None
         model.MergeFrom(pb.Model(sha=source.sha, pipeline_tag=source.pipeline_tag, quantization=description))
         # A server that cannot start anyway does not download its weights.
@@ -67,18 +73,52 @@ def make_plan(
         if options.processor is not None and (text_only or not known.native):
             raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
         _describe_plan(plan, storage, model)
+        _describe_files(located, storage, plan, found)
+        plan = replace(plan, adapter_texts=AdapterTexts(located, found.text, options, partial(_learn, source), scratch))
+        check = partial(plan.check_adapter, cache=options.hub_cache, headers_only=request.headers_only)
+        if located.adapter and not request.HasField("pinned"):
+            own = pb.AdapterSource(path=options.model_id, revision=found.pinned.revision or None)
+            found.default_adapter.CopyFrom(check(own))
         for adapter in request.adapters:
             with noting_problems():
-                found.adapters.append(plan.check_adapter(adapter, options.hub_cache, request.headers_only))
-        _check_memory(plan, request, found)
+                _add_adapter(check(adapter), found)
+        added = (info.vocab_size - plan.vocab_size for info in (found.default_adapter, *found.adapters))
+        plan = plan.with_spare_tokens(max(request.spare_tokens, *added))
+        found.spare_tokens = plan.spare_tokens
+        if not request.checks_weights:
+            _check_memory(plan, request, found)
     return found, plan
 
 
+def _device_for(device: DeviceOptions, request: pb.DescribeRequest) -> DeviceOptions:
+    if request.checks_weights:
+        in_torch = device.disable_custom_kernels or bool(find_gpus(device.device).usable)
+        device = DeviceOptions(device="cpu", disable_custom_kernels=in_torch, cpu_threads=1)
+    return replace(device, dtype=request.pinned.dtype) if request.pinned.HasField("weights") else device
+
+
+def _describe_files(located: ModelFiles, storage: Storage, plan: Plan, found: pb.Description) -> None:
+    found.pinned.CopyFrom(located.pinned)
+    found.pinned.dtype = found.model.dtype
+    if located.adapter:
+        found.base_model = located.source.name
+    config = located.base_files.get("config.json")
+    state = located.source.sha or (config and config_files.read_bytes(config), [*map(stamp, storage.files)])
+    found.fingerprint = hashlib.sha256(repr(state).encode()).digest()
+    shapes = sorted((name, tuple(shape)) for name, shape in plan.targets.shapes.items())
+    found.shape_digest = hashlib.sha256(repr((shapes, tuple(plan.cache.windows))).encode()).digest()
+
+
+def _add_adapter(info: pb.AdapterInfo, found: pb.Description) -> None:
+    if any(other.text_key == info.text_key for other in found.adapters):
+        info.ClearField("text")
+    found.adapters.append(info)
+
+
 def _learn(
-    source: Source, options: CheckpointOptions, scratch: Path, found: pb.Description
+    source: Source, files: Mapping[str, Path], options: CheckpointOptions, scratch: Path, found: pb.Description
 ) -> "tuple[CachedStartup | Resolved, Quantization | None]":
     """What the config files say: from the start-up cache, if an earlier start left it there."""
-    files = config_files.fetch(source, options.trust_remote_code)
     entry = cache.entry_path(files, options)
     if entry and (known := cache.load(entry)):
         found.MergeFromString(known.description)

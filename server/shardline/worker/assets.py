@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from shardline.lora.patch import Patch
     from shardline.multimodal.encoder import ImageEncoder
 
+# What the router has planned with.
+_KIND = ("bytes", "changes_images", "vocab_size")
+
 
 @dataclass(frozen=True)
 class _Adapter:
     text: Any
     tower: "Patch | None"
+    vocab_size: int
 
 
 class Assets:
@@ -37,13 +41,17 @@ class Assets:
 
     def load_adapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAssetResponse:
         saved = self._plan.read_adapter(request.source, self._hub_cache)
-        if self._plan.describe_adapter(saved) != request.checked:
-            raise Problem(f"The adapter {request.source.path} has been replaced by another kind", "Register it again")
-        digest = saved.digest()
+        digest, found, checked = saved.digest(), self._plan.describe_adapter(saved), request.checked
+        is_same_kind = all(getattr(found, name) == getattr(checked, name) for name in _KIND)
+        if not is_same_kind or request.digest not in (b"", digest):
+            raise Problem(
+                f"The files of the adapter {request.source.path} have changed since it was registered",
+                "Restore them, or load the new ones with `load_inplace`",
+            )
         in_tower = saved.tower_modules
         text = self._model.adapter({name: adapter for name, adapter in saved.modules.items() if name not in in_tower})
         tower = self._encoder.tower.patch(in_tower) if in_tower and self._encoder else None
-        self._adapters[request.id] = _Adapter(text, tower)
+        self._adapters[request.id] = _Adapter(text, tower, saved.vocab_size or self._plan.vocab_size)
         return pb.LoadAssetResponse(digest=digest)
 
     def inspect_image(self, image: pb.Image) -> pb.ImageInfo:
@@ -67,6 +75,9 @@ class Assets:
 
     def adapter_of(self, start: pb.NewSequence) -> Any:
         return self._adapters[start.adapter].text if start.HasField("adapter") else None
+
+    def vocab_size_of(self, start: pb.NewSequence) -> int:
+        return self._adapters[start.adapter].vocab_size if start.HasField("adapter") else self._plan.vocab_size
 
     def placement_of(self, start: pb.NewSequence) -> Placement | None:
         placed = [(self._images[image.id], [range(s.start, s.end) for s in image.spans]) for image in start.images]

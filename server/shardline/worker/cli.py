@@ -20,6 +20,7 @@ def shard(
     socket: Annotated[Path, typer.Option()],
     model_id: Annotated[str, typer.Option()],
     revision: str | None = None,
+    base_model: str | None = None,
     huggingface_hub_cache: Path | None = None,
     tokenizer: str | None = None,
     tokenizer_config_path: Path | None = None,
@@ -46,6 +47,7 @@ def shard(
     checkpoint = CheckpointOptions(
         model_id=model_id,
         revision=revision,
+        base_model=base_model,
         hub_cache=huggingface_hub_cache,
         tokenizer=tokenizer,
         tokenizer_config=tokenizer_config_path,

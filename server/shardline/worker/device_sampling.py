@@ -101,15 +101,17 @@ class DeviceSampling:
 
         watermarks: list[Watermark] = []
         allowed: list[bytes] = []
+        mask_bytes = -(-width // 8)  # adapters' vocabularies differ
         biases: list[NDArray[np.float64]] = []
         for row in wanted if masks or self._watermarked or self._biased else ():
             slot: _Slot = row.sampler
             for index, mask in zip(row.sampling, masks_of(masks, row.sequence), strict=False):
-                allowed.append(mask)
+                allowed.append(mask.ljust(mask_bytes, b"\0")[:mask_bytes])
                 table[index, Column.MASK] = len(allowed)
             for index in row.sampling if slot.watermark or slot.early_biases is not None else ():
                 if slot.watermark:
-                    ids = watermarked_ids(batch.tokens[batch.logit_tokens[index]], slot.watermark.gamma, width)
+                    before = batch.tokens[batch.logit_tokens[index]]
+                    ids = watermarked_ids(before, slot.watermark.gamma, min(width, row.vocab_size))
                     watermarks.append(Watermark(index, ids, slot.watermark.delta))
                 if (own := slot.early_biases if positions[index] < slot.first_end else slot.biases) is not None:
                     biases.append(own)
@@ -130,7 +132,7 @@ def _report(wanted: Sequence[RowLogits], sampled: Sampled, top_rows: list[int], 
                 add(id=id_, logprob=value)
 
     add_output = result.outputs.add
-    for sequence, slot, index, scored, draft, count in wanted:
+    for sequence, slot, index, scored, draft, count, _ in wanted:
         out = add_output(sequence=sequence)
         for target in scored:
             logprob = float(sampled.target_logprobs[index]) if target < width else math.nan

@@ -1,10 +1,14 @@
 """Runs the router's steps. What it keeps of a sequence, the router can send again."""
 
+import math
 import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
+
+from torch import Tensor
 
 from shardline.backends.batch import Batch, Limits, Row, RowState, StateSave
 from shardline.backends.interface import Backend, Forward
@@ -22,6 +26,7 @@ class _Sequence:
     tables: list["array[int]"]
     adapter: Any
     placement: Placement | None
+    vocab_size: int
 
 
 _NO_STATE = RowState()
@@ -32,6 +37,13 @@ def _row_state(row: pb.Row) -> RowState:
         return _NO_STATE
     source = row.state_source if row.HasField("state_source") else None
     return RowState(source, [StateSave(save.tokens, save.slot) for save in row.state_saves])
+
+
+def _hide_spare_tokens(logits: Tensor, wanted: list[RowLogits]) -> None:
+    for size, rows in groupby(wanted, lambda row: row.vocab_size):
+        if size < logits.shape[1]:
+            run = list(rows)
+            logits[run[0].first : run[-1].sampling.stop, size:] = -math.inf
 
 
 class ModelRunner:
@@ -65,6 +77,7 @@ class ModelRunner:
         batch, wanted = self._batch(step)
         batch = self._sampling.fill_in(batch, wanted)
         logits = self._forward(batch)
+        _hide_spare_tokens(logits, wanted)
         forwarded = time.perf_counter()
         sampled = self._sampling.launch(logits, batch, wanted, receive_masks() if step.awaits_masks else None)
 
@@ -98,7 +111,9 @@ class ModelRunner:
             rows.append(Row(first, size, position, tables, sequence.rope_length, sequence.adapter, multimodal, state))
             positions += range(position, position + size)
             if scored or sampled:
-                wanted.append(RowLogits(id_, sequence.sampler, len(logit_tokens), scored, draft, sampled))
+                wanted.append(
+                    RowLogits(id_, sequence.sampler, len(logit_tokens), scored, draft, sampled, sequence.vocab_size)
+                )
                 logit_tokens += (*range(first, first + len(scored)), *range(len(tokens) - sampled, len(tokens)))
         return Batch(rows, tokens, positions, logit_tokens, step.freed_states), wanted
 
@@ -107,7 +122,8 @@ class ModelRunner:
             self._forget(id_)
         tables = [array("I") for _ in range(self._groups)]
         adapter, placement = self._assets.adapter_of(start), self._assets.placement_of(start)
-        self._sequences[id_] = _Sequence(self._sampling.start(start), start.rope_length, tables, adapter, placement)
+        sampler, vocab_size = self._sampling.start(start), self._assets.vocab_size_of(start)
+        self._sequences[id_] = _Sequence(sampler, start.rope_length, tables, adapter, placement, vocab_size)
 
     def _forget(self, id_: int) -> None:
         self._sampling.finish(self._sequences.pop(id_).sampler)

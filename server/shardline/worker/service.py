@@ -57,8 +57,7 @@ class Shard:
             torch.cuda.set_device(self._gpu)
 
     def describe(self, request: pb.DescribeRequest) -> pb.Description:
-        checkpoint = replace(self._checkpoint, revision=request.revision or self._checkpoint.revision)
-        description, plan = make_plan(checkpoint, self._device, self._scratch, request)
+        description, plan = make_plan(self._checkpoint, self._device, self._scratch, request)
         if plan is not None:
             self._plan = plan
             self._gpu = plan.backend.device if plan.backend.device.type == "cuda" else None

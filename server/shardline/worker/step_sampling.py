@@ -27,6 +27,7 @@ class RowLogits(NamedTuple):
     scored: Sequence[int]
     draft: Sequence[int]
     sampled: int
+    vocab_size: int  # logits beyond it are spare, or another adapter's
 
     @property
     def scoring(self) -> range:
@@ -95,9 +96,9 @@ class HostSampling:
                 token = batch.logit_tokens[index]
                 position = batch.positions[token] + 1
                 if sampler.has_processors:
-                    sampler.process(logits[index], position, batch.tokens[token], row.draft[:ahead])
+                    sampler.process(logits[index, : row.vocab_size], position, batch.tokens[token], row.draft[:ahead])
                 if ahead < len(allowed):
-                    self._grammar_masks.apply(logits[index], allowed[ahead])
+                    self._grammar_masks.apply(logits[index, : row.vocab_size], allowed[ahead])
                 if sampler.min_p:
                     sampler.apply_min_p(logits[index])
                 draws.append(sampler.draw(position))

@@ -22,7 +22,7 @@ pytestmark = [*MARKS, pytest.mark.usefixtures("one_torch_thread")]
 
 WIDTH, PATIENCE = 45, 60
 LIMITS = Limits(tokens=64, rows=32, length=64)
-NO_ASSETS = SimpleNamespace(adapter_of=lambda _: None, placement_of=lambda _: None)
+NO_ASSETS = SimpleNamespace(adapter_of=lambda _: None, placement_of=lambda _: None, vocab_size_of=lambda _: WIDTH)
 # Each token's logits are its embedding. Some tie, and those of the last token are not finite.
 TABLE = (randn(WIDTH + 2, WIDTH) * 8).round() / 4
 TABLE[-1, 3] = torch.nan

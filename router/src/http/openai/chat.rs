@@ -16,7 +16,7 @@ use crate::http::app::AppState;
 use crate::http::body::{Body, with_path};
 use crate::http::other_fields::OtherFields;
 use crate::http::response::{ErrorResponses, ServerEvent};
-use crate::pipeline::{TokenOutput, TokenizedPrompt};
+use crate::pipeline::{GenerationOutput, TokenOutput, TokenizedPrompt};
 use crate::telemetry::reject;
 use crate::types::Error;
 
@@ -139,11 +139,15 @@ impl Endpoint for Chat {
     type ChoiceState = ChoiceState;
 
     fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
-        ChoiceState { parser: self.config.parser(), prompt, begun: false, call_id: String::new() }
+        ChoiceState { parser: self.config.parser(&prompt), prompt, begun: false, call_id: String::new() }
     }
 
-    fn shared_prompt_logprobs(&self, first: &TokenOutput) -> Option<PromptLogprobs> {
-        self.formatter.prompt_logprobs(first)
+    fn shared_prompt_ids(&self, prompt: &TokenizedPrompt) -> Option<Vec<u32>> {
+        self.formatter.ids(Some(prompt), &[]).prompt_token_ids
+    }
+
+    fn shared_prompt_logprobs(&self, answer: &GenerationOutput) -> Option<PromptLogprobs> {
+        self.formatter.prompt_logprobs(&answer.outputs[0], &answer.prompt.tokenizer)
     }
 
     fn choice(&self, index: usize, state: &mut ChoiceState, outputs: &[TokenOutput], streamed: bool) -> ChatChoice {
@@ -212,7 +216,7 @@ impl ChatRequest {
         let parameters = common.parameters(app, top_logprobs)?;
         let request = chat::ChatRequest { parameters, logprobs, ..chat_prompt.translate()? };
         let (request, config) = request.prepare(&app.generator)?;
-        let endpoint = Chat { formatter: common.formatter(app), logprobs, config, include_reasoning, joins_deltas };
+        let endpoint = Chat { formatter: common.formatter(), logprobs, config, include_reasoning, joins_deltas };
         OpenAiRequest::new(app, common, endpoint, vec![request.prompt], request.parameters, None)
     }
 }

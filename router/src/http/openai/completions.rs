@@ -17,7 +17,7 @@ use crate::http::other_fields::OtherFields;
 use crate::http::response::{ErrorResponses, ServerEvent};
 use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::telemetry::reject;
-use crate::text::Detokenizer;
+use crate::text::{Detokenizer, Tokenizer};
 use crate::types::proto::Token;
 use crate::types::{Error, Prompt, ValidationError};
 
@@ -99,6 +99,7 @@ struct Completions {
 struct ChoiceState {
     /// Until the first chunk.
     prompt: Option<Arc<TokenizedPrompt>>,
+    tokenizer: Arc<Tokenizer>,
     characters: usize,
 }
 
@@ -106,6 +107,7 @@ impl Completions {
     fn push_logprob(
         &self,
         logprobs: &mut CompletionLogprobs,
+        tokenizer: &Tokenizer,
         token_text: String,
         token: Option<&Token>,
         offset: usize,
@@ -114,7 +116,7 @@ impl Completions {
             let mut top = Map::new();
             // Two tokens may have the same text; the likelier stays.
             for candidate in token.top.iter().take(self.top_n) {
-                top.entry(self.formatter.other(candidate.id)).or_insert(candidate.logprob.into());
+                top.entry(self.formatter.other(candidate.id, tokenizer)).or_insert(candidate.logprob.into());
             }
             top
         };
@@ -126,7 +128,7 @@ impl Completions {
 
     /// The prompt's text. `prompt_logprobs` start at its second token.
     fn echo(&self, prompt: &TokenizedPrompt, prompt_logprobs: &[Token], logprobs: &mut CompletionLogprobs) -> String {
-        let tokenizer = &self.formatter.tokenizer;
+        let tokenizer = &prompt.tokenizer;
         let (mut detokenizer, mut decoded, mut offset) = (Detokenizer::new(tokenizer.clone(), &[]), String::new(), 0);
         let prompt_logprobs =
             std::iter::once(None).chain(prompt_logprobs.iter().map(Some)).chain(std::iter::repeat(None));
@@ -138,7 +140,7 @@ impl Completions {
                 && !prompt.text.starts_with(&tokenizer.token_text(id));
             let decoded_token = if is_added { String::new() } else { detokenizer.push(id) };
             if self.logprobs {
-                self.push_logprob(logprobs, self.formatter.other(id), score, offset);
+                self.push_logprob(logprobs, tokenizer, self.formatter.other(id, tokenizer), score, offset);
             }
             offset += decoded_token.chars().count();
             decoded += &decoded_token;
@@ -157,7 +159,7 @@ impl Endpoint for Completions {
     type ChoiceState = ChoiceState;
 
     fn begin(&self, prompt: Arc<TokenizedPrompt>) -> ChoiceState {
-        ChoiceState { prompt: Some(prompt), characters: 0 }
+        ChoiceState { tokenizer: prompt.tokenizer.clone(), prompt: Some(prompt), characters: 0 }
     }
 
     fn counts_tokens(&self) -> bool {
@@ -179,7 +181,8 @@ impl Endpoint for Completions {
         let generated = if self.prompt_only { &[] } else { outputs };
         for output in generated {
             if self.logprobs {
-                self.push_logprob(&mut logprobs, self.formatter.chosen(output), Some(&output.token), state.characters);
+                let chosen = self.formatter.chosen(output);
+                self.push_logprob(&mut logprobs, &state.tokenizer, chosen, Some(&output.token), state.characters);
                 state.characters += if output.special { 0 } else { output.token_text.chars().count() };
             }
             text += &output.text;
@@ -189,7 +192,7 @@ impl Endpoint for Completions {
             text,
             logprobs: self.logprobs.then_some(logprobs),
             finish_reason: finish_reason(outputs),
-            prompt_logprobs: self.formatter.prompt_logprobs(&outputs[0]),
+            prompt_logprobs: self.formatter.prompt_logprobs(&outputs[0], &state.tokenizer),
             ids: self.formatter.ids(prompt.as_deref(), generated),
         }
     }
@@ -216,7 +219,7 @@ impl CompletionRequest {
             (_, None) => {}
         }
 
-        let mut parameters = app.generator.preprocessor.validator.with_defaults(common.parameters(app, logprobs)?);
+        let mut parameters = app.generator.preprocessor.with_defaults(common.parameters(app, logprobs)?)?;
         let echo = echo == Some(true);
         let top_n = logprobs.and_then(|count| usize::try_from(count).ok()).unwrap_or(0);
         if echo && logprobs.is_some() {
@@ -230,7 +233,7 @@ impl CompletionRequest {
             parameters.max_new_tokens = Some(1);
         }
         let endpoint =
-            Completions { formatter: common.formatter(app), logprobs: logprobs.is_some(), top_n, echo, prompt_only };
+            Completions { formatter: common.formatter(), logprobs: logprobs.is_some(), top_n, echo, prompt_only };
         OpenAiRequest::new(app, common, endpoint, prompts, parameters, best_of)
     }
 }

@@ -43,6 +43,8 @@ pub struct CommonFields {
     model: Option<String>,
     /// An adapter's name. Any other is refused.
     adapter_id: Option<String>,
+    /// Only requests with the same one share cached prefixes.
+    cache_salt: Option<String>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
     /// By default, to the end of the context.
@@ -132,6 +134,7 @@ impl CommonFields {
             prompt_top_n,
             wants_ranks: prompt_top_n.is_some() || self.return_token_ranks == Some(true),
             adapter: self.model(app)?.adapter,
+            cache_salt: self.cache_salt.take().map(|salt| blake3::hash(salt.as_bytes()).into()).unwrap_or_default(),
             ignore_eos: self.ignore_eos == Some(true),
             stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
             stop: match self.stop.take() {
@@ -161,9 +164,8 @@ impl CommonFields {
         formats.pop().map_or(Ok(None), |format| format.grammar(&app.settings.limits))
     }
 
-    pub fn formatter(&self, app: &AppState) -> TokenFormatter {
+    pub fn formatter(&self) -> TokenFormatter {
         TokenFormatter {
-            tokenizer: app.generator.preprocessor.tokenizer.clone(),
             as_ids: self.return_tokens_as_token_ids == Some(true),
             with_ids: self.return_token_ids == Some(true),
             with_ranks: self.return_token_ranks == Some(true),
@@ -174,7 +176,6 @@ impl CommonFields {
 
 /// Formats tokens as text or as ids, as the request asked.
 pub struct TokenFormatter {
-    pub tokenizer: Arc<Tokenizer>,
     as_ids: bool,
     with_ids: bool,
     with_ranks: bool,
@@ -216,15 +217,15 @@ pub struct Ids {
 
 impl TokenFormatter {
     pub fn chosen(&self, output: &TokenOutput) -> String {
-        if self.as_ids { self.other(output.token.id) } else { output.token_text.clone() }
+        self.spell(output.token.id, output.token_text.clone())
     }
 
     pub fn spell(&self, id: u32, text: String) -> String {
-        if self.as_ids { self.other(id) } else { text }
+        if self.as_ids { format!("token_id:{id}") } else { text }
     }
 
-    pub fn other(&self, id: u32) -> String {
-        if self.as_ids { format!("token_id:{id}") } else { self.tokenizer.token_text(id) }
+    pub fn other(&self, id: u32, tokenizer: &Tokenizer) -> String {
+        self.spell(id, if self.as_ids { String::new() } else { tokenizer.token_text(id) })
     }
 
     pub fn ids(&self, prompt: Option<&TokenizedPrompt>, outputs: &[TokenOutput]) -> Ids {
@@ -236,10 +237,10 @@ impl TokenFormatter {
     }
 
     /// If they were asked for. `first` is the answer's first token.
-    pub fn prompt_logprobs(&self, first: &TokenOutput) -> Option<PromptLogprobs> {
+    pub fn prompt_logprobs(&self, first: &TokenOutput, tokenizer: &Tokenizer) -> Option<PromptLogprobs> {
         let top_n = self.prompt_top_n?;
         let entry = |id, logprob: f32, rank| {
-            (id, RankedToken { logprob: logprob.into(), rank, decoded_token: self.tokenizer.token_text(id) })
+            (id, RankedToken { logprob: logprob.into(), rank, decoded_token: tokenizer.token_text(id) })
         };
         let position = |token: &Token| {
             let others = token.top.iter().take(top_n).zip(1..).filter(|(other, _)| other.id != token.id);

@@ -16,7 +16,7 @@ use crate::http::app::AppState;
 use crate::http::response;
 use crate::pipeline::{Generation, GenerationOutput, TokenOutput, TokenizedPrompt, count};
 use crate::telemetry::request_id;
-use crate::types::{Error, FinishReason, Parameters, Prompt, Request, RequestStats, ValidationError};
+use crate::types::{Account, Error, FinishReason, Parameters, Prompt, Request, RequestStats, ValidationError};
 
 /// What differs between the two routes.
 pub trait Endpoint: Send + Sync + 'static {
@@ -40,8 +40,13 @@ pub trait Endpoint: Send + Sync + 'static {
         streamed: bool,
     ) -> Self::Choice;
 
-    /// Those that stand beside the choices, not in each. `first` is an answer's first token.
-    fn shared_prompt_logprobs(&self, _first: &TokenOutput) -> Option<PromptLogprobs> {
+    /// Those that stand beside the choices, not in each.
+    fn shared_prompt_logprobs(&self, _answer: &GenerationOutput) -> Option<PromptLogprobs> {
+        None
+    }
+
+    /// The `prompt_token_ids` that stand beside the choices too.
+    fn shared_prompt_ids(&self, _prompt: &TokenizedPrompt) -> Option<Vec<u32>> {
         None
     }
 
@@ -77,6 +82,9 @@ pub struct OpenAiResponse<Choice> {
     /// In chat, if asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<PromptLogprobs>,
+    /// In a whole chat answer, with `return_token_ids`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, ToSchema)]
@@ -147,7 +155,9 @@ impl<D: Endpoint> OpenAiRequest<D> {
         }
         // Before they are copied for each prompt.
         if prompts.len() > 1 {
-            app.generator.preprocessor.validator.check(&parameters)?;
+            app.generator.preprocessor.for_adapter(parameters.adapter.as_deref())?.validator.check(&parameters)?;
+            let stops: usize = parameters.stop.iter().map(String::len).sum();
+            Account::current().charge(prompts.len() * (stops + size_of_val(&*parameters.logit_bias)))?;
         }
         let label = app.settings.docker_label.as_deref().unwrap_or("native");
         let metadata = ResponseMetadata {
@@ -194,10 +204,21 @@ impl<D: Endpoint> OpenAiRequest<D> {
                     choices.push(endpoint.choice(choices.len(), &mut endpoint.begin(prompt.clone()), outputs, false));
                 }
             }
-            endpoint.shared_prompt_logprobs(&answers[0].outputs[0])
+            endpoint.shared_prompt_logprobs(&answers[0])
         });
         (slowest.prompt_tokens, slowest.generated_tokens) = (usage.prompt_tokens, usage.completion_tokens);
-        Ok((OpenAiResponse { object: D::OBJECT, metadata, choices, usage: Some(usage), prompt_logprobs }, slowest))
+        let prompt_token_ids = endpoint.shared_prompt_ids(&answers[0].prompt);
+        Ok((
+            OpenAiResponse {
+                object: D::OBJECT,
+                metadata,
+                choices,
+                usage: Some(usage),
+                prompt_logprobs,
+                prompt_token_ids,
+            },
+            slowest,
+        ))
     }
 }
 
@@ -221,6 +242,7 @@ impl<D: Endpoint> Responder<D> {
                     choices,
                     usage,
                     prompt_logprobs: None,
+                    prompt_token_ids: None,
                 }))
             };
             let events = match output {

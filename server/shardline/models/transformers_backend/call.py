@@ -12,9 +12,10 @@ from shardline.models.transformers_backend.rotary import RotaryHooks
 
 
 class ModelCall:
-    def __init__(self, model: PreTrainedModel, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, vocab_size: int, device: torch.device, spare_tokens: int = 0) -> None:
         self.model = model
         self.vocab_size = vocab_size
+        self.width = vocab_size + spare_tokens  # of the logits
         self.device = device
         self.arguments = inspect.signature(model.forward).parameters.keys()
         self.rotary = RotaryHooks(model)
@@ -29,4 +30,6 @@ class ModelCall:
             inputs["logits_to_keep"] = kept
         output = self.model(input_ids=self.ids(tokens)[None], return_dict=True, **inputs)
         logits = output.logits[0] if len(output.logits[0]) == len(kept) else output.logits[0, kept]
-        return logits[: len(wanted), : self.vocab_size].float(), output
+        if (missing := self.width - logits.shape[1]) > 0:
+            logits = torch.nn.functional.pad(logits, (0, missing))
+        return logits[: len(wanted), : self.width].float(), output

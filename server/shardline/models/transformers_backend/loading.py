@@ -19,6 +19,7 @@ from shardline.checkpoint.names import is_derived, is_vision, unprefixed, unwrap
 from shardline.checkpoint.progress import loading_weights
 from shardline.checkpoint.storage import Storage
 from shardline.errors import Problem, describe
+from shardline.lora.vocabulary import Vocabulary
 from shardline.models.transformers_backend.classes import towers
 from shardline.models.transformers_backend.packing import Packing, plan_packing
 from shardline.models.transformers_backend.sources import find_sources
@@ -66,6 +67,7 @@ class TransformersCheckpoint:
     hidden_size: int
     vocab_size: int
     learned_positions: int | None  # if fewer can be used than the config states
+    vocabulary: Vocabulary | None
 
     def load(self, backend: EagerBackend[Any]) -> PreTrainedModel:
         packed = len(self.packing.linears) + len(self.packing.experts) + len(self.packing.tied_heads)
@@ -142,7 +144,23 @@ def check_weights(
         hidden_size=table.shape[1],
         vocab_size=mismatch.served_vocabulary(stated, rows, tokenizer_size),
         learned_positions=_learned_positions(model),
+        vocabulary=_vocabulary(model, embedding, mismatch.served_vocabulary(stated, rows, tokenizer_size)),
     )
+
+
+def _vocabulary(model: PreTrainedModel, embedding: str, size: int) -> Vocabulary | None:
+    """`None` unless the embedding and the head are all that has a row for each token."""
+    head = model.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear):
+        return None
+    name = next(name for name, module in model.named_modules() if module is head)
+    by_token = {
+        own.rpartition(".")[0]
+        for own, value in model.named_parameters(remove_duplicate=False)
+        if size in value.shape[:1]
+    }
+    found = Vocabulary(unprefixed(embedding), unprefixed(name), size, head.bias is not None)
+    return found if by_token == {embedding, name} else None
 
 
 def _stand_in(packing: Packing, parameters: Mapping[str, Tensor], tensors: dict[str, StoredTensor]) -> set[str]:

@@ -32,7 +32,14 @@ _USUAL_STATE_SIZE = 128
 def targets(checkpoint: TransformersCheckpoint) -> Targets:
     shapes = {unprefixed(name): shape for name, shape in checkpoint.shapes.items()}
     has_tower = "vision_config" in checkpoint.config.sub_configs
-    return Targets(unprefixed, shapes, checkpoint.transposed.__contains__, checkpoint.tied, unused_tower=has_tower)
+    return Targets(
+        unprefixed,
+        shapes,
+        checkpoint.transposed.__contains__,
+        checkpoint.tied,
+        unused_tower=has_tower,
+        vocabulary=checkpoint.vocabulary,
+    )
 
 
 def expected_limitations(checkpoint: TransformersCheckpoint) -> tuple[str, ...]:
@@ -61,12 +68,14 @@ def estimate_cache(checkpoint: TransformersCheckpoint, dtype: torch.dtype) -> Ca
 
 
 class TransformersModel:
-    def __init__(self, checkpoint: TransformersCheckpoint, backend: EagerBackend[Any]) -> None:
+    def __init__(self, checkpoint: TransformersCheckpoint, backend: EagerBackend[Any], spare_tokens: int = 0) -> None:
         model = checkpoint.load(backend).eval().requires_grad_(False)
         self._patchable = Patchable({unprefixed(name): module for name, module in model.named_modules()})
         self._backend = backend
-        self._vocab_size = checkpoint.vocab_size
-        self._runner = choose_runner(ModelCall(model, self._vocab_size, backend.device), backend.dtype)
+        self._width = checkpoint.vocab_size + spare_tokens
+        self._runner = choose_runner(
+            ModelCall(model, checkpoint.vocab_size, backend.device, spare_tokens), backend.dtype
+        )
         self.cache = self._runner.cache
         self.limitations = _LIMITATIONS + self._runner.limitations
 
@@ -81,7 +90,7 @@ class TransformersModel:
         """A pass for each adapter. Rows that share pages share their adapter, so the order is free."""
         if isinstance(self._runner, StatefulRunner):
             self._runner.drop(batch.freed_states)
-        logits = self._backend.empty_logits(len(batch.logit_tokens), self._vocab_size)
+        logits = self._backend.empty_logits(len(batch.logit_tokens), self._width)
         for patch in dict.fromkeys(row.adapter for row in batch.rows):
             part, places = _part(batch, [row for row in batch.rows if row.adapter is patch])
             with patch.applied() if patch else nullcontext():

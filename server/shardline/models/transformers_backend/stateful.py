@@ -92,7 +92,7 @@ class StatefulRunner:
             before = [] if state.cache is None else state.cache.tolist()
             state.cache = torch.tensor([*before, *tokens])
             if not wanted:
-                return torch.empty(0, self._call.vocab_size, device=self._call.device)
+                return torch.empty(0, self._call.width, device=self._call.device)
             return self._call([*before, *tokens], [len(before) + index for index in wanted], use_cache=False)[0]
         if self._stride is Stride.TOKEN and state.length and len(tokens) > 1:
             return torch.cat([self._extend(state, [token], [0] * (at in wanted)) for at, token in enumerate(tokens)])
