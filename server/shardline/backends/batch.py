@@ -95,6 +95,7 @@ class Batch:
     freed_states: Sequence[int] = ()  # slots to drop first, for a model whose states are not allocated ahead
     # With a `BatchSampler`, only these are the tokens: `tokens` is negative where the host has not seen one yet.
     device_tokens: Tensor | None = None
+    may_replay: bool = True  # a CUDA graph. Its memory is its own, so profiling has to do without
 
     def angles(self, frequencies: Frequencies) -> NDArray[np.float32]:
         """[tokens, pairs], rounded as transformers rounds them."""

@@ -60,4 +60,4 @@ def largest_step(limits: Limits, groups: int) -> Batch:
         for first, size in sizes.items()
     ]
     positions = [position for row in rows for position in range(row.size)]
-    return Batch(rows, [0] * count, positions, range(min(count, limits.rows)))
+    return Batch(rows, [0] * count, positions, range(min(count, limits.rows)), may_replay=False)

@@ -3,7 +3,7 @@
 import os
 import sysconfig
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from types import SimpleNamespace
 
 import cases
@@ -20,7 +20,7 @@ from shardline.backends.batch import CrossAttentionSpan, ImageKV, Limits, Multim
 from shardline.backends.cuda import flash
 from shardline.backends.cuda import graphs as graphs_module
 from shardline.backends.cuda.backend import CudaBackend
-from shardline.backends.cuda.graphs import Graphs, graph_sizes
+from shardline.backends.cuda.graphs import Graphs, graph_sizes, prompt_graph_sizes
 from shardline.backends.cuda.kernels import attention as attention_kernels
 from shardline.backends.cuda.kernels import experts, lora, matmul, rowwise
 from shardline.backends.cuda.kernels import recurrent as recurrent_kernels
@@ -92,13 +92,13 @@ def test_flashinfer_matches_for_prompts_images_and_decoding_past_the_window(dtyp
 
 
 @pytest.mark.parametrize("flashinfer", [True, False])
-def test_graphs_match_for_padded_steps_drafts_and_adapters(flashinfer, monkeypatch, warnings):
+def test_graphs_match_for_padded_steps_drafts_prompts_and_adapters(flashinfer, monkeypatch, warnings):
     if not flashinfer:
         monkeypatch.setattr(flash, "missing", lambda: "it is not installed")
     case, device = two_groups(), runtime()
     attend = case["body"]
     case["body"] = lambda ops, x, weight: ops.linear(attend(ops, x, None), weight)
-    pair = Pair(CudaBackend(device, torch.float16, graphs=(2, 5)), weight=[randn(40, 192) / 14], **case)
+    pair = Pair(CudaBackend(device, torch.float16, graphs=(2, 5, 44)), weight=[randn(40, 192) / 14], **case)
     assert pair.ours.backend.name == f"cuda ({'FlashInfer' if flashinfer else 'Triton'} attention, graphs)"
     assert warnings == ["Attention runs in Triton, not FlashInfer: it is not installed\n"] * (not flashinfer)
 
@@ -123,7 +123,10 @@ def test_graphs_match_for_padded_steps_drafts_and_adapters(flashinfer, monkeypat
     assert replays([(0, 63, 64), (1, 9, 10), (2, 0, 1)], adapted(4))
     assert replays([(1, 10, 11), (0, 64, 68)], wanted=[0, 2, 3, 4])
     assert replays([(0, 68, 69)])
-    assert not replays([(1, 11, 12)], adapted(400))
+    assert replays([(0, 69, 70), (1, 11, 45), (2, 1, 3)], adapted(4), wanted=[0, 34])
+    assert replays([(0, 70, 114)], wanted=[])
+    assert replays([(0, 114, 115), (1, 45, 46)])
+    assert not replays([(1, 46, 47)], adapted(400))
 
 
 def test_graphs_follow_each_rows_images():
@@ -173,7 +176,14 @@ def sparse_layer(**attending):
 
 @pytest.mark.parametrize(
     ("attending", "lacking"),
-    [({"latent": 48}, "latent attention"), ({"sinks": True, "scaling": QueryScaling(0.3, 4)}, "attention sinks")],
+    [
+        ({"latent": 48}, "it has no kernel for this shape of latent attention"),
+        (
+            {"sinks": True, "cap": 9.0, "scaling": QueryScaling(0.3, 4)},
+            "it takes attention sinks only in every layer, and without a soft cap",
+        ),
+    ],
+    ids=["latent", "sinks"],
 )
 def test_graphs_replay_experts_with_adapters_and_the_attention_that_flashinfer_lacks(attending, lacking, monkeypatch):
     case, extras = sparse_layer(**attending)
@@ -182,13 +192,77 @@ def test_graphs_replay_experts_with_adapters_and_the_attention_that_flashinfer_l
     pair = Pair(CudaBackend(runtime(), torch.float16, graphs=(4,)), **case)
     logger.remove(sink)
     assert pair.ours.backend.name == "cuda (Triton attention, graphs)"
-    assert lines == [
-        f"Attention runs in Triton, not FlashInfer: its paged prefill and decode kernels have no {lacking}\n"
-    ]
+    assert lines == [f"Attention runs in Triton, not FlashInfer: {lacking}\n"]
     pair.assert_same([(0, 0, 9), (1, 0, 12)], extras, wanted=[8, 19, 20])
     monkeypatch.setattr(Program, "__call__", fail)
     pair.assert_same([(1, 12, 14), (0, 9, 10)], extras)
     pair.assert_same([(0, 10, 11)])
+
+
+@pytest.mark.parametrize(
+    "attending",
+    [{"size": 192, "rotary": 64, "latent": 128}, {"size": 64, "sinks": True, "window": 21}],
+    ids=["latent", "sinks"],
+)
+def test_flashinfer_takes_latent_attention_and_sinks_in_graphs(attending, monkeypatch, warnings):
+    monkeypatch.setattr(SelfCheck, "failures", lambda _: {})
+    pair = Pair(CudaBackend(runtime(), torch.float16, graphs=(3,)), **attention(2, 1, **attending))
+    assert (pair.ours.backend.name, warnings) == ("cuda (FlashInfer attention, graphs)", [])
+    pair.assert_same([(0, 0, 1), (1, 0, 35)])
+    monkeypatch.setattr(attention_kernels, "attend", fail)
+    pair.assert_same([(1, 35, 36), (0, 1, 2), (2, 0, 1), (3, 0, 1)])
+    monkeypatch.setattr(Program, "__call__", fail)
+    pair.assert_same([(1, 36, 38)])
+
+
+def test_fa3_that_fails_gives_way_to_fa2(monkeypatch, warnings):
+    import flashinfer
+
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper
+    monkeypatch.setattr(
+        flashinfer,
+        wrapper.__name__,
+        lambda *given, backend: fail() if backend == "fa3" else wrapper(*given, backend=backend),
+    )
+    monkeypatch.setattr(flash, "supports_flash3", lambda *_: True)
+    pair = Pair(CudaBackend(runtime(), torch.float16, graphs=()), **attention(1, 1, 64))
+    assert pair.ours.backend.name == "cuda (FlashInfer attention, no graphs)"
+    assert warnings == ["FlashInfer's fa3 fails its self-check, so fa2 takes its place: RuntimeError: no C compiler\n"]
+    pair.assert_same([(0, 0, 20)])
+
+
+def test_prompt_graphs_that_fail_leave_the_decode_graphs(monkeypatch, warnings):
+    device = runtime()
+    monkeypatch.setattr(device, "pause", lambda launch: None)
+    monkeypatch.setattr(SelfCheck, "failures", lambda _: {})
+    pair = Pair(CudaBackend(device, torch.float16, graphs=(12,)), **attention(1, 1, 64))
+    assert [line.split(": ")[0] for line in warnings] == ["CUDA graphs are off for steps with prompts"]
+    pair.assert_same([(0, 0, 12)])
+    monkeypatch.setattr(Program, "__call__", fail)
+    pair.assert_same([(0, 12, 13)])
+
+
+def test_an_adapter_costs_launches_only_at_the_modules_that_it_changes(monkeypatch):
+    def body(ops, x, weights):
+        return reduce(ops.linear, weights, x)
+
+    monkeypatch.setattr(SelfCheck, "failures", lambda _: {})
+    monkeypatch.setattr(graphs_module, "_STEPS_BEFORE_CAPTURE", 2)
+    matrices = [(cases.plain(16, 16, seed), None) for seed in range(3)]
+    pair = Pair(CudaBackend(runtime(), torch.float32, graphs=(1,)), 16, body, matrices=matrices)
+    launched, apply = [], lora.apply_lora
+    monkeypatch.setattr(lora, "apply_lora", lambda *given: launched.append(given[3]) or apply(*given))
+
+    def modules(parts):
+        launched.clear()
+        pair.assert_same(
+            parts, lambda rig: cases.adapters(rig, {0: {1: [(randn(3, 16), randn(16, 3))]}}, torch.float32)
+        )
+        return launched
+
+    assert modules([(0, 0, 2)]) == [2]
+    modules([(0, 2, 3)])  # in the graph for all modules
+    assert modules([(0, 3, 4)]) == [2]
 
 
 def test_experts_that_disagree_give_way_to_torch(monkeypatch, warnings):
@@ -210,11 +284,15 @@ def recurrent_pair(case, **options):
     )
 
 
-def test_graphs_follow_each_rows_state_slots(monkeypatch):
-    pair = recurrent_pair(DELTA, graphs=(9,))
+@pytest.mark.parametrize(("longest", "size"), [(7, 9), (10, 14)], ids=["decode", "prompts"])
+def test_graphs_follow_each_rows_state_slots(longest, size, monkeypatch):
+    monkeypatch.setattr(
+        "shardline.backends.cuda.backend._replay_failure", lambda *_: None
+    )  # slow, and tested elsewhere
+    pair = recurrent_pair(DELTA, graphs=(size,))
     assert pair.ours.backend.name.endswith(", graphs)")
     monkeypatch.setattr(Program, "__call__", fail)
-    for parts, extras in state_steps(7):
+    for parts, extras in state_steps(longest):
         pair.assert_same(parts, lambda _, extras=extras: extras)
 
 
@@ -233,7 +311,9 @@ def test_a_recurrent_kernel_that_loses_states_gives_way_to_torch(monkeypatch, wa
 def test_graph_sizes_end_at_the_largest_step():
     assert graph_sizes(None, Limits(100, 20, 9)) == [1, 2, 4, 8, 16, 20]
     assert graph_sizes((32, 1, 2), Limits(100, 20, 9)) == [1, 2, 20]
-    assert graph_sizes((), LIMITS) == []
+    assert graph_sizes((), LIMITS) == prompt_graph_sizes((1, 8), LIMITS) == []
+    assert prompt_graph_sizes(None, Limits(100, 20, 9)) == [32, 64, 96, 100]
+    assert prompt_graph_sizes(None, Limits(1200, 20, 9))[-4:] == [960, 1024, 1152, 1200]
 
 
 def test_a_flashinfer_that_disagrees_gives_way_to_triton(monkeypatch, warnings):
@@ -341,7 +421,7 @@ def replays_once(run):
         (Graphs, "_send", fail, "no C compiler"),
         (None, "capturer", lambda: lambda run: fail, "no C compiler"),
         (None, "capturer", lambda: replays_once, "differs"),
-        (graphs_module, "lora_ranks", lambda batch: None, "differs"),
+        (graphs_module, "adapted_modules", lambda batch: 0, "differs"),
     ],
     ids=["rehearsal", "first replay", "second replay", "adapter"],
 )

@@ -39,6 +39,8 @@ class PackedAdapter:
             put(("embedding", table), values.data_ptr(), 0)
         for base, norm in self.norms.items():
             put(("norm", base), norm.weight.data_ptr(), _address(norm.bias))
+        # A bit for each module that it changes.
+        self.modules = sum(1 << module for module in range(len(modules)) if words[2 * module])
         self._words.copy_(torch.tensor(words, dtype=torch.int64))
 
 

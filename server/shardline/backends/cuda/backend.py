@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -13,12 +12,20 @@ from torch import Tensor
 from shardline.backends.batch import Batch, Limits
 from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
-from shardline.backends.cuda.graphs import Graphs, graph_sizes
+from shardline.backends.cuda.graphs import LONGEST_DECODED_ROW, Graphs, Shape, graph_sizes, prompt_graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.sampler import CudaSampler
-from shardline.backends.cuda.self_check import FLASH_MASK, FLASHINFER, SelfCheck, compare, failure_of, replay_probes
+from shardline.backends.cuda.self_check import (
+    FLASH3,
+    FLASH_MASK,
+    FLASHINFER,
+    SelfCheck,
+    compare,
+    failure_of,
+    replay_probes,
+)
 from shardline.backends.cuda.step import KERNELS, Settings
 from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.cuda.weights import Matrix
@@ -52,6 +59,7 @@ class CudaBackend:
         self.dtype = dtype
         self._runtime = runtime
         self._graphs = graphs
+        self._prompt_graphs = True
         self._reference = ReferenceBackend(dtype, runtime.device)
         self._settings = Settings(
             dtype, cache_dtype or dtype, deterministic, runtime.multiprocessors, tensor_cores=runtime.tensor_cores
@@ -111,8 +119,9 @@ class CudaBackend:
 
     def _check(self) -> Settings:
         settings = self._settings
+        kind = self.dtype, settings.cache_dtype, self._runtime.capability
         needless = "--deterministic is given" if settings.deterministic else None
-        needless = needless or flash.unsupported(self._trace, self.dtype)
+        needless = needless or flash.unsupported(self._trace, *kind)
         # Ranks on other hosts may have other packages.
         lacking = None if needless else _on_any_rank(flash.missing())
         if needless or lacking:
@@ -121,32 +130,46 @@ class CudaBackend:
             )
         else:
             _log_once("INFO", "Checking FlashInfer's kernels, which take minutes to compile on a first start")
-            settings = replace(settings, flashinfer=True, flash_mask=flash.supports_image_mask(self._trace))
+            masks, flash3 = flash.supports_image_mask(self._trace), flash.supports_flash3(*kind)
+            settings = replace(settings, flashinfer=True, flash_mask=masks, flash3=flash3)
         own = SelfCheck(self._trace, settings, self._runtime).failures()
-        names = sorted({*KERNELS, FLASHINFER, FLASH_MASK})
+        names = sorted({*KERNELS, FLASHINFER, FLASH3, FLASH_MASK})
         failures = {name: reason for name in names if (reason := _on_any_rank(own.get(name)))}
+        if FLASHINFER in failures:  # whose decode kernel its check runs too
+            failures.pop(FLASH3, None)
         for name, reason in failures.items():
             if settings.deterministic:
                 raise Problem(f"--deterministic needs the {name} kernel, which fails here: {reason}", "Remove the flag")
-            what, instead = (f"The {name} kernel", "plain torch") if name in KERNELS else (name, "Triton")
+            what = f"The {name} kernel" if name in KERNELS else name
+            instead = "plain torch" if name in KERNELS else "fa2" if name == FLASH3 else "Triton"
             _log_once("WARNING", f"{what} fails its self-check, so {instead} takes its place: {reason}")
         flashinfer = settings.flashinfer and FLASHINFER not in failures
         flash_mask = settings.flash_mask and FLASH_MASK not in failures
-        return replace(settings, flashinfer=flashinfer, flash_mask=flash_mask, kernels=KERNELS - failures.keys())
+        flash3, kernels = settings.flash3 and FLASH3 not in failures, KERNELS - failures.keys()
+        return replace(settings, flashinfer=flashinfer, flash_mask=flash_mask, flash3=flash3, kernels=kernels)
 
     def _capture(self, program: Program, limits: Limits) -> Graphs | None:
         # A graph takes each token as a row of its own.
         if self._trace.bidirectional or not (sizes := graph_sizes(self._graphs, limits)):
             return None
         # Plain torch reads the batch on the host, which a replay would not.
-        needed = KERNELS - {"sampling", *["attention"] * self._settings.flashinfer}
+        needed = KERNELS - {
+            "sampling",
+            *["attention"] * (self._settings.flashinfer and not self._trace.cache.latent_size),
+        }
         failure = None if needed <= self._settings.kernels else "plain torch stands in for a kernel"
         if failure is None:
-            graphs = Graphs(program, sizes, limits)
-            # The largest first, whose memory the others then share.
-            for size, adapted in product(reversed(sizes), (True, False)):
-                failure = failure or _capture_failure(graphs, size, adapted)
+            prompt_sizes = prompt_graph_sizes(self._graphs, limits) if self._prompt_graphs else []
+            graphs = Graphs(program, sizes, prompt_sizes, limits)
+            # The prompts' graphs are the larger, so they come first, and the others share their memory.
+            prompt_failure, failure = (_captures_failure(graphs, prompts) for prompts in (True, False))
             failure = failure or _replay_failure(program, graphs, min(3, sizes[-1], limits.length), limits.length)
+            if failure is None and prompt_sizes:
+                count = min(LONGEST_DECODED_ROW + 3, prompt_sizes[-1], sizes[-1], limits.length)
+                if prompt_failure := prompt_failure or _replay_failure(program, graphs, count, limits.length):
+                    _log_once("WARNING", f"CUDA graphs are off for steps with prompts: {prompt_failure}")
+                    graphs.drop_prompts()
+                    self._prompt_graphs = False
             if failure is None:
                 return graphs
         _log_once("WARNING", f"CUDA graphs are off, which slows decoding: {failure}")
@@ -154,13 +177,25 @@ class CudaBackend:
         return None
 
 
-def _capture_failure(graphs: Graphs, size: int, adapted: bool) -> str | None:
+def _captures_failure(graphs: Graphs, prompts: bool) -> str | None:
+    """A long step takes its time even if it is all padding. Sizes within a factor of two share a rehearsal."""
+    rehearsed: set[Shape] = set()
+    for shape in graphs.shapes(prompts):
+        kind = shape._replace(tokens=shape.tokens.bit_length()) if prompts else shape
+        failure = None if kind in rehearsed else _rehearsal_failure(graphs, shape)
+        rehearsed.add(kind)
+        if failure := failure or _on_any_rank(failure_of(partial(graphs.capture, shape))):
+            return failure
+    return None
+
+
+def _rehearsal_failure(graphs: Graphs, shape: Shape) -> str | None:
     """A rank that failed between two collectives would leave the others waiting, so each first rehearses alone."""
-    if failure := _on_any_rank(failure_of(lambda: graphs.rehearse(size, adapted, alone=True))):
+    if failure := _on_any_rank(failure_of(lambda: graphs.rehearse(shape, alone=True))):
         return failure
     if dist.is_initialized():
-        graphs.rehearse(size, adapted, alone=False)
-    return _on_any_rank(failure_of(lambda: graphs.capture(size, adapted)))
+        graphs.rehearse(shape, alone=False)
+    return None
 
 
 def _replay_failure(program: Program, graphs: Graphs, count: int, length: int) -> str | None:

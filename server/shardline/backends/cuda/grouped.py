@@ -17,6 +17,7 @@ class MatrixGroup:
         self.matrices = matrices
         self.shape = matrices[0].shape
         self.modules = torch.tensor(modules, device=device)  # as adapters number them
+        self.module_bits = sum(1 << module for module in set(modules))
         kinds: dict[tuple[int, object], dict[int, tuple[Part, Tensor | None]]] = {}
         for index, matrix in enumerate(matrices):
             if matrix.shape != self.shape:

@@ -22,6 +22,7 @@ Array = TypeVar("Array")
 Indices = NDArray[np.int64]
 
 CROSS_ATTENDS, AFTER_IMAGE = 1, 2
+PROMPT_ADAPTERS = 16  # the most that a padded step with long rows has room for
 _ALIGNMENT = 16
 _NO_SLOT = -1
 
@@ -50,7 +51,7 @@ class Inputs(NamedTuple, Generic[Array]):
 @dataclass(frozen=True)
 class Layout:
     inputs: Inputs[NDArray[Any]]
-    sizes: Indices  # of the rows as attention takes them: in a padded step, each token is one
+    sizes: Indices  # of the rows as attention takes them: in a padded step without long rows, each token is one
     tiles: tuple[Tile, ...]  # of each cache group; or the one of bidirectional attention
     spans: dict[int, slice]  # by a tile's tokens: which of the inputs' spans are cut for it
     cross_tile: Tile | None
@@ -77,20 +78,27 @@ def lay_out(
     tiling: Tiling,
     spare_page: int,
     padded: int | None = None,
+    rows: int | None = None,
 ) -> Layout:
-    """If `padded` to that many tokens, the others are the first token of a sequence on the `spare_page`."""
+    """If `padded` to that many tokens, the others are the first token of a sequence on the `spare_page`.
+
+    Each token is then a row for attention, unless there is room for so many `rows` and logit tokens instead.
+    """
     real = len(batch.tokens)
-    count, logits = padded or real, padded or len(batch.logit_tokens)
+    count, logits = padded or real, rows or padded or len(batch.logit_tokens)
     row_sizes = np.array([row.size for row in batch.rows], np.int64)
-    sizes = np.ones(count, np.int64) if padded else row_sizes
-    decoding = len(sizes) == count and not tiling.batch_invariant
+    sizes = np.ones(count, np.int64) if padded and not rows else row_sizes
+    decoding = len(sizes) == count and not (rows or tiling.batch_invariant)
 
     cross_tile = None
     group_tiles = tuple(
         Tile.of(settings.heads, trace.cache.of_group(settings.group), dtype, decoding, tiling.tensor_cores)
         for settings in trace.groups
     )
-    by_tokens = {tokens: _split_rows(sizes, tokens) for tokens in dict.fromkeys(tile.tokens for tile in group_tiles)}
+    by_tokens = {
+        tokens: _split_rows(sizes, tokens, rows and rows + count // tokens)
+        for tokens in dict.fromkeys(tile.tokens for tile in group_tiles)
+    }
     spans = np.concatenate([np.zeros((0, 2), np.int64), *by_tokens.values()])
     ends = accumulate(map(len, by_tokens.values()))
     places = {tokens: slice(end - len(own), end) for (tokens, own), end in zip(by_tokens.items(), ends, strict=True)}
@@ -132,20 +140,20 @@ def lay_out(
 
     angles = np.zeros((count, 0), np.float32)
     if trace.ropes:
-        known = np.concatenate([batch.angles(rope) for rope in trace.ropes], 1)
-        angles = np.zeros((count, known.shape[1]), np.float32)
-        angles[:real] = known
+        known = [batch.angles(rope) for rope in trace.ropes]
+        angles = np.zeros((count, sum(own.shape[1] for own in known)), np.float32)
+        np.concatenate(known, 1, out=angles[:real])
 
-    states = _states(batch, padded) if trace.cache.state.layers else (np.zeros(0, np.int64),) * 2
+    states = _states(batch, padded, rows) if trace.cache.state.layers else (np.zeros(0, np.int64),) * 2
     inputs = Inputs[NDArray[Any]](
         _zero_padded(batch.tokens, count),
         positions,
         last_keys,
         _zero_padded(lengths.cumsum()[:-1].repeat(row_sizes), count),
         flags,
-        *_adapted(batch.adapted(logits=False), count, padded),
+        *_adapted(batch.adapted(logits=False), count, PROMPT_ADAPTERS + count // RUN_TOKENS.value if rows else padded),
         _zero_padded(batch.logit_tokens, logits),
-        *_adapted(batch.adapted(logits=True), logits, padded),
+        *_adapted(batch.adapted(logits=True), logits, padded and logits),
         spans,
         cross_spans,
         *states,
@@ -167,20 +175,23 @@ def _zero_padded(values: Sequence[int] | Indices, count: int) -> Indices:
     return result
 
 
-def _split_rows(sizes: Indices, most: int) -> Indices:
-    """First token and count of each tile of the rows."""
+def _split_rows(sizes: Indices, most: int, room: int | None = None) -> Indices:
+    """First token and count of each tile of the rows, and then empty ones to fill the `room`."""
     tiles = -(-sizes // most)
     skipped = ragged_arange(tiles) * most
     firsts = (sizes.cumsum() - sizes).repeat(tiles) + skipped
-    return np.stack([firsts, np.minimum(most, sizes.repeat(tiles) - skipped)], 1)
+    counts = np.minimum(most, sizes.repeat(tiles) - skipped)
+    return np.stack([_zero_padded(values, room or len(firsts)) for values in (firsts, counts)], 1)
 
 
-def _states(batch: Batch, padded: int | None) -> tuple[Indices, Indices]:
-    """Each token of the padding is a row that reads and saves nothing. The rows after those have no tokens."""
+def _states(batch: Batch, padded: int | None, most_rows: int | None) -> tuple[Indices, Indices]:
+    """The padding is a row, or one for each token, that reads and saves nothing. The rows after have no tokens."""
     real = len(batch.tokens)
     found = [(row.first, row.size, _NO_SLOT if row.state.source is None else row.state.source) for row in batch.rows]
-    found += ((token, 1, _NO_SLOT) for token in range(real, padded or real))
-    rows = np.array(found + [(0, 0, _NO_SLOT)] * ((padded or 0) - len(found)), np.int64)
+    spare = range(real, padded or real)
+    found += [(real, len(spare), _NO_SLOT)] if most_rows else [(token, 1, _NO_SLOT) for token in spare]
+    room = most_rows + 1 if most_rows else padded or 0
+    rows = np.array(found + [(0, 0, _NO_SLOT)] * (room - len(found)), np.int64)
     tokens = np.full((padded or real, 2), _NO_SLOT, np.int64)
     tokens[:, 0] = np.arange(len(rows)).repeat(rows[:, 1])
     for row in batch.rows:
@@ -189,7 +200,7 @@ def _states(batch: Batch, padded: int | None) -> tuple[Indices, Indices]:
     return rows, tokens
 
 
-def _adapted(adapted: Iterable[tuple[int, int, Any]], count: int, padded: int | None) -> tuple[Indices, Indices]:
+def _adapted(adapted: Iterable[tuple[int, int, Any]], count: int, room: int | None) -> tuple[Indices, Indices]:
     """Each token's adapter, and the runs, which gather an adapter's tokens wherever they lie."""
     adapters, size = np.zeros(count, np.int64), RUN_TOKENS.value
     tokens: defaultdict[int, list[int]] = defaultdict(list)
@@ -199,7 +210,7 @@ def _adapted(adapted: Iterable[tuple[int, int, Any]], count: int, padded: int | 
     found = [
         [address, *own[first : first + size]] for address, own in tokens.items() for first in range(0, len(own), size)
     ]
-    runs = np.full((padded or len(found), 1 + size), -1, np.int64)
+    runs = np.full((room or len(found), 1 + size), -1, np.int64)
     runs[:, 0] = 0
     for index, run in enumerate(found):
         runs[index, : len(run)] = run

@@ -1,5 +1,8 @@
 """A model with its cache, run one launch at a time."""
 
+from functools import reduce
+from operator import or_
+
 import torch
 from torch import Tensor
 
@@ -22,7 +25,9 @@ class Program:
         self.runtime = runtime
         self.flash = None
         if settings.flashinfer and trace.groups:
-            self.flash = FlashInfer(trace, runtime, settings.dtype, settings.cache_dtype, settings.flash_mask)
+            self.flash = FlashInfer(
+                trace, runtime, settings.dtype, settings.cache_dtype, settings.flash_mask, settings.flash3
+            )
         self._model = model
         self._spare_page = pages  # where padding writes
         self.cache = torch.empty(cache_size(trace.cache, pages + 1), dtype=settings.cache_dtype, device=runtime.device)
@@ -35,15 +40,20 @@ class Program:
         if batch.device_tokens is not None:
             inputs = inputs._replace(tokens=batch.device_tokens)
         flash = self.flash.plan(layout) if self.flash else None
-        step = Step(self.settings, self.trace, self.cache, self.states, batch, layout, inputs, lora_ranks(batch), flash)
-        return self.run(step).float()
+        parts = self.settings, self.trace, self.cache, self.states, batch, layout, inputs
+        return self.run(Step(*parts, lora_ranks(batch), adapted_modules(batch), flash)).float()
 
-    def lay_out(self, batch: Batch, padded: int | None = None) -> Layout:
-        return lay_out(batch, self.trace, self.settings.dtype, self.settings.tiling, self._spare_page, padded)
+    def lay_out(self, batch: Batch, padded: int | None = None, rows: int | None = None) -> Layout:
+        return lay_out(batch, self.trace, self.settings.dtype, self.settings.tiling, self._spare_page, padded, rows)
 
     def run(self, step: Step) -> Tensor:
         result: Tensor = self._model(step).tensor
         return result
+
+
+def adapted_modules(batch: Batch) -> int:
+    """A bit for each module that some row's adapter changes."""
+    return reduce(or_, (adapter.modules for adapter in {row.adapter for row in batch.rows} - {None}), 0)
 
 
 def lora_ranks(batch: Batch) -> int | None:

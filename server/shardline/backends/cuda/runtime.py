@@ -4,6 +4,7 @@ import os
 import sysconfig
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import call
 
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ class Runtime:
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
         self.device = device
         self.multiprocessors: int = gpu.multi_processor_count
+        self.capability: tuple[int, int] = gpu.major, gpu.minor
         self.tensor_cores: bool = gpu.major >= 8  # Triton does not use those of older GPUs
+        self._pause: Callable[[Callable[[], None]], None] = call
 
     def current(self) -> AbstractContextManager[object]:
         """The current GPU is a thread's own, and Triton launches on it."""
@@ -50,10 +53,41 @@ class Runtime:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def capture(run: Callable[[], object]) -> Callable[[], None]:
-            graph = torch.cuda.CUDAGraph()
-            # Local to the thread, since NCCL's watchdog polls events meanwhile.
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                run()
-            return graph.replay
+            graphs: list[torch.cuda.CUDAGraph] = []
+            steps: list[Callable[[], None]] = []
+
+            def begin() -> None:
+                graphs.append(torch.cuda.CUDAGraph())
+                steps.append(graphs[-1].replay)
+                # Local to the thread, since NCCL's watchdog polls events meanwhile, and other threads load assets.
+                graphs[-1].capture_begin(pool, capture_error_mode="thread_local")
+
+            def pause(launch: Callable[[], None]) -> None:
+                graphs[-1].capture_end()
+                steps.append(launch)
+                begin()
+
+            def replay() -> None:
+                for step in steps:
+                    step()
+
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # which the allocator cannot do during a capture
+            with torch.cuda.stream(stream):
+                begin()
+                self._pause = pause
+                try:
+                    run()
+                finally:
+                    self._pause = call
+                    graphs[-1].capture_end()
+            return replay
 
         return capture
+
+    def pause(self, launch: Callable[[], None]) -> None:
+        """Calls `launch`. A capture instead ends its graph and begins another, and each replay calls it between them.
+
+        A graph's tensors do not outlive its capture, so `launch` may use only others.
+        """
+        self._pause(launch)

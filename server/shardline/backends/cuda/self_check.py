@@ -68,6 +68,7 @@ _SEQUENCE_PAGES = 7
 
 # The mask is checked apart, since it is not among the kernels that FlashInfer ships compiled.
 FLASHINFER, FLASH_MASK = "FlashInfer", "FlashInfer's image mask"
+FLASH3 = "FlashInfer's fa3"
 
 
 class Mismatch(Exception):
@@ -104,7 +105,7 @@ class SelfCheck:
         self._generator = torch.Generator().manual_seed(0)
 
     def failures(self) -> dict[str, str]:
-        """Why, for each of `KERNELS`, `FLASHINFER` and `FLASH_MASK` that must not be used."""
+        """Why, for each of `KERNELS`, `FLASHINFER`, `FLASH3` and `FLASH_MASK` that must not be used."""
         checks: dict[str, Callable[[], None]] = {
             "norm": self._norms,
             "activation": self._activations,
@@ -119,7 +120,11 @@ class SelfCheck:
             "sampling": self._sampling,
         }
         if self._settings.flashinfer:
-            checks[FLASHINFER] = self._flashinfer
+            checks[FLASHINFER] = SelfCheck(
+                self._trace, replace(self._settings, flash3=False), self._runtime
+            )._flashinfer
+        if self._settings.flash3:
+            checks[FLASH3] = self._flashinfer
         if self._settings.flash_mask:
             checks[FLASH_MASK] = partial(self._attentions, True, True, _STEPS[:1])
         return {name: reason for name, check in checks.items() if (reason := failure_of(check))}

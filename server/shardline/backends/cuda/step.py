@@ -65,6 +65,7 @@ class Settings:
     multiprocessors: int
     flashinfer: bool = False
     flash_mask: bool = False  # whether FlashInfer also takes the steps in which an image's tokens see each other
+    flash3: bool = False  # whether it runs prompts, and latent attention, in its kernels for Hopper
     kernels: Set[str] = KERNELS
     tensor_cores: bool = True
 
@@ -96,6 +97,7 @@ class Step:
     layout: Layout
     inputs: Inputs[Tensor]
     ranks: int | None  # room for the adapters' low ranks; None in a step without adapters
+    adapted: int  # a bit for each module that an adapter may change
     flash: Attend | None
     alone: bool = False  # in a rehearsal that waits for no other rank, collectives give zeros
     _logits: bool = False  # whether the rows are by now those of the logit tokens
@@ -111,10 +113,12 @@ class Step:
     def linear(self, x: Value, weight: Matrix) -> Value:
         narrow = x.tensor.to(self.settings.dtype)
         out = weight.multiply(narrow, self.settings.tiling, self._has("linear"))
-        if self.ranks is not None and self._has("adapter"):
+        if self.ranks is None or not self.adapted >> (module := self.trace.modules["linear", weight]) & 1:
+            return Value(out)
+        if self._has("adapter"):
             runs = self.inputs.logit_runs if self._logits else self.inputs.runs
-            lora.apply_lora(narrow, out, runs, self.trace.modules["linear", weight], self.ranks)
-        elif self.ranks is not None:
+            lora.apply_lora(narrow, out, runs, module, self.ranks)
+        else:
             self._adapt_in_torch(narrow, out, weight, range(len(out)))
         return Value(out)
 
@@ -327,11 +331,7 @@ class Step:
 
     def _grouped(self, x: Tensor, group: MatrixGroup, assignment: Assignment) -> Tensor:
         out = group.multiply(x, assignment, self.settings.tiling)
-        if self.ranks is None:
-            return out
-        # Most adapters leave experts alone. A graph, whose batch is empty, must be ready for any.
-        adapters = {row.adapter for row in self.batch.rows} - {None}
-        if not adapters or any(not own.linears.keys().isdisjoint(group.matrices) for own in adapters):
+        if self.ranks is not None and self.adapted & group.module_bits:
             lora.apply_lora(x, out, lora_runs(assignment, self._adapters, group.modules), 0, self.ranks)
         return out
 
@@ -367,9 +367,11 @@ class Step:
 
     def _look_up(self, table: Matrix, ids: Tensor) -> Tensor:
         found = table.look_up(ids, self._has("linear"))
-        if self.ranks is not None and self._has("adapter"):
-            lora.replace_embeddings(found, ids, self.inputs.adapters, self.trace.modules["embedding", table])
-        elif self.ranks is not None:
+        if not self.adapted >> (module := self.trace.modules["embedding", table]) & 1:
+            return found
+        if self._has("adapter"):
+            lora.replace_embeddings(found, ids, self.inputs.adapters, module)
+        else:
             for start, end, adapter in self.batch.adapted(logits=False):
                 if table in adapter.embeddings:
                     found[start:end] = adapter.embeddings[table][ids[start:end]]

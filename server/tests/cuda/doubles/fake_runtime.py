@@ -48,6 +48,7 @@ class FakeRuntime:
 
     device = torch.device("cpu")
     multiprocessors = 3
+    capability = 9, 0
     tensor_cores = True
 
     def __init__(self):
@@ -67,6 +68,12 @@ class FakeRuntime:
 
     def capturer(self):
         return lambda run: lambda: self._replay(run)
+
+    def pause(self, launch):
+        replaying, self._replaying = self._replaying, False
+        with torch._C.DisableTorchFunction():
+            launch()
+        self._replaying = replaying
 
     def _replay(self, run):
         self._replaying = True

@@ -245,6 +245,8 @@ def _attend(
     # What a key has before its latent is a matmul of its own: 576 columns would be padded to 1024, 64 and 512 are not.
     FRONT: tl.constexpr = SIZE - VALUE_SIZE
     span, split, splits = spans + 2 * tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    if tl.load(span + 1) == 0:  # a graph's spare one
+        return
     kv_head, tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES, TILE_HEADS)
     rows, columns, front = tokens * HEADS + heads, tl.arange(0, COLUMNS)[None, :], tl.arange(0, FRONT_COLUMNS)[None, :]
     query = tl.load(q + rows[:, None] * SIZE + FRONT + columns, columns < VALUE_SIZE, 0.0)
