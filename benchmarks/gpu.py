@@ -22,6 +22,7 @@ from vision import QUESTIONS, ask_server, fractal
 
 STREAMS = 64
 ROUNDS = 3
+SHAPES = Shape.LLAMA, Shape.QWEN
 
 
 def bytes_per_token(model: Any) -> int:
@@ -93,10 +94,10 @@ def main(context: typer.Context, small: bool = False) -> None:
     if DEVICE.type != "cuda" and not small:
         raise SystemExit("This needs a GPU. --small tries the command out without one.")
     results = []
-    for shape in Shape:
+    for shape in SHAPES:
         results.append(measure(shape, small, context.args))
         typer.echo(f"{shape}: {json.dumps(results[-1], indent=2)}", err=True)  # in case the next one never ends
-    print(f"| | {' | '.join(Shape)} |\n|---{'|---' * len(Shape)}|")
+    print(f"| | {' | '.join(SHAPES)} |\n|---{'|---' * len(SHAPES)}|")
     for row in results[0]:
         print(f"| {row} | {' | '.join(result[row] for result in results)} |")
 

@@ -1,5 +1,9 @@
-"""Real models' shapes, with random weights, on a real GPU. Nothing is downloaded."""
+"""Real models' shapes, with random weights, on a real GPU. Nothing is downloaded.
 
+With REHEARSE_GPU_TESTS=1, thin models on the cpu back end try the tests themselves out.
+"""
+
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +18,13 @@ import tiny_vision
 from harness import Server
 from shardline.hardware.host import usable_cores
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+GPU = torch.cuda.is_available()
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not (GPU or os.getenv("REHEARSE_GPU_TESTS")), reason="needs a GPU")]
 
-PROMPTS = [" ".join(f"w{100 + (7 * i + length) % 800}" for i in range(length)) for length in (1, 40, 700, 5000)]
+PROMPTS = [
+    " ".join(f"w{100 + (7 * i + length) % 800}" for i in range(length))
+    for length in (1, 40, 700, 5000)[: 4 if GPU else 2]
+]
 FLASHINFER = "cuda (FlashInfer attention, graphs"
 # The logits of these weights spread by about 1, and both sides round to bfloat16 in every layer.
 TOLERANCE = 0.3
@@ -25,8 +33,13 @@ ALL_CORES = {"SHARDLINE_CPU_THREADS": str(usable_cores())}
 
 
 def generated(shape, folder, kind):
-    subprocess.run([sys.executable, Path(__file__).parents[1] / "benchmarks/gpu_models.py", shape, folder], check=True)
-    return kind.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda", use_kernels=False)
+    script = Path(__file__).parents[1] / "benchmarks/gpu_models.py"
+    subprocess.run([sys.executable, script, shape, folder, *["--small"] * (not GPU)], check=True)
+    return kind.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda" if GPU else "cpu", use_kernels=False)
+
+
+def assert_backend(server, name):
+    assert server.info["backend"] == name or not GPU, server.log
 
 
 @pytest.fixture(scope="module")
@@ -49,15 +62,25 @@ def assert_near(answer, model, inputs, tolerance=TOLERANCE):
     ("flags", "backend", "tolerance"),
     [
         ((), f"{FLASHINFER})", TOLERANCE),
-        (("--kv-cache-dtype", "fp8_e4m3fn", "--quantize", "int8"), f"{FLASHINFER}, float8_e4m3fn cache)", 1),
+        ((*("--kv-cache-dtype", "fp8_e4m3fn") * GPU, "--quantize", "int8"), f"{FLASHINFER}, float8_e4m3fn cache)", 1),
         (("--deterministic",), "cuda (Triton attention, graphs, deterministic)", TOLERANCE),
     ],
     ids=["no flags", "8 bits", "deterministic"],
 )
 def test_llama_matches_transformers_without_any_fallback(llama, flags, backend, tolerance):
-    folder, model = llama
+    assert_matches(*llama, flags, backend, tolerance)
+
+
+# Rounding may change a token's last expert.
+@pytest.mark.parametrize(("shape", "tolerance"), [("qwen3-30b-a3b", 1), ("qwen3.5-9b", TOLERANCE)])
+def test_other_layer_kinds_match_transformers_without_any_fallback(shape, tolerance, tmp_path):
+    model = generated(shape, tmp_path, transformers.AutoModelForCausalLM)
+    assert_matches(tmp_path, model, (), f"{FLASHINFER})", tolerance)
+
+
+def assert_matches(folder, model, flags, backend, tolerance):
     with Server(folder, "--cuda-memory-fraction", 0.5, *flags, env=ALL_CORES) as server, ThreadPoolExecutor(16) as pool:
-        assert server.info["backend"] == backend, server.log
+        assert_backend(server, backend)
 
         def ask(prompt):
             return server.generate(prompt, max_new_tokens=8, top_n_tokens=5)
@@ -81,7 +104,7 @@ def test_qwen_matches_transformers_on_a_picture_with_and_without_an_adapter(tmp_
     inputs = tiny_vision.inputs_for(processor, "qwen2_5_vl", parts)
     flags = ("--cuda-memory-fraction", 0.3, "--lora-adapters", f"a={tmp_path}/a")
     with Server(folder, *flags, env=ALL_CORES) as server, ThreadPoolExecutor() as pool:
-        assert server.info["backend"] == f"{FLASHINFER})", server.log
+        assert_backend(server, f"{FLASHINFER})")
         adapted, plain = pool.map(
             lambda id_: server.generate(tiny_vision.markdown(parts), adapter_id=id_, max_new_tokens=8, top_n_tokens=5),
             ["a", None],

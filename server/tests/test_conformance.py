@@ -31,7 +31,7 @@ from rig import LIMITS, Rig, linear, make_batch
 from shardline.backends.batch import MultimodalInputs
 from shardline.backends.cpu.abi import padded
 from shardline.backends.cpu.backend import CpuBackend
-from shardline.backends.cuda.weights import DEQUANTIZE_ROWS
+from shardline.backends.cuda.kernels.matmul import MANY_ROWS
 from shardline.backends.interface import (
     Activation,
     AdapterWeights,
@@ -121,7 +121,7 @@ def test_a_quantized_linear_matches_whatever_the_batch(target, case):
         case[0].shape[1], linear, case, bias.to(target.choose(cpu=bias.dtype, cuda=target.dtype)).float()
     )
     if target.kind == "cuda":
-        for count in (3, 20, DEQUANTIZE_ROWS):
+        for count in (3, 20, MANY_ROWS + 1):
             comparison.assert_close([(0, 0, count)], target.tolerance(None))
         return
     # Activations are rounded to 8 bits at worst, but never in float32.

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,11 +98,38 @@ class Batch:
     device_tokens: Tensor | None = None
     may_replay: bool = True  # a CUDA graph. Its memory is its own, so profiling has to do without
 
+    @property
+    def row_sizes(self) -> Sequence[int]:
+        return self._columns["size"]
+
+    @property
+    def row_tables(self) -> Sequence[Sequence["array[int]"]]:
+        return self._columns["tables"]
+
+    @cached_property
+    def adapted_rows(self) -> Sequence[Row]:
+        return self._rows_with("adapter", None)
+
+    @cached_property
+    def multimodal_rows(self) -> Sequence[Row]:
+        return self._rows_with("multimodal", None)
+
+    @cached_property
+    def _columns(self) -> dict[str, tuple[Any, ...]]:
+        """Loops over hundreds of rows, most of them plain, would take much of a GPU's step."""
+        return dict.fromkeys(Row._fields, ()) | dict(zip(Row._fields, zip(*self.rows, strict=True), strict=False))
+
+    def _rows_with(self, name: str, default: object) -> Sequence[Row]:
+        values = self._columns[name]
+        if values.count(default) == len(values):
+            return ()
+        return [row for row, value in zip(self.rows, values, strict=True) if value != default]
+
     def angles(self, frequencies: Frequencies) -> NDArray[np.float32]:
         """[tokens, pairs], rounded as transformers rounds them."""
         positions = np.array(self.positions, np.float32)[:, None]
         angles = positions * frequencies(0)
-        for row in self.rows:
+        for row in (*self.multimodal_rows, *self._rows_with("rope_length", 0)):
             own = row.multimodal.rope_positions if row.multimodal else None
             if row.rope_length or own is not None:
                 tokens = slice(row.first, row.first + row.size)
@@ -110,13 +138,12 @@ class Batch:
 
     def adapted(self, logits: bool) -> Iterator[tuple[int, int, Any]]:
         """Start, end and adapter of each run of tokens that has one: among all tokens, or among those with logits."""
-        for row in self.rows:
+        for row in self.adapted_rows:
             start, end = row.first, row.first + row.size
-            if row.adapter is not None:
-                if logits:
-                    start, end = bisect_left(self.logit_tokens, start), bisect_left(self.logit_tokens, end)
-                if start < end:
-                    yield start, end, row.adapter
+            if logits:
+                start, end = bisect_left(self.logit_tokens, start), bisect_left(self.logit_tokens, end)
+            if start < end:
+                yield start, end, row.adapter
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 
-from shardline.quantization.stored import StoredQuantized, StoredTensor
+from torch import Tensor
+
+from shardline.quantization.matrix import Quantized
+from shardline.quantization.stored import BlockReader, BlockUnpacker, StoredQuantized, StoredTensor
 
 _FUSED = re.compile(r"(.+\.experts)\.(gate_up_proj|up_proj|down_proj)(?:_(.+))?")
 # Granite's releases store them as the weights of two modules.
@@ -46,14 +49,23 @@ def split_gate_up(name: str, tensor: StoredTensor, interleaved: bool) -> Iterato
 
 
 def take_rows(tensor: StoredTensor, index: slice) -> StoredTensor:
-    """For a small tensor: it is read whole."""
-    whole = range(tensor.shape[0])
-    shape = (len(whole[index]), *tensor.shape[1:])
-    part = replace(tensor, shape=shape, read=lambda: tensor.read()[index], read_rows=None)
-    if not isinstance(part, StoredQuantized):
+    """If `index` has a step, the rows in between are read too."""
+    kept = range(tensor.shape[0])[index]
+    shape = (len(kept), *tensor.shape[1:])
+
+    def covering(rows: range) -> range:
+        return range(rows.start, min(rows.stop, tensor.shape[0]))
+
+    def read(rows: slice = slice(None), *columns: slice) -> Tensor:
+        ranges = (range(size)[own] for size, own in zip(shape[1:], columns, strict=False))
+        return tensor.block(covering(kept[rows]), *ranges)[:: kept.step]
+
+    part = replace(tensor, shape=shape, read=read, read_rows=BlockReader(read) if tensor.read_rows else None)
+    if not (isinstance(tensor, StoredQuantized) and isinstance(part, StoredQuantized)):
         return part
-    return replace(
-        part,
-        unpack=lambda rows: part.unpack(whole).rows(index).rows(slice(rows.start, rows.stop)),
-        packed_bytes=part.packed_bytes * shape[0] // len(whole),
-    )
+
+    def unpack(rows: range, inputs: range) -> Quantized:
+        return tensor.unpack_block(covering(kept[rows.start : rows.stop]), inputs).rows(slice(None, None, kept.step))
+
+    packed_bytes = part.packed_bytes * len(kept) // tensor.shape[0]
+    return replace(part, unpack=BlockUnpacker(unpack, shape[1]), packed_bytes=packed_bytes)

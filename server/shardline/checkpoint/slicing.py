@@ -22,20 +22,22 @@ class TensorSlice:
         shape = (*tensor.shape[: self.axis], sum(map(len, self.ranges)), *tensor.shape[self.axis + 1 :])
 
         def read(rows: slice = slice(None)) -> Tensor:
-            parts = [tensor.rows(run) for run in self._rows(range(shape[0])[rows])]
-            return parts[0][:, self._inputs.start : self._inputs.stop] if self.axis else torch.cat(parts)
+            wanted = range(shape[0])[rows]
+            if self.axis:
+                return tensor.block(wanted, self._inputs)
+            return torch.cat([tensor.rows(run) for run in self._rows(wanted)])
 
         sliced = replace(tensor, shape=shape, read=read, read_rows=read if tensor.read_rows else None)
-        if not isinstance(sliced, StoredQuantized):
+        if not (isinstance(tensor, StoredQuantized) and isinstance(sliced, StoredQuantized)):
             return sliced
         return replace(
-            sliced, unpack=self._unpack(sliced.unpack), packed_bytes=sliced.packed_bytes * sliced.count // tensor.count
+            sliced, unpack=self._unpack(tensor), packed_bytes=sliced.packed_bytes * sliced.count // tensor.count
         )
 
-    def _unpack(self, whole: Callable[[range], Quantized]) -> Callable[[range], Quantized]:
+    def _unpack(self, whole: StoredQuantized) -> Callable[[range], Quantized]:
         if self.axis:
-            return lambda rows: whole(rows).for_inputs(self._inputs)
-        return lambda rows: Quantized.joined([whole(run) for run in self._rows(rows)])
+            return lambda rows: whole.unpack_block(rows, self._inputs)
+        return lambda rows: Quantized.joined([whole.unpack(run) for run in self._rows(rows)])
 
     @property
     def _inputs(self) -> range:
@@ -44,8 +46,6 @@ class TensorSlice:
 
     def _rows(self, rows: range) -> list[range]:
         """Where those rows of the slice are in the whole."""
-        if self.axis:
-            return [rows]
         runs, first = [], 0
         for run in self.ranges:
             runs.append(run[max(0, rows.start - first) : max(0, rows.stop - first)])

@@ -8,7 +8,7 @@ from typing import NamedTuple, ParamSpec
 from torch import Tensor
 
 from shardline.errors import Problem
-from shardline.quantization.stored import StoredTensor
+from shardline.quantization.stored import BlockReader, StoredTensor
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -40,4 +40,9 @@ def guarded(tensors: Iterable[StoredTensor], path: Path, listed: Stamp | None) -
 
         return checked
 
-    return [replace(t, read=checking(t.read), read_rows=t.read_rows and checking(t.read_rows)) for t in tensors]
+    def guard(tensor: StoredTensor) -> StoredTensor:
+        rows = tensor.read_rows
+        rows = BlockReader(checking(rows.read)) if isinstance(rows, BlockReader) else rows and checking(rows)
+        return replace(tensor, read=checking(tensor.read), read_rows=rows)
+
+    return [guard(tensor) for tensor in tensors]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import pickle
 import struct
 import warnings
@@ -12,13 +13,14 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from shardline.checkpoint.config_files import refuse_lfs_pointer, unreadable
 from shardline.errors import Problem, describe
-from shardline.quantization.stored import Shape, StoredTensor
+from shardline.quantization.stored import BlockReader, Shape, StoredTensor
 
 _SAFETENSORS_DTYPES = {
     "F64": torch.float64,
@@ -36,6 +38,7 @@ _SAFETENSORS_DTYPES = {
     "BOOL": torch.bool,
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_PAGE_BYTES = 4096  # a disk gives no less, so a shorter gap between rows is read with them
 _FETCH_AGAIN = "Download or copy that file again"
 # Some quantized formats keep a matrix's shape in a small tensor. Those are read with the headers, which may be remote.
 _DESCRIPTIONS = (".weight_shape", ".quant_state.bitsandbytes__nf4")
@@ -75,7 +78,7 @@ def _list_safetensors(file: BinaryIO, path: Path, size: int) -> list[StoredTenso
             if stop - start != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"{name} has {stop - start} bytes, which does not fit its shape")
             # The library reads a whole tensor for each slice of it.
-            rows = partial(_read_rows, path, 8 + header_size + start, shape, dtype)
+            rows = BlockReader(partial(_read_block, path, 8 + header_size + start, shape, dtype))
             tensor = StoredTensor(name, shape, dtype, partial(_read_safetensor, opened, path, name), rows)
             tensors.append(_with_description(tensor, file, path, 8 + header_size + start))
         return tensors
@@ -104,7 +107,7 @@ def _list_pickle(file: BinaryIO, path: Path) -> list[StoredTensor]:
     for name, like in _unpickle(file, path).items():
         storage: Any = like.untyped_storage()
         start, shape = storage._checkpoint_offset + int(like.storage_offset()) * like.itemsize, tuple(like.shape)
-        rows = partial(_read_rows, path, start, shape, like.dtype) if like.is_contiguous() else None
+        rows = BlockReader(partial(_read_block, path, start, shape, like.dtype)) if like.is_contiguous() else None
         tensor = StoredTensor(name, shape, like.dtype, partial(_read_view, path, start, like), rows)
         tensors.append(_with_description(tensor, file, path, start))
     return tensors
@@ -140,6 +143,28 @@ def _read_rows(path: Path, start: int, shape: Shape, dtype: torch.dtype, index: 
     rows, width = range(shape[0])[index], math.prod(shape[1:])
     values = _read_values(path, start + rows.start * width * dtype.itemsize, len(rows) * width, dtype)
     return values.view(len(rows), *shape[1:])
+
+
+def _read_block(path: Path, start: int, shape: Shape, dtype: torch.dtype, *index: slice) -> Tensor:
+    """`index` slices the leading dimensions. Each run of values that lie together takes one read."""
+    ranges = [range(size)[own] for size, own in zip(shape, index, strict=False)]
+    strides = [math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(ranges))]
+    if len(ranges) == 1:
+        return _read_rows(path, start, shape, dtype, index[0])
+    if (shape[len(ranges) - 1] - len(ranges[-1])) * strides[-1] < _PAGE_BYTES and len(ranges[-2]) > 1:
+        return _read_block(path, start, shape, dtype, *index[:-1])[*[slice(None)] * (len(index) - 1), index[-1]]
+    offsets = np.array(start + ranges[-1].start * strides[-1])
+    for own, stride in zip(ranges[:-1], strides, strict=False):
+        offsets = np.add.outer(offsets, np.arange(own.start, own.stop) * stride)
+    data = torch.empty(offsets.size, len(ranges[-1]) * strides[-1], dtype=torch.uint8)
+    try:
+        with path.open("rb") as file:
+            for run, offset in zip(data.numpy(), offsets.ravel().tolist(), strict=True):
+                if os.preadv(file.fileno(), [run], offset) != len(run):  # one call may give less than there is
+                    run[:] = _fill(file, path, offset, len(run), torch.uint8).numpy()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return data.flatten().view(dtype).view(*map(len, ranges), *shape[len(ranges) :])
 
 
 def _with_description(tensor: StoredTensor, file: BinaryIO, path: Path, start: int) -> StoredTensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.quantization.matrix import BITS, BLOCK, Code, Quantized
-from shardline.quantization.stored import StoredQuantized, StoredTensor
+from shardline.quantization.stored import BlockUnpacker, StoredQuantized, StoredTensor
 
 # The codes, counted from the zero, at which a group's largest value is tried.
 _INT4_REACHES = (-7.4, -8.1)
@@ -25,23 +25,26 @@ def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False) -> Stored
         tensor.dtype,
         tensor.read,
         tensor.read_rows,
-        unpack=partial(_round_rows, tensor, code, group),
+        unpack=BlockUnpacker(partial(_round_block, tensor, code, group), inputs),
         packed_bytes=outputs * (blocks * BLOCK * BITS[code] // 8 + 2 * -(-inputs // group)),
     )
 
 
-def _round_rows(tensor: StoredTensor, code: Code, group: int, rows: range) -> Quantized:
-    inputs, zero = tensor.shape[1], 1 << BITS[code] - 1
+def _round_block(tensor: StoredTensor, code: Code, group: int, rows: range, wanted: range) -> Quantized:
+    """Rounds whole groups, so that the values are the same however the matrix is split."""
+    columns = range(tensor.shape[1])[wanted.start // group * group : -(-wanted.stop // group) * group]
+    inputs, zero = len(columns), 1 << BITS[code] - 1
     codes = torch.empty(len(rows), inputs, dtype=torch.uint8)
     scales = torch.empty(len(rows), -(-inputs // group), dtype=torch.float16)
     first = 0
-    for piece in tensor.pieces(rows):
+    for piece in tensor.pieces(rows, columns):
         place = slice(first, first := first + len(piece))
         groups = functional.pad(piece.float(), (0, -inputs % group)).reshape(len(piece), -1, group)
         scales[place] = _int4_scales(groups) if code == "int4" else groups.abs().amax(-1) / 127
         steps = _steps(groups, scales[place].float(), zero)
         codes[place] = steps.add_(zero).flatten(1)[:, :inputs]
-    return Quantized(code, codes, scales, zero, group, inputs)
+    matrix = Quantized(code, codes, scales, zero, group, inputs)
+    return matrix.for_inputs(range(wanted.start - columns.start, wanted.stop - columns.start))
 
 
 def _int4_scales(groups: Tensor) -> Tensor:

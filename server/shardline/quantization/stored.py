@@ -17,6 +17,27 @@ _PIECE_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
+class BlockReader:
+    """A `read_rows` that takes slices of further dimensions too. Whatever replaces it gives that up, as it must."""
+
+    read: Callable[..., Tensor]
+
+    def __call__(self, *index: slice) -> Tensor:
+        return self.read(*index)
+
+
+@dataclass(frozen=True)
+class BlockUnpacker:
+    """The same for `unpack`, with rows and inputs."""
+
+    unpack: Callable[[range, range], Quantized]
+    inputs: int
+
+    def __call__(self, rows: range) -> Quantized:
+        return self.unpack(rows, range(self.inputs))
+
+
+@dataclass(frozen=True)
 class StoredTensor:
     name: str
     shape: Shape
@@ -42,17 +63,27 @@ class StoredTensor:
         index = slice(rows.start, rows.stop)
         return self.read()[index] if self.read_rows is None else self.read_rows(index)
 
+    def block(self, rows: range, *columns: range) -> Tensor:
+        """Reads no more than that, if its source allows."""
+        index = [slice(run.start, run.stop) for run in (rows, *columns)]
+        if isinstance(self.read_rows, BlockReader):
+            return self.read_rows(*index)
+        return self.rows(rows)[:, *index[1:]]
+
     def select(self, index: int) -> "StoredTensor":
         """One entry of its first dimension, such as one of a layer's fused experts."""
-        return StoredTensor(self.name, self.shape[1:], self.dtype, lambda: self.rows(range(index, index + 1))[0])
+        entry = StoredTensor(self.name, self.shape[1:], self.dtype, lambda: self.rows(range(index, index + 1))[0])
+        if not isinstance(read := self.read_rows, BlockReader):
+            return entry
+        return replace(entry, read_rows=BlockReader(lambda *rest: read(slice(index, index + 1), *rest)[0]))
 
-    def pieces(self, rows: range) -> Iterator[Tensor]:
-        """Those rows, a few at a time."""
+    def pieces(self, rows: range, *columns: range) -> Iterator[Tensor]:
+        """That block, a few rows at a time."""
         step = 32 * -(-_PIECE_VALUES // (32 * math.prod(self.shape[1:])))
         if self.read_rows is None:
-            yield from self.rows(rows).split(step)
+            yield from self.block(rows, *columns).split(step)
         else:
-            yield from (self.rows(rows[first : first + step]) for first in range(0, len(rows), step))
+            yield from (self.block(rows[first : first + step], *columns) for first in range(0, len(rows), step))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +96,11 @@ class StoredQuantized(StoredTensor):
     def held_bytes(self, dtype: torch.dtype) -> int:
         return self.packed_bytes
 
+    def unpack_block(self, rows: range, inputs: range) -> Quantized:
+        if isinstance(self.unpack, BlockUnpacker):
+            return self.unpack.unpack(rows, inputs)
+        return self.unpack(rows).for_inputs(inputs)
+
     def without_bias(self, bias: StoredTensor) -> "StoredQuantized":
         """AutoGPTQ saved a bias of zeros for each layer that has none. That they are zeros shows only on loading."""
 
@@ -76,4 +112,5 @@ class StoredQuantized(StoredTensor):
                 )
             return self
 
-        return replace(self, read=lambda: checked().read(), unpack=lambda rows: checked().unpack(rows))
+        unpack = BlockUnpacker(lambda rows, inputs: checked().unpack_block(rows, inputs), self.shape[1])
+        return replace(self, read=lambda: checked().read(), unpack=unpack)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +12,11 @@ from torch import Tensor
 from shardline.backends.batch import Batch
 from shardline.backends.batch_sampler import BatchSampler, Column, Sampled, SamplingStep, Watermark
 from shardline.proto import shard_pb2 as pb
-from shardline.worker.sampling import uniform, watermarked_ids
+from shardline.worker import result_encoding
+from shardline.worker.sampling import uniforms, watermarked_ids
 from shardline.worker.step_sampling import NOT_FINITE, Collect, RowLogits, masks_of
+
+_MANY_ROWS = 32  # from which a result is made faster from arrays
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class DeviceSampling:
         self._settings = np.zeros((1 + slots, len(Column)))
         self._seeds = np.zeros(1 + slots, np.uint64)
         self._raw = np.zeros(1 + slots, np.bool_)
+        self._ranks = np.zeros(1 + slots, np.bool_)
         self._top_n = np.zeros(1 + slots, np.int64)
         self._watermarked: set[int] = set()
         self._biased: set[int] = set()
@@ -52,6 +57,7 @@ class DeviceSampling:
         )
         own[Column.MIN_P], own[Column.SLOT] = given.min_p, number
         self._seeds[number], self._raw[number], self._top_n[number] = given.seed, given.raw_logprobs, given.top_n
+        self._ranks[number] = given.ranks
         if own[Column.REPETITION : Column.MIN_P].any():
             self._sampler.count(number, start.history[:], start.prompt_length)
         biases = dict(given.logit_bias)
@@ -80,13 +86,24 @@ class DeviceSampling:
         assert batch.device_tokens is not None
         step, width = self._describe(batch, wanted, masks, logits.shape[1]), logits.shape[1]
         sampled = self._sampler.launch(logits, batch.device_tokens, step)
-        return lambda: _report(wanted, sampled(), step.top_rows.tolist(), width)
+        slots = step.table[:, Column.SLOT].astype(np.int64)
+        one_each = len(slots) == len(wanted) >= _MANY_ROWS and slots.all()
+        top_n, ranks = self._top_n[slots], self._ranks[slots]  # a slot may be reused before the result is read
+
+        def collect() -> pb.StepResult:
+            found = sampled()
+            if one_each and np.isfinite(found.logprobs).all():
+                return _report_one_each(wanted, found, top_n, ranks)
+            return _report(wanted, found, step.top_rows.tolist(), width)
+
+        return collect
 
     def _describe(self, batch: Batch, wanted: Sequence[RowLogits], masks: pb.Masks | None, width: int) -> SamplingStep:
         slots = np.array([row.sampler.number for row in wanted], np.int64)
-        slots = slots.repeat(np.diff([*[row.first for row in wanted], len(batch.logit_tokens)]).astype(np.int64))
+        if len(wanted) < len(batch.logit_tokens):
+            slots = slots.repeat(np.diff([*[row.first for row in wanted], len(batch.logit_tokens)]))
         table, raw, top_n = self._settings[slots], self._raw[slots], self._top_n[slots]
-        for row in wanted:
+        for row in (*filter(attrgetter("scored"), wanted), *filter(attrgetter("draft"), wanted)):
             if row.scored:
                 table[row.scoring], raw[row.scoring], top_n[row.scoring] = 0, False, row.sampler.prompt_top_n
                 table[row.scoring, Column.TARGET] = row.scored
@@ -94,10 +111,9 @@ class DeviceSampling:
                 table[row.sampling, Column.DRAFTS] = range(row.sampled)
                 table[row.sampling[:-1], Column.DRAFT_FOLLOWS] = 1
         table[:, Column.TOKEN] = batch.logit_tokens
-        positions = [batch.positions[token] + 1 for token in batch.logit_tokens]
-        drawing = table[:, Column.TEMPERATURE].nonzero()[0]
-        seeds = self._seeds[slots[drawing]].tolist()
-        table[drawing, Column.UNIFORM] = [*map(uniform, seeds, [positions[index] for index in drawing.tolist()])]
+        positions = np.array([*map(batch.positions.__getitem__, batch.logit_tokens)], np.uint64) + np.uint64(1)
+        if len(drawing := table[:, Column.TEMPERATURE].nonzero()[0]):
+            table[drawing, Column.UNIFORM] = uniforms(self._seeds[slots[drawing]], positions[drawing])
 
         watermarks: list[Watermark] = []
         allowed: list[bytes] = []
@@ -117,8 +133,20 @@ class DeviceSampling:
                     biases.append(own)
                     table[index, Column.BIASES] = len(own)
         table[:, Column.FIRST_BIAS] = table[:, Column.BIASES].cumsum() - table[:, Column.BIASES]
-        most, ranks = int(top_n.max(initial=0)), any(row.sampler.ranks for row in wanted)
+        most, ranks = int(top_n.max(initial=0)), bool(self._ranks[slots].any())
         return SamplingStep(table, watermarks, allowed, biases, raw.nonzero()[0], top_n.nonzero()[0], most, ranks)
+
+
+def _report_one_each(
+    wanted: Sequence[RowLogits], sampled: Sampled, top_n: NDArray[np.int64], ranks: NDArray[np.bool_]
+) -> pb.StepResult:
+    shape = len(wanted), sampled.top_ids.shape[1]
+    ids, logprobs = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+    ids[top_n > 0], logprobs[top_n > 0] = sampled.top_ids, sampled.top_logprobs
+    logprobs[np.arange(shape[1]) >= top_n[:, None]] = -np.inf
+    sequences = np.array([*map(attrgetter("sequence"), wanted)], np.uint64)
+    places = sampled.ranks * ranks if ranks.any() else np.zeros(len(wanted), np.int32)
+    return result_encoding.one_token_each(sequences, sampled.tokens, sampled.logprobs, places, ids, logprobs)
 
 
 def _report(wanted: Sequence[RowLogits], sampled: Sampled, top_rows: list[int], width: int) -> pb.StepResult:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,7 @@ class _Sequence:
 
 
 _NO_STATE = RowState()
+_SEQUENCE, _POSITION, _SAMPLE = (pb.Row.DESCRIPTOR.fields_by_name[name] for name in ("sequence", "position", "sample"))
 
 
 def _row_state(row: pb.Row) -> RowState:
@@ -40,7 +42,7 @@ def _row_state(row: pb.Row) -> RowState:
 
 
 def _hide_spare_tokens(logits: Tensor, wanted: list[RowLogits]) -> None:
-    for size, rows in groupby(wanted, lambda row: row.vocab_size):
+    for size, rows in groupby(wanted, attrgetter("vocab_size")):
         if size < logits.shape[1]:
             run = list(rows)
             logits[run[0].first : run[-1].sampling.stop, size:] = -math.inf
@@ -92,11 +94,24 @@ class ModelRunner:
         return collect
 
     def _batch(self, step: pb.Step) -> tuple[Batch, list[RowLogits]]:
-        rows, wanted = [], []
+        rows: list[Row] = []
+        wanted: list[RowLogits] = []
         tokens: list[int] = []
         positions: list[int] = []
         logit_tokens: list[int] = []
         for row in step.rows:
+            # Most rows only decode. Reading their empty fields one by one would take longer than all else in a step.
+            fields = row.ListFields()
+            if len(fields) == 3 and (fields[0][0], fields[1][0], fields[2][0]) == (_SEQUENCE, _POSITION, _SAMPLE):
+                id_, position, first = fields[0][1], fields[1][1], len(tokens)
+                if (sequence := self._sequences[id_]).placement is None:
+                    sampler = sequence.sampler
+                    rows.append(Row(first, 1, position, sequence.tables, sequence.rope_length, sequence.adapter))
+                    wanted.append(RowLogits(id_, sampler, len(logit_tokens), (), (), 1, sequence.vocab_size))
+                    tokens.append(sampler.last_token)
+                    positions.append(position)
+                    logit_tokens.append(first)
+                    continue
             id_ = row.sequence
             if row.HasField("new_sequence"):
                 self._start(id_, row.new_sequence)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.backends.interface import Draw
@@ -24,6 +25,19 @@ def uniform(seed: int, position: int) -> float:
     """A function of its arguments alone, so that neither the batch nor a recompute changes a sequence's draws."""
     digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """`uniform` for many rows."""
+    inputs, empty = (
+        np.stack([seeds, positions], 1).astype("<u8").view("V16").ravel().tolist(),
+        hashlib.blake2b(digest_size=8),
+    )
+    digests = []
+    for data in inputs:
+        (state := empty.copy()).update(data)
+        digests.append(state.digest())
+    return (np.frombuffer(b"".join(digests), "<u8") >> np.uint64(11)) / 2.0**53
 
 
 def watermarked_ids(before: int, gamma: float, width: int) -> Tensor:

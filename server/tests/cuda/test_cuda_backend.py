@@ -5,6 +5,7 @@ import sysconfig
 from dataclasses import replace
 from functools import partial, reduce
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import cases
 import numpy as np
@@ -306,6 +307,27 @@ def test_a_recurrent_kernel_that_loses_states_gives_way_to_torch(monkeypatch, wa
     assert any(line.startswith("The recurrent kernel fails its self-check") for line in warnings)
     for parts, extras in state_steps(7):
         pair.assert_same(parts, lambda _, extras=extras: extras)
+
+
+def test_no_prompt_graph_is_the_first_to_launch_a_matmul_kernel(monkeypatch):
+    class Spy:
+        def __getitem__(self, grid):
+            return lambda x, bias, out, count, *rest, **_: kernels.add((out.dtype, *rest[-2:]))
+
+    def kernels_of(shapes):
+        kernels.clear()
+        for shape in shapes:
+            matmul.matmul(weight.new_empty(shape.tokens, 4096), weight, None, matmul.Tiling(multiprocessors=132))
+        return set(kernels)
+
+    kernels, weight = set(), torch.empty(1280, 4096, dtype=torch.float16, device="meta")
+    monkeypatch.setattr(matmul, "_matmul", Spy())
+    monkeypatch.setattr(matmul, "_sum_splits", MagicMock())
+    sizes = prompt_graph_sizes(None, Limits(4096, 256, 4096))
+    runs = list(Graphs.runs(SimpleNamespace(_sizes={True: sizes}), True))
+    assert {shape.tokens for _, captured in runs for shape in captured} == set(sizes)
+    assert all(kernels_of(rehearsed) == kernels_of(captured) for rehearsed, captured in runs)
+    assert any(len(kernels_of(captured)) > 1 for _, captured in runs)
 
 
 def test_graph_sizes_end_at_the_largest_step():

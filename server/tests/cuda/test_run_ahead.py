@@ -15,6 +15,7 @@ from rig import Rig
 from shardline.backends.batch import Limits
 from shardline.backends.reference import ReferenceBackend
 from shardline.proto import shard_pb2 as pb
+from shardline.worker import device_sampling
 from shardline.worker.model_runner import ModelRunner
 from shardline.worker.service import Shard
 
@@ -103,6 +104,20 @@ def test_every_setting_gives_the_hosts_tokens_with_masks_drafts_and_reused_slots
         (exact, logprobs), wanted = flat(collect()), flat(expected)
         assert exact == wanted[0]
         assert logprobs == pytest.approx(wanted[1], abs=1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize("settings", [SETTINGS, [{}]], ids=["every setting", "none"])
+def test_a_result_from_arrays_is_the_one_from_messages(settings, monkeypatch):
+    rows = [first_row(n, [n, 4], own) for n, own in enumerate(settings)]
+    rows[-1].sequence = 2**64 - 1
+    ours, results = runner(Unchecked(torch.float32)), []
+    for many, unused in ((len(rows) + 1, "_report_one_each"), (1, "_report")):
+        with monkeypatch.context() as patch:
+            patch.setattr(device_sampling, "_MANY_ROWS", many)
+            patch.delattr(device_sampling, unused)
+            results.append(ours.launch(pb.Step(rows=rows))().outputs)
+    assert results[0] == results[1]
+    assert len(results[0]) == len(rows)
 
 
 def test_top_tokens_that_tie_are_the_lowest_ids_whatever_others_ask_for():

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from cases import VOCABULARY, attention, experts, nvfp4, quantized, randn
-from cuda_rig import DEVICE, MARKS, Unchecked
-from rig import Comparison, Rig
+from cuda_rig import DEVICE, MARKS, Unchecked, runtime
+from rig import Comparison, Rig, linear
 
+from shardline.backends.cuda.kernels import matmul
 from shardline.backends.interface import Routing
 from shardline.backends.reference import ReferenceBackend
 
@@ -20,6 +21,36 @@ def test_weights_stay_quantized_and_parts_of_one_format_are_joined():
 def test_fp4_parts_are_joined_whatever_their_factors():
     [part] = Unchecked(torch.float16).pack([nvfp4(64, 256, factor) for factor in (0.3, 2)], (128, 256), None).parts
     assert part.codes.nbytes + part.scales.nbytes + part.factors.nbytes == 128 * (256 // 2 + 16 * 2 + 4)
+
+
+def test_the_inputs_are_split_while_tiles_are_too_few_to_fill_the_gpu(monkeypatch):
+    class Spy:
+        def __getitem__(self, grid):
+            grids.append(grid)
+            return kernel[grid]
+
+    grids, kernel = [], matmul._matmul
+    monkeypatch.setattr(matmul, "_matmul", Spy())
+    backends = [Unchecked(torch.float32), Unchecked(torch.float32, deterministic=True)]
+    comparison = Comparison(backends, 800, linear, [quantized("int4", 40, 800)], randn(40, device=DEVICE))
+    comparison.assert_close([(0, 0, 2)], 1e-4)
+    assert [splits for _, _, splits in grids] == [3, 1]
+
+
+@pytest.mark.skipif(runtime().capability < (8, 9), reason="needs tensor cores for FP8")
+@pytest.mark.parametrize("group", [128, 256], ids=["blocks", "channels"])
+def test_many_rows_are_rounded_to_fp8_for_its_tensor_cores(group):
+    weight, bias = quantized("fp8", 140, 200, group=group, zero=0), randn(140).half().float()
+    x = (randn(matmul.MANY_ROWS + 1, 200) * torch.logspace(-2, 2, matmul.MANY_ROWS + 1)[:, None]).half()
+    x[3, 7], x[4] = torch.nan, 0
+    tiles = torch.nn.functional.pad(x.float(), (0, 56)).view(len(x), 2, 128)
+    scales = tiles.abs().amax(2, keepdim=True).clamp(min=1e-20) / 448
+    expected = ((tiles / scales).to(torch.float8_e4m3fn).float() * scales).flatten(1)[:, :200] @ weight.dequantize().T
+    matrix = Unchecked(torch.float16).pack([weight], weight.shape, bias)
+    found = matrix.multiply(x.to(DEVICE), matmul.Tiling(fp8=True), kernels=True).cpu().float()
+    assert found.isnan().any(1).nonzero().tolist() == [[3]]
+    errors = (found - expected - bias).norm(dim=1) / (expected + bias).norm(dim=1)
+    assert errors.nan_to_num().max() < 0.01, "rounding the inputs to FP8 alone changes a row by about 3%"
 
 
 def test_an_expert_that_every_token_chooses_takes_several_tiles_beside_idle_ones():

@@ -62,7 +62,12 @@ class CudaBackend:
         self._prompt_graphs = True
         self._reference = ReferenceBackend(dtype, runtime.device)
         self._settings = Settings(
-            dtype, cache_dtype or dtype, deterministic, runtime.multiprocessors, tensor_cores=runtime.tensor_cores
+            dtype,
+            cache_dtype or dtype,
+            deterministic,
+            runtime.multiprocessors,
+            tensor_cores=runtime.tensor_cores,
+            fp8=runtime.capability >= (8, 9),
         )
         self._checked = False
 
@@ -178,14 +183,14 @@ class CudaBackend:
 
 
 def _captures_failure(graphs: Graphs, prompts: bool) -> str | None:
-    """A long step takes its time even if it is all padding. Sizes within a factor of two share a rehearsal."""
-    rehearsed: set[Shape] = set()
-    for shape in graphs.shapes(prompts):
-        kind = shape._replace(tokens=shape.tokens.bit_length()) if prompts else shape
-        failure = None if kind in rehearsed else _rehearsal_failure(graphs, shape)
-        rehearsed.add(kind)
-        if failure := failure or _on_any_rank(failure_of(partial(graphs.capture, shape))):
-            return failure
+    """A capture must launch no kernel for the first time, since loading one may wait for the GPU."""
+    for rehearsed, captured in graphs.runs(prompts):
+        for shape in rehearsed:
+            if failure := _rehearsal_failure(graphs, shape):
+                return failure
+        for shape in captured:
+            if failure := _on_any_rank(failure_of(partial(graphs.capture, shape))):
+                return failure
     return None
 
 

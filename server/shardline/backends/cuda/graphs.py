@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -74,9 +75,17 @@ class Graphs:
         self._packed = torch.zeros(room, dtype=torch.uint8, device=device)
         self._logits = torch.zeros(self._rows, program.trace.width, device=device)
 
-    def shapes(self, prompts: bool) -> list[Shape]:
-        """To capture at the start. The largest comes first, whose memory the others then share."""
-        return [Shape(size, prompts, own) for size in reversed(self._sizes[prompts]) for own in (ALL_MODULES, 0)]
+    def runs(self, prompts: bool) -> Iterator[tuple[list[Shape], list[Shape]]]:
+        """What to rehearse and then capture at the start. The largest comes first, whose memory the others share.
+
+        A long step takes its time even if it is all padding. Between two powers of two, a matmul changes its kernel
+        once at most, so there the ends stand for the rest.
+        """
+        for _, run in groupby(
+            reversed(self._sizes[prompts]), lambda size: (size - 1).bit_length() if prompts else size
+        ):
+            shapes = [Shape(size, prompts, own) for size in run for own in (ALL_MODULES, 0)]
+            yield list(dict.fromkeys(shapes[:2] + shapes[-2:])), shapes
 
     def rehearse(self, shape: Shape, alone: bool) -> None:
         """Runs a step of padding, which compiles its kernels. If `alone`, it leaves out the collectives."""
@@ -109,14 +118,14 @@ class Graphs:
     def _shape_for(self, batch: Batch) -> Shape | None:
         count, rows, adapted = len(batch.tokens), batch.rows, adapted_modules(batch)
         images = any(
-            row.multimodal.embeddings or row.multimodal.bidirectional for row in rows if row.multimodal is not None
+            row.multimodal.embeddings or row.multimodal.bidirectional for row in batch.multimodal_rows if row.multimodal
         )
         if images or not batch.may_replay or (adapted and (lora_ranks(batch) or 0) > _RANKS):
             return None
-        prompts = count > self._rows or (count > len(rows) and max(row.size for row in rows) > LONGEST_DECODED_ROW)
+        prompts = count > self._rows or (count > len(rows) and max(batch.row_sizes) > LONGEST_DECODED_ROW)
         if prompts and (
             max(len(rows), len(batch.logit_tokens)) > self._rows
-            or len({row.adapter for row in rows} - {None}) > PROMPT_ADAPTERS
+            or len({row.adapter for row in batch.adapted_rows}) > PROMPT_ADAPTERS
         ):
             return None
         sizes = self._sizes[prompts]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -86,7 +87,7 @@ def lay_out(
     """
     real = len(batch.tokens)
     count, logits = padded or real, rows or padded or len(batch.logit_tokens)
-    row_sizes = np.array([row.size for row in batch.rows], np.int64)
+    row_sizes = np.array(batch.row_sizes, np.int64)
     sizes = np.ones(count, np.int64) if padded and not rows else row_sizes
     decoding = len(sizes) == count and not (rows or tiling.batch_invariant)
 
@@ -108,14 +109,15 @@ def lay_out(
         bounds = np.stack([sizes.cumsum() - sizes, sizes.cumsum()], 1).repeat(-(-sizes // tile.tokens), 0)
         group_tiles, spans = (tile,), np.concatenate([_split_rows(sizes, tile.tokens), bounds], 1)
     # Entry 0 is the padding's.
-    lengths = np.array([1, *(len(row.tables[0]) if trace.groups else 0 for row in batch.rows)], np.int64)
+    tables = [[*map(itemgetter(group), batch.row_tables)] for group in range(len(trace.groups))]
+    lengths = np.array([1, *(map(len, tables[0]) if tables else [0] * len(batch.rows))], np.int64)
     entries = np.full((lengths.sum(), len(trace.groups)), spare_page, np.int64)
-    for group in range(len(trace.groups)):
-        entries[1:, group] = np.frombuffer(b"".join(row.tables[group] for row in batch.rows), np.uint32)
+    for group, own_tables in enumerate(tables):
+        entries[1:, group] = np.frombuffer(b"".join(own_tables), np.uint32)
 
     positions = _zero_padded(batch.positions, count)
     last_keys = positions.copy()
-    for row in batch.rows:
+    for row in batch.multimodal_rows:
         for span in row.multimodal.bidirectional if row.multimodal else ():
             last_keys[row.first + span.start - row.position :][: len(span)] = span[-1]
 
@@ -125,7 +127,7 @@ def lay_out(
     if trace.cross is not None:
         shape, settings = trace.cross
         cross_tile = Tile.of(settings.heads, shape, dtype, decoding, tiling.tensor_cores)
-        for tokens, cross_span in (pair for row in batch.rows for pair in row.cross_attention_spans()):
+        for tokens, cross_span in (pair for row in batch.multimodal_rows for pair in row.cross_attention_spans()):
             flags[tokens] = CROSS_ATTENDS | AFTER_IMAGE * cross_span.after_image
             start = entries.size + len(images)
             images += (
@@ -146,7 +148,7 @@ def lay_out(
 
     states = _states(batch, padded, rows) if trace.cache.state.layers else (np.zeros(0, np.int64),) * 2
     inputs = Inputs[NDArray[Any]](
-        _zero_padded(batch.tokens, count),
+        _zero_padded(batch.tokens if batch.device_tokens is None else (), count),
         positions,
         last_keys,
         _zero_padded(lengths.cumsum()[:-1].repeat(row_sizes), count),

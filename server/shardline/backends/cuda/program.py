@@ -53,8 +53,8 @@ class Program:
 
 def adapted_modules(batch: Batch) -> int:
     """A bit for each module that some row's adapter changes."""
-    return reduce(or_, (adapter.modules for adapter in {row.adapter for row in batch.rows} - {None}), 0)
+    return reduce(or_, (adapter.modules for adapter in {row.adapter for row in batch.adapted_rows}), 0)
 
 
 def lora_ranks(batch: Batch) -> int | None:
-    return max((row.adapter.ranks for row in batch.rows if row.adapter is not None), default=None)
+    return max((row.adapter.ranks for row in batch.adapted_rows), default=None)

@@ -24,7 +24,7 @@ from shardline.backends.batch_sampler import Column, SamplingStep
 from shardline.backends.cuda import weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.grouped import MatrixGroup
-from shardline.backends.cuda.kernels.matmul import FEW_ROWS
+from shardline.backends.cuda.kernels.matmul import FEW_ROWS, MANY_ROWS
 from shardline.backends.cuda.kernels.sampling import sample
 from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
@@ -147,7 +147,7 @@ class SelfCheck:
         self._compare("activation", self._on_noise(width, lambda ops, x: ops.activate(x, function, gated)), _STEPS[2:])
 
     def _linears(self) -> None:
-        steps = [*_STEPS[1:], [(0, 0, weights.DEQUANTIZE_ROWS)]]
+        steps = [*_STEPS[1:], [(0, 0, MANY_ROWS + 1)]]
         for role, matrix in self._matrices():
             packed = any(not isinstance(part, Tensor) for part in matrix.parts)
             if packed or (role == "linear" and self._settings.deterministic):

@@ -68,10 +68,11 @@ class Settings:
     flash3: bool = False  # whether it runs prompts, and latent attention, in its kernels for Hopper
     kernels: Set[str] = KERNELS
     tensor_cores: bool = True
+    fp8: bool = False  # whether they multiply FP8
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.deterministic, self.tensor_cores)
+        return Tiling(self.deterministic, self.tensor_cores, self.fp8, self.multiprocessors)
 
 
 class Value:

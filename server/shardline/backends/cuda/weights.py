@@ -13,8 +13,6 @@ from shardline.quantization.matrix import BITS, BLOCK, K_BLOCKS, NF4, Quantized
 
 Part = Tensor | QuantizedWeight
 
-# From this many rows on, a matmul is bound by arithmetic, at which cuBLAS is better, and no longer by memory.
-DEQUANTIZE_ROWS = 192
 _TORCH_ROWS = 2048  # that torch dequantizes at once
 
 
@@ -147,9 +145,7 @@ def _multiply(x: Tensor, part: Part, bias: Tensor | None, tiling: Tiling, kernel
         slices = torch.arange(len(part), device=x.device).split(_TORCH_ROWS)
         out = torch.cat([functional.linear(x, _dequantize(part, ids).to(x.dtype)) for ids in slices], 1)
         return out if bias is None else out + bias
-    if tiling.batch_invariant or len(x) < DEQUANTIZE_ROWS:
-        return matmul.matmul(x, part, bias, tiling)
-    return functional.linear(x, matmul.dequantize(part, None, x.dtype), bias)
+    return matmul.matmul(x, part, bias, tiling)
 
 
 def _look_up(part: Part, ids: Tensor, dtype: torch.dtype, kernels: bool) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.errors import Problem
-from shardline.quantization.formats.base import FLOATS, Format, Module, ScaleGrid, Unsupported, ceil_div
+from shardline.quantization.formats.base import FLOATS, Format, Module, ScaleGrid, Unsupported, covering
 from shardline.quantization.stored import StoredTensor
 
 # The outputs whose codes are the low and the high half of each byte of a word.
@@ -43,8 +43,8 @@ def _matrix(group: int, module: Module) -> StoredTensor | None:
     zeros = module.take("qzeros", [torch.int32], (count, words))
     groups = module.groups(inputs, count, [group])
 
-    def codes(rows: range) -> Tensor:
-        return _by_output(weight.read()[:, rows.start // 8 : ceil_div(rows.stop, 8)])[rows.start % 8 :][: len(rows)]
+    def codes(rows: range, wanted: range) -> Tensor:
+        return _by_output(weight.block(wanted, covering(rows, 8)))[rows.start % 8 :][: len(rows)]
 
     def grid() -> ScaleGrid:
         return ScaleGrid(scales.read().T, _by_output(zeros.read()), groups())

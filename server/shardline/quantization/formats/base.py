@@ -1,5 +1,6 @@
 """What a format's file provides, and what it has to work with."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from shardline.errors import Problem
 from shardline.quantization.matrix import BITS, Code, Quantized
-from shardline.quantization.stored import Shape, StoredQuantized, StoredTensor
+from shardline.quantization.stored import BlockUnpacker, Shape, StoredQuantized, StoredTensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e8m0fnu)
 INTEGER_CODES: dict[int, Code] = {4: "int4", 8: "int8"}
@@ -93,28 +94,29 @@ class Module:
         self,
         code: Code,
         shape: Shape,
-        codes: Callable[[range], Tensor],
+        codes: Callable[[range, range], Tensor],
         grid: Callable[[], ScaleGrid],
         group_bytes: int,
     ) -> StoredQuantized:
-        """`codes` reads some rows, which may be padded. `group_bytes` is what one row's scales and zeros take."""
+        """`codes` reads some rows' codes for some inputs; more may follow. `group_bytes`: a row's scales and zeros."""
         outputs, inputs = shape
 
-        def unpack(rows: range) -> Quantized:
+        def unpack(rows: range, wanted: range) -> Quantized:
             scales, zeros, groups, factor = grid()
             if isinstance(zeros, Tensor):
                 zeros = int(zeros.max()) if zeros.min() == zeros.max() else zeros[rows.start : rows.stop]
             scales = scales[rows.start : rows.stop]
             scales = scales.float() if scales.itemsize == 1 else scales
-            return Quantized(code, codes(rows), scales, zeros, inputs, inputs, factor=factor).regrouped(groups)
+            matrix = Quantized(code, codes(rows, wanted), scales, zeros, len(wanted), len(wanted), factor=factor)
+            return matrix.regrouped(groups[wanted.start : wanted.stop])
 
         return StoredQuantized(
             f"{self.name}.weight",
             shape,
             torch.float32,
-            lambda: unpack(range(outputs)).dequantize(),
+            lambda: unpack(range(outputs), range(inputs)).dequantize(),
             outputs_first=True,
-            unpack=unpack,
+            unpack=BlockUnpacker(unpack, inputs),
             packed_bytes=outputs * (inputs * BITS[code] // 8 + group_bytes),
         )
 
@@ -144,6 +146,17 @@ def fields(words: Tensor, bits: int) -> Tensor:
         return data
     pairs = data.short()
     return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
+
+
+def row_codes(words: StoredTensor, bits: int, rows: range, inputs: range) -> Tensor:
+    """A format's `codes`, if it stores each output's in a row, as `fields` takes them."""
+    each = math.prod(words.shape[2:]) * words.dtype.itemsize * 8 // bits
+    return fields(words.block(rows, covering(inputs, each)), bits)[:, inputs.start % each :]
+
+
+def covering(items: range, each: int) -> range:
+    """The words that hold those items, if a word holds `each`."""
+    return range(items.start // each, ceil_div(items.stop, each))
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 
 from shardline.errors import Problem, describe
-from shardline.quantization.formats.base import FLOATS, Format, Module, ScaleGrid, Unsupported, ceil_div, fields
+from shardline.quantization.formats.base import (
+    FLOATS,
+    Format,
+    Module,
+    ScaleGrid,
+    Unsupported,
+    ceil_div,
+    covering,
+    fields,
+    row_codes,
+)
 from shardline.quantization.matrix import BLOCK, NF4
 from shardline.quantization.stored import StoredTensor
 
@@ -32,13 +42,13 @@ def _int8(module: Module) -> StoredTensor | None:
     largest = module.take("SCB", FLOATS, (outputs,))
     layout = module.tensors.pop("weight_format", None)
 
-    def codes(rows: range) -> Tensor:
+    def codes(rows: range, wanted: range) -> Tensor:
         if layout is not None and layout.read().any():
             raise Problem(
                 f"{weight.name} is in a GPU's tile order, as older bitsandbytes saved a model that had already run",
                 "Serve the 16-bit original with --quantize int8, or quantize and save it with a current bitsandbytes",
             )
-        return weight.rows(rows).view(torch.uint8) ^ 128
+        return row_codes(weight, 8, rows, wanted) ^ 128
 
     return module.quantized(
         "int8",
@@ -63,10 +73,11 @@ def _nf4(module: Module) -> StoredTensor | None:
     if (size := weight.count * weight.dtype.itemsize) != ceil_div(outputs * inputs, 2):
         raise module.mismatch(f"weight has {size} bytes for a shape of {[outputs, inputs]}")
 
-    def codes(rows: range) -> Tensor:
-        data = weight.read().flatten().view(torch.uint8)[rows.start * inputs // 2 : ceil_div(rows.stop * inputs, 2)]
+    def codes(rows: range, wanted: range) -> Tensor:
+        each = 2 * size // weight.shape[0]  # codes in a stored row
+        data = weight.rows(covering(range(rows.start * inputs, rows.stop * inputs), each)).flatten().view(torch.uint8)
         flat = fields((data >> 4 | data << 4)[None], 4)[0]  # here the high half comes first
-        return flat[rows.start * inputs % 2 :][: len(rows) * inputs].view(-1, inputs)
+        return flat[rows.start * inputs % each :][: len(rows) * inputs].view(-1, inputs)[:, wanted.start :]
 
     def spread(times: int, columns: int) -> Tensor:
         return scales().repeat_interleave(times)[: outputs * columns].view(outputs, columns)
@@ -77,7 +88,7 @@ def _nf4(module: Module) -> StoredTensor | None:
             weight.name,
             (outputs, inputs),
             torch.float32,
-            lambda: torch.tensor(NF4)[codes(range(outputs)).int()] * spread(block, inputs),
+            lambda: torch.tensor(NF4)[codes(range(outputs), range(inputs)).int()] * spread(block, inputs),
             outputs_first=True,
         )
     return module.quantized(

@@ -19,6 +19,7 @@ from shardline.quantization.formats.base import (
     Unsupported,
     ceil_div,
     fields,
+    row_codes,
 )
 from shardline.quantization.stored import StoredTensor
 
@@ -84,7 +85,7 @@ def _matrix(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
     return module.quantized(
         "int8",
         weight.shape,
-        lambda rows: weight.rows(rows).view(torch.uint8) ^ 128,
+        lambda rows, wanted: row_codes(weight, 8, rows, wanted) ^ 128,
         lambda: ScaleGrid(scales.read(), _read_zeros(zeros, scales, 8), groups()),
         scales.row_bytes + scales.groups * (zeros is not None),
     )
@@ -110,7 +111,7 @@ def _packed(heights: Sequence[int], widths: Sequence[int], module: Module) -> St
     return module.quantized(
         INTEGER_CODES[bits],
         (outputs, inputs),
-        lambda rows: fields(weight.rows(rows), bits),
+        partial(row_codes, weight, bits),
         lambda: ScaleGrid(scales.read(), _read_zeros(zeros, scales, bits), groups()),
         scales.row_bytes + scales.groups * (zeros is not None),
     )

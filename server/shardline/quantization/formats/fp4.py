@@ -4,11 +4,12 @@ MXFP4 has a power of two for each 32 inputs. NVFP4 has an FP8 scale for each 16,
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
-from shardline.quantization.formats.base import Format, Module, ScaleGrid, fields
+from shardline.quantization.formats.base import Format, Module, ScaleGrid, row_codes
 from shardline.quantization.stored import StoredTensor
 
 _GROUP_SIZES = {torch.uint8: 32, torch.float8_e8m0fnu: 32, torch.float8_e4m3fn: 16}
@@ -39,6 +40,4 @@ def matrix(
         # bfloat16 holds both kinds of scale exactly.
         return ScaleGrid(values.to(torch.bfloat16), 0, torch.arange(inputs) // group, factor())
 
-    return module.quantized(
-        "fp4", (outputs, inputs), lambda rows: fields(codes.rows(rows), 4), grid, 2 * inputs // group
-    )
+    return module.quantized("fp4", (outputs, inputs), partial(row_codes, codes, 4), grid, 2 * inputs // group)

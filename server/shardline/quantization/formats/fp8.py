@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline.quantization.formats.base import OTHER_SCALES, BlockScales, Format, Module, ScaleGrid, Unsupported
+from shardline.quantization.formats.base import (
+    OTHER_SCALES,
+    BlockScales,
+    Format,
+    Module,
+    ScaleGrid,
+    Unsupported,
+    row_codes,
+)
 from shardline.quantization.stored import StoredTensor
 
 
@@ -35,7 +43,7 @@ def scaled(module: Module, weight: StoredTensor, scales: BlockScales, groups: Ca
     return module.quantized(
         "fp8",
         weight.shape,
-        lambda rows: weight.rows(rows).view(torch.uint8),
+        partial(row_codes, weight, 8),
         lambda: ScaleGrid(scales.read(), 0, groups()),
         scales.row_bytes,
     )

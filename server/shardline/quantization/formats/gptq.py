@@ -15,6 +15,7 @@ from shardline.quantization.formats.base import (
     ScaleGrid,
     Unsupported,
     ceil_div,
+    covering,
     fields,
 )
 from shardline.quantization.stored import StoredTensor
@@ -57,8 +58,8 @@ def _matrix(group: int, lowered_zeros: bool, symmetric: bool, module: Module) ->
         raise module.mismatch(f"qweight has {words} rows for {inputs} inputs of {bits} bits")
     groups = module.groups(inputs, count, [group], "g_idx")
 
-    def codes(rows: range) -> Tensor:
-        return fields(weight.read()[:, rows.start : rows.stop].T, bits)
+    def codes(rows: range, wanted: range) -> Tensor:
+        return fields(weight.block(covering(wanted, 32 // bits), rows).T, bits)[:, wanted.start % (32 // bits) :]
 
     def grid() -> ScaleGrid:
         points, middle = fields(zeros.read() + _ONES[bits] * lowered_zeros, bits).T[:outputs], 1 << bits - 1

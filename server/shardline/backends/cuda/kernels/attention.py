@@ -328,7 +328,8 @@ def _attend_bidirectionally(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, TILE_HEADS: tl.constexpr,
 ):  # fmt: skip
-    span, columns, dtype = spans + 4 * tl.program_id(0), tl.arange(0, COLUMNS)[None, :], q.dtype.element_ty
+    dtype: tl.constexpr = q.dtype.element_ty
+    span, columns = spans + 4 * tl.program_id(0), tl.arange(0, COLUMNS)[None, :]
     kv_head, tokens, heads, live = _queries(span, HEADS, KV_HEADS, QUERIES, TILE_HEADS)
     stored, source = live[:, None] & (columns < SIZE), q + (tokens * Q_STRIDE + heads * SIZE)[:, None]
     query = _rotated(source, cos_sin, tokens[:, None], columns, stored, PAIRS).to(dtype)

@@ -11,7 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline.backends.cuda.kernels.lora import RUN_TOKENS
-from shardline.backends.cuda.kernels.matmul import FEW_ROWS, QuantizedWeight, Tiling, accumulate, weight_arguments
+from shardline.backends.cuda.kernels.matmul import (
+    FEW_ROWS,
+    QuantizedWeight,
+    Tiling,
+    accumulate,
+    weight_arguments,
+    widest_tile,
+)
 
 # A matrix's words in a `Table`. All but the last two are addresses.
 _WEIGHT, _SCALES, _ZEROS, _FACTORS, _ORDER, _BIAS, _STRIDE, _COLUMNS, _WORDS = map(tl.constexpr, range(9))
@@ -63,7 +70,8 @@ def grouped_matmul(x: Tensor, table: Table, assignment: Assignment, out: Tensor,
     rows, outputs = tiling.matmul(len(out) <= FEW_ROWS * assignment.matrices)
     order = None if isinstance(table.weight, Tensor) else table.weight.order
     _grouped_matmul[(assignment.most_tiles(rows) * triton.cdiv(len(table.weight), outputs),)](
-        *(x, out, table.words, table.bias, order, *assignment.arguments(), *weight_arguments(table.weight)),
+        *(x, out, table.words, table.bias, order, *assignment.arguments()),
+        *weight_arguments(table.weight, widest_tile(x)),
         *(x.shape[1], len(out) // len(x), out.shape[1], table.column, rows, outputs),
         num_stages=2 if x.itemsize == 4 else 3,
     )

@@ -9,11 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.backends.cuda.kernels.numerics import from_fp4, from_fp8
+from shardline.backends.cuda.kernels.numerics import from_fp4, from_fp8, to_fp8
 from shardline.quantization.matrix import K_BLOCKS, Code
 
 WIDEST_TILE = 128
 FEW_ROWS = 16
+# Beyond so many rows, a matmul is bound by arithmetic and no longer by memory.
+MANY_ROWS = 128
+_MOST_SPLITS, _LEAST_TILES = 8, 2  # the latter in each split
+_SUMS = 1024
+_LARGEST_FP8 = tl.constexpr(448.0)
 _SPANNING_TILE = 64
 _PADDING = tl.constexpr(WIDEST_TILE)
 
@@ -42,8 +47,8 @@ class QuantizedWeight:
 
     @property
     def tile(self) -> int:
-        """Those of fp4 and of GGUF's own codes span several scales."""
-        return _SPANNING_TILE if self.code in ("fp4", "int5", *K_BLOCKS) else math.gcd(self.group, WIDEST_TILE)
+        """The columns that a program reads at once. Those of one short group would not fill a memory transaction."""
+        return _SPANNING_TILE if self.code in ("fp4", "int5", *K_BLOCKS) else WIDEST_TILE
 
 
 class Tiling(NamedTuple):
@@ -51,6 +56,8 @@ class Tiling(NamedTuple):
 
     batch_invariant: bool = False  # one shape serves every count of rows
     tensor_cores: bool = True  # without them, operands are widened to float32, and a large tile spills
+    fp8: bool = False  # whether they also multiply FP8
+    multiprocessors: int = 1
 
     def matmul(self, few_rows: bool) -> tuple[int, int]:
         """The rows and the outputs that one program computes."""
@@ -58,18 +65,45 @@ class Tiling(NamedTuple):
 
 
 def matmul(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None, tiling: Tiling) -> Tensor:
-    """`x` has the weight's columns."""
-    out = x.new_empty(len(x), len(weight))
-    rows, outputs = tiling.matmul(len(x) <= FEW_ROWS)
-    _matmul[triton.cdiv(len(x), rows), triton.cdiv(len(weight), outputs)](
-        x, bias, out, len(x), *weight_arguments(weight), rows, outputs, num_stages=2 if x.itemsize == 4 else 3
+    """`x` has the weight's columns. While there are too few tiles to fill the GPU, those are split among programs."""
+    count, out = len(x), x.new_empty(len(x), len(weight))
+    (rows, outputs), widest = tiling.matmul(count <= FEW_ROWS), widest_tile(x)
+    if count > MANY_ROWS and x.itemsize == 2 and tiling.tensor_cores and not tiling.batch_invariant:
+        if tiling.fp8 and isinstance(weight, QuantizedWeight) and weight.code == "fp8" and weight.group % widest == 0:
+            return _matmul_in_fp8(x, weight, bias, out)
+        rows, outputs, widest = MANY_ROWS, 128, 64
+    grid, splits = (triton.cdiv(count, rows), triton.cdiv(len(weight), outputs)), 1
+    if count and not tiling.batch_invariant:
+        wanted = (4 if rows == FEW_ROWS else 2) * tiling.multiprocessors // math.prod(grid)
+        splits = max(1, min(wanted, _MOST_SPLITS, x.shape[1] // (_LEAST_TILES * WIDEST_TILE)))
+    parts = x.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
+    _matmul[(*grid, splits)](
+        *(x, bias, parts, count, *weight_arguments(weight, widest), rows, outputs),
+        num_stages=2 if x.itemsize == 4 else 3,
+        num_warps=8 if rows == MANY_ROWS else 4,
+    )
+    if splits > 1:
+        _sum_splits[(triton.cdiv(out.numel(), _SUMS),)](parts, out, count, splits, len(weight), _SUMS)
+    return out
+
+
+def _matmul_in_fp8(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, out: Tensor) -> Tensor:
+    """Rounds `x` to FP8 too, with a scale for each tile of each row."""
+    count, tiles = len(x), triton.cdiv(weight.columns, WIDEST_TILE)
+    codes = x.new_empty(count, tiles * WIDEST_TILE, dtype=torch.uint8)
+    scales = x.new_empty(count, tiles, dtype=torch.float32)
+    _round_to_fp8[triton.cdiv(count, 16), tiles](x, codes, scales, count, weight.columns, WIDEST_TILE, 16)
+    _fp8_matmul[triton.cdiv(count, 64), triton.cdiv(len(weight), 128)](
+        *(codes.view(torch.float8_e4m3fn), scales, weight.codes.view(torch.float8_e4m3fn), weight.scales, bias, out),
+        *(count, weight.codes.stride(0), len(weight), tiles, weight.group, WIDEST_TILE, 64, 128),
+        num_stages=3,
     )
     return out
 
 
-def dequantize(weight: QuantizedWeight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Those rows, or all, with the weight's columns."""
-    count = len(weight if ids is None else ids)
+def dequantize(weight: QuantizedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Those rows, with the weight's columns."""
+    count = len(ids)
     out = weight.codes.new_empty(count, weight.columns, dtype=dtype)
     _dequantize[triton.cdiv(count, 32), triton.cdiv(weight.columns, weight.tile)](
         ids, out, count, *weight_arguments(weight), 32
@@ -77,13 +111,19 @@ def dequantize(weight: QuantizedWeight, ids: Tensor | None, dtype: torch.dtype) 
     return out
 
 
-def weight_arguments(weight: Tensor | QuantizedWeight) -> tuple[object, ...]:
+def widest_tile(x: Tensor) -> int:
+    """Of float32, half as many columns fit in shared memory."""
+    return WIDEST_TILE * 2 // x.itemsize
+
+
+def weight_arguments(weight: Tensor | QuantizedWeight, widest: int = WIDEST_TILE) -> tuple[object, ...]:
     """The kernels' parameters from `weight` to `SPAN`, which is how many of a tile's columns share a scale."""
     if isinstance(weight, Tensor):
         return weight, None, None, None, None, "plain", 0, weight.stride(0), *weight.shape, 64, 64, 64
     zeros, zero = (None, weight.zeros) if isinstance(weight.zeros, int) else (weight.zeros, 0)
-    sizes = weight.codes.stride(0), len(weight), weight.columns, weight.group, weight.tile
-    span = K_BLOCKS.get(weight.code) or math.gcd(weight.group, weight.tile)
+    tile = min(weight.tile, widest)
+    sizes = weight.codes.stride(0), len(weight), weight.columns, weight.group, tile
+    span = K_BLOCKS.get(weight.code) or math.gcd(weight.group, tile)
     return weight.codes, weight.scales, zeros, weight.levels, weight.factors, weight.code, zero, *sizes, span
 
 
@@ -104,22 +144,35 @@ def _codes(
     elif CODE == "fp8":
         values = from_fp8(codes, 4)
     elif zeros is not None:
-        values = codes.to(tl.int16) - tl.load(zeros + groups).to(tl.int16)
+        values = _offset_float(codes) - _offset_float(tl.load(zeros + groups))
     else:
-        values = codes.to(tl.int16) - ZERO
+        values = _offset_float(codes) - (8388608.0 + ZERO)
     return values.to(DTYPE)
 
 
 @triton.jit
-def _fp4_weights(
-    rows, read, first, width, scales, factors,
-    OUTPUTS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr,
+def _offset_float(codes):
+    """A byte plus 2**23. A GPU converts integers to floats too slowly to keep up with its memory."""
+    return (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _scaled_weights(
+    rows, read, first, width, scales, zeros, levels, factors,
+    CODE: tl.constexpr, ZERO: tl.constexpr, OUTPUTS: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr,
+    SPAN: tl.constexpr,
 ):  # fmt: skip
-    """float32. Groups are too short to be a tile each, so the scales go into the weights."""
+    """A tile's weights in float32. It may span several groups."""
     starts = first + tl.arange(0, TILE // SPAN)[None, :] * SPAN
-    scale = tl.load(scales + starts // GROUP * OUTPUTS + read, starts < width, 0.0).to(tl.float32)
-    values = _codes(rows, first, None, None, None, tl.float32, "fp4", 0, TILE)
-    spans = tl.reshape(values, (read.shape[0], TILE // SPAN, SPAN)) * (scale * tl.load(factors + read))[:, :, None]
+    groups = starts // GROUP * OUTPUTS + read
+    scale = tl.load(scales + groups, starts < width, 0.0).to(tl.float32)
+    if factors is not None:
+        scale *= tl.load(factors + read)
+    values = _codes(rows, first, None, None, levels, tl.float32, CODE, ZERO, TILE)
+    spans = tl.reshape(values, (read.shape[0], TILE // SPAN, SPAN))
+    if zeros is not None:
+        spans -= tl.load(zeros + groups, starts < width, 0).to(tl.float32)[:, :, None]
+    spans *= scale[:, :, None]
     return tl.reshape(spans, (read.shape[0], TILE))
 
 
@@ -167,11 +220,13 @@ def accumulate(
     if CODE == "plain":
         columns = first + tl.arange(0, TILE)[None, :]
         total = tl.dot(tl.load(rows + columns, columns < width, 0.0), right, total, input_precision="ieee")
-    elif CODE == "fp4":
-        left = _fp4_weights(rows, read, first, width, scales, factors, OUTPUTS, GROUP, TILE, SPAN)
-        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
     elif (CODE == "int5" or CODE == "q4_k") or (CODE == "q5_k" or CODE == "q6_k"):
         left = _gguf_weights(rows, read, first, width, scales, CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN)
+        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+    elif SPAN < TILE or (CODE == "fp4" or right.shape[1] > 64):  # with many rows, the weights are the fewer to scale
+        left = _scaled_weights(
+            rows, read, first, width, scales, zeros, levels, factors, CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN
+        )
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
     else:
         groups = first // GROUP * OUTPUTS + read
@@ -191,13 +246,56 @@ def _matmul(
     read = outputs % OUTPUTS  # past the last, any row will do
     rows = weight + read.to(tl.int64) * STRIDE
     total = tl.zeros((BLOCK, ROWS), tl.float32)
-    for first in range(0, COLUMNS, TILE):
+    split, share = tl.program_id(2), tl.cdiv((COLUMNS + TILE - 1) // TILE, tl.num_programs(2))
+    for tile in range(split * share, tl.minimum((split + 1) * share, (COLUMNS + TILE - 1) // TILE)):
+        first = tl.multiple_of(tile * TILE, TILE)
         columns = first + tl.arange(0, TILE)
         right = tl.load(x + tokens * COLUMNS + columns[:, None], (tokens < count) & (columns[:, None] < COLUMNS), 0.0)
         total = accumulate(
             total, right, rows, read, first, COLUMNS, scales, zeros, levels, factors,
             CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN,
         )  # fmt: skip
+    if bias is not None:
+        total += tl.where(split == 0, tl.load(bias + read).to(tl.float32), 0.0)
+    tl.store(out + (split * count + tokens) * OUTPUTS + outputs, total, (tokens < count) & (outputs < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def _sum_splits(parts, out, count, splits, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr):
+    places, size = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count * OUTPUTS
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in range(splits):
+        total += tl.load(parts + split * size + places, places < size, 0.0)
+    tl.store(out + places, total, places < size)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _round_to_fp8(x, codes, scales, count, COLUMNS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
+    TILES: tl.constexpr = (COLUMNS + TILE - 1) // TILE
+    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
+    values = tl.load(x + tokens * COLUMNS + columns, (tokens < count) & (columns < COLUMNS), 0.0).to(tl.float32)
+    # The codes hold no NaN, so the scale passes one on.
+    scale = tl.maximum(tl.max(tl.abs(values), 1)[:, None], 1e-20) / _LARGEST_FP8 + tl.sum(values * 0, 1)[:, None]
+    tl.store(codes + tokens * TILES * TILE + columns, to_fp8(values / scale, 4), tokens < count)
+    tl.store(scales + tokens * TILES + tl.program_id(1), scale, tokens < count)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _fp8_matmul(
+    x, x_scales, weight, scales, bias, out, count, STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, TILES: tl.constexpr,
+    GROUP: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    outputs = (tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    given, read = tl.minimum(tokens, count - 1), outputs % OUTPUTS
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in range(TILES):
+        columns = tile * TILE + tl.arange(0, TILE)
+        left = tl.load(x + given * TILES * TILE + columns[None, :])
+        right = tl.load(weight + read * STRIDE + columns[:, None])
+        scale = tl.load(scales + tile * TILE // GROUP * OUTPUTS + read).to(tl.float32)
+        total += tl.dot(left, right) * tl.load(x_scales + given * TILES + tile) * scale
     if bias is not None:
         total += tl.load(bias + read).to(tl.float32)
     tl.store(out + tokens * OUTPUTS + outputs, total, (tokens < count) & (outputs < OUTPUTS))
@@ -210,17 +308,13 @@ def _dequantize(
     GROUP: tl.constexpr, TILE: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     places = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    read = tl.minimum(places, count - 1)
-    if ids is not None:
-        read = tl.load(ids + read)
+    read = tl.load(ids + tl.minimum(places, count - 1))
     first, rows = tl.program_id(1) * TILE, weight + read * STRIDE
-    if CODE == "fp4":
-        values = _fp4_weights(rows, read, first, COLUMNS, scales, factors, OUTPUTS, GROUP, TILE, SPAN)
-    elif (CODE == "int5" or CODE == "q4_k") or (CODE == "q5_k" or CODE == "q6_k"):
+    if (CODE == "int5" or CODE == "q4_k") or (CODE == "q5_k" or CODE == "q6_k"):
         values = _gguf_weights(rows, read, first, COLUMNS, scales, CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN)
     else:
-        groups = first // GROUP * OUTPUTS + read
-        values = _codes(rows, first, groups, zeros, levels, tl.float32, CODE, ZERO, TILE)
-        values *= tl.load(scales + groups).to(tl.float32)
+        values = _scaled_weights(
+            rows, read, first, COLUMNS, scales, zeros, levels, factors, CODE, ZERO, OUTPUTS, GROUP, TILE, SPAN
+        )
     columns = (first + tl.arange(0, TILE))[None, :]
     tl.store(out + places * COLUMNS + columns, values, (places < count) & (columns < COLUMNS))
