@@ -1,8 +1,8 @@
 """Sends mixed requests twice: undisturbed, and while the shard is killed and a fifth of the clients leave.
 
-    .venv/bin/python integration-tests/chaos.py
+    .venv/bin/python integration-tests/chaos.py [--model vision]
 
-Prints a report, and fails unless every client that stayed got the same bytes both times and no page is left held.
+Prints a report, and fails unless every client that stayed got the same bytes both times and nothing is left held.
 """
 
 import random
@@ -13,6 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 import httpx
@@ -21,9 +22,12 @@ import typer
 import tiny
 import traffic
 from harness import PATIENCE, wait_for
+from test_hybrids import hybrid
 
 CLIENTS = 16
-AT_REST = ("shardline_cache_pages_held", "tgi_queue_size", "tgi_batch_current_size")
+DRAFTS = ("--speculate", 3)
+AT_REST = ("shardline_cache_pages_held", "shardline_state_slots_held", "shardline_request_memory_bytes")
+AT_REST += ("tgi_queue_size", "tgi_batch_current_size")
 
 
 class Left(Exception):
@@ -83,7 +87,8 @@ def strike(server, kill, faults):
 
 def run(server, requests, kills, seed):
     draw, faults = random.Random(seed), []
-    batch = [traffic.request(draw.getrandbits(32)) for _ in range(requests)]
+    seeds, with_images = [draw.getrandbits(32) for _ in range(requests)], server.info["takes_images"]
+    batch = [traffic.in_any_api(traffic.request(seed, with_images), ~seed) for seed in seeds]
     plan = {requests * number // (kills + 1): Kill() for number in range(1, kills + 1)}
     for index in plan:
         batch[index] = long_stream(draw.getrandbits(32))
@@ -107,8 +112,11 @@ def run(server, requests, kills, seed):
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         expected = list(pool.map(lambda request: traffic.ask(server, request), batch))
-        spoiled = [answer for answer in expected if answer.status != 200 or answer.error_type]
+        spoiled = [
+            each for each in expected if each.status != 200 or each.error_type or b"event: error" in each.content
+        ]
         assert not spoiled, f"even undisturbed: {spoiled[0]}"
+        drafted = server.metric("tgi_request_skipped_tokens_sum")
         answers = pool.map(client, range(requests))
         try:
             for kill in plan.values():
@@ -135,14 +143,21 @@ def run(server, requests, kills, seed):
         "streams that a restart interrupted": sum(
             any(first <= kill.at < kill.down_until < last for kill in plan.values()) for first, last in spans.values()
         ),
+        "draft tokens accepted": server.metric("tgi_request_skipped_tokens_sum") - drafted,
         "preemptions in both runs": server.metric("shardline_preemptions_total"),
         "afterwards": at_rest,
         "faults": faults,
     }
 
 
-def main(requests: int = 1000, kills: int = 10, seed: int = 0):
-    with tempfile.TemporaryDirectory() as folder, traffic.serving(Path(folder)) as server:
+class Model(StrEnum):
+    HYBRID = "hybrid"  # Qwen3-Next: recurrent layers, attention and experts
+    VISION = "vision"
+
+
+def main(model: Model = Model.HYBRID, requests: int = 1000, kills: int = 10, seed: int = 0):
+    built = hybrid("qwen3-next", max_position_embeddings=1000) if model == Model.HYBRID else None
+    with tempfile.TemporaryDirectory() as folder, traffic.serving(Path(folder), *DRAFTS, model=built) as server:
         traffic.finish(run(server, requests, kills, seed))
 
 

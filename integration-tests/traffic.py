@@ -1,4 +1,4 @@
-"""A tiny vision model with adapters, and seeded requests that use all its features, for the chaos and soak runs."""
+"""A tiny model with adapters, and seeded requests that use all its features, for the chaos and soak runs."""
 
 import json
 import random
@@ -19,13 +19,20 @@ SCHEMA = {
 }
 GRAMMARS = ({"type": "json", "value": SCHEMA}, {"type": "regex", "value": "([a-z]{2,6} ){3,9}[0-9]{4}"})
 # What may differ between two answers to one request.
-INCIDENTAL = re.compile(rb'"id":"[^"]*"|"created":\d+|"cached_tokens":\d+')
+INCIDENTAL = re.compile(
+    rb'"(id|item_id|previous_response_id)":"[^"]*"|"(created|created_at|completed_at|cached_tokens)":\d+'
+    # The Messages API splits the prompt's tokens into those from the prefix cache and the others.
+    rb'|"input_tokens":\d+,"cache_read_input_tokens":\d+'
+)
 
 
 @contextmanager
-def serving(folder, *flags, api_key=None):
-    """The cache is small enough that requests are preempted, and prompts are read in chunks."""
-    model, _ = tiny_vision.build("qwen2_5_vl", folder / "model")
+def serving(folder, *flags, api_key=None, model=None):
+    """Of a vision model, unless given another. The cache is so small that requests are preempted."""
+    if model is None:
+        model, _ = tiny_vision.build("qwen2_5_vl", folder / "model")
+    else:
+        tiny.save(model, folder / "model")
     for seed, name in enumerate(ADAPTERS):
         tiny.adapter(model, folder / name, seed=seed, target_modules=["q_proj", "down_proj"] if seed else "all-linear")
     *listed, late = ADAPTERS
@@ -44,6 +51,7 @@ class Request:
     body: dict
     streamed: bool
     features: frozenset = frozenset()
+    earlier: dict | None = None  # the body of a stored response that this one continues
 
 
 @dataclass(frozen=True)
@@ -62,12 +70,12 @@ class Answer:
         return found and found[1].decode()
 
 
-def request(seed):
+def request(seed, with_images=True):
     """Half of the images and most of the prompts' starts are shared with other requests, so both caches get hits."""
     draw = random.Random(seed)
     lead, question = tiny.text(30, draw.randrange(4)), tiny.text(draw.randint(1, 30), seed)
     pictures = [draw.choice([draw.randrange(6), draw.getrandbits(32)]) for _ in range(draw.choice([0, 0, 0, 1, 2]))]
-    images = [tiny_vision.picture(20 + number % 41, 20 + number % 37, number) for number in pictures]
+    images = [tiny_vision.picture(20 + number % 41, 20 + number % 37, number) for number in pictures if with_images]
     adapter, grammar = draw.choice([None, None, *ADAPTERS]), draw.choice([None] * 4 + [*GRAMMARS])
     length, streamed = draw.randint(1, 120), draw.random() < 0.7
     sampling = draw.choice([{}, {"temperature": 0.8}, {"temperature": 1.2, "top_p": 0.9, "repetition_penalty": 1.2}])
@@ -88,9 +96,36 @@ def request(seed):
     return Request("/v1/chat/completions", body | shared | {"logprobs": True, "stream": streamed}, streamed, features)
 
 
+def in_any_api(request, seed):
+    """A third of the chats become requests to the Responses API, and a third to the Messages API."""
+    draw, chat = random.Random(seed), request.body
+    route = draw.choice([request.route, "/v1/responses", "/v1/messages"])
+    if "messages" not in chat or route == request.route:
+        return request
+    lead, (*parts, question) = (message["content"] for message in chat["messages"])
+    urls, grammar = [part["image_url"]["url"] for part in parts], chat["response_format"]
+    body = {key: chat[key] for key in chat.keys() & {"model", "temperature", "top_p", "repetition_penalty", "seed"}}
+    body |= {"stream": request.streamed}
+    # Neither API has regexes.
+    schema = {"type": "json_schema", "schema": SCHEMA} if grammar else None
+    if route == "/v1/messages":
+        content = [*({"type": "image", "source": {"type": "url", "url": url}} for url in urls), question]
+        body |= {"system": lead, "messages": [{"role": "user", "content": content}], "max_tokens": chat["max_tokens"]}
+        body |= {"stop_sequences": chat["stop"], "output_config": {"format": schema}}
+        return Request(route, body, request.streamed, request.features | {"Messages"})
+    content = [*({"type": "input_image", "image_url": url} for url in urls), question]
+    earlier = draw.choice([None, body | {"input": lead, "max_output_tokens": 9, "stream": False}])
+    body |= {"input": [{"role": "user", "content": content}], "max_output_tokens": chat["max_tokens"]}
+    body |= {"text": {"format": schema}, "top_logprobs": 1}
+    return Request(route, body, request.streamed, request.features | {"Responses"}, earlier)
+
+
 def ask(server, request, on_event=lambda: None):
     """The body is whole but for keep-alive comments. `on_event` may raise, which closes the connection."""
-    with server.http.stream("POST", request.route, json=request.body) as response:
+    body = request.body
+    if request.earlier:
+        body = body | {"previous_response_id": server.post(request.route, **request.earlier)["id"]}
+    with server.http.stream("POST", request.route, json=body) as response:
         if response.headers.get("content-type") != "text/event-stream":
             return Answer.of(response.status_code, response.read())
         events, rest = [], b""
