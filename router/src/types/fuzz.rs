@@ -31,8 +31,8 @@ pub fn run(samples: &[impl AsRef<str>], check: impl Fn(&str, &mut StdRng) + Send
     let worker = std::thread::spawn(move || {
         let mut text = Vec::new();
         for _ in (0..).take_while(|&count| end.map_or(count < SUITE_INPUTS, |end| Instant::now() < end)) {
-            // Otherwise the changes add up.
-            if random.random_bool(0.3) {
+            // Otherwise the changes add up. Long inputs are slow, and so seldom kept.
+            if random.random_bool(if text.len() > MAX_CHARACTERS / 8 { 0.9 } else { 0.3 }) {
                 text.clone_from(samples.choose(&mut random).unwrap());
             }
             mutate(&mut text, &samples, &mut random);
