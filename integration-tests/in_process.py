@@ -25,6 +25,7 @@ class Prompt:
     tokens: list[int]
     adapter: Path | None = None
     images: list[tuple[bytes, list[range]]] = field(default_factory=list)
+    pooled: dict = field(default_factory=dict)  # the fields of a `PooledInput`
 
 
 def random_prompt(length, seed=0, vocabulary=331, **more):
@@ -81,6 +82,25 @@ class InProcess:
                     answers[output.sequence].append([c.logprob for c in sorted(token.top, key=lambda c: c.id)])
         answers = [np.array(answer) for answer in answers]
         return np.array(answers) if len({answer.shape for answer in answers}) == 1 else answers
+
+    @torch.no_grad()
+    def vectors(self, prompts, chunk=CHUNK):
+        """[prompts, values] of a model that pools. The prompts share their steps, in chunks if the model allows."""
+        step, size = pb.Step(), PAGE_TOKENS * PAGES_A_TABLE if self.model.pooling.whole_inputs else chunk
+        results = {}
+        for position in range(0, max(len(prompt.tokens) for prompt in prompts), size):
+            for number, prompt in enumerate(prompts):
+                if tokens := prompt.tokens[position : position + size]:
+                    row = step.rows.add(sequence=number, position=position, tokens=tokens)
+                    row.sample = position + size >= len(prompt.tokens)
+                    if not position:
+                        row.new_sequence.CopyFrom(self._start(prompt))
+                        row.new_sequence.pooled.CopyFrom(pb.PooledInput(**prompt.pooled))
+                        row.pages.extend(self._page_tables(number))
+            for output in self.shard.step(pb.StepInput(step=step), iter(())).outputs:
+                results[output.sequence] = np.frombuffer(output.pooled, "<f4")
+            step.Clear()
+        return np.stack([results[number] for number in range(len(prompts))])
 
     def _page_tables(self, number):
         tables = range(number * len(self.cache.groups), (number + 1) * len(self.cache.groups))

@@ -43,4 +43,4 @@ def logprobs(folder, count, prompts, **options):
 def _play(folder, rank, prompts, options):
     shard = InProcess(folder, rank, **options)
     assert shard.model.shards == rank["count"]
-    return shard.logprobs(prompts, _CHUNK)
+    return (shard.vectors if shard.model.HasField("pooling") else shard.logprobs)(prompts, _CHUNK)

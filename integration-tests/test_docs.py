@@ -6,6 +6,7 @@ Every `sh` and `python` block runs, in the page's order. Two comments, which a r
     <!-- output -->             before a block whose text the previous example must print
 
 The pages share the server that training.md starts. Any other command that would start one only has its flags parsed.
+test_embeddings.py follows embeddings.md, with its own servers.
 """
 
 import io
@@ -115,7 +116,7 @@ def test_the_walk_from_training_ends_with_an_adapter_served_and_a_model_merged(s
     assert {"config.json", "model.safetensors", "tokenizer.json"} <= {f.name for f in (folder / "out/merged").iterdir()}
 
 
-@pytest.mark.parametrize("name", sorted(PAGES.keys() - {"training.md", "vision.md"}))
+@pytest.mark.parametrize("name", sorted(PAGES.keys() - {"embeddings.md", "training.md", "vision.md"}))
 def test_a_pages_examples_run(name, folder, server):
     follow(name, folder, server)
 

@@ -27,8 +27,8 @@ def with_config(**changes):
     return lambda folder: tiny.edit_json(folder / "config.json", **changes)
 
 
-def architecture(model_type):
-    return lambda folder: AutoConfig.for_model(model_type).save_pretrained(folder)
+def architecture(model_type, **settings):
+    return lambda folder: AutoConfig.for_model(model_type, **settings).save_pretrained(folder)
 
 
 def without(tensors, name):
@@ -114,7 +114,7 @@ FAILURES = {
     "unknown rope": (with_config(rope_parameters={"rope_type": "spiral"}), "unknown rope type spiral"),
     "no context length": (with_config(max_position_embeddings=...), "pass --max-total-tokens"),
     "empty window": (with_config(model_type="mistral", sliding_window=0), "sliding window of 0"),
-    "encoder": (architecture("bert"), "(bert) is an encoder"),
+    "encoder": (architecture("roberta", architectures=["RobertaForCausalLM"]), "(roberta) is an encoder"),
     "no decoder": (architecture("vit"), "(vit) is no causal language model"),
 }
 

@@ -4,8 +4,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardline.api.llm import LLM
-    from shardline.api.outputs import CompletionOutput, Logprob, RequestOutput
-    from shardline.api.params import LoRARequest, SamplingParams, StructuredOutputsParams
+    from shardline.api.outputs import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from shardline.api.params import LoRARequest, PoolingParams, SamplingParams, StructuredOutputsParams
 else:
     # On first use: a shard imports this package too, before it can report an import that fails.
     def __getattr__(name: str) -> type:
@@ -21,10 +31,17 @@ else:
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
 ]

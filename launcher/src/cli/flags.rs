@@ -264,6 +264,9 @@ pub struct Flags {
     /// Prompts in one /v1/completions or /vertex request [default: 32; 16384 with --enable-adapter-api]
     #[arg(long, env, help_heading = "Limits", value_name = "N", value_parser = at_least(1))]
     max_client_batch_size: Option<usize>,
+    /// Texts in one request to embed, rerank or classify
+    #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "16384", value_parser = at_least(1))]
+    max_embedding_inputs: usize,
     /// `best_of` on TGI's routes
     #[arg(long, env, help_heading = "Limits", value_name = "N", default_value = "2", value_parser = at_least(1))]
     max_best_of: usize,
@@ -401,6 +404,7 @@ impl Flags {
                 self.max_client_batch_size.unwrap_or(self.trainer_batch().max(32)),
                 "--max-client-batch-size",
             ),
+            pooled_inputs: limit(self.max_embedding_inputs, "--max-embedding-inputs"),
             choices: limit(self.max_choices, "--max-choices"),
             best_of: limit(self.max_best_of, "--max-best-of"),
             messages: limit(self.max_messages, "--max-messages"),

@@ -4,8 +4,8 @@ use std::io::{Write, stdout};
 
 use serde_json::{Value, json};
 use shardline_router::shards::{Preflight, preflight};
-use shardline_router::types::proto::Rank;
-use shardline_router::types::{Problem, format_bytes};
+use shardline_router::types::proto::{Pooling, Rank};
+use shardline_router::types::{Problem, Task, format_bytes};
 
 use crate::cli::Flags;
 use crate::shards::{NodeCommand, ShardGroup};
@@ -46,6 +46,9 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "base_model": description.base_model,
         "would_start": description.problems.is_empty(),
         "family": known(&model.family),
+        "task": known(&model.implementation).map(|_| Task::of(model.pooling.as_ref()).name()),
+        "pooling": model.pooling.as_ref().map(|pooling| &pooling.description),
+        "dimensions": model.pooling.as_ref().map(|pooling| pooling.dimensions),
         "implementation": known(&model.implementation),
         "limitations": model.limitations,
         "layout": known(&model.layout),
@@ -79,9 +82,11 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
     let mut rows = vec![("Model", model_id.to_owned())];
     if let Some(model) = &description.model {
         let context = model.context.as_ref().map(|context| format!("{} ({})", context.length, context.source));
+        let task = |pooling: &Pooling| format!("{}, by {}", Task::of(Some(pooling)).name(), pooling.description);
         rows.extend([
             ("Base model", description.base_model.clone().unwrap_or_default()),
             ("Family", model.family.clone()),
+            ("Task", model.pooling.as_ref().map(task).unwrap_or_default()),
             ("Implementation", model.implementation.clone()),
             ("Limitations", model.limitations.join("; ")),
             ("Layout", model.layout.clone()),

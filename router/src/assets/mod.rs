@@ -7,7 +7,7 @@ mod cache;
 pub mod images;
 
 pub use adapter_text::{AdapterTexts, ModelText};
-pub use adapters::{AdapterHandle, Adapters, UsageGuard};
+pub use adapters::{AdapterHandle, Adapters, LoadedAdapter, UsageGuard};
 pub use asset::LoadedAsset;
 pub use cache::{AssetCache, AssetTracker};
 pub use images::{Image, Images};

@@ -69,6 +69,9 @@ impl Budgets {
             }
             _ => prefill,
         };
+        if model.pooling.as_ref().is_some_and(|pooling| pooling.whole_inputs) {
+            return Self::without_cache(flags, requested_total(flags, model)?, prefill);
+        }
         let paged = layout.as_paged();
         let mut sizer = CacheSizer { layout: &paged, chunk: prefill.tokens, state_bytes: 0 };
         let mut total = requested_total(flags, model)?;
@@ -83,6 +86,7 @@ impl Budgets {
             total = sizer.lower(flags, total.tokens, pages)?;
         }
         let input = match flags.max_input_tokens {
+            asked if model.pooling.is_some() => pooled_input(asked, &total)?,
             Some(tokens) if tokens >= total.tokens => {
                 return Err(Problem::new(
                     format!(
@@ -106,6 +110,33 @@ impl Budgets {
         Ok(Self { total, input, prefill, cache, lowered_by_memory, context_bytes, cache_bytes, pages, states, rows })
     }
 
+    /// For a model that reads each input whole, in one step.
+    fn without_cache(flags: &BudgetFlags, total: Budget, prefill: Budget) -> Result<Self, Problem> {
+        if flags.max_batch_total_tokens.is_some() {
+            return Err(Problem::new(
+                "--max-batch-total-tokens sizes the KV cache, and this model has none",
+                "Set a step's size with --max-batch-prefill-tokens",
+            ));
+        }
+        let input = pooled_input(flags.max_input_tokens, &total)?;
+        let prefill = match input.tokens > prefill.tokens {
+            true => Budget::new(input.tokens, format!("raised from {} to hold an input whole", prefill.tokens)),
+            false => prefill,
+        };
+        Ok(Self {
+            cache: Budget::new(prefill.tokens, "one step, as this model has no KV cache"),
+            total,
+            input,
+            prefill,
+            lowered_by_memory: false,
+            context_bytes: 0,
+            cache_bytes: 0,
+            pages: 0,
+            states: None,
+            rows: flags.rows(),
+        })
+    }
+
     pub fn named(&self) -> [(&'static str, &Budget); 4] {
         [
             ("max total tokens", &self.total),
@@ -113,6 +144,18 @@ impl Budgets {
             ("max batch prefill tokens", &self.prefill),
             ("max batch total tokens", &self.cache),
         ]
+    }
+}
+
+/// A model that generates nothing needs no room for an answer.
+fn pooled_input(asked: Option<usize>, total: &Budget) -> Result<Budget, Problem> {
+    match asked {
+        Some(tokens) if tokens > total.tokens => Err(Problem::new(
+            format!("--max-input-tokens {tokens} is beyond max total tokens, {} ({})", total.tokens, total.source),
+            "Lower it, or leave it out",
+        )),
+        Some(tokens) => Ok(Budget::new(tokens, "--max-input-tokens")),
+        None => Ok(total.clone()),
     }
 }
 
@@ -128,6 +171,10 @@ pub fn requested_total(flags: &BudgetFlags, model: &Model) -> Result<Budget, Pro
         )),
         (Some(tokens), _) => Ok(Budget::new(tokens, "--max-total-tokens")),
         (None, Some(context)) => Ok(match flags.max_input_tokens {
+            Some(input) if model.pooling.is_some() => match input <= context.limit as usize {
+                true => Budget::new(input, "--max-input-tokens"),
+                false => Budget::new(context.limit as usize, "the model's positions"),
+            },
             Some(input) if (context.length..context.limit).contains(&(input as u32)) => {
                 Budget::new(context.limit as usize, "what the rope scaling covers, to fit --max-input-tokens")
             }

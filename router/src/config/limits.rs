@@ -28,6 +28,7 @@ pub struct Limits {
     pub json_depth: Limit,
     pub json_values: Limit,
     pub prompts: Limit,
+    pub pooled_inputs: Limit,
     pub choices: Limit,
     pub best_of: Limit,
     pub messages: Limit,

@@ -341,7 +341,7 @@ impl EngineLoop {
 
     fn send_events(&mut self) {
         for (id, event) in Vec::from_iter(self.scheduler.events()) {
-            let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Failed(_));
+            let is_last = matches!(event, Event::Token(_, Some(_)) | Event::Pooled(_) | Event::Failed(_));
             if let Some(request) = self.requests.get(&id) {
                 if let (Event::Token(token, _), Some(constraint)) = (&event, &request.constraint) {
                     constraint.push(token.id);

@@ -52,6 +52,7 @@ impl Model {
             json_depth: any,
             json_values: any,
             prompts: any,
+            pooled_inputs: any,
             choices: any,
             best_of: any,
             messages: any,

@@ -13,7 +13,7 @@ use super::training::PRIVATE_GETS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Api {
-    /// Everything outside `/v1/`.
+    /// Everything outside `/v1/`, and Cohere's route.
     Tgi,
     /// The OpenAI routes that TGI has too, whose statuses are TGI's: chat, and all the others.
     Chat,
@@ -29,7 +29,8 @@ impl Api {
         match route.split_once('/').map_or((route, false), |(first, _)| (first, true)) {
             ("messages", _) => Self::Messages,
             ("models", _) if is_anthropic_client(request.headers()) => Self::Messages,
-            ("responses", _) | ("models", true) => Self::Responses,
+            ("responses" | "embeddings", _) | ("models", true) => Self::Responses,
+            ("rerank", _) => Self::Tgi,
             ("chat", _) => Self::Chat,
             _ => Self::Completions,
         }

@@ -21,7 +21,8 @@ use crate::types::{Account, Error, ValidationError, walk_json};
 const MAX_INLINE_BYTES: usize = 64 << 10;
 
 /// The fields that take token ids, by route. They may be longer than any other list.
-const TOKEN_FIELDS: [(&str, &str); 2] = [("/v1/completions", "prompt"), ("/detokenize", "tokens")];
+const TOKEN_FIELDS: [(&str, &str); 4] =
+    [("/v1/completions", "prompt"), ("/detokenize", "tokens"), ("/v1/embeddings", "input"), ("/embed", "inputs")];
 
 /// Answers and logs repeat these settings, a stream in every chunk. A model's name can be a path.
 const NAMES: [&str; 3] = ["model", "adapter_id", "lora_name"];

@@ -170,6 +170,7 @@ fn too_long(api: Api, error: &ValidationError, context: usize) -> Option<String>
         _ if api == Api::Tgi => return None,
         ValidationError::InputLength { limit, given } => (limit, given.to_string()),
         ValidationError::InputLengthEstimate { limit, about } => (limit, format!("about {about}")),
+        ValidationError::ItemLength { .. } => return Some(format!("{lead}: {error}")),
         ValidationError::TotalLength { input, new, .. } => {
             let answer = match api {
                 Api::Responses => "`max_output_tokens`",

@@ -14,6 +14,7 @@ mod memory;
 mod models;
 mod openai;
 mod other_fields;
+mod pooling;
 mod refusals;
 mod response;
 mod response_format;

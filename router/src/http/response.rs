@@ -104,6 +104,12 @@ pub fn run_blocking<T>(tokens: usize, work: impl FnOnce() -> T) -> T {
 }
 
 pub fn json(mut headers: HeaderMap, stats: &RequestStats, body: impl Serialize) -> Response {
+    headers.extend(timing_headers(stats));
+    run_blocking(stats.prompt_tokens + stats.generated_tokens, || (headers, Json(body)).into_response())
+}
+
+pub fn timing_headers(stats: &RequestStats) -> HeaderMap {
+    let mut headers = HeaderMap::new();
     let milliseconds = |time: Duration| HeaderValue::from(time.as_millis() as u64);
     if let Ok(seconds) = stats.total.as_secs_f64().to_string().parse() {
         headers.insert("x-compute-time", seconds);
@@ -115,7 +121,7 @@ pub fn json(mut headers: HeaderMap, stats: &RequestStats, body: impl Serialize) 
     headers.insert("x-time-per-token", milliseconds(stats.per_token()));
     headers.insert("x-prompt-tokens", stats.prompt_tokens.into());
     headers.insert("x-generated-tokens", stats.generated_tokens.into());
-    run_blocking(stats.prompt_tokens + stats.generated_tokens, || (headers, Json(body)).into_response())
+    headers
 }
 
 /// A generation's tokens, or the error that kept it from starting.

@@ -19,6 +19,7 @@ use super::api::{self, Api};
 use super::app::AppState;
 use super::listener::{self, Listener};
 use super::openai::{chat, completions};
+use super::pooling::{self, cohere, tei};
 use super::{
     adapters, anthropic, errors, memory, models, refusals, response, responses, sagemaker_vertex, status, tgi,
     tokenize, training,
@@ -53,6 +54,7 @@ pub async fn serve_metrics(app: Arc<AppState>, listener: impl Listener) {
         tokenize::detokenize, status::version,
         sagemaker_vertex::invocations, sagemaker_vertex::vertex, chat::chat, completions::complete, responses::responses,
         anthropic::messages, anthropic::count_tokens, models::models, models::model,
+        pooling::openai::embeddings, cohere::rerank, tei::embed, tei::similarity, tei::rerank, tei::predict,
         adapters::load, adapters::unload, status::health, status::live, status::info, status::metrics,
         training::update_weights, training::pause, training::resume, training::is_paused, training::reset_prefix_cache,
         training::server_info, training::world_size,
@@ -72,21 +74,32 @@ fn documentation() -> SwaggerUi {
 }
 
 fn routes(app: Arc<AppState>) -> Router {
+    let (root, invocations) = match app.model.pooling {
+        Some(_) => (post(tei::any), post(tei::any)),
+        None => (post(tgi::compat_generate), post(sagemaker_vertex::invocations)),
+    };
     let known: Arc<[_]> = Document::openapi().paths.paths.into_keys().chain([PLAYGROUND.into()]).collect();
     let api = Router::new()
-        .route("/", post(tgi::compat_generate).get(status::root))
+        .route("/", root.get(status::root))
         .route("/generate", post(tgi::generate))
         .route("/generate_stream", post(tgi::generate_stream))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/chat_tokenize", post(tokenize::chat_tokenize))
         .route("/detokenize", post(tokenize::detokenize))
-        .route("/invocations", post(sagemaker_vertex::invocations))
+        .route("/invocations", invocations)
         .route("/vertex", post(sagemaker_vertex::vertex))
         .route("/v1/completions", post(completions::complete))
         .route("/v1/chat/completions", post(chat::chat))
         .route("/v1/responses", post(responses::responses))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/embeddings", post(pooling::openai::embeddings))
+        .route("/v1/rerank", post(cohere::rerank))
+        .route("/v2/rerank", post(cohere::rerank))
+        .route("/embed", post(tei::embed))
+        .route("/similarity", post(tei::similarity))
+        .route("/rerank", post(tei::rerank))
+        .route("/predict", post(tei::predict))
         .route("/v1/load_lora_adapter", post(adapters::load))
         .route("/v1/unload_lora_adapter", post(adapters::unload))
         .merge(training::routes())

@@ -15,7 +15,7 @@ use super::swap::{Swap, Swaps};
 use crate::assets::{AdapterTexts, Adapters, AssetCache, Images, ModelText};
 use crate::config::{Budgets, Settings, budget};
 use crate::engine::Engine;
-use crate::pipeline::{Generator, Preprocessor, Validator, Workers};
+use crate::pipeline::{Generator, PoolingConfig, Preprocessor, Validator, Workers};
 use crate::scheduler;
 use crate::shards::{
     Client, EXTRA_LOGITS, Preflight, ServedFiles, ShardConnection, ShardError, ShardedClient, check_weights, describe,
@@ -24,7 +24,7 @@ use crate::shards::{
 use crate::telemetry::metrics;
 use crate::text::Tokenizer;
 use crate::types::proto::{AdapterInfo, Description, Model, Rank, SamplingDefaults, StepLimits, WarmupResponse};
-use crate::types::{Error, MemoryBudget, Problem, ValidationError, format_bytes};
+use crate::types::{Error, MemoryBudget, Problem, Task, ValidationError, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
@@ -129,6 +129,14 @@ impl Server {
             tokenizer: text.tokenizer.clone(),
             validator,
             vision: model.vision.clone(),
+            pooling: model.pooling.clone().map(|model| {
+                Arc::new(PoolingConfig {
+                    model,
+                    step_tokens: budgets.prefill.tokens,
+                    step_rows: budgets.rows,
+                    workers: settings.validation_workers,
+                })
+            }),
             adapters: adapters.into(),
             images: Images::new(cache(settings.max_encoded_image_bytes.unwrap_or(share), 1), settings.images.clone())
                 .into(),
@@ -275,6 +283,9 @@ fn log_model(model: &Model, tokenizer: &Tokenizer, template_source: Option<Strin
     model.quantization.iter().for_each(|how| info!("Quantization: {how}"));
     if model.shards > 1 {
         info!("Split over {} shards", model.shards);
+    }
+    if let Some(pooling) = &model.pooling {
+        return info!("Task: {}, by {}", Task::of(Some(pooling)).name(), pooling.description);
     }
     match (tokenizer.template.error(), template_source) {
         (Some(error), _) => warn!("Chat is off: {error}"),

@@ -1,5 +1,6 @@
 //! The routes that describe the server.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
@@ -12,6 +13,8 @@ use utoipa::ToSchema;
 use super::app::AppState;
 use super::response::ErrorBody;
 use crate::telemetry;
+use crate::types::Task;
+use crate::types::proto::Pooling;
 
 /// Readiness: whether the shards are up. Also at `/ping` and `/`
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = ErrorBody)))]
@@ -87,6 +90,39 @@ struct Info<'a> {
     /// The formats that were found or given; null if there is none.
     tool_call_parser: Option<&'a str>,
     reasoning_parser: Option<&'a str>,
+    /// `generate`, `embed`, `rerank` or `classify`.
+    task: &'a str,
+    /// Null for a model that generates.
+    pooling: Option<PoolingInfo<'a>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PoolingInfo<'a> {
+    description: &'a str,
+    /// Of an embedding; or the number of labels.
+    dimensions: u32,
+    normalized: bool,
+    labels: &'a [String],
+    /// Whether sentence-transformers gives this reranker's logits, and not their sigmoids.
+    reports_logits: bool,
+    prompts: BTreeMap<&'a str, &'a str>,
+    default_prompt_name: Option<&'a str>,
+    max_inputs: usize,
+}
+
+impl<'a> PoolingInfo<'a> {
+    fn new(model: &'a Pooling, max_inputs: usize) -> Self {
+        Self {
+            description: &model.description,
+            dimensions: model.dimensions,
+            normalized: model.normalized,
+            labels: &model.labels,
+            reports_logits: model.reports_logits,
+            prompts: model.prompts.iter().map(|(name, text)| (name.as_str(), text.as_str())).collect(),
+            default_prompt_name: model.default_prompt.as_deref(),
+            max_inputs,
+        }
+    }
 }
 
 /// The model, the limits, and how it runs
@@ -124,6 +160,8 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         speculate: settings.speculate,
         tool_call_parser: app.generator.preprocessor.tokenizer.chat.tool_call_parser(),
         reasoning_parser: app.generator.preprocessor.tokenizer.chat.reasoning_parser(),
+        task: Task::of(model.pooling.as_ref()).name(),
+        pooling: model.pooling.as_ref().map(|pooling| PoolingInfo::new(pooling, settings.limits.pooled_inputs.max)),
         takes_images: model.vision.as_ref().is_some_and(|vision| vision.error.is_none()),
     };
     Json(info).into_response()

@@ -191,6 +191,7 @@ impl Generation {
                     self.admitted.get_or_insert((Instant::now(), cached_tokens));
                 }
                 Some(Event::Preempted) => metrics::request_preempted(),
+                Some(Event::Pooled(_)) => break "the shard gave a vector".into(),
                 Some(Event::Failed(cause)) => break cause,
                 None => break "the shard has stopped; the server's log says why".into(),
             }

@@ -2,12 +2,14 @@
 
 mod answer_size;
 mod generation;
+mod pooling;
 mod preprocessor;
 mod prompt;
 mod validation;
 mod workers;
 
 pub use generation::{Generation, GenerationOutput, Generator, TokenOutput};
+pub use pooling::{PoolingConfig, PoolingOutput};
 pub use preprocessor::{Preprocessor, TokenizedPrompt};
 pub use validation::{Validator, count};
 pub use workers::Workers;

@@ -3,21 +3,24 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::pooling::PoolingConfig;
 use super::prompt::{self, RenderedPrompt};
 use super::validation::Validator;
 use super::workers::Workers;
-use crate::assets::{AdapterHandle, Adapters, Image, Images, LoadedAsset, UsageGuard, images};
+use crate::assets::{AdapterHandle, Adapters, Image, Images, LoadedAdapter, LoadedAsset, UsageGuard, images};
 use crate::grammar::{Constraint, GrammarCompiler};
 use crate::text::reasoning::Start;
 use crate::text::{Opening, StopMatcher, Tokenizer};
 use crate::types::proto::Vision;
-use crate::types::{Account, Error, Job, Parameters, Prompt, Request, ValidationError};
+use crate::types::{Account, Error, Job, Parameters, Prompt, Request, Task, ValidationError};
 
 #[derive(Clone)]
 pub struct Preprocessor {
     pub tokenizer: Arc<Tokenizer>,
     pub validator: Validator,
     pub vision: Option<Vision>,
+    /// For a model that does not generate.
+    pub pooling: Option<Arc<PoolingConfig>>,
     pub adapters: Arc<Adapters>,
     pub images: Arc<Images>,
     pub grammars: Arc<GrammarCompiler>,
@@ -75,7 +78,7 @@ impl Preprocessor {
         Ok(self.with_text_of(self.adapters.acquire(name)?.as_ref()))
     }
 
-    fn with_text_of(self: &Arc<Self>, adapter: Option<&AdapterHandle>) -> Arc<Self> {
+    pub(super) fn with_text_of(self: &Arc<Self>, adapter: Option<&AdapterHandle>) -> Arc<Self> {
         let Some(text) = adapter.and_then(AdapterHandle::text) else { return self.clone() };
         let validator = Validator { vocab_size: text.vocab_size, defaults: text.defaults, ..self.validator.clone() };
         Arc::new(Self {
@@ -97,6 +100,9 @@ impl Preprocessor {
     }
 
     pub async fn validate(self: &Arc<Self>, request: Request) -> Result<ValidRequest, Error> {
+        if self.task() != Task::Generate {
+            return Err(ValidationError::Refused(self.task().refusal()).into());
+        }
         let adapter = self.adapters.acquire(request.parameters.adapter.as_deref())?;
         self.with_text_of(adapter.as_ref()).validate_with(request, adapter).await
     }
@@ -204,23 +210,28 @@ impl Preprocessor {
         };
         let mut assets =
             if images.is_empty() { Vec::new() } else { self.images.encode(images, adapter.as_ref()).await? };
-        if let Some(loaded) = &adapter {
-            job.adapter = Some(loaded.asset.pin.id);
-            job.cache_salt = blake3::keyed_hash(&job.cache_salt, &loaded.digest).into();
-        }
-        let resets = self.cache_resets.load(Ordering::Relaxed);
-        job.cache_salt = blake3::keyed_hash(&job.cache_salt, &resets.to_le_bytes()).into();
+        self.bind(&mut job, adapter.as_ref());
         for (image, asset) in job.images.iter_mut().zip(&assets) {
             image.id = asset.pin.id;
             if self.vision.as_ref().is_some_and(|vision| vision.affects_all_tokens) {
                 job.cache_salt = blake3::keyed_hash(&job.cache_salt, &image.digest).into();
             }
         }
-        if !self.prefix_caching {
-            job.cache_salt = rand::random();
-        }
         assets.extend(adapter.as_ref().map(|loaded| loaded.asset.clone()));
         Ok(LoadedRequest { job, output_config, assets, adapter: adapter.map(|loaded| loaded.guard) })
+    }
+
+    /// Gives a job its adapter, and keeps it from the cached pages that it must not share.
+    pub(super) fn bind(&self, job: &mut Job, adapter: Option<&LoadedAdapter>) {
+        if let Some(loaded) = adapter {
+            job.adapter = Some(loaded.asset.pin.id);
+            job.cache_salt = blake3::keyed_hash(&job.cache_salt, &loaded.digest).into();
+        }
+        let resets = self.cache_resets.load(Ordering::Relaxed);
+        job.cache_salt = match self.prefix_caching {
+            true => blake3::keyed_hash(&job.cache_salt, &resets.to_le_bytes()).into(),
+            false => rand::random(),
+        };
     }
 
     /// Runs text work, which can take seconds, away from the threads that stream.

@@ -70,6 +70,8 @@ pub enum Event {
     /// The prompt's logprobs from its second token on, just before the first generated token.
     PromptLogprobs(Vec<Token>),
     Token(Token, Option<FinishReason>),
+    /// The one result of a job that is pooled, as the shard sent it.
+    Pooled(Vec<u8>),
     Failed(String),
 }
 
@@ -218,6 +220,11 @@ impl Scheduler {
             let id = run.sequence.id;
             if let Some(error) = output.error {
                 self.fail(id, error);
+                continue;
+            }
+            if let Some(vector) = output.pooled {
+                self.events.push((id, Event::Pooled(vector)));
+                self.end(index);
                 continue;
             }
             run.prompt_logprobs.extend(output.prompt_logprobs);

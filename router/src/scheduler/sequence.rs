@@ -4,7 +4,7 @@ use super::ngram::NgramProposer;
 use super::page_pool::PagePool;
 use super::page_tables::PageTables;
 use super::state_pool::StatePool;
-use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, RopeSwitch, SamplingParams};
+use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, PooledInput, RopeSwitch, SamplingParams};
 use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
 
 pub struct Sequence {
@@ -19,6 +19,8 @@ pub struct Sequence {
     cache_salt: Digest,
     images: Vec<JobImage>,
     bidirectional_images: bool,
+    pooled: Option<PooledInput>,
+    indivisible: bool,
     rope_length: u32,
     /// Of the leading whole pages of `tokens`, each chained to the one before.
     page_hashes: Vec<Digest>,
@@ -46,6 +48,8 @@ impl Sequence {
             cache_salt: job.cache_salt,
             images: job.images,
             bidirectional_images: job.bidirectional_images,
+            pooled: job.pooled,
+            indivisible: job.indivisible,
             rope_length: 0,
             page_hashes: Vec::new(),
             wants_prompt_logprobs: job.wants_prompt_logprobs,
@@ -129,6 +133,9 @@ impl Sequence {
 
     /// The last position up to `position` where a chunk can end.
     pub fn chunk_boundary(&self, position: usize) -> usize {
+        if self.indivisible && position < self.tokens.len() {
+            return 0;
+        }
         let mut spans = self.images.iter().filter(|_| self.bidirectional_images).flat_map(|image| &image.spans);
         let inside = spans.find(|span| (span.start as usize..span.end as usize).contains(&position));
         inside.map_or(position, |span| span.start as usize)
@@ -154,6 +161,7 @@ impl Sequence {
             prompt_length: self.prompt_length as u32,
             rope_length: self.rope_length,
             adapter: self.adapter,
+            pooled: self.pooled.clone(),
             images: self.images.iter().map(|image| PlacedImage { id: image.id, spans: image.spans.clone() }).collect(),
         }
     }

@@ -15,7 +15,7 @@ pub struct StepBudget {
 pub struct Chunk {
     /// Zero if the sequence has to sit this step out.
     pub tokens: usize,
-    /// More than `tokens` if the chunk is cut short, by an image that must come whole or for want of logits.
+    /// More than `tokens` if the chunk is cut short, by an image or an input that must come whole or for want of logits.
     /// Otherwise younger prompts would be read, and take pages, ahead of this one.
     pub prefill_cost: usize,
     pub extra_logits: usize,

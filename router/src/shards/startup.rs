@@ -39,7 +39,8 @@ impl Preflight {
 
     /// Why there can be no chat, if so.
     pub fn chat_template_error(&self) -> Option<&str> {
-        self.tokenizer.as_ref()?.template.error()
+        let generates = self.description.model.as_ref().is_none_or(|model| model.pooling.is_none());
+        self.tokenizer.as_ref().filter(|_| generates)?.template.error()
     }
 }
 

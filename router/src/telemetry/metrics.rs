@@ -11,12 +11,13 @@ use crate::types::proto::{Step, StepResult};
 use crate::types::{Error, Job, RequestStats, SchedulerStats};
 
 /// These start at zero: a counter that appears with its first increment hides that increment from `rate()`.
-const COUNTERS: [(&str, &str); 11] = [
+const COUNTERS: [(&str, &str); 12] = [
     ("tgi_request_count", "Requests received, one for each answer asked for"),
     ("tgi_request_success", "Requests answered"),
     ("shardline_prompt_tokens_total", "Prompt tokens of answered requests"),
     ("shardline_cached_tokens_total", "Prompt tokens of answered requests that came from the prefix cache"),
     ("shardline_generated_tokens_total", "Tokens generated"),
+    ("shardline_pooled_inputs_total", "Inputs that were embedded, reranked or classified"),
     ("shardline_preemptions_total", "Sequences that gave up their pages, to be computed again"),
     ("shardline_shard_restarts_total", "Times that the shards were lost and came back"),
     ("shardline_log_lines_dropped_total", "Log lines that were dropped because nobody read the log"),
@@ -125,6 +126,14 @@ pub fn request_accepted(job: &Job, adapter: String) {
     histogram!("tgi_request_max_new_tokens").record(job.max_new_tokens as f64);
 }
 
+/// `lengths` has the tokens of each input.
+pub fn pooling_accepted(lengths: &[usize], adapter: String) {
+    counter!("shardline_adapter_requests_total", "adapter" => adapter).increment(1);
+    counter!("shardline_pooled_inputs_total").increment(lengths.len() as u64);
+    let histogram = histogram!("tgi_request_input_length");
+    lengths.iter().for_each(|&length| histogram.record(length as f64));
+}
+
 pub fn first_token(after: Duration) {
     counter!("shardline_generated_tokens_total").increment(1);
     histogram!("shardline_time_to_first_token_seconds").record(after);
@@ -171,8 +180,10 @@ pub fn request_succeeded(stats: &RequestStats) {
     histogram!("tgi_request_validation_duration").record(stats.validation);
     histogram!("tgi_request_queue_duration").record(stats.queue);
     histogram!("tgi_request_inference_duration").record(stats.inference);
-    histogram!("tgi_request_mean_time_per_token_duration").record(stats.per_token());
-    histogram!("tgi_request_generated_tokens").record(stats.generated_tokens as f64);
+    if stats.generated_tokens > 0 {
+        histogram!("tgi_request_mean_time_per_token_duration").record(stats.per_token());
+        histogram!("tgi_request_generated_tokens").record(stats.generated_tokens as f64);
+    }
 }
 
 /// Without an error, the client left.

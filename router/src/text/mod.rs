@@ -4,6 +4,7 @@
 mod chat_format;
 pub mod conversation;
 mod detokenizer;
+pub mod model_input;
 pub mod pattern;
 mod probe;
 mod python_json;

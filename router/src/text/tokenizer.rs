@@ -6,12 +6,12 @@ use std::str::FromStr;
 use std::sync::OnceLock;
 
 use llguidance::toktrie::TokTrie;
-use tokenizers::{Encoding, PostProcessor, TruncationDirection};
+use tokenizers::{Encoding, PostProcessor, Token, TruncationDirection};
 
 use super::chat_format::ChatFormat;
 use super::template::ChatTemplate;
 use crate::config::ParserFlags;
-use crate::types::{Account, Error, Problem, Reservation, ValidationError, proto};
+use crate::types::{Account, Error, Problem, Reservation, Side, ValidationError, proto};
 
 const CHUNK_BYTES: usize = 32 << 10;
 const MAX_TOKENIZE_TOKENS: usize = 250_000;
@@ -24,6 +24,13 @@ const SPAN_BYTES: usize = 160;
 const MAX_BYTES_PER_TOKEN: usize = 32;
 const SPARE_BYTES: usize = 256 << 10;
 
+/// A special token that the tokenizer adds to a text or a pair, or the place of one of those texts.
+pub struct LayoutItem {
+    pub text: Option<usize>,
+    pub id: u32,
+    pub token_type: u32,
+}
+
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     special_tokens: HashMap<u32, String>,
@@ -35,6 +42,11 @@ pub struct Tokenizer {
     markers: [Vec<u32>; 2],
     /// Built when first needed: it takes a noticeable part of a start.
     bytes: OnceLock<Vec<Vec<u8>>>,
+}
+
+/// The last place up to `byte` where `text` can be cut.
+fn boundary_before(text: &str, byte: usize) -> usize {
+    (0..=byte.min(text.len())).rfind(|&cut| text.is_char_boundary(cut)).unwrap_or(0)
 }
 
 impl Tokenizer {
@@ -76,6 +88,48 @@ impl Tokenizer {
     pub fn encode(&self, text: &str, special: bool, keep_last: Option<usize>, limit: usize) -> Result<Vec<u32>, Error> {
         let (tail, _work) = self.bounded(text, keep_last, limit)?;
         Ok(self.finish(self.inner.encode_fast(tail, false), special, keep_last)?.get_ids().to_vec())
+    }
+
+    /// The ids of `text` with no special tokens, and their number. Of a text far beyond `limit`, only enough is read
+    /// to have that many left after a cut from `side`, and the number is an estimate.
+    pub fn encode_side(&self, text: &str, side: Side, limit: usize) -> Result<(Vec<u32>, usize), Error> {
+        let mut bytes = CHUNK_BYTES;
+        loop {
+            let part = match side {
+                Side::Left => &text[boundary_before(text, text.len().saturating_sub(bytes))..],
+                Side::Right => &text[..boundary_before(text, bytes)],
+            };
+            let _work = Account::current().reserve(part.len() * WORK_PER_BYTE)?;
+            let ids = self.finish(self.inner.encode_fast(part, false), false, None)?.get_ids().to_vec();
+            if part.len() == text.len() || ids.len() > 2 * limit + 1000 {
+                let length = if part.is_empty() { 0 } else { ids.len() * text.len() / part.len() };
+                return Ok((ids, length));
+            }
+            bytes *= 4;
+        }
+    }
+
+    /// As much of the start of `text` as has at most so many `tokens`.
+    pub fn leading<'a>(&self, text: &'a str, tokens: Option<usize>) -> Result<&'a str, Error> {
+        let Some(tokens) = tokens else { return Ok(text) };
+        let part = &text[..boundary_before(text, CHUNK_BYTES.max(tokens.saturating_mul(16)))];
+        let _work = Account::current().reserve(part.len() * WORK_PER_BYTE)?;
+        let encoding = self.finish(self.inner.encode(part, false), false, None)?;
+        Ok(encoding.get_offsets().get(tokens).map_or(text, |&(start, _)| &text[..boundary_before(text, start)]))
+    }
+
+    /// What the tokenizer makes of a text, or of a `pair`.
+    pub fn layout(&self, pair: bool) -> Result<Vec<LayoutItem>, ValidationError> {
+        // Each text is one token that no vocabulary has.
+        let text = |index: u32| Encoding::from_tokens(vec![Token::new(u32::MAX - index, String::new(), (0, 0))], index);
+        let laid_out = self.inner.post_process(text(0), pair.then(|| text(1)), true);
+        let laid_out = laid_out.map_err(|error| ValidationError::Tokenizer(error.to_string()))?;
+        let item = |(&id, &token_type): (&u32, &u32)| LayoutItem {
+            text: Some((u32::MAX - id) as usize).filter(|&text| text < 2),
+            id,
+            token_type,
+        };
+        Ok(laid_out.get_ids().iter().zip(laid_out.get_type_ids()).map(item).collect())
     }
 
     /// Each token's id and bytes. This is how clients measure a text, so it may be well beyond `limit`.

@@ -34,6 +34,10 @@ pub enum ValidationError {
         "`inputs` tokens + `max_new_tokens` must be <= {limit}. Given: {input} `inputs` tokens and {new} `max_new_tokens`"
     )]
     TotalLength { limit: usize, input: usize, new: usize },
+    #[error(
+        "`{field}[{index}]` must have at most {limit} tokens. Given: {given}. Shorten it, or send `truncate`: true"
+    )]
+    ItemLength { field: &'static str, index: usize, limit: usize, given: usize },
     #[error("`{name}` holds the token {given}, but the model's vocabulary ends at {last}")]
     Token { name: &'static str, last: u32, given: u32 },
     #[error("`{name}` must be {rule}. Given: {given}")]

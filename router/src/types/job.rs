@@ -1,6 +1,6 @@
 //! A validated, tokenized request, as the scheduler takes it.
 
-use super::proto::{SamplingParams, Span};
+use super::proto::{PooledInput, SamplingParams, Span};
 
 /// Rises with arrival.
 pub type RequestId = u64;
@@ -27,6 +27,10 @@ pub struct Job {
     pub images: Vec<JobImage>,
     /// Whether the tokens of an image's span have to be computed together.
     pub bidirectional_images: bool,
+    /// Set if its result is a vector, which takes the place of its one new token.
+    pub pooled: Option<PooledInput>,
+    /// Whether all of its tokens have to be computed together.
+    pub indivisible: bool,
 }
 
 #[derive(Clone)]

@@ -26,7 +26,7 @@ class Call:
     subject: str
     """What an error is about, such as "Prompt 3"."""
     route: str
-    body: Json
+    body: Json  # empty for a GET
     sequences: int = 1
 
 
@@ -41,6 +41,9 @@ class _Connection(HTTPConnection):
         self.sock.connect(self._path)
 
     def send_call(self, call: Call) -> None:
+        if not call.body:
+            self.request("GET", call.route)
+            return
         try:
             body = json.dumps(call.body, default=to_json, allow_nan=False).encode()
         except (TypeError, ValueError, OSError) as error:

@@ -9,17 +9,26 @@ import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from http.client import HTTPException
+from itertools import groupby
 from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from shardline.api import wire
+from shardline.api import pooling, wire
 from shardline.api.client import Call, Json, send_all
 from shardline.api.launcher import Launcher
-from shardline.api.outputs import RequestOutput
-from shardline.api.params import LoRARequest, SamplingParams
+from shardline.api.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from shardline.api.params import LoRARequest, PoolingParams, SamplingParams
 from shardline.api.prompts import Message, Prompt, chat_fields, conversation_list, prompt_fields, prompt_list, to_json
 
 if TYPE_CHECKING:
@@ -39,10 +48,11 @@ _LIMITS = {
     "payload-limit": 2**31 - 1,
 }
 _LONGEST_FIRST = 16
+_INPUTS_PER_REQUEST = 128
 
 
 class LLM:
-    """A model, ready to generate. It runs in processes of its own until `close`, or until this object is gone.
+    """A model, ready to generate or embed. It runs in processes of its own until `close`, or until it is dropped.
 
     The arguments are vLLM's. One that is not listed here means what the flag of that name does in `shardline serve`,
     and `flags` passes any words to the launcher.
@@ -158,6 +168,72 @@ class LLM:
         bodies = [body | template for body in _to_bodies(conversation_list(messages), chat_fields)]
         return self._run(_CHAT, bodies, sampling_params, lora_request, use_tqdm)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embeds each text or list of token ids. `prompt_name` chooses one of the prompts in the model's files.
+
+        Too long an input is refused, unless `truncate_prompt_tokens` is a length to cut it to, or -1 for the model's.
+        """
+        inputs = _to_bodies(prompt_list(prompts), pooling.embedding_input)
+        fields = pooling.embedding_fields(pooling_params)
+        fields |= {"prompt_name": prompt_name, "truncate_prompt_tokens": truncate_prompt_tokens}
+        vectors = self._pool("/embed", inputs, fields, lora_request, use_tqdm)
+        return [EmbeddingRequestOutput(EmbeddingOutput(pooling.embedding(vector))) for vector in vectors]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Scores each document against one query, or against its own.
+
+        A reranker's score is what sentence-transformers' `CrossEncoder` gives. An embedding model's is the cosine.
+        """
+        pairs, info = pooling.pairs(queries, documents), self._info()
+        fields: Json = {"truncate_prompt_tokens": truncate_prompt_tokens}
+        if info["task"] == "classify":
+            raise ValueError("The model is a classifier with several labels, so it has no one score. Use LLM.classify")
+        if info["task"] == "embed":
+            texts = list(dict.fromkeys(text for pair in pairs for text in pair))
+            vectors = dict(zip(texts, self._pool("/embed", texts, fields, lora_request, use_tqdm), strict=True))
+            scores = [pooling.cosine(vectors[query], vectors[document]) for query, document in pairs]
+        else:
+            fields["raw_scores"] = (info["pooling"] or {}).get("reports_logits")
+            scores = [only["score"] for (only,) in self._pool("/predict", pairs, fields, lora_request, use_tqdm)]
+        return [ScoringRequestOutput(ScoringOutput(score)) for score in scores]
+
+    def classify(
+        self,
+        prompts: str | Sequence[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Gives the probability of each of a classifier's labels for each text."""
+        inputs = [[text] for text in prompt_list(prompts)]
+        fields = {"truncate_prompt_tokens": truncate_prompt_tokens}
+        answers = self._pool("/predict", inputs, fields, lora_request, use_tqdm)
+        labels = (self._info()["pooling"] or {}).get("labels", [])
+        by_label = ({one["label"]: one["score"] for one in answer} for answer in answers)
+        return [
+            ClassificationRequestOutput(ClassificationOutput([scores[label] for label in labels], labels))
+            for scores in by_label
+        ]
+
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         """Loads transformers' tokenizer for the model into this process. Changing it does not change the model's."""
         from transformers import AutoTokenizer
@@ -217,6 +293,34 @@ class LLM:
                 bar.update()
         return results
 
+    def _pool(
+        self,
+        route: str,
+        inputs: list[Any],
+        fields: Json,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
+        use_tqdm: bool,
+    ) -> list[Any]:
+        """The route's answer for each input. Neighbours with the same adapter share a request."""
+        adapters = _per_prompt("lora_request", lora_request, LoRARequest, len(inputs))
+        calls: dict[Call, slice] = {}
+        first = 0
+        for (adapter, _), run in groupby((own, index // _INPUTS_PER_REQUEST) for index, own in enumerate(adapters)):
+            place = slice(first, first := first + len(list(run)))
+            body = fields | {"inputs": inputs[place], "adapter_id": self._adapter_id(adapter)}
+            calls[Call(f"Counting from input {place.start}", route, body, place.stop - place.start)] = place
+        results: list[Any] = [None] * len(inputs)
+        bar = tqdm(total=len(inputs), desc="Processing", unit="input", disable=not use_tqdm)
+        with bar, closing(self._send_all(list(calls))) as answers:
+            for call, answer in answers:
+                results[calls[call]] = answer
+                bar.update(call.sequences)
+        return results
+
+    def _info(self) -> Json:
+        ((_, info),) = self._send_all([Call("The model's description", "/info", {})])
+        return info
+
     def _adapter_id(self, request: LoRARequest | None) -> str | None:
         if request is None:
             return None
@@ -263,7 +367,7 @@ def _to_flag(name: str, value: object) -> list[str]:
     raise TypeError(f"{name} must be a text, a number, a bool, a dict or a list. Given: {type(value).__name__}")
 
 
-def _to_bodies(prompts: list[Any], translate: Callable[[Any], Json]) -> list[Json]:
+def _to_bodies(prompts: list[Any], translate: Callable[[Any], T]) -> list[T]:
     bodies = []
     for index, prompt in enumerate(prompts):
         try:

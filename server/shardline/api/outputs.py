@@ -36,3 +36,35 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None
     outputs: list[CompletionOutput]
     lora_request: LoRARequest | None
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(slots=True)
+class EmbeddingRequestOutput:
+    outputs: EmbeddingOutput
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(slots=True)
+class ScoringRequestOutput:
+    outputs: ScoringOutput
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    """In the order of the model's labels."""
+    labels: list[str]
+
+
+@dataclass(slots=True)
+class ClassificationRequestOutput:
+    outputs: ClassificationOutput

@@ -49,6 +49,14 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
 
+@dataclass(slots=True, kw_only=True)
+class PoolingParams:
+    """How to embed. By default a vector has all of its values, and is normalized if the model's files say so."""
+
+    dimensions: int | None = None
+    normalize: bool | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class LoRARequest:
     """An adapter's folder or hub id. It is read at its first use; another `lora_int_id` reads it anew."""

@@ -97,6 +97,8 @@ class Batch:
     # With a `BatchSampler`, only these are the tokens: `tokens` is negative where the host has not seen one yet.
     device_tokens: Tensor | None = None
     may_replay: bool = True  # a CUDA graph. Its memory is its own, so profiling has to do without
+    token_types: Sequence[int] = ()  # of an encoder's tokens; empty if all are zero
+    skipped_tokens: Sequence[int] = ()  # for each row that is pooled in this step: its leading tokens that are not
 
     @property
     def row_sizes(self) -> Sequence[int]:

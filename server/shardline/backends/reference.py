@@ -41,7 +41,7 @@ from shardline.backends.paged import (
 from shardline.backends.recurrent import StatePool
 from shardline.quantization.matrix import PackedMatrix, Quantized
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -201,9 +201,9 @@ class ReferenceOps:
 
     def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
         if not gated:
-            return _ACTIVATIONS[function](x)
+            return ACTIVATIONS[function](x)
         gate, up = x.chunk(2, -1)
-        return _ACTIVATIONS[function](gate) * up
+        return ACTIVATIONS[function](gate) * up
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return torch.tanh(x / cap) * cap

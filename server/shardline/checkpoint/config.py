@@ -13,6 +13,7 @@ from shardline.checkpoint.context_length import Context, find_context
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.quantization_config import CONFIG_KEYS, Quantization, detect
 from shardline.checkpoint.source import Source
+from shardline.checkpoint.task import Task, find_task
 from shardline.errors import Problem, describe, some
 
 _VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smolvlm")
@@ -31,6 +32,7 @@ class Config:
     context: Context | None
     rope_switch: rope.RopeSwitch | None
     quantization: Quantization | None
+    task: Task | None  # absent if the model generates text
 
     @property
     def has_vision(self) -> bool:
@@ -62,7 +64,8 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
             f"transformers rejects the config.json of {source.name}: {describe(error)}",
             "Correct that setting" + " there or in --hf-overrides" * bool(options.overrides),
         ) from error
-    if not all(getattr(part, "is_causal", True) for part in (whole, text)):
+    task = find_task(whole, folder, source.name)
+    if task is None and not all(getattr(part, "is_causal", True) for part in (whole, text)):
         raise Problem(
             f"The config.json of {source.name} sets is_causal to false, so its tokens would attend to later ones",
             "Serve a model that was trained to generate text, or remove the setting",
@@ -74,7 +77,7 @@ def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Con
         rope.override(text, options.rope_scaling or "linear", options.rope_factor)
         context = context.scaled(options.rope_factor, options.rope_scaling == "dynamic") if context else None
     switch = rope.find_switch(text)
-    return Config(source.name, folder, whole.model_type, whole, text, remote_code, context, switch, quantization)
+    return Config(source.name, folder, whole.model_type, whole, text, remote_code, context, switch, quantization, task)
 
 
 def _hide_quantization(raw: dict[str, Any], folder: Path) -> None:

@@ -34,6 +34,10 @@ _TEXT = (
     "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/config.json",  # of the modules that modules.json lists
 )
 _BINARY = ("*.model", "*.tiktoken")
 # tokenizer.json holds all that these do.
@@ -111,7 +115,8 @@ def copy_text(path: Path, copy: Path) -> None:
 
 
 def parse_json(path: Path) -> dict[str, Any]:
-    return _parse(read_file(path), path)
+    parsed: dict[str, Any] = _parse(read_file(path), path)
+    return parsed
 
 
 def read_file(path: Path) -> str:
@@ -137,7 +142,7 @@ def unreadable(name: object, error: OSError) -> Problem:
     return Problem(f"Cannot read {name}: {error.strerror}", "Check its permissions and, if it is a link, its target")
 
 
-def _parse(text: str, path: Path) -> dict[str, Any]:
+def _parse(text: str, path: Path) -> Any:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
@@ -145,7 +150,7 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
             f"{path} is invalid JSON: {error.msg} (line {error.lineno}, column {error.colno})",
             "Correct it there, or copy the file again",
         ) from error
-    if not isinstance(value, dict):
+    if not isinstance(value, list if path.name == "modules.json" else dict):
         raise Problem(f"{path} does not hold a JSON object", "Copy the file again")
     return value
 

@@ -9,11 +9,11 @@ _INSERTED = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wr
 # Put in front by DistributedDataParallel, DeepSpeed and peft.
 _WRAPPERS = re.compile(r"(module\.|base_model\.model\.)*")
 # transformers' own nesting, which depends on its version and on the class that was saved.
-_NESTING = re.compile(r"((model|language_model|text_model|backbone|transformer|decoder)\.)*")
-_LAYER = re.compile(r"(?:layers|h)\.([0-9]+)\.(.+)")
+_NESTING = re.compile(r"((model|language_model|text_model|backbone|transformer|decoder|bert|roberta)\.)*")
+_LAYER = re.compile(r"(?:layers|h|encoder\.layer)\.([0-9]+)\.(.+)")
 _EXPERT = re.compile(r"(?<=\bexperts\.)[0-9]+(?=\.)")
 # Buffers that older versions of transformers saved, and that follow from the config.
-_DERIVED = re.compile(r"(^|\.)(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)$")
+_DERIVED = re.compile(r"(^|\.)(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias|position_ids|token_type_ids)$")
 _VISION = re.compile(
     r"(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|vision_embedder|audio_tower"
     r"|embed_audio|layers\.\d+\.cross_attn\.(k_proj|v_proj|k_norm))\."
@@ -44,6 +44,8 @@ class TensorNames:
             return f"vision.{unprefixed(stored)}"
         # A parameter that is no module's weight or bias, such as a gate, counts as the weight of a module of its own.
         module, _, parameter = unprefixed(stored).rpartition(".")
+        if module.endswith("LayerNorm"):  # the first BERTs kept TensorFlow's names
+            parameter = {"gamma": "weight", "beta": "bias"}.get(parameter, parameter)
         if parameter not in ("weight", "bias"):
             module, parameter = f"{module}.{parameter}", "weight"
         if layer := _LAYER.fullmatch(module):

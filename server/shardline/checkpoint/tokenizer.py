@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from tokenizers import normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shardline.checkpoint import config_files
@@ -22,6 +23,8 @@ class Text:
     chat: ChatTemplates
     added_tokens: dict[int, str]
     response_template: str | None  # as JSON
+    max_length: int  # huge, if the tokenizer has none
+    has_token_types: bool  # among the inputs that it makes for the model
 
 
 def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text:
@@ -40,10 +43,14 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
     # A trainer may have saved these switched on; `AutoTokenizer` switches them off for each call.
     backend.no_truncation()
     backend.no_padding()
+    if config.task and config.task.transformer.do_lower_case:
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     vocab_size = max(backend.get_vocab().values()) + 1
     added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
     declared = json.dumps(tokenizer.response_template) if tokenizer.response_template else None
-    return Text(backend.to_str(), vocab_size, special_tokens, _eos_ids(config, tokenizer), chat, added, declared)
+    inputs = int(tokenizer.model_max_length), "token_type_ids" in tokenizer.model_input_names
+    eos_ids = _eos_ids(config, tokenizer)
+    return Text(backend.to_str(), vocab_size, special_tokens, eos_ids, chat, added, declared, *inputs)
 
 
 def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:

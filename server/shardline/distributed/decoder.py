@@ -59,7 +59,10 @@ class _ShardedDecoder(Decoder[Weight]):
         return step
 
     def _forward(self, ops: Ops[Value, Weight]) -> Value:
-        return ops.collective(super()._forward(ops), self._plan.whole.vocab_size, self._gather_logits)
+        result = super()._forward(ops)
+        return (
+            ops.collective(result, self._plan.whole.vocab_size, self._gather_logits) if self._spec.has_head else result
+        )
 
     def _embed_tokens(self, ops: Ops[Value, Weight], table: Weight, scale: float, width: int) -> Value:
         def sum_owned(rows: Tensor, result: Tensor) -> None:

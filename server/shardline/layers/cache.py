@@ -71,6 +71,8 @@ class CacheGroups:
         """One pool of pages serves all groups. A page is as wide as the kind of layer that needs least in all."""
         counts = Counter(layers)
         paged = [spec for spec in counts if isinstance(spec, PagedKV)]
+        if not any(counts):  # an encoder
+            return CacheGroups(CacheShape(0, 1, 1), (), (CacheSlot(),) * len(layers))
         page_width = max(min(counts[spec] * spec.width for spec in paged), *(spec.width for spec in paged))
         sizes = {spec: min(counts[spec], page_width // spec.width) for spec in paged}
         groups: dict[tuple[PagedKV, int], int] = {}

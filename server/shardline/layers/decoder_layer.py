@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from shardline.backends.interface import Value, Weight
 from shardline.checkpoint.slicing import TensorSlice
 from shardline.layers.attention import Attention
+from shardline.layers.bidirectional_attention import BidirectionalAttention
 from shardline.layers.cache import CacheSlot, CacheSpec
 from shardline.layers.cross_attention import CrossAttention, CrossDense
 from shardline.layers.dense import Dense
@@ -28,6 +29,7 @@ from shardline.layers.tensor_parallel import TensorRank
 Mixer = (
     Attention
     | SharedAttention
+    | BidirectionalAttention
     | FullNormAttention
     | LatentAttention
     | CrossAttention
@@ -46,6 +48,7 @@ _NORM_NAMES = {"pre": ("norm",), "output": ("out_norm",), "sandwich": ("norm", "
 class Norms(Struct, frozen=True):
     spec: NormSpec
     order: NormOrder = "pre"
+    skips_first: bool = False  # the mixer's input has just been normalized
 
 
 class LayerSpec(Struct, frozen=True):
@@ -69,7 +72,7 @@ class LayerSpec(Struct, frozen=True):
             for name, kind in self.kinds.items()
             for suffix in _NORM_NAMES[self.norms.order]
             if not (kind.normalizes and suffix == "norm")
-        ]
+        ][self.norms.skips_first :]
 
     def cache(self) -> CacheSpec | None:
         return self.mixer.cache() if self.mixer else None

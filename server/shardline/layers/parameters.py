@@ -29,11 +29,12 @@ class ModuleSpec:
 
 class NormSpec(Struct, frozen=True):
     eps: float
-    centered: bool = False  # layer norm, with a bias, rather than RMS norm
+    centered: bool = False  # layer norm rather than RMS norm
     offset: float = 0  # added to the stored weights
+    bias: bool = True  # of a layer norm
 
     def module(self, size: int) -> ModuleSpec:
-        return ModuleSpec((size,), bias=self.centered)
+        return ModuleSpec((size,), bias=self.centered and self.bias)
 
 
 @dataclass(frozen=True)

@@ -70,8 +70,11 @@ class Decoder(Generic[Weight]):
         self._parameters = parameters
         with loading_weights(len(spec.layers), "layers") as progress:
             self._embed = parameters.embedding("embed")
-            self._head = parameters.head()
+            self._head = parameters.head() if spec.has_head else None
             self._positions = parameters.embedding("positions") if spec.learned_positions else None
+            if spec.typed_positions:
+                self._positions = spec.typed_positions.table(parameters)
+            self._embed_norm = parameters.norm("embed_norm", spec.embed_norm) if spec.embed_norm else None
             self._project_in = parameters.linear("project_in") if spec.embed_size else None
             embedding, count = spec.per_layer_embedding, len(spec.layers)
             self._per_layer = PerLayerEmbedding(embedding, parameters, count) if embedding else None
@@ -90,8 +93,8 @@ class Decoder(Generic[Weight]):
         return self._backend.adapter(self._parameters.adapter_weights(modules))
 
     def compile(self, pages: int, limits: Limits) -> Forward:
-        if limits.length > (self._spec.learned_positions or limits.length):
-            raise ValueError(f"{limits} is beyond the {self._spec.learned_positions} learned positions")
+        if limits.length > (self._spec.max_positions or limits.length):
+            raise ValueError(f"{limits} is beyond the {self._spec.max_positions} learned positions")
         forward, read_as = self._compile(pages, limits), dict(self._spec.read_as)
 
         def step(batch: Batch) -> Tensor:
@@ -101,6 +104,8 @@ class Decoder(Generic[Weight]):
             tokens = [read_as.get(token, token) for token in batch.tokens]
             return forward(replace(batch, tokens=tokens, device_tokens=given))
 
+        if positions := self._spec.typed_positions:
+            return lambda batch: forward(positions.table_rows(batch))
         return step if read_as else forward
 
     def _compile(self, pages: int, limits: Limits) -> Forward:
@@ -117,6 +122,8 @@ class Decoder(Generic[Weight]):
             x = ops.linear(x, self._project_in)
         if self._positions is not None:
             x = ops.add(x, ops.embed_positions(self._positions, spec.position_offset))
+        if self._embed_norm is not None:
+            x = ops.norm(x, self._embed_norm)
         if per_layer := self._per_layer:
             inputs = per_layer.inputs(
                 ops, self._embed_tokens(ops, per_layer.table, per_layer.scale, per_layer.width), x
@@ -132,6 +139,8 @@ class Decoder(Generic[Weight]):
             x = ops.norm(x, self._norm)
         if self._project_out is not None:
             x = ops.linear(x, self._project_out)
+        if self._head is None:
+            return x
         logits = ops.linear(x, self._head)
         if spec.logit_scale != 1:
             logits = ops.scale(logits, spec.logit_scale)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from shardline.checkpoint.pooler import Pooler
 from shardline.errors import Problem
 from shardline.layers.cache import CacheGroups, ImageKVSpec, SharedKV
 from shardline.layers.decoder_layer import LayerSpec
@@ -9,6 +10,7 @@ from shardline.layers.kind import Kind
 from shardline.layers.parameters import ModuleSpec, NormSpec
 from shardline.layers.per_layer_embedding import PerLayerEmbeddingSpec
 from shardline.layers.rotary import Rope
+from shardline.layers.typed_positions import TypedPositions
 from shardline.quantization.stored import Shape
 
 
@@ -29,13 +31,26 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     embeds_images: bool = False
     learned_positions: int | None = None
     position_offset: int = 0
+    typed_positions: TypedPositions | None = None
+    embed_norm: NormSpec | None = None
     read_as: tuple[tuple[int, int], ...] = ()  # pairs of a token, and the one that is embedded in its place
     per_layer_embedding: PerLayerEmbeddingSpec | None = None
     layer_scales: bool = False  # each layer ends by multiplying the residual stream by a learned number
+    pooler: Pooler | None = None  # of a model that does not generate
 
     def __post_init__(self) -> None:
         if not self.layers:
             raise Problem("config.json has no layers", "Set num_hidden_layers to the number that the model has")
+
+    @property
+    def has_head(self) -> bool:
+        """Without one, a step gives the last hidden states."""
+        return self.pooler is None or self.pooler.reads_logits
+
+    @property
+    def max_positions(self) -> int | None:
+        """If they are learned."""
+        return self.typed_positions.length if self.typed_positions else self.learned_positions
 
     @property
     def kinds(self) -> list[Kind]:
@@ -56,6 +71,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def last_full_layer(self) -> int:
         """The last that needs every token. Those after it have shared KV, and take only the tokens with logits."""
+        if self.pooler and not self.pooler.reads_one_token:
+            return len(self.layers)
         return max(index for index, layer in enumerate(self.layers) if not isinstance(layer.cache(), SharedKV))
 
     @property
@@ -80,6 +97,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             "head": ModuleSpec((self.vocab_size, embed), self.head_bias, "high"),
             "embed": ModuleSpec((self.vocab_size + self.extra_embeddings, embed), precision="high"),
         }
+        if not self.has_head:
+            del modules["head"]
+        if self.typed_positions:
+            modules |= self.typed_positions.modules(hidden)
+        if self.embed_norm:
+            modules["embed_norm"] = self.embed_norm.module(hidden)
         if self.embed_size:
             modules |= {"project_in": ModuleSpec((hidden, embed)), "project_out": ModuleSpec((embed, hidden))}
         if self.learned_positions:

@@ -85,7 +85,7 @@ class Problem(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level", "limitations")
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level", "limitations", "pooling")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +105,7 @@ class Model(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     CPU_LEVEL_FIELD_NUMBER: _ClassVar[int]
     LIMITATIONS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
     family: str
     implementation: str
     layout: str
@@ -124,7 +125,55 @@ class Model(_message.Message):
     quantization: str
     cpu_level: str
     limitations: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ..., limitations: _Optional[_Iterable[str]] = ...) -> None: ...
+    pooling: Pooling
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ..., limitations: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("description", "dimensions", "labels", "multi_label", "regression", "reports_logits", "normalized", "prompts", "default_prompt", "skips_prompt", "token_types", "whole_inputs", "trailing_padding", "chat")
+    class PromptsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    MULTI_LABEL_FIELD_NUMBER: _ClassVar[int]
+    REGRESSION_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZED_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    TRAILING_PADDING_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    description: str
+    dimensions: int
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    multi_label: bool
+    regression: bool
+    reports_logits: bool
+    normalized: bool
+    prompts: _containers.ScalarMap[str, str]
+    default_prompt: str
+    skips_prompt: bool
+    token_types: bool
+    whole_inputs: bool
+    trailing_padding: int
+    chat: ChatInputs
+    def __init__(self, description: _Optional[str] = ..., dimensions: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., multi_label: _Optional[bool] = ..., regression: _Optional[bool] = ..., reports_logits: _Optional[bool] = ..., normalized: _Optional[bool] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt: _Optional[str] = ..., skips_prompt: _Optional[bool] = ..., token_types: _Optional[bool] = ..., whole_inputs: _Optional[bool] = ..., trailing_padding: _Optional[int] = ..., chat: _Optional[_Union[ChatInputs, _Mapping]] = ...) -> None: ...
+
+class ChatInputs(_message.Message):
+    __slots__ = ("content_parts", "variables")
+    CONTENT_PARTS_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    content_parts: bool
+    variables: str
+    def __init__(self, content_parts: _Optional[bool] = ..., variables: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("error", "processor_source", "markup", "placeholder", "token_id", "bidirectional_tokens", "affects_all_tokens", "template_takes_parts", "template_needs_parts")
@@ -438,20 +487,30 @@ class PageIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NewSequence(_message.Message):
-    __slots__ = ("sampling", "history", "prompt_length", "rope_length", "adapter", "images")
+    __slots__ = ("sampling", "history", "prompt_length", "rope_length", "adapter", "images", "pooled")
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     ROPE_LENGTH_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     sampling: SamplingParams
     history: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
     rope_length: int
     adapter: int
     images: _containers.RepeatedCompositeFieldContainer[PlacedImage]
-    def __init__(self, sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ...) -> None: ...
+    pooled: PooledInput
+    def __init__(self, sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., rope_length: _Optional[int] = ..., adapter: _Optional[int] = ..., images: _Optional[_Iterable[_Union[PlacedImage, _Mapping]]] = ..., pooled: _Optional[_Union[PooledInput, _Mapping]] = ...) -> None: ...
+
+class PooledInput(_message.Message):
+    __slots__ = ("token_types", "skipped_tokens")
+    TOKEN_TYPES_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    token_types: _containers.RepeatedScalarFieldContainer[int]
+    skipped_tokens: int
+    def __init__(self, token_types: _Optional[_Iterable[int]] = ..., skipped_tokens: _Optional[int] = ...) -> None: ...
 
 class PlacedImage(_message.Message):
     __slots__ = ("id", "spans")
@@ -533,16 +592,18 @@ class StepResult(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., forward_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("sequence", "tokens", "error", "prompt_logprobs")
+    __slots__ = ("sequence", "tokens", "error", "prompt_logprobs", "pooled")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     error: str
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
-    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top", "rank")

@@ -15,6 +15,7 @@ from shardline.backends.batch_sampler import Column, SamplingStep
 from shardline.backends.interface import Backend, Draw
 from shardline.hardware.memory import free_memory
 from shardline.models.interface import Model
+from shardline.models.pooling import PoolingModel
 
 
 def profile_free_memory(model: Model, backend: Backend[Any], limits: Limits) -> int:
@@ -23,7 +24,9 @@ def profile_free_memory(model: Model, backend: Backend[Any], limits: Limits) -> 
     groups = len(model.cache.windows)
     forward, batch = model.compile(groups, replace(limits, state_slots=1)), largest_step(limits, groups)
     sampler, logits = backend.batch_sampler(limits), forward(batch)
-    if sampler is None:
+    if isinstance(model, PoolingModel):
+        pass  # its vectors are on the host already
+    elif sampler is None:
         backend.sample(logits, [Draw(1, 2, 0.5, 0.5, 0.5)] * len(logits))
     else:  # the model's own logprobs take the most
         rows = np.arange(len(logits))

@@ -14,6 +14,7 @@ from shardline.checkpoint import config_files
 from shardline.checkpoint.model_files import ModelFiles, locate_model
 from shardline.checkpoint.names import TensorNames, is_vision
 from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.pooler import Pooler
 from shardline.checkpoint.quantization_config import Quantization, detect
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.stamps import stamp
@@ -32,6 +33,7 @@ from shardline.startup import cache
 from shardline.startup.adapter_text import AdapterTexts, own_files
 from shardline.startup.cache import CachedStartup
 from shardline.startup.plan import Plan
+from shardline.startup.pooling import OWN_CLASSIFIER, split_head
 
 if TYPE_CHECKING:
     from shardline.startup.resolver import Resolved
@@ -63,12 +65,18 @@ def make_plan(
         spec = known.native[0] if known.native else None
         rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device))
         model.shards = rank.count
-        if known.native is None:
+        split = partial(split_head, source=source, headers_only=request.headers_only or not known.tokens)
+        if known.native is None and known.config.task:
+            head, storage = split(known.config.task.pooler or OWN_CLASSIFIER, fetch())
+            plan = head.apply_to(_plan_transformers_encoder(known, head.pooler, storage, device, model))
+        elif known.native is None:
             plan, storage = _plan_transformers(known, fetch, device, model)
         else:
             model.implementation = "native"
             storage = fetch(single_experts=True)
+            own_head, storage = split(spec.pooler, storage) if spec and spec.pooler else (None, storage)
             plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
+            plan = own_head.apply_to(plan) if own_head else plan
         text_only = isinstance(known, CachedStartup) or known.config.has_unused_tower or not model.HasField("vision")
         if options.processor is not None and (text_only or not known.native):
             raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
@@ -204,6 +212,25 @@ def _plan_transformers(
         targets=transformers_model.targets(checked),
     )
     return plan, storage
+
+
+def _plan_transformers_encoder(
+    known: "Resolved", pooler: Pooler, storage: Storage, device: DeviceOptions, model: pb.Model
+) -> Plan:
+    from shardline.models.transformers_backend import encoder, loading
+    from shardline.models.transformers_backend.model import targets
+
+    model.implementation, backend = "transformers", choose_eager_backend(device, storage.dtype)
+    found = encoder.encoder_class(known.config, None if pooler is OWN_CLASSIFIER else pooler)
+    checked = loading.check_weights(found, known.config, storage, known.tokens, backend)
+    model.limitations.extend(encoder.LIMITATIONS)
+    if positions := checked.learned_positions:
+        model.context.limit = min(model.context.limit, positions)
+        if positions < model.context.length:
+            model.context.length, model.context.source = positions, "the position embedding"
+    load = partial(encoder.TransformersEncoder, checked, backend, pooler)
+    sizes = checked.held_bytes, checked.hidden_size, checked.vocab_size
+    return Plan(backend, load, encoder.NO_CACHE, *sizes, targets(checked))
 
 
 def _describe_plan(plan: Plan, storage: Storage, model: pb.Model) -> None:

@@ -17,6 +17,7 @@ from shardline.models.families import native_spec
 from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 from shardline.startup.cache import CachedStartup
+from shardline.startup.task_description import describe_task
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,10 @@ def resolve(
         found.text.sampling_defaults.CopyFrom(pb.SamplingDefaults(**read_sampling_defaults(config.folder)))
     except Problem as problem:
         found.problems.add(cause=problem.cause, remedy=problem.remedy)
-    if (native := native_spec(config)) and (positions := native[0].learned_positions):
+    if (native := native_spec(config)) and (positions := native[0].max_positions):
         _describe_context(Context.within(config.context, positions), found.model)
+    if config.task:
+        describe_task(config, config.task, text, native and native[0], options.chat_template is not None, found.model)
     if native and config.has_unused_tower:
         found.model.vision.error = f"Shardline runs the language model of {config.model_type}, but not its vision tower"
         found.model.vision.template_needs_parts = text is not None and text.chat.needs_parts

@@ -17,6 +17,7 @@ from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
 from shardline.worker.assets import Assets
 from shardline.worker.device_sampling import DeviceSampling
+from shardline.worker.pooled_outputs import PooledOutputs
 from shardline.worker.step_sampling import Collect, HostSampling, RowLogits, StepSampling
 
 
@@ -51,13 +52,17 @@ def _hide_spare_tokens(logits: Tensor, wanted: list[RowLogits]) -> None:
 class ModelRunner:
     """A step is launched, and its result collected. If it `runs_ahead`, the next may be launched in between."""
 
-    def __init__(self, forward: Forward, backend: Backend[Any], groups: int, assets: Assets, limits: Limits) -> None:
+    def __init__(
+        self, forward: Forward, backend: Backend[Any], groups: int, assets: Assets, limits: Limits, pools: bool = False
+    ) -> None:
         self._forward = forward
         self._groups = groups
         self._assets = assets
-        sampler = backend.batch_sampler(limits)
+        sampler = None if pools else backend.batch_sampler(limits)
         self.runs_ahead = sampler is not None
-        self._sampling: StepSampling = DeviceSampling(sampler, limits.rows) if sampler else HostSampling(backend)
+        self._sampling: StepSampling = (
+            DeviceSampling(sampler, limits.rows) if sampler else PooledOutputs() if pools else HostSampling(backend)
+        )
         self._sequences: dict[int, _Sequence] = {}
         self._collected = 0.0  # when the last result was
 

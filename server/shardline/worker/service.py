@@ -18,6 +18,7 @@ from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.errors import Problem
 from shardline.models.interface import Model
+from shardline.models.pooling import PoolingModel
 from shardline.multimodal.fetch import fetch
 from shardline.proto import shard_pb2 as pb
 from shardline.startup.memory_profiling import profile_free_memory, profile_image_memory
@@ -76,8 +77,8 @@ class Shard:
 
     def warmup(self, request: pb.WarmupRequest) -> pb.WarmupResponse:
         forward = self._model.compile(request.pages, replace(self._limits, state_slots=request.state_slots))
-        groups = len(self._model.cache.windows)
-        self._runner = ModelRunner(forward, self._plan.backend, groups, self.assets, self._limits)
+        groups, pools = len(self._model.cache.windows), isinstance(self._model, PoolingModel)
+        self._runner = ModelRunner(forward, self._plan.backend, groups, self.assets, self._limits, pools)
         self._runner.warm_up()
         return pb.WarmupResponse(backend=self._plan.backend.name, limitations=self._model.limitations)
 

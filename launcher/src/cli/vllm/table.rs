@@ -134,7 +134,20 @@ pub const FLAGS: &[(&str, Takes, Handling)] = &[
         Value,
         Only(&["auto", "hf", "slow", "mistral"], "the tokenizer and the config are read by transformers", REMOVE),
     ),
-    ("task runner", Value, Only(&["auto", "generate"], "the model generates text", REMOVE)),
+    (
+        "task runner",
+        Value,
+        Only(
+            &["auto", "generate", "pooling", "embed", "classify", "score"],
+            "the checkpoint's files say whether it generates, embeds or classifies",
+            REMOVE,
+        ),
+    ),
+    (
+        "convert pooler-config override-pooler-config",
+        Value,
+        Refused("sentence-transformers' files decide the pooling", "Save the model with sentence-transformers"),
+    ),
     (
         "pipeline-parallel-size decode-context-parallel-size prefill-context-parallel-size",
         Value,

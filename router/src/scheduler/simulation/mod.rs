@@ -11,7 +11,7 @@ use rand::{RngExt, SeedableRng};
 use self::shard::{EOS, PAGE, Shard, VOCABULARY, keys, next_token};
 use super::{Event, Scheduler, SchedulerConfig};
 use crate::config::StateBudget;
-use crate::types::proto::{CacheGroup, CacheLayout, RopeSwitch, Span, Step, Token};
+use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, Token};
 use crate::types::{Job, JobImage, RequestId};
 
 /// What a request gets when it is served alone and without a cache.
@@ -87,6 +87,7 @@ impl Simulation {
                 Event::PromptLogprobs(prompt_logprobs) => {
                     assert!(self.prompt_logprobs.insert(id, prompt_logprobs).is_none())
                 }
+                Event::Pooled(_) => self.ended.push(id),
                 Event::Failed(_) => self.failed.push(id),
             }
         }
@@ -295,6 +296,24 @@ fn no_chunk_or_prefix_hit_ends_inside_a_bidirectional_image() {
     let rows = std::iter::from_fn(|| scheduler.schedule()).flat_map(|step| step.rows);
     let chunks: Vec<_> = rows.map(|row| (row.sequence, row.position, row.tokens.len())).collect();
     assert_eq!(chunks, [(0, 0, 8), (0, 8, 2), (0, 10, 8), (0, 18, 1), (1, 8, 2), (1, 10, 8), (1, 18, 1)]);
+}
+
+#[test]
+fn an_indivisible_input_waits_for_a_step_that_holds_it_whole_and_ends_with_its_vector() {
+    let mut scheduler = Scheduler::new(config(&[], 0, 16));
+    for (id, length) in (0..).zip([7, 6, 16, 2]) {
+        scheduler.add(id, Job { pooled: Some(Default::default()), indivisible: true, ..job(vec![1; length], 1) });
+    }
+    let steps: Vec<_> = std::iter::from_fn(|| scheduler.schedule()).collect();
+    let sizes: Vec<Vec<_>> = steps.iter().map(|step| step.rows.iter().map(|row| row.tokens.len()).collect()).collect();
+    assert_eq!(sizes, [vec![7, 6], vec![16], vec![2]]);
+    for step in steps {
+        let vector = |row: &Row| Output { sequence: row.sequence, pooled: Some(vec![]), ..Output::default() };
+        scheduler.complete(step.rows.iter().map(vector).collect());
+    }
+    let ended = scheduler.events().filter_map(|(id, event)| matches!(event, Event::Pooled(_)).then_some(id));
+    assert_eq!(ended.collect::<Vec<_>>(), [0, 1, 2, 3]);
+    assert_eq!(scheduler.stats().running, 0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import TensorNames
+from shardline.layers.bidirectional_attention import BidirectionalAttention
 from shardline.layers.cache import PagedKV
 from shardline.models.families import (
     deepseek,
@@ -33,6 +34,7 @@ from shardline.models.families import (
     smollm3,
 )
 from shardline.models.families.common import NotNative
+from shardline.models.families.tasks import ENCODERS, pooling_spec
 from shardline.models.spec import ModelSpec
 
 _FAMILIES = {
@@ -74,16 +76,19 @@ _FAMILIES = {
 
 def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
     """None if transformers has to run the model."""
-    family = _FAMILIES.get(config.text.model_type)
+    family = (_FAMILIES | ENCODERS if config.task else _FAMILIES).get(config.text.model_type)
     is_nested = config.text is not config.whole
     if family is None or config.remote_code or (is_nested and not (config.has_vision or config.has_unused_tower)):
         return None
     try:
-        spec: ModelSpec = family.spec(config.text)
-        if not any(isinstance(layer.cache(), PagedKV) for layer in spec.layers):
+        spec: ModelSpec = pooling_spec(family, config, config.task) if config.task else family.spec(config.text)
+        if not any(
+            isinstance(layer.cache(), PagedKV) or isinstance(layer.mixer, BidirectionalAttention)
+            for layer in spec.layers
+        ):
             raise NotNative("form without attention layers")
     except NotNative as variant:
-        logger.info(f"The native {config.model_type} decoder has no {variant}")
+        logger.info(f"The native {config.model_type} model has no {variant}")
         return None
     if is_nested:
         tied = spec.tied_head or getattr(config.whole, "tie_word_embeddings", False)

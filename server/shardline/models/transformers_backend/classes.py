@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from shardline.checkpoint.config import Config
+from shardline.checkpoint.task import is_encoder
 from shardline.errors import Problem, describe
 
 DECODER_ONLY = "Serve a decoder-only language model"
@@ -16,11 +16,7 @@ def model_class(config: Config) -> type[PreTrainedModel]:
     name = f"{config.name} ({config.model_type})"
     if config.whole.is_encoder_decoder:
         raise Problem(f"{name} is an encoder-decoder model", DECODER_ONLY)
-    # BERT and its kin are decoders if their config says so. XLM has a word of its own for that.
-    settings = vars(config.text)
-    is_decoder = settings.get("is_decoder") or settings.get("causal")
-    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_decoder
-    if is_encoder or settings.get("use_bidirectional_attention") in (True, "all"):
+    if is_encoder(config.whole):
         raise Problem(f"{name} is an encoder, which does not generate text", DECODER_ONLY)
 
     found: Any = None

@@ -112,8 +112,10 @@ def check_weights(
         whole.get_text_config().vocab_size = rows
         model, report = _instantiate(found, whole, tensors, storage.dtype, _META)
     unused = tuple(f"{tower}." for tower in towers(model))
+    # A bare encoder has a pooler for its classifiers, whose result nothing here reads.
+    optional = (*unused, "pooler.") if model.base_model is model else unused
     mismatch.check_fit(
-        missing=[name for name in report["missing_keys"] if not (name.startswith(unused) or is_vision(name))],
+        missing=[name for name in report["missing_keys"] if not (name.startswith(optional) or is_vision(name))],
         extra=[name for name in report["unexpected_keys"] if not (name.startswith(unused) or is_derived(name))],
         misshapen=report["mismatched_keys"],
     )
