@@ -52,8 +52,8 @@ def _find(folders: Sequence[Path], vision: bool) -> tuple[str, Any]:
         if files:
             return "chat_template.jinja", {name: path.read_text(encoding="utf-8") for name, path in files.items()}
         for name in ("tokenizer_config.json", "chat_template.json"):
-            if template := config_files.read_json(folder / name).get("chat_template"):
-                return name, template
+            if template := (config := config_files.read_json(folder / name)).get("chat_template"):
+                return str(config.get("converted_from", name)), template
     return "", None
 
 

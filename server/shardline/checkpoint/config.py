@@ -94,8 +94,6 @@ def _check_is_model(source: Source) -> None:
         return
     if inner := [PurePosixPath(file).parent for file in source.files if file.endswith("/config.json")]:
         remedy = f"Give one of the folders in it: {some(map(str, inner))}"
-    elif any(file.endswith(".gguf") for file in source.files):
-        remedy = "GGUF files are not supported; serve the checkpoint that they were made from"
     else:
         remedy = "Give the folder that `save_pretrained` wrote, or copy the base model's config.json into this one"
     raise Problem(f"{source.name} has no config.json", remedy)

@@ -51,7 +51,7 @@ def find_context(raw: dict[str, Any], text: PreTrainedConfig, nested: bool) -> C
     stated = [(prefix + key, place[key]) for key in _KEYS for prefix, place in places if place.get(key) is not None]
     if stated:
         key, length = stated[0]
-        source = f"{key} in config.json"
+        source = f"context_length in {origin}" if (origin := raw.get("converted_from")) else f"{key} in config.json"
     elif nested and (length := text.to_dict().get("max_position_embeddings")):
         # A nested config is saved as its differences from the defaults, so there an absent key does state a value.
         source = f"max_position_embeddings, which text_config leaves at {text.model_type}'s default"

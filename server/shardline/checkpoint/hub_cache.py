@@ -57,6 +57,5 @@ def has_weights(snapshot: Path) -> bool:
         with suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
             if all((snapshot / file).exists() for file in set(json.loads(index.read_bytes())["weight_map"].values())):
                 return True
-    return not indexes and any(
-        file.exists() for kind in ("*.safetensors", "*model*.bin") for file in snapshot.glob(kind)
-    )
+    kinds = ("*.gguf", "*/*.gguf") if indexes else ("*.safetensors", "*model*.bin", "*.gguf", "*/*.gguf")
+    return any(file.exists() for kind in kinds for file in snapshot.glob(kind))

@@ -11,7 +11,17 @@ from loguru import logger
 
 from shardline.checkpoint import config_files
 from shardline.errors import Problem, describe, some
-from shardline.quantization.formats import auto_round, awq, bitsandbytes, compressed_tensors, fp4, fp8, gptq, modelopt
+from shardline.quantization.formats import (
+    auto_round,
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp4,
+    fp8,
+    ggml,
+    gptq,
+    modelopt,
+)
 from shardline.quantization.formats.base import Format, Module, Unsupported
 from shardline.quantization.matrix import BLOCK, Code
 from shardline.quantization.stored import StoredQuantized, StoredTensor
@@ -23,6 +33,7 @@ _PARSERS = {
     "compressed-tensors": compressed_tensors.parse,
     "fbgemm_fp8": fp8.parse,
     "fp8": fp8.parse,
+    "gguf": ggml.parse,
     "gptq": gptq.parse,
     "modelopt": modelopt.parse,
     "mxfp4": fp4.parse_mxfp4,

@@ -125,7 +125,8 @@ def locate(name: str, revision: str | None, cache: Path | None) -> Source:
         return _newest_checkpoint(Folder.at(path.absolute(), name))
     if path.exists():
         raise Problem(
-            f"{name} is a file, not a model's folder", "Give the folder that holds config.json and the weights"
+            f"{name} is a file, not a model's folder",
+            "Give the folder that holds config.json and the weights, or a GGUF file",
         )
     repo = name.rstrip("/")
     if not _REPO_ID.fullmatch(repo):

@@ -28,14 +28,18 @@ def stamp(path: Path) -> Stamp | None:
     return Stamp(status.st_size, status.st_mtime_ns)
 
 
+def check_unchanged(path: Path, listed: Stamp | None) -> None:
+    if stamp(path) not in (listed, None):
+        raise Problem(f"{path} has changed since it was opened", "Wait until it is written, and load it again")
+
+
 def guarded(tensors: Iterable[StoredTensor], path: Path, listed: Stamp | None) -> list[StoredTensor]:
     """Reading fails once the file has changed. Some adapters read the base's tensors long after the start."""
 
     def checking(read: Callable[_Arguments, Tensor]) -> Callable[_Arguments, Tensor]:
         def checked(*arguments: _Arguments.args, **named: _Arguments.kwargs) -> Tensor:
             values = read(*arguments, **named)
-            if stamp(path) not in (listed, None):
-                raise Problem(f"{path} has changed since it was opened", "Wait until it is written, and load it again")
+            check_unchanged(path, listed)
             return values
 
         return checked

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from loguru import logger
 from shardline.checkpoint import config_files
 from shardline.checkpoint.experts import unstack
 from shardline.checkpoint.quantization_config import Quantization
-from shardline.checkpoint.source import Source
+from shardline.checkpoint.source import Folder, Source
 from shardline.checkpoint.stamps import guarded, stamp
 from shardline.checkpoint.weight_files import list_tensors
 from shardline.errors import Problem, some
@@ -45,10 +45,30 @@ class Storage:
     files: tuple[Path, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class Converted(Folder):
+    """A model in another format. The folder holds the config files that were written for it."""
+
+    open_weights: Callable[[bool, Quantization | None], Storage]  # as `open_storage`, always with single experts
+
+    def explain(self, problem: Problem) -> Problem:
+        """Its user has no config.json to look at."""
+        cause = re.sub(
+            rf"([Tt]he )?\bconfig\.json( of {re.escape(self.name)})?",
+            lambda _: f"the metadata of {self.name}",
+            problem.cause,
+        )
+        if cause == problem.cause:
+            return problem
+        return Problem(cause[0].upper() + cause[1:], "Download or convert it again, or correct it with --hf-overrides")
+
+
 def open_storage(
     source: Source, headers_only: bool, quantization: Quantization | None = None, single_experts: bool = False
 ) -> Storage:
     """With `single_experts`, fused experts are listed one by one."""
+    if isinstance(source, Converted):
+        return source.open_weights(headers_only, quantization)
     files = _weight_files(source, any_name=quantization is not None and quantization.format is not None)
     folder = Path(source.name) if headers_only else source.fetch(files)
     if not headers_only:
@@ -129,6 +149,6 @@ def _no_weights(name: str, files: Collection[str]) -> Problem:
     cause = f"{name} has no weights: neither model.safetensors nor pytorch_model.bin, nor an index of them"
     if any(file.startswith("global_step") for file in files):
         return Problem(f"{cause}, only DeepSpeed's unmerged ZeRO shards", _MERGE_ZERO)
-    if others := [file for file in files if file.endswith((".safetensors", ".pth", ".gguf", ".h5", ".msgpack"))]:
+    if others := [file for file in files if file.endswith((".safetensors", ".pth", ".h5", ".msgpack"))]:
         return Problem(f"{cause} (it has {some(others)})", "Save the model with transformers' `save_pretrained`")
     return Problem(cause, "Finish the download, or save the model with `save_pretrained`")

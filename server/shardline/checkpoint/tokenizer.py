@@ -61,7 +61,11 @@ def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> P
     try:
         given = {} if (folder / "config.json").exists() and folder != config.folder else {"config": config.whole}
         trusted = trust_remote_code and any(folder.glob("*.py"))  # an `auto_map` often outlives its files
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **given)
+        if "converted_from" in config_files.read_json(folder / "tokenizer_config.json"):
+            # For some model types, `AutoTokenizer` would put that type's usual rules in place of the file's.
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, fix_mistral_regex=False)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, **given)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise Problem(

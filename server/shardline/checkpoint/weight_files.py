@@ -136,12 +136,12 @@ def _unpickle(file: BinaryIO, path: Path) -> dict[str, Tensor]:
 def _read_view(path: Path, start: int, like: Tensor) -> Tensor:
     """Reads only the bytes under a tensor: a ZeRO merge saves them all as views of one huge storage."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    return _read_values(path, start, extent, like.dtype).as_strided(like.shape, like.stride())
+    return read_values(path, start, extent, like.dtype).as_strided(like.shape, like.stride())
 
 
 def _read_rows(path: Path, start: int, shape: Shape, dtype: torch.dtype, index: slice) -> Tensor:
     rows, width = range(shape[0])[index], math.prod(shape[1:])
-    values = _read_values(path, start + rows.start * width * dtype.itemsize, len(rows) * width, dtype)
+    values = read_values(path, start + rows.start * width * dtype.itemsize, len(rows) * width, dtype)
     return values.view(len(rows), *shape[1:])
 
 
@@ -173,7 +173,7 @@ def _with_description(tensor: StoredTensor, file: BinaryIO, path: Path, start: i
     return replace(tensor, read=_fill(file, path, start, tensor.count, tensor.dtype).view(tensor.shape).clone)
 
 
-def _read_values(path: Path, start: int, count: int, dtype: torch.dtype) -> Tensor:
+def read_values(path: Path, start: int, count: int, dtype: torch.dtype) -> Tensor:
     try:
         with path.open("rb") as file:
             return _fill(file, path, start, count, dtype)

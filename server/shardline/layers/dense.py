@@ -1,5 +1,6 @@
 """The ordinary feed-forward network: up, an activation, and down."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from msgspec.structs import replace
@@ -30,6 +31,11 @@ class Dense(Kind, frozen=True, kw_only=True):
         return dict.fromkeys(self.up_modules, up) | {
             f"{self.name}.down": ModuleSpec((hidden_size, self.size), self.bias)
         }
+
+    def fused_modules(self) -> dict[str, dict[str, Sequence[int]]]:
+        halves = range(self.size), range(self.size, 2 * self.size)
+        is_split = self.gated and not self.fused
+        return {f"{self.name}.gate_up": dict(zip(self.up_modules, halves, strict=True))} if is_split else {}
 
     def divides(self, ranks: int) -> bool:
         return ranks <= self.size

@@ -1,5 +1,6 @@
 """A mixture of experts: a router sends each token to a few of many small feed-forward networks."""
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from msgspec import Struct
@@ -70,6 +71,9 @@ class Experts(Kind, frozen=True, kw_only=True):
         if self.shared_gate:
             modules["mlp.shared_gate"] = ModuleSpec((1, hidden_size), precision="full")
         return modules | (self.shared.modules(hidden_size) if self.shared else {})
+
+    def fused_modules(self) -> dict[str, dict[str, Sequence[int]]]:
+        return self.shared.fused_modules() if self.shared else {}
 
     def divides(self, ranks: int) -> bool:
         return ranks <= self.size and (self.shared is None or self.shared.divides(ranks))

@@ -1,5 +1,6 @@
 """Gated DeltaNet: linear attention whose state is corrected, by the delta rule, towards each token's value."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -66,6 +67,16 @@ class GatedDelta(Kind, frozen=True, kw_only=True):
             "out": ModuleSpec((hidden_size, self.values)),
         }
         return {f"delta.{name}": module for name, module in modules.items()}
+
+    def fused_modules(self) -> dict[str, dict[str, Sequence[int]]]:
+        if self.interleaved:
+            return {}
+        rows, qkvz = _deinterleaving(self), self.channels + self.values
+        ba = [row - qkvz for row in rows[qkvz:]]
+        return {
+            "delta.qkvz": {"delta.qkv": rows[: self.channels], "delta.z": rows[self.channels : qkvz]},
+            "delta.ba": {"delta.b": ba[: self.heads], "delta.a": ba[self.heads :]},
+        }
 
     def divides(self, ranks: int) -> bool:
         return self.key_heads % ranks == 0

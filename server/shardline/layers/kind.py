@@ -1,6 +1,6 @@
 """What every kind of mixer and feed-forward network provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Self
 
@@ -52,6 +52,10 @@ class Kind(Struct, frozen=True, tag=True):
     def unused_modules(self) -> tuple[str, ...]:
         """What a checkpoint or an adapter may have, to no effect."""
         return ()
+
+    def fused_modules(self) -> dict[str, dict[str, Sequence[int]]]:
+        """What an adapter may have in place of several of its modules, with the rows of each."""
+        return {}
 
     def divides(self, ranks: int) -> bool:
         """Whether so many ranks can split it."""

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, permutations
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,8 @@ class Targets:
     fixed: Set[str] = frozenset()  # the canonical tensors that the model has but no adapter can change
     unused: Set[str] = frozenset()  # canonical modules that older classes had and never ran, which are passed over too
     vocabulary: Vocabulary | None = None
+    # Canonical modules that the model holds as several, with the rows of each.
+    fused: Mapping[str, Mapping[str, Sequence[int]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,13 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
         if (targets.unused_tower and is_vision(stored)) or (canonical or "").removesuffix(".weight") in targets.unused:
+            continue
+        if parts := targets.fused.get((canonical or "").removesuffix(".weight")):
+            if role != "a" and tensor.shape[:1] != (outputs := sum(map(len, parts.values())),):
+                mismatches.append(f"{tensor.name} is {list(tensor.shape)} where {outputs} rows are expected")
+            for part, own in parts.items():
+                grouped[f"{part}.weight"][role] = tensor if role == "a" else _rows_of(tensor, own)
+                stored_names[f"{part}.weight"] = stored
             continue
         if canonical is None or canonical not in targets.shapes:
             if canonical in targets.fixed:
@@ -179,6 +188,10 @@ def _unfused(name: str, tensor: StoredTensor, targets: Targets) -> Iterator[tupl
         turn = len(part.shape) == 2 and targets.transposed(targets.canonical(part.name) or "")
         for own, half in split_gate_up(part.name, part.transposed() if turn else part, targets.interleaved_experts):
             yield own, half.transposed() if turn else half
+
+
+def _rows_of(tensor: StoredTensor, rows: Sequence[int]) -> StoredTensor:
+    return replace(tensor, shape=(len(rows), *tensor.shape[1:]), read=lambda: tensor.read()[list(rows)], read_rows=None)
 
 
 def _count_experts(module: str, targets: Targets) -> int:

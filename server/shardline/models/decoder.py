@@ -40,6 +40,7 @@ def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> 
         names.interleaved_experts,
         fixed=fixed,
         unused=spec.unused_modules,
+        fused=spec.fused_modules,
         vocabulary=None if spec.extra_embeddings or spec.per_layer_embedding else vocabulary,
     )
 

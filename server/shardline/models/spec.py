@@ -1,5 +1,7 @@
 """All that the native decoder needs to know about a model, and the tensors that follow from it."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from shardline.checkpoint.pooler import Pooler
@@ -80,6 +82,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         """By canonical name."""
         kinds = ((index, kind) for index, layer in enumerate(self.layers) for kind in layer.kinds.values())
         return {f"text.layers.{index}.{name}" for index, kind in kinds for name in kind.unused_modules()}
+
+    @property
+    def fused_modules(self) -> dict[str, dict[str, Sequence[int]]]:
+        """As `Kind.fused_modules`, by canonical name."""
+        by_kind = {kind: kind.fused_modules() for kind in self.kinds}
+        return {
+            f"text.layers.{index}.{name}": {f"text.layers.{index}.{part}": rows for part, rows in parts.items()}
+            for index, layer in enumerate(self.layers)
+            for kind in layer.kinds.values()
+            for name, parts in by_kind[kind].items()
+        }
 
     @property
     def cache_groups(self) -> CacheGroups:

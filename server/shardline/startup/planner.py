@@ -18,7 +18,7 @@ from shardline.checkpoint.pooler import Pooler
 from shardline.checkpoint.quantization_config import Quantization, detect
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.stamps import stamp
-from shardline.checkpoint.storage import Storage, open_storage
+from shardline.checkpoint.storage import Converted, Storage, open_storage
 from shardline.distributed.decoder import load_decoder
 from shardline.distributed.rank import Rank, choose_rank
 from shardline.distributed.shard_plan import ShardPlan
@@ -44,17 +44,18 @@ def make_plan(
 ) -> tuple[pb.Description, Plan | None]:
     """`scratch` is a private folder that outlives the plan."""
     found = pb.Description()
-    plan = None
+    plan, source = None, None
 
     @contextmanager
     def noting_problems() -> Iterator[None]:
         try:
             yield
         except Problem as problem:
-            found.problems.add(cause=problem.cause, remedy=problem.remedy)
+            explained = source.explain(problem) if isinstance(source, Converted) else problem
+            found.problems.add(cause=explained.cause, remedy=explained.remedy)
 
     with noting_problems():
-        located = locate_model(options, request.pinned)
+        located = locate_model(options, request.pinned, scratch)
         source, files = located.source, config_files.overlay(located.base_files, own_files(located.adapter, options))
         known, quantization = _learn(source, files, options, scratch, found)
         device = _device_for(device, request)

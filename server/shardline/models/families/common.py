@@ -40,6 +40,11 @@ def mixers(layer_types: Sequence[str], known: Mapping[str, Mixer]) -> list[Mixer
     return [known[layer_type] for layer_type in layer_types]
 
 
+def has_fused_projections(config: PreTrainedConfig) -> bool:
+    """A GGUF file holds their parts apart, perhaps in different types."""
+    return bool(getattr(config, "fused_projections", True))
+
+
 def require_silu(name: str) -> None:
     """Of a recurrent layer's convolution."""
     if activation(name) != "silu":

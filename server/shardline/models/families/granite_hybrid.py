@@ -10,13 +10,15 @@ from shardline.layers.experts import SHARED, Experts, RoutingSpec
 from shardline.layers.parameters import NormSpec
 from shardline.layers.state_space import StateSpace
 from shardline.models.families import llama, nemotron_h
-from shardline.models.families.common import activation, mixers, require_silu, rope
+from shardline.models.families.common import activation, has_fused_projections, mixers, require_silu, rope
 from shardline.models.spec import ModelSpec
 
 NAMES = llama.NAMES.extended(
     {
         **{f"mamba.{stored}": ours for stored, ours in nemotron_h.MAMBA_NAMES.items()},
         "shared_mlp.input_linear": f"{SHARED}.gate_up",
+        "shared_mlp.gate_proj": f"{SHARED}.gate",
+        "shared_mlp.up_proj": f"{SHARED}.up",
         "shared_mlp.output_linear": f"{SHARED}.down",
         "block_sparse_moe.router.layer": "mlp.router",
         "block_sparse_moe.router": "mlp.router",
@@ -54,7 +56,9 @@ def _mamba(config: PreTrainedConfig, norm: NormSpec) -> StateSpace:
 
 def _ffn(config: PreTrainedConfig) -> Dense | Experts:
     function = activation(config.hidden_act)
-    shared = Dense(size=config.shared_intermediate_size, activation=function, fused=True, name=SHARED)
+    shared = Dense(
+        size=config.shared_intermediate_size, activation=function, fused=has_fused_projections(config), name=SHARED
+    )
     if not (count := config.num_local_experts):
         return shared
     routing = RoutingSpec(config.num_experts_per_tok)

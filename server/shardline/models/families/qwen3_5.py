@@ -9,7 +9,7 @@ from shardline.layers.experts import SHARED, Experts, RoutingSpec
 from shardline.layers.gated_delta import GatedDelta
 from shardline.layers.parameters import NormSpec
 from shardline.models.families import llama, mixtral, qwen3_moe
-from shardline.models.families.common import activation, mixers, require_silu, rope
+from shardline.models.families.common import activation, has_fused_projections, mixers, require_silu, rope
 from shardline.models.spec import ModelSpec
 
 NAMES = mixtral.NAMES.extended(
@@ -38,7 +38,7 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
         value_size=config.linear_value_head_dim,
         taps=config.linear_conv_kernel_dim,
         norm=NormSpec(config.rms_norm_eps),
-        interleaved=config.model_type == "qwen3_next",
+        interleaved=config.model_type == "qwen3_next" and has_fused_projections(config),
     )
     layers = enumerate(mixers(config.layer_types, {"linear_attention": delta, "full_attention": attention}))
     return llama.model(config, (LayerSpec(mixer, _ffn(config, index), Norms(norm)) for index, mixer in layers))
