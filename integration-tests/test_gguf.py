@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import openai
 import pytest
+import torch
 from ggml_blocks import random_matrix
 from gguf import GGMLQuantizationType as Type
 from loguru import logger
@@ -15,7 +16,7 @@ import ranks
 import tiny
 import tiny_gguf
 from harness import Server
-from in_process import InProcess, assert_logprobs, random_prompt
+from in_process import InProcess, Prompt, assert_logprobs, random_prompt
 from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.proto.shard_pb2 import DescribeRequest
@@ -51,6 +52,34 @@ def test_a_converted_family_gives_the_originals_logprobs_with_and_without_an_ada
     prompts = [*PROMPTS, random_prompt(70, vocabulary=VOCABULARY, adapter=tmp_path)]
     for answer, prompt, reference in zip(shard.logprobs(prompts), prompts, (model, adapted), strict=True):
         assert_logprobs([answer], [prompt], reference)
+
+
+@pytest.mark.parametrize("name", tiny_gguf.POOLED)
+def test_a_converted_embedding_model_or_classifier_gives_the_originals_vector(name):
+    model, shard = tiny_gguf.model(name), InProcess(tiny_gguf.path(name), dtype="float32")
+    # Without RoBERTa's padding token. The converter drops its position, which in a trained model is still zeros.
+    prompt = Prompt([max(token, 2) for token in PROMPTS[0].tokens])
+    with torch.no_grad():
+        outputs = model(torch.tensor([prompt.tokens]))[0][0]
+    if name == "qwen3-reranker":
+        expected = outputs[-1, [310]] - outputs[-1, 311]  # "yes" and "no"
+    else:
+        expected = {"mean": outputs.mean(0), "lasttoken": outputs[-1:].sum(0), None: outputs}[tiny_gguf.POOLED[name][3]]
+    np.testing.assert_allclose(shard.vectors([prompt])[0], expected, atol=3e-4)
+    labels = {"roberta": 3, "modernbert": 3, "qwen3-reranker": 1}.get(name, 0)
+    described = shard.model.pooling
+    assert (shard.model.implementation, len(described.labels), described.normalized) == ("native", labels, not labels)
+
+
+def test_embedding_gemmas_dense_layers_follow_its_pooling(tmp_path, log):
+    up, down = (np.random.default_rng(0).normal(0, 0.2, shape).astype(np.float32) for shape in ((48, 32), (20, 48)))
+    dense = {"dense_2.weight": (up, Type.F32), "dense_3.weight": (down, Type.F32)}
+    path = rewrite(tiny_gguf.path("embedding-gemma"), tmp_path / "dense.gguf", tensors=lambda own: own.update(dense))
+    whole, bare = (
+        InProcess(one, dtype="float32").vectors(PROMPTS) for one in (path, tiny_gguf.path("embedding-gemma"))
+    )
+    np.testing.assert_allclose(whole, bare @ up.T @ down.T, atol=1e-4)
+    assert sum("lacks EmbeddingGemma's dense layers" in line for line in log) == 1
 
 
 def test_longrope_keeps_its_switch(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import sentencepiece
 from huggingface_hub import constants
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 import tiny
@@ -143,26 +144,45 @@ def test_the_tokenizer_templates_and_sampling_values_come_from_the_file(describe
     assert text.sampling_defaults.top_p == pytest.approx(0.9)
 
 
-@pytest.mark.parametrize("prefix", [True, False])
-def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(prefix, describe, tmp_path):
+def test_word_pieces_give_the_originals_ids_and_token_types(describe):
+    found, original = describe(tiny_gguf.path("bert")), tiny_gguf.word_pieces()
+    pair = "The CATS, naïve 123 [MASK]", "中文 cta"
+    ours, theirs = Tokenizer.from_str(found.text.tokenizer).encode(*pair), original(*pair)
+    assert (ours.ids, ours.type_ids, found.model.pooling.token_types) == (theirs.input_ids, theirs.token_type_ids, True)
+
+
+def test_a_rerankers_template_takes_the_query_and_the_document(describe):
+    template = describe(tiny_gguf.path("qwen3-reranker")).text.chat_templates["default"]
+    stored = gguf.GGUFReader(tiny_gguf.path("qwen3-reranker")).fields["tokenizer.chat_template.rerank"].contents()
+    messages = [{"role": "query", "content": "{document}?"}, {"role": "document", "content": "a cat"}]
+    rendered = tiny.tokenizer().apply_chat_template(messages, chat_template=template, tokenize=False)
+    assert rendered == stored.format(query="{document}?", document="a cat")
+
+
+@pytest.mark.parametrize(("kind", "prefix"), [("llama", True), ("llama", False), ("t5", True)])
+def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(kind, prefix, describe, tmp_path):
+    is_bpe = kind == "llama"
+    as_llama = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(tiny.text(2000).split("\n")),
         model_prefix=tmp_path / "spm",
-        **{"model_type": "bpe", "vocab_size": 312, "byte_fallback": True, "normalization_rule_name": "identity"},
-        **{"remove_extra_whitespaces": False, "add_dummy_prefix": prefix, "minloglevel": 2},
+        **{"vocab_size": 312, "hard_vocab_limit": False, "add_dummy_prefix": prefix, "minloglevel": 2},
+        **as_llama | {"remove_extra_whitespaces": False} if is_bpe else {},
     )
     real, kinds = sentencepiece.SentencePieceProcessor(str(tmp_path / "spm.model")), gguf.TokenType
-    types = [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256, *[kinds.NORMAL] * 53]
+    ids = [*range(len(real))]
+    types = [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256 * is_bpe, *[kinds.NORMAL] * len(ids)]
+    table = ModelProto.FromString(real.serialized_model_proto()).normalizer_spec.precompiled_charsmap
     vocabulary = {
-        **{"model": "llama", "merges": ..., "add_bos_token": ..., "add_space_prefix": prefix},
-        **{"tokens": real.id_to_piece([*range(312)]), "token_type": [*map(int, types)], "bos_token_id": 1},
-        "scores": [real.get_score(id_) for id_ in range(312)],
+        **{"model": kind, "merges": ..., "add_bos_token": ..., "add_space_prefix": prefix, "bos_token_id": 1},
+        **{"tokens": real.id_to_piece(ids), "token_type": [int(types[id_]) for id_ in ids]},
+        **{"scores": real.get_score(ids), "precompiled_charsmap": table or ...},
     }
     path = rewrite(LLAMA, tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": v for key, v in vocabulary.items()})
     ours = Tokenizer.from_str(describe(path).text.tokenizer)
-    for sample in [*TEXTS, tiny.text(100, seed=1)]:
+    for sample in [*TEXTS, "ｃａｔ", tiny.text(100, seed=1)]:
         assert ours.encode(sample).ids == real.encode(sample, add_bos=True)
-        assert ours.decode(ours.encode(sample).ids) == sample
+        assert not is_bpe or ours.decode(ours.encode(sample).ids) == sample
 
 
 @pytest.mark.parametrize(
@@ -195,6 +215,9 @@ def test_an_unknown_pre_tokenizer_is_refused_unless_another_tokenizer_is_given(d
 
 def test_overrides_apply_to_the_config_that_the_file_gives(describe):
     assert describe(LLAMA, overrides=json.dumps({"max_position_embeddings": 99})).model.context.length == 99
+    assert f"{LLAMA} is a variant of llama that is not native" in only_problem(
+        describe(LLAMA, overrides='{"hidden_act": "mish"}')
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, BertTokenizer
 
 import tiny
 
@@ -114,19 +115,48 @@ MODELS = {
 }
 
 
+LABELS = {"id2label": dict(enumerate(("low", "middle", "high")))}
+MODERN = {"local_attention": 20, "global_attn_every_n_layers": 2, "cls_token_id": 0, "sep_token_id": 2}
+# Those that do not generate: each one's class, and the pooling that sentence-transformers' files give it.
+POOLED = {
+    "bert": ("bert", {}, AutoModel, "mean"),
+    "roberta": ("roberta", LABELS | {"type_vocab_size": 1}, AutoModelForSequenceClassification, None),
+    "modernbert": ("modernbert", MODERN | LABELS, AutoModelForSequenceClassification, None),
+    "qwen3-embedding": ("qwen3", {"head_dim": 16, "tie_word_embeddings": False}, AutoModel, "lasttoken"),
+    "qwen3-reranker": ("qwen3", {"head_dim": 16}, AutoModelForCausalLM, None),
+    "embedding-gemma": (
+        "gemma3_text",
+        GEMMA | {"num_hidden_layers": 6, "use_bidirectional_attention": True, "sliding_window": 40},
+        AutoModel,
+        "mean",
+    ),
+}
+
+
 @torch.no_grad()
 def model(name):
-    model_type, settings = MODELS[name]
-    built = tiny.model(model_type, **SIZES | settings)
+    if name in POOLED:
+        model_type, settings, auto, _ = POOLED[name]
+        config = AutoConfig.for_model(model_type, **tiny.SIZES | SIZES | settings)
+        built = auto.from_config(config, attn_implementation="eager").eval()
+    else:
+        built = tiny.model(MODELS[name][0], **SIZES | MODELS[name][1])
     for key, values in built.state_dict().items():
         key = "tied" if values.data_ptr() == built.get_input_embeddings().weight.data_ptr() else key
         random = np.random.RandomState(zlib.crc32(key.encode()))
         if values.dim() > 1:
             values.copy_(torch.from_numpy(random.randint(-1, 2, values.shape) * 127 / 512))
         else:
-            middle = "norm" in key or "ln_" in key or key.endswith(("scale", "scalar"))
+            middle = "norm" in key.lower() or "ln_" in key or key.endswith(("scale", "scalar"))
             values.copy_(torch.from_numpy(random.randint(-16, 17, values.shape) / 64 + 0.75 * middle))
     return built
+
+
+def word_pieces():
+    words = [*"the cat sat on mat ##s c ##a ##t naive cafe 中 12 ##3 ,".split(), *(f"w{n}" for n in range(200))]
+    return BertTokenizer(
+        {token: id_ for id_, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    )
 
 
 def path(name):
@@ -142,7 +172,8 @@ def rewrite(source, target, metadata=None, tensors=None, **options):
     for key, value in values.items():
         if value is not ...:
             kept = key in fields and key not in (metadata or {})
-            writer.add_key_value(key, value, fields[key].types[0] if kept else gguf.GGUFValueType.get_type(value))
+            new = gguf.GGUFValueType.ARRAY if isinstance(value, bytes) else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, fields[key].types[0] if kept else new)
     arrays = {tensor.name: (np.array(tensor.data), tensor.tensor_type) for tensor in reader.tensors}
     if tensors:
         tensors(arrays)

@@ -64,6 +64,11 @@ def make_plan(
         # A server that cannot start anyway does not download its weights.
         fetch = partial(open_storage, source, request.headers_only or not known.tokens, quantization)
         spec = known.native[0] if known.native else None
+        if spec is None and isinstance(source, Converted):
+            raise Problem(
+                f"{source.name} is a variant of {model.family} that is not native, which a GGUF model must be",
+                "Serve the checkpoint that it was made from",
+            )
         rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device))
         model.shards = rank.count
         split = partial(split_head, source=source, headers_only=request.headers_only or not known.tokens)

@@ -13,11 +13,12 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from shardline.checkpoint.gguf import tokenizer
 from shardline.checkpoint.gguf.architectures import ARCHITECTURES
 from shardline.checkpoint.gguf.header import Metadata, read_headers
-from shardline.checkpoint.gguf.model import Config, GgufModel, Unsupported
+from shardline.checkpoint.gguf.model import GgufModel, Unsupported
+from shardline.checkpoint.gguf.task import task_files
 from shardline.checkpoint.gguf.tensor import PLAIN, GgufTensor, corrupt
+from shardline.checkpoint.gguf.text_files import text_files
 from shardline.checkpoint.quantization_config import Quantization
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import Converted, Storage
@@ -30,26 +31,22 @@ _ORIGINAL = "Serve the checkpoint that it was made from"
 def convert(source: Source, files: Sequence[str], folder: Path, with_tokenizer: bool) -> Converted:
     """Writes the config files into `folder`. No weights are downloaded yet."""
     name = str(PurePosixPath(source.name, files[0]))
-    metadata, model, config = _read(source, files, name)
-    marked: Config = {"converted_from": "the GGUF metadata"}
+    metadata, model, written = _read(source, files, name)
+    with _reporting(name, "Pass --tokenizer with the id or folder of the model that it was made from"):
+        written |= text_files(metadata, with_tokenizer)
     if description := _describe(model):
-        config["quantization_config"] = {"quant_method": "gguf", "types": description}
-    with _reporting(name):
-        written = {"config.json": config | marked, "generation_config.json": tokenizer.sampling(metadata)}
-        written["tokenizer_config.json"] = marked | {"chat_template": tokenizer.chat_templates(metadata) or None}
-    if with_tokenizer or "tokenizer.ggml.tokens" in metadata:
-        with _reporting(name, "Pass --tokenizer with the id or folder of the model that it was made from"):
-            vocabulary = tokenizer.Vocabulary(metadata)
-            written["tokenizer_config.json"] |= vocabulary.special_tokens()
-            written["generation_config.json"]["eos_token_id"] = vocabulary.eos_ids()
-            written |= {"tokenizer.json": vocabulary.tokenizer()} if with_tokenizer else {}
+        written["config.json"]["quantization_config"] = {"quant_method": "gguf", "types": description}
+    for file in ("config.json", "tokenizer_config.json"):
+        written[file]["converted_from"] = "the GGUF metadata"
     for file, content in written.items():
+        (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_text(json.dumps(content))
     weights = partial(_open_weights, source, files, name, model)
     return Converted(name, folder, set(written), source.sha, source.pipeline_tag, open_weights=weights)
 
 
-def _read(source: Source, files: Sequence[str], name: str) -> tuple[Metadata, GgufModel, Config]:
+def _read(source: Source, files: Sequence[str], name: str) -> tuple[Metadata, GgufModel, dict[str, Any]]:
+    """With the files that describe the model, by name."""
     metadata, tensors = read_headers(source, files)
     with _reporting(name):
         architecture = metadata.get("general.architecture", str)
@@ -58,7 +55,8 @@ def _read(source: Source, files: Sequence[str], name: str) -> tuple[Metadata, Gg
         model.drop_prediction_layers()
         _check_types(model)
         model.attach_factors()
-        return metadata, model, ARCHITECTURES[architecture](model)
+        config = ARCHITECTURES[architecture](model)
+        return metadata, model, {"config.json": config, **task_files(model, config)}
 
 
 def _check_is_model(metadata: Metadata, architecture: str, name: str) -> None:
@@ -74,10 +72,6 @@ def _check_is_model(metadata: Metadata, architecture: str, name: str) -> None:
             f"{name} has the architecture {architecture[:40]!r}; GGUF is supported for {', '.join(ARCHITECTURES)}",
             _ORIGINAL,
         )
-    if metadata.get(f"{architecture}.pooling_type", int, 0) or not metadata.get(
-        f"{architecture}.attention.causal", bool, True
-    ):
-        raise Unsupported("a head that embeds or ranks text")
 
 
 def _check_types(model: GgufModel) -> None:

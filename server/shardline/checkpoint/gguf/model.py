@@ -49,7 +49,6 @@ class GgufModel:
     tensors: dict[str, GgufTensor]
     read_now: Callable[[GgufTensor], torch.Tensor]  # a small one, before the file is downloaded
     names: dict[str, str] = field(default_factory=_NAMES.copy)
-    layer_prefix: str = "model.layers"
 
     @property
     def layers(self) -> int:
@@ -75,8 +74,16 @@ class GgufModel:
     def head_size(self) -> int:
         return self.metadata.size("attention.key_length", self.hidden_size // self.heads)
 
+    @property
+    def eps(self) -> float:
+        """The converter chooses its key by the config's name for it, whatever the kind of norm."""
+        stated = self.metadata.optional("attention.layer_norm_epsilon", float)
+        return self.metadata.get("attention.layer_norm_rms_epsilon", float, stated)
+
     def config(self, model_type: str, **settings: Any) -> Config:
         """What nearly all families have, with their own `settings` over it. `...` removes one."""
+        if (context := self.metadata.get("context_length", int)) < 2 or not self.head_size:
+            raise ValueError(f"it has {context} positions, and heads of {self.head_size} values")
         usual = {
             "model_type": model_type,
             "vocab_size": self.tensors["token_embd.weight"].shape[0],
@@ -86,8 +93,8 @@ class GgufModel:
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_size,
-            "max_position_embeddings": self.metadata.get("context_length", int),
-            "rms_norm_eps": self.metadata.optional("attention.layer_norm_rms_epsilon", float) or ...,
+            "max_position_embeddings": context,
+            "rms_norm_eps": self.eps,
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "attention_bias": self.has("attn_q.bias") or self.has("attn_qkv.bias"),
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
@@ -188,7 +195,7 @@ class GgufModel:
         """By transformers' names, with experts one by one. A tensor without such a name keeps its own."""
         for name, tensor in self.tensors.items():
             found = _IN_LAYER.fullmatch(name)
-            prefix, own = (f"{self.layer_prefix}.{found[1]}.", found[2]) if found else ("", name)
+            prefix, own = (f"layers.{found[1]}.", found[2]) if found else ("", name)
             module, _, ending = own.rpartition(".")
             if own in self.names:
                 name = f"{prefix}{self.names[own]}.weight"

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from shardline.checkpoint.gguf.architectures import dense, experts, gemma, hybrids
+from shardline.checkpoint.gguf.architectures import dense, encoders, experts, gemma, hybrids
 from shardline.checkpoint.gguf.model import Config, GgufModel
 
 ARCHITECTURES: dict[str, Callable[[GgufModel], Config]] = {
+    "bert": encoders.bert,
     "deepseek2": experts.deepseek,
+    "gemma-embedding": gemma.embedding_gemma,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
@@ -21,6 +23,7 @@ ARCHITECTURES: dict[str, Callable[[GgufModel], Config]] = {
     "llama": dense.llama,
     "minimax-m2": experts.minimax_m2,
     "mistral3": dense.mistral3,
+    "modern-bert": encoders.modern_bert,
     "nemotron_h": hybrids.nemotron_h,
     "nemotron_h_moe": hybrids.nemotron_h,
     "olmo2": dense.olmo,

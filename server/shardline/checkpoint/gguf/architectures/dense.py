@@ -63,7 +63,7 @@ def phi2(model: GgufModel) -> Config:
     return model.config(
         "phi",
         intermediate_size=model.first("ffn_up.weight").shape[0],
-        layer_norm_eps=model.metadata.get("attention.layer_norm_epsilon", float),
+        layer_norm_eps=model.eps,
         rope_parameters=rope.parameters(model, partial=True),
     )
 
@@ -86,6 +86,6 @@ def gpt2(model: GgufModel) -> Config:
     return model.config(
         "gpt2",
         n_inner=model.first("ffn_up.weight").shape[0],
-        layer_norm_epsilon=model.metadata.get("attention.layer_norm_epsilon", float),
+        layer_norm_epsilon=model.eps,
         max_position_embeddings=model.tensors["position_embd.weight"].shape[0],
     )

@@ -64,6 +64,8 @@ def deepseek(model: GgufModel) -> Config:
     rotary, rotated = rope.parameters(model), metadata.size("rope.dimension_count")
     if rotary["rope_type"] == "yarn" and (weight := metadata.get("rope.scaling.yarn_log_multiplier", float, 0.0)):
         rotary |= dict.fromkeys(("mscale", "mscale_all_dim"), 10 * weight)
+    if (key_size := metadata.size("attention.key_length_mla", model.head_size)) <= rotated:
+        raise ValueError(f"it rotates {rotated} of a head's {key_size} values")
     return model.config(
         "deepseek_v3",
         head_dim=...,
@@ -71,7 +73,7 @@ def deepseek(model: GgufModel) -> Config:
         q_lora_rank=metadata.size("attention.q_lora_rank", 0) or None,
         kv_lora_rank=metadata.size("attention.kv_lora_rank"),
         qk_rope_head_dim=rotated,
-        qk_nope_head_dim=metadata.size("attention.key_length_mla", model.head_size) - rotated,
+        qk_nope_head_dim=key_size - rotated,
         v_head_dim=metadata.size("attention.value_length_mla", metadata.size("attention.value_length")),
         attention_bias=model.has("attn_output.bias"),
         rope_parameters=rotary,

@@ -1,5 +1,7 @@
 """Gemma 2, 3 and 4."""
 
+from loguru import logger
+
 from shardline.checkpoint.gguf import rope
 from shardline.checkpoint.gguf.model import FULL, SLIDING, Config, GgufModel
 
@@ -36,6 +38,12 @@ def gemma3(model: GgufModel) -> Config:
         "query_pre_attn_scalar": _query_scalar(model, layers_of_27b=62),
         "rope_parameters": {FULL: rope.parameters(model), SLIDING: _sliding_rope(model)},
     }
+
+
+def embedding_gemma(model: GgufModel) -> Config:
+    if "dense_2.weight" not in model.tensors:
+        logger.warning("The file lacks EmbeddingGemma's dense layers, so its vectors are not those of the original")
+    return gemma3(model) | {"use_bidirectional_attention": True}
 
 
 def gemma4(model: GgufModel) -> Config:

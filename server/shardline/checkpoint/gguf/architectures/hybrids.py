@@ -147,7 +147,7 @@ def nemotron_h(model: GgufModel) -> Config:
     model.undo_rotary_pairs()  # though it rotates nothing
     _undo_recurrent(model)
     marks = {"ssm_out.weight": _LINEAR, "attn_output.weight": FULL, "ffn_gate_inp.weight": "moe"}
-    heads, eps = metadata.size("ssm.time_step_rank"), metadata.optional("attention.layer_norm_epsilon", float)
+    heads = metadata.size("ssm.time_step_rank")
     config = model.config(
         "nemotron_h",
         num_hidden_layers=...,
@@ -156,7 +156,7 @@ def nemotron_h(model: GgufModel) -> Config:
             for layer in range(model.layers)
         ],
         intermediate_size=model.first("ffn_up.weight").shape[0] if model.has("ffn_up") else ...,
-        layer_norm_epsilon=metadata.get("attention.layer_norm_rms_epsilon", float, eps),
+        layer_norm_epsilon=model.eps,
         mamba_num_heads=heads,
         mamba_head_dim=metadata.size("ssm.inner_size") // heads,
         n_groups=metadata.size("ssm.group_count"),
@@ -195,7 +195,7 @@ def lfm2(model: GgufModel) -> Config:
         "lfm2",
         layer_types=_layer_types(model, "shortconv.conv.weight", "conv"),
         rope_parameters=rope.parameters(model),
-        norm_eps=metadata.get("attention.layer_norm_rms_epsilon", float),
+        norm_eps=model.eps,
         conv_L_cache=metadata.size("shortconv.l_cache"),
         conv_bias=model.has("shortconv.conv.bias"),
         block_auto_adjust_ff_dim=False,
