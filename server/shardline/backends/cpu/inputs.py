@@ -94,7 +94,7 @@ class Inputs:
         for rule, spans in self._spans.items():
             spans.fill(prefix_groups(batch, rule))
         if self._query_runs:
-            self._query_runs.fill(row.size for row in batch.rows)
+            self._query_runs.fill([row.size for row in batch.rows])
         for group, buffer in self._tables.items():
             joined = array("I")
             for row in batch.rows:
