@@ -157,7 +157,7 @@ impl Shard {
             sequence: row.sequence,
             tokens,
             prompt_logprobs,
-            error: None,
+            ..Output::default()
         })
     }
 }
