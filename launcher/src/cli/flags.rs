@@ -168,7 +168,7 @@ pub struct Flags {
     disable_custom_kernels: bool,
     /// The CPU kernels' vector level [default: the highest that the CPU has]
     #[arg(long, env = "SHARDLINE_CPU_LEVEL", help_heading = "Device", value_name = "LEVEL")]
-    #[arg(value_parser = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16"])]
+    #[arg(value_parser = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16", "neon"])]
     cpu_level: Option<String>,
     /// The CPU kernels' threads [default: the physical cores that the process may use]
     #[arg(long, env = "SHARDLINE_CPU_THREADS", help_heading = "Device", value_name = "N")]

@@ -6,13 +6,14 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use crate::arithmetic::{ALIGN, Arithmetic, Dtype, Float, Widening};
+use crate::format::as_bytes::{Fp4Bytes, IntBytes};
 use crate::format::dense::{Dense, Plain};
 use crate::format::dot::{Dot, Floats, Fp4, Fp8, Int, Int4, Int8, Nf4};
 use crate::format::quantized::{Quantized, SCALES, SCALES_AND_MINIMUMS};
 use crate::format::{Format, WeightType, packed_bf16::PackedBf16};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
-use crate::vector::{Integers, Level, Vector, portable::Portable};
+use crate::vector::{Level, Shuffles, Vector, portable::Portable};
 
 pub struct Engine {
     pool: Pool,
@@ -53,18 +54,17 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         {
             use crate::arithmetic::x86::{DotBf16, DotI16};
-            use crate::format::integer::{Bytes, Fp4Bytes, IntBytes, Nibbles};
+            use crate::format::integer::{Bytes, Nibbles};
             use crate::format::vnni::DotVnni;
             use crate::vector::{avx2::Avx2, avx512::Avx512};
-            type Dots<Four, Eight> = (Four, IntBytes<Eight, 5>, IntBytes<Eight, 6>, Eight, Fp4Bytes<Eight>);
             type Vnni = Dots<DotVnni<Int4>, DotVnni<Int8>>;
             type NoVnni<V> = Dots<Nibbles<V>, Bytes<V>>;
             match (level, dtype) {
                 (Level::Avx512Bf16, Dtype::Bfloat16) => {
                     return Self::new::<DotBf16, Vnni>().with_packed_bf16::<DotBf16>();
                 }
-                (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::x86::<Avx512, Vnni>(dtype),
-                (Level::Avx512, _) => return Self::x86::<Avx512, NoVnni<Avx512>>(dtype),
+                (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::packing::<Avx512, Vnni>(dtype),
+                (Level::Avx512, _) => return Self::packing::<Avx512, NoVnni<Avx512>>(dtype),
                 (Level::Avx2, Dtype::Float32) => return Self::new::<Widening<Avx2, f32>, Exact<Avx2>>(),
                 (Level::Avx2, Dtype::Float16) => {
                     return Self::with_cache::<Widening<Avx2, f16>, DotI16, NoVnni<Avx2>>();
@@ -73,21 +73,26 @@ impl Kernels {
                     return Self::with_cache::<Widening<Avx2, bf16>, DotI16, NoVnni<Avx2>>()
                         .with_packed_bf16::<Widening<Avx2, bf16>>();
                 }
-                (Level::Portable, _) => {}
+                (Level::Portable | Level::Neon, _) => {}
             }
+        }
+        #[cfg(target_arch = "aarch64")]
+        if level == Level::Neon {
+            use crate::{format::sdot::Sdot, vector::neon::Neon};
+            return Self::packing::<Neon, Dots<Sdot<Int4>, Sdot<Int8>>>(dtype);
         }
         debug_assert!(level == Level::Portable);
         Self::widening::<Portable, Exact<Portable>>(dtype)
     }
 
-    fn x86<V: Integers, I: IntegerDots>(dtype: Dtype) -> Self {
+    fn packing<V: Shuffles, I: IntegerDots>(dtype: Dtype) -> Self {
         match dtype {
             Dtype::Bfloat16 => Self::new::<Widening<V, bf16>, I>().with_packed_bf16::<Widening<V, bf16>>(),
             _ => Self::widening::<V, I>(dtype),
         }
     }
 
-    fn with_packed_bf16<A: Arithmetic<Vector: Integers, Stored = bf16>>(mut self) -> Self {
+    fn with_packed_bf16<A: Arithmetic<Vector: Shuffles, Stored = bf16>>(mut self) -> Self {
         self.formats[WeightType::PackedBf16 as usize] = Some(&Dense::<A, PackedBf16<A::Vector>>(PhantomData));
         self
     }
@@ -140,4 +145,5 @@ impl<Four: Dot, Five: Dot, Six: Dot, Eight: Dot, Halves: Dot> IntegerDots for (F
     type Fp4 = Halves;
 }
 
+type Dots<Four, Eight> = (Four, IntBytes<Eight, 5>, IntBytes<Eight, 6>, Eight, Fp4Bytes<Eight>);
 type Exact<V> = (Floats<V, Int4>, Floats<V, Int<5>>, Floats<V, Int<6>>, Floats<V, Int8>, Floats<V, Fp4>);

@@ -53,15 +53,14 @@ c_types! {
 }
 
 c_functions! {
-    /// The highest level that this CPU has.
-    unsafe fn shardline_best_level() -> Level {
-        Level::best()
+    unsafe fn shardline_has_level(level: Level) -> bool {
+        level.is_available()
     }
 
     /// Starts `threads - 1` workers; the caller of `shardline_run` is the other. Null if the CPU lacks `level`
     /// or the threads cannot be started.
     unsafe fn shardline_engine_new(level: Level, dtype: Dtype, threads: usize) -> Option<Box<Engine>> {
-        if level > Level::best() {
+        if !level.is_available() {
             return None;
         }
         Engine::new(level, dtype, threads).ok().map(Box::new)

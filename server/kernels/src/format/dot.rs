@@ -37,7 +37,9 @@ pub trait Dot: 'static {
     const TILE_ROWS: usize = Self::Vector::TILE_ROWS;
     /// Whether a sum is an `i32`, which may start from any value.
     const WIDE_SUMS: bool = false;
-    /// `load` gives `value / UNIT + OFFSET` for codes with a factor, if that is how they become bytes.
+    /// Whether a block's steps are written out, because the compiler would leave a loop that works out their shifts.
+    const UNROLLS: bool = false;
+    /// `load` gives `value / UNIT + OFFSET`, if that is how codes become bytes. Only those with a factor have a unit.
     const UNIT: f32 = 1.0;
     const OFFSET: i32 = 0;
 

@@ -6,11 +6,15 @@
 //!
 //! The input rows are packed too: tile by tile, in the order of their use.
 
+pub mod as_bytes;
 pub mod dense;
 pub mod dot;
+#[cfg(target_arch = "x86_64")]
 pub mod integer;
 pub mod packed_bf16;
 pub mod quantized;
+#[cfg(target_arch = "aarch64")]
+pub mod sdot;
 #[cfg(target_arch = "x86_64")]
 pub mod vnni;
 

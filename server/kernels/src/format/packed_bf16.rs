@@ -13,7 +13,7 @@ use super::dense::{Codec, fill};
 use super::{SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Arithmetic};
 use crate::ffi::c_struct;
-use crate::vector::{Integers, prefetch};
+use crate::vector::{Shuffles, prefetch};
 
 c_struct! {
     /// An N-block's commonest high bytes, and its outliers.
@@ -50,7 +50,7 @@ pub struct PackedBf16<V> {
     outliers: &'static [u32],
 }
 
-impl<V: Integers> PackedBf16<V> {
+impl<V: Shuffles> PackedBf16<V> {
     const BYTES: usize = 4 * V::LANES;
 
     /// Two vectors of weights, but for their outliers.
@@ -88,7 +88,7 @@ impl<V: Integers> PackedBf16<V> {
     }
 }
 
-impl<V: Integers, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for PackedBf16<V> {
+impl<V: Shuffles, A: Arithmetic<Vector = V, Stored = bf16>> Codec<A> for PackedBf16<V> {
     const PLAIN: bool = false;
     const CHUNK_BYTES: usize = A::WIDTH * ALIGN * 3 / 2;
 

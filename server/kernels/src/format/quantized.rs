@@ -159,22 +159,47 @@ impl<D: Dot, const BLOCK: usize, const BLOCK_INTEGERS: usize> Quantized<D, BLOCK
             *sums = [D::Vector::splat(*packed_input.add(row * Self::BLOCK_WORDS + Self::STEPS + 1)); 2];
         }
         ahead.fetch();
-        for step in 0..Self::STEPS {
-            for _ in step * Self::BLOCK_BYTES / Self::STEPS / 64..(step + 1) * Self::BLOCK_BYTES / Self::STEPS / 64 {
-                ahead.fetch();
+        if D::UNROLLS {
+            for first in (0..Self::STEPS).step_by(8) {
+                macro_rules! steps {
+                    ($($step:literal)*) => {$(
+                        let step: usize = $step;
+                        if first + step < Self::STEPS {
+                            Self::add_step(first + step, &mut sums, codes, packed_input, ahead);
+                        }
+                    )*};
+                }
+                steps!(0 1 2 3 4 5 6 7);
             }
-            let (high_bits, shift) = Self::high_place(0, step * D::DEPTH);
-            let [low, high] = D::load(Step {
-                codes: codes.add(step * Self::STEP_BYTES),
-                high_bits: codes.add(high_bits),
-                shift: shift as u32,
-            });
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let word = D::Vector::splat(*packed_input.add(row * Self::BLOCK_WORDS + step));
-                *sums = [D::multiply_add(sums[0], word, low), D::multiply_add(sums[1], word, high)];
+        } else {
+            for step in 0..Self::STEPS {
+                Self::add_step(step, &mut sums, codes, packed_input, ahead);
             }
         }
         sums
+    }
+
+    #[inline(always)]
+    unsafe fn add_step<const ROWS: usize>(
+        step: usize,
+        sums: &mut [[D::Vector; 2]; ROWS],
+        codes: *const u8,
+        packed_input: *const f32,
+        ahead: &mut Prefetch,
+    ) {
+        for _ in step * Self::BLOCK_BYTES / Self::STEPS / 64..(step + 1) * Self::BLOCK_BYTES / Self::STEPS / 64 {
+            ahead.fetch();
+        }
+        let (high_bits, shift) = Self::high_place(0, step * D::DEPTH);
+        let [low, high] = D::load(Step {
+            codes: codes.add(step * Self::STEP_BYTES),
+            high_bits: codes.add(high_bits),
+            shift: shift as u32,
+        });
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let word = D::Vector::splat(*packed_input.add(row * Self::BLOCK_WORDS + step));
+            *sums = [D::multiply_add(sums[0], word, low), D::multiply_add(sums[1], word, high)];
+        }
     }
 
     /// `PRESUBTRACTED` is [`Self::presubtracts_zero`].
@@ -208,6 +233,10 @@ impl<D: Dot, const BLOCK: usize, const BLOCK_INTEGERS: usize> Quantized<D, BLOCK
                 (0..Self::HEADER_FETCHES).for_each(|_| ahead.fetch());
             } else if !PRESUBTRACTED && own_zeros {
                 zeros = Self::scales(Dtype::Bfloat16, Self::second_float(weight, chunk, 0));
+                if D::OFFSET != 0 {
+                    let offset = D::Vector::splat(D::OFFSET as f32);
+                    zeros = [zeros[0].add(offset), zeros[1].add(offset)];
+                }
             }
             for block in 0..count {
                 let codes = chunk.add(header + block * Self::BLOCK_BYTES);

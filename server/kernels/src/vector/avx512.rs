@@ -2,7 +2,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{FP8_BITS, Integers, Vector, methods};
+use super::{FP8_BITS, Integers, Shuffles, Vector, methods};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(pub __m512);
@@ -70,10 +70,8 @@ impl Vector for Avx512 {
     }
 }
 
-impl Integers for Avx512 {
+impl Shuffles for Avx512 {
     methods! {
-        fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
-        fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
         fn shuffle_bytes(self, indices: Self) -> Self = Self::from_bits(_mm512_shuffle_epi8(self.bits(), indices.bits()));
         fn interleave(self, high: Self) -> [Self; 2] = [
             Self::from_bits(_mm512_unpacklo_epi8(self.bits(), high.bits())),
@@ -84,6 +82,13 @@ impl Integers for Avx512 {
             let highs = (_mm512_srli_epi16::<8>(self.bits()), _mm512_srli_epi16::<8>(second.bits()));
             [Self::from_bits(_mm512_packus_epi16(lows.0, lows.1)), Self::from_bits(_mm512_packus_epi16(highs.0, highs.1))]
         };
+    }
+}
+
+impl Integers for Avx512 {
+    methods! {
+        fn dot_i16(self, other: Self) -> Self = Self::from_bits(_mm512_madd_epi16(self.bits(), other.bits()));
+        fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
         fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi16(self.bits(), other.bits()));
         fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi32(self.bits(), other.bits()));
     }

@@ -4,6 +4,8 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod portable;
 
 use std::f32::consts::{LN_2, LOG2_E};
@@ -13,34 +15,37 @@ use half::{bf16, f16};
 use crate::ffi::c_enum;
 
 c_enum! {
-    /// An instruction set. Each includes those before it.
-    #[derive(Clone, Copy, PartialEq, PartialOrd)]
+    /// An instruction set. Each includes those before it that are of its architecture.
+    #[derive(Clone, Copy, PartialEq)]
     pub enum Level {
         Portable,
         Avx2,
         Avx512,
         Avx512Vnni,
         Avx512Bf16,
+        Neon,
     }
 }
 
 impl Level {
-    /// The highest that this CPU has.
-    pub fn best() -> Self {
+    /// Whether this CPU has it.
+    pub fn is_available(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::is_x86_feature_detected as has;
-            if has!("avx2") && has!("fma") && has!("f16c") {
-                let wide = has!("avx512f") && has!("avx512bw") && has!("avx512vl");
-                return match (wide, has!("avx512vnni"), has!("avx512bf16")) {
-                    (true, true, true) => Self::Avx512Bf16,
-                    (true, true, false) => Self::Avx512Vnni,
-                    (true, false, _) => Self::Avx512,
-                    (false, _, _) => Self::Avx2,
-                };
-            }
+        use std::arch::is_x86_feature_detected as has;
+        match self {
+            Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Self::Avx2.is_available() && has!("avx512f") && has!("avx512bw") && has!("avx512vl"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni => Self::Avx512.is_available() && has!("avx512vnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => Self::Avx512Vnni.is_available() && has!("avx512bf16"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("dotprod"),
+            _ => false,
         }
-        Self::Portable
     }
 }
 
@@ -142,20 +147,25 @@ pub trait Vector: Copy + 'static {
     }
 }
 
-/// A register taken as integers, with x86's instructions for them.
-pub trait Integers: Vector {
-    /// Products of `i16`, summed in pairs to `i32`.
-    unsafe fn dot_i16(self, other: Self) -> Self;
-    /// Products of `u8` and `i8`, summed in pairs to `i16`. It saturates.
-    unsafe fn dot_u8(self, signed: Self) -> Self;
-    unsafe fn add_i16(self, other: Self) -> Self;
-    unsafe fn add_i32(self, other: Self) -> Self;
+/// A register taken as bytes.
+pub trait Shuffles: Vector {
     /// For each of `indices`, that one of the sixteen bytes that `self` repeats.
     unsafe fn shuffle_bytes(self, indices: Self) -> Self;
     /// Pairs of a byte and one of `high`: from the first eight of every sixteen, and from the last eight.
     unsafe fn interleave(self, high: Self) -> [Self; 2];
     /// Undoes that.
     unsafe fn deinterleave(self, second: Self) -> [Self; 2];
+}
+
+/// A register taken as integers, with x86's instructions for them.
+#[cfg(target_arch = "x86_64")]
+pub trait Integers: Shuffles {
+    /// Products of `i16`, summed in pairs to `i32`.
+    unsafe fn dot_i16(self, other: Self) -> Self;
+    /// Products of `u8` and `i8`, summed in pairs to `i16`. It saturates.
+    unsafe fn dot_u8(self, signed: Self) -> Self;
+    unsafe fn add_i16(self, other: Self) -> Self;
+    unsafe fn add_i32(self, other: Self) -> Self;
 }
 
 /// The value of a `float8_e4m3fn` over 256: its bits, moved. Its NaN becomes a number.
@@ -189,7 +199,12 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 

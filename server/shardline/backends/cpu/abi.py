@@ -52,8 +52,7 @@ def _library() -> bindings.Library:
 
 
 def available_levels() -> tuple[str, ...]:
-    best = _library().shardline_best_level()
-    return tuple(name for name, level in _LEVELS.items() if level <= best)
+    return tuple(name for name, level in _LEVELS.items() if _library().shardline_has_level(level))
 
 
 class Engine:

@@ -520,12 +520,13 @@ class Level(IntEnum):
     AVX512 = 2
     AVX512_VNNI = 3
     AVX512_BF16 = 4
+    NEON = 5
 
 
 class Library:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.shardline_best_level: Callable[[], int] = function(
-            library.shardline_best_level, ctypes.c_uint32
+        self.shardline_has_level: Callable[[int], bool] = function(
+            library.shardline_has_level, ctypes.c_bool, ctypes.c_uint32
         )
         self.shardline_engine_new: Callable[[int, int, int], Pointer] = function(
             library.shardline_engine_new, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint32, ctypes.c_size_t
