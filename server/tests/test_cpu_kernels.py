@@ -13,8 +13,8 @@ from rig import PAGES, Comparison, Rig, linear
 from shardline.backends.batch import PAGE_TOKENS, Batch, Row
 from shardline.backends.cpu.abi import available_levels
 from shardline.backends.cpu.backend import CpuBackend
-from shardline.backends.cpu.bindings import WeightType
-from shardline.backends.cpu.spans import prefix_groups
+from shardline.backends.cpu.bindings import FoldAttention, WeightType
+from shardline.backends.cpu.spans import SpanRule, prefix_groups
 from shardline.backends.interface import AttentionSettings, CacheShape
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -95,8 +95,27 @@ def test_rows_that_share_a_prefix_attend_together_with_the_same_bits_as_alone(le
             run((pages, shared * PAGE_TOKENS, own))
         rows.append((pages, length, generator.choices(range(VOCABULARY), k=size)))
     alone = torch.cat([run(row) for row in rows])
-    assert [len(team) for team in prefix_groups([Row(0, 1, at, [pages]) for pages, at, _ in rows], 1)] == [5, 1]
+    batch = Batch([Row(0, 1, at, [pages]) for pages, at, _ in rows], [], [], [])
+    assert [len(group) for group in prefix_groups(batch, SpanRule(1, 1, False, False))] == [5, 1]
     assert torch.equal(run(*rows), alone)
+
+
+@levels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["odd sizes, partial rope", "cap and norms", "latent", "sinks, scaled"])
+def test_keys_that_are_split_over_threads_give_the_same_bits_as_in_one_task(level, dtype, name):
+    whole, split = (Rig(CpuBackend(dtype, level, threads), **attention(**ATTENTIONS[name])) for threads in (1, 9))
+
+    def folds(rig):
+        (program,) = rig.forward.segments
+        return program.tasks()[[type(op) for op in program.operations].index(FoldAttention)]
+
+    for rig in (whole, split):
+        rig.step([(0, 0, 510), (1, 0, 9)])
+    # Tokens on both sides of a block's edge; a lone token; a long sequence beside a short one.
+    for parts in ([(0, 510, 513)], [(0, 513, 514)], [(1, 9, 11), (0, 514, 515)]):
+        assert torch.equal(split.step(parts), whole.step(parts))
+        assert (folds(whole), folds(split)) == (0, len(parts) * ATTENTIONS[name]["heads"])
 
 
 def attend(settings):

@@ -83,6 +83,13 @@ c_functions! {
         engine.head_bytes(head_size, latent)
     }
 
+    /// Writes how many tasks each of the `count` operations at `ops` has, for the step that their inputs now hold.
+    unsafe fn shardline_count_tasks(ops: *const Op, count: usize, tasks: *mut usize) -> () {
+        for (index, op) in slice::from_raw_parts(ops, count).iter().enumerate() {
+            *tasks.add(index) = op.tasks();
+        }
+    }
+
     /// Runs the `count` operations at `ops`, each after the one before it has finished.
     unsafe fn shardline_run(engine: &mut Engine, ops: *const Op, count: usize) -> () {
         engine.run(slice::from_raw_parts(ops, count));

@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use super::key_split::KeySplit;
 use super::kv_cache::{PAGE_TOKENS, Span};
 use super::online_softmax::{AttentionArgs, BLOCK_KEYS, Keys, OnlineSoftmax};
 use super::{CacheKernel, Rows};
@@ -11,16 +12,18 @@ use crate::pool::Worker;
 
 c_struct! {
     pub struct Attention {
-        args: AttentionArgs,
+        pub args: AttentionArgs,
         /// `[logit_rows.count]`, in order: the only tokens that need a result. Both are null if all do.
         logit_tokens: *const u32,
         logit_rows: *const Rows,
+        /// This operation's own. A `FoldAttention` must follow.
+        pub split: *mut KeySplit,
     }
 }
 
 impl Attention {
     #[inline(always)]
-    unsafe fn needs_output(&self, span: &Span) -> bool {
+    pub unsafe fn needs_output(&self, span: &Span) -> bool {
         self.logit_rows.as_ref().is_none_or(|rows| {
             let logit_tokens = slice::from_raw_parts(self.logit_tokens, rows.count);
             let next = logit_tokens.get(logit_tokens.partition_point(|&row| row < span.row));
@@ -42,7 +45,7 @@ impl Attention {
 
     /// Those that `span` sees from `start` on.
     #[inline(always)]
-    unsafe fn keys(&self, span: &Span, kv_head: usize, start: usize) -> Keys {
+    pub unsafe fn keys(&self, span: &Span, kv_head: usize, start: usize) -> Keys {
         let (first, last) = (self.args.visible(span, 0), self.args.visible(span, span.tokens as usize - 1));
         Keys { pages: self.args.paged.pages_of(span, kv_head), positions: start.max(first.start)..last.end }
     }
@@ -50,13 +53,16 @@ impl Attention {
 
 impl CacheKernel for Attention {
     unsafe fn tasks(&self) -> usize {
-        self.args.tasks()
+        (*self.split).plan(self);
+        (*self.split).tasks(&self.args)
     }
 
     /// As in cascade attention, the group's shared prefix is read once, by tiles of all its queries.
     #[inline(always)]
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
-        let (prefix_group, heads, kv_head) = self.args.task(task);
+        let split = &*self.split;
+        let (whole, block) = split.locate(task);
+        let (prefix_group, heads, kv_head) = self.args.task(whole);
         if !prefix_group.iter().any(|span| self.needs_output(span)) {
             return;
         }
@@ -72,15 +78,20 @@ impl CacheKernel for Attention {
         let mut first = 0;
         for span in prefix_group {
             let count = span.tokens as usize * self.args.heads_per_task;
-            parts.push((first..first + count, self.keys(span, kv_head, shared_prefix)));
+            parts.push((first..first + count, self.keys(span, kv_head, shared_prefix).of_block(block)));
             first += count;
         }
-        let (next_group, _, next_head) = self.args.task((task + 1).min(self.tasks() - 1));
-        let next_task = self.keys(&next_group[0], next_head, 0);
+        let last = split.tasks(&self.args) - 1;
+        let (next_whole, next_block) = split.locate(last.min(task + 1));
+        let (next_group, _, next_head) = self.args.task(next_whole);
+        let next_task = self.keys(&next_group[0], next_head, 0).of_block(next_block);
         for (index, (subset, keys)) in parts.iter().enumerate() {
             queries.attend::<A>(subset.clone(), keys, parts.get(index + 1).map_or(&next_task, |(_, keys)| keys));
         }
-        queries.finish::<A>();
+        match block {
+            Some(_) => split.keep::<A::Vector>(&self.args, task, &prefix_group[0], queries),
+            None => queries.finish::<A>(),
+        }
     }
 }
 

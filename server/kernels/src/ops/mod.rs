@@ -7,6 +7,7 @@ mod conv;
 mod elementwise;
 mod gated_norm;
 mod grouped;
+mod key_split;
 mod kv_cache;
 mod linear;
 mod lora;
@@ -63,6 +64,15 @@ macro_rules! operations {
             $($cache_op(*const $cache_module::$cache_op),)*
         }
 
+        impl Op {
+            pub unsafe fn tasks(&self) -> usize {
+                match *self {
+                    $(Self::$op(op) => (*op).tasks(),)*
+                    $(Self::$cache_op(op) => (*op).tasks(),)*
+                }
+            }
+        }
+
         /// The same for `ROW_OPERATIONS`.
         #[repr(C, usize)]
         #[expect(dead_code, reason = "the caller constructs these")]
@@ -87,11 +97,7 @@ macro_rules! operations {
 
         /// `A` is for the weights, and `C` for the cache.
         pub unsafe fn run<A: Arithmetic<Stored: Float>, C: Arithmetic>(pool: &mut Pool, ops: &[Op]) {
-            let tasks = ops.iter().map(|op| match *op {
-                $(Op::$op(op) => (*op).tasks(),)*
-                $(Op::$cache_op(op) => (*op).tasks(),)*
-            });
-            pool.run(tasks.collect(), &|stage, task, worker| match ops[stage] {
+            pool.run(ops.iter().map(|op| op.tasks()).collect(), &|stage, task, worker| match ops[stage] {
                 $(Op::$op(op) => A::vectorize(#[inline(always)] || (*op).run::<A>(task, worker)),)*
                 $(Op::$cache_op(op) => C::vectorize(#[inline(always)] || (*op).run::<C>(task, worker)),)*
             });
@@ -120,6 +126,7 @@ operations! {
         kv_cache::WriteKV,
         attention::Attention,
         attention::CrossAttention,
+        key_split::FoldAttention,
     ],
     RowKernel: [
         linear::Embed,

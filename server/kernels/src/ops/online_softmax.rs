@@ -1,7 +1,8 @@
 //! The online softmax of one attention task, as in FlashAttention.
 //!
-//! Keys are accumulated in blocks at absolute positions, left to right. A key that a query cannot see adds
-//! exactly zero. So a query's result is the same in whatever tile, prefix group or chunk it comes.
+//! Keys come in blocks at absolute positions. Each block is summed by itself, against its own largest score, and the
+//! blocks are folded left to right. A key that a query cannot see adds exactly zero. So a query's result is the same in
+//! whatever tile, prefix group or chunk it comes, and whether or not its blocks are tasks of their own.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
@@ -66,6 +67,42 @@ impl AttentionArgs {
         let after = span.position as usize + token + 1;
         after.saturating_sub(self.window)..after.max(span.end as usize)
     }
+
+    /// Divides a query's weighted values by the sum of its weights.
+    #[inline(always)]
+    pub unsafe fn write_output<V: Vector>(&self, row: usize, head: usize, max_score: f32, totals: V, sums: &[f32]) {
+        let mut total = totals.lane_sum();
+        if !self.sinks.is_null() {
+            total += V::splat(*self.sinks.add(head) * LOG2_E - max_score).exp2().first();
+        }
+        let (scale, sums) = (total.recip(), &sums[self.paged.value_columns()]);
+        let out = std::slice::from_raw_parts_mut(self.out.start(row).add(head * sums.len()), sums.len());
+        for (out, sum) in out.iter_mut().zip(sums) {
+            *out = sum * scale;
+        }
+    }
+}
+
+/// The factors with which a block's sums join those of the blocks before it.
+#[derive(Clone, Copy)]
+pub struct Fold {
+    earlier: f32,
+    block: f32,
+}
+
+impl Fold {
+    /// Raises `max_score` to the block's.
+    #[inline(always)]
+    pub unsafe fn new<V: Vector>(max_score: &mut f32, block_max: f32) -> Self {
+        let (rises, lesser) = (block_max > *max_score, V::splat(-(block_max - *max_score).abs()).exp2().first());
+        *max_score = max_score.max(block_max);
+        if rises { Self { earlier: lesser, block: 1.0 } } else { Self { earlier: 1.0, block: lesser } }
+    }
+
+    #[inline(always)]
+    pub unsafe fn apply<V: Vector>(self, earlier: V, block: V) -> V {
+        earlier.mul_add(V::splat(self.earlier), block.mul(V::splat(self.block)))
+    }
 }
 
 pub struct Keys {
@@ -73,9 +110,19 @@ pub struct Keys {
     pub positions: Range<usize>,
 }
 
+impl Keys {
+    /// Those in one of the blocks that they touch, counted from the first; or all.
+    #[inline(always)]
+    pub fn of_block(self, block: Option<usize>) -> Self {
+        let Some(block) = block else { return self };
+        let start = (self.positions.start / BLOCK_KEYS + block) * BLOCK_KEYS;
+        Self { positions: self.positions.start.max(start)..self.positions.end.min(start + BLOCK_KEYS), ..self }
+    }
+}
+
 /// One head of one token.
 struct Query {
-    out: *mut f32,
+    row: usize,
     head: usize,
     visible: Range<usize>,
     /// If the arithmetic is `INT16`.
@@ -137,8 +184,7 @@ impl<'a> OnlineSoftmax<'a> {
                     }
                     let scale = if A::INT16 { int16::scale_by_norm::<A::Vector>(head) } else { 1.0 };
                     A::pack_row(packed_queries.as_mut_ptr().add(queries.len() * A::LINE), count * A::LINE, head);
-                    let out = args.out.start(row).add(number * paged.value_columns().len());
-                    queries.push(Query { out, head: number, visible: visible.clone(), scale, max_score: f32::MIN });
+                    queries.push(Query { row, head: number, visible: visible.clone(), scale, max_score: f32::MIN });
                 }
             }
         }
@@ -193,17 +239,26 @@ impl<'a> OnlineSoftmax<'a> {
 
     #[inline(always)]
     pub unsafe fn finish<A: Arithmetic>(self) {
-        let columns = self.args.paged.value_columns();
         for (index, query) in self.queries.iter().enumerate() {
-            let mut total = A::Vector::load(self.totals.as_ptr().add(index * A::Vector::LANES)).lane_sum();
-            if !self.args.sinks.is_null() {
-                total += A::Vector::splat(*self.args.sinks.add(query.head) * LOG2_E - query.max_score).exp2().first();
-            }
-            let (scale, sums) = (total.recip(), &self.sums[index * padded(columns.end)..][columns.clone()]);
-            for (out, sum) in std::slice::from_raw_parts_mut(query.out, sums.len()).iter_mut().zip(sums) {
-                *out = sum * scale;
-            }
+            let (totals, sums) = self.state::<A::Vector>(index);
+            self.args.write_output(query.row, query.head, query.max_score, totals, sums);
         }
+    }
+
+    /// In place of `finish`: hands over each query's row, head and largest score, and its `state`.
+    #[inline(always)]
+    pub unsafe fn hand_over<V: Vector>(self, take: impl Fn(usize, usize, f32, V, &[f32])) {
+        for (index, query) in self.queries.iter().enumerate() {
+            let (totals, sums) = self.state(index);
+            take(query.row, query.head, query.max_score, totals, sums);
+        }
+    }
+
+    /// A query's part of `totals` and of `sums`.
+    #[inline(always)]
+    unsafe fn state<V: Vector>(&self, index: usize) -> (V, &[f32]) {
+        let depth = padded(self.args.paged.value_columns().end);
+        (V::load(self.totals.as_ptr().add(index * V::LANES)), &self.sums[index * depth..][..depth])
     }
 
     /// From the first position that any query of the `subset` sees to the last.
@@ -265,8 +320,8 @@ impl<'a> OnlineSoftmax<'a> {
             self.scales[end - keys.start..keys.len()].fill(0.0);
         }
 
-        let rescales = self.update_max::<A, ROWS>(first, &keys);
-        let scales = self.exponentiate::<A, ROWS>(first, keys.len(), &rescales);
+        let (maxima, folds) = self.update_max::<A, ROWS>(first, &keys);
+        let scales = self.exponentiate::<A, ROWS>(first, keys.len(), &maxima, &folds);
 
         let size = self.args.paged.value_columns().end;
         let depth = padded(size);
@@ -292,22 +347,22 @@ impl<'a> OnlineSoftmax<'a> {
                 #[inline(always)]
                 |row, at, block| {
                     let block = if A::INT16 { block.to_float().mul(splat(scales[row])) } else { block };
-                    A::Vector::load(sums.add(row * depth + at)).mul_add(splat(rescales[row]), block)
+                    folds[row].apply(A::Vector::load(sums.add(row * depth + at)), block)
                 },
             );
             tile.store(sums, depth);
         }
     }
 
-    /// Caps and masks a tile's scores, and updates each row's maximum. Returns the factors for the earlier blocks.
+    /// Caps and masks a tile's scores, and updates each row's maximum. Returns the block's own, and its folds.
     #[inline(always)]
     unsafe fn update_max<A: Arithmetic, const ROWS: usize>(
         &mut self,
         first: usize,
         keys: &Range<usize>,
-    ) -> [f32; ROWS] {
-        let mut rescales = [0.0; ROWS];
-        for (row, (rescale, query)) in rescales.iter_mut().zip(&mut self.queries[first..]).enumerate() {
+    ) -> ([f32; ROWS], [Fold; ROWS]) {
+        let (mut maxima, mut folds) = ([0.0; ROWS], [Fold { earlier: 1.0, block: 0.0 }; ROWS]);
+        for (row, query) in self.queries[first..][..ROWS].iter_mut().enumerate() {
             let scores = &mut self.scores[row * BLOCK_KEYS..][..keys.len()];
             if self.args.soft_cap > 0.0 {
                 for vector in scores.chunks_exact_mut(A::Vector::LANES) {
@@ -318,11 +373,10 @@ impl<'a> OnlineSoftmax<'a> {
                 scores[..query.visible.start.clamp(keys.start, keys.end) - keys.start].fill(f32::NEG_INFINITY);
                 scores[query.visible.end.clamp(keys.start, keys.end) - keys.start..].fill(f32::NEG_INFINITY);
             }
-            let before = query.max_score;
-            query.max_score = before.max(max_of::<A::Vector>(scores));
-            *rescale = A::Vector::splat(before - query.max_score).exp2().first();
+            maxima[row] = f32::MIN.max(max_of::<A::Vector>(scores));
+            folds[row] = Fold::new::<A::Vector>(&mut query.max_score, maxima[row]);
         }
-        rescales
+        (maxima, folds)
     }
 
     /// Turns `count` scores a row into packed weights. If they are `INT16`, they take in the values' scales and
@@ -332,15 +386,15 @@ impl<'a> OnlineSoftmax<'a> {
         &mut self,
         first: usize,
         count: usize,
-        rescales: &[f32; ROWS],
+        maxima: &[f32; ROWS],
+        folds: &[Fold; ROWS],
     ) -> [f32; ROWS] {
         let (lanes, splat, load) = (A::Vector::LANES, A::Vector::splat, A::Vector::load);
         let (scores, weights) = (self.scores.as_mut_ptr(), self.weights.as_mut_ptr());
         let mut scales = [1.0; ROWS];
         for (row, scale) in scales.iter_mut().enumerate() {
-            let (max_score, totals) =
-                (splat(self.queries[first + row].max_score), self.totals.as_mut_ptr().add((first + row) * lanes));
-            let (mut total, mut most, mut sum) = (load(totals).mul(splat(rescales[row])), splat(0.0), splat(0.0));
+            let (max_score, totals) = (splat(maxima[row]), self.totals.as_mut_ptr().add((first + row) * lanes));
+            let (mut total, mut most, mut sum) = (splat(0.0), splat(0.0), splat(0.0));
             for line in 0..count / A::WIDTH {
                 let (at, value_scales) =
                     (scores.add(row * BLOCK_KEYS + line * A::WIDTH), self.scales.as_ptr().add(line * A::WIDTH));
@@ -356,7 +410,7 @@ impl<'a> OnlineSoftmax<'a> {
                     A::pack_line(weights.add((line * ROWS + row) * A::LINE), low, high);
                 }
             }
-            total.store(totals);
+            folds[row].apply(load(totals), total).store(totals);
             if A::INT16 {
                 *scale = int16::weights_scale(most.lane_max(), sum.lane_sum(), BLOCK_KEYS);
             }

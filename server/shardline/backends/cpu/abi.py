@@ -36,6 +36,12 @@ class Program:
         self._words = (ctypes.c_size_t * len(words))(*words)
         self.address = ctypes.addressof(self._words)
 
+    def tasks(self) -> list[int]:
+        """How many each operation has, for the step that their inputs now hold."""
+        tasks = (ctypes.c_size_t * len(self.operations))()
+        _library().shardline_count_tasks(self.address, len(tasks), ctypes.addressof(tasks))
+        return list(tasks)
+
 
 @cache
 def _library() -> bindings.Library:

@@ -109,11 +109,11 @@ class _Replay:
         self._recorder, self._forward = recorder, forward
         self._result = forward(recorder)
         self._views: dict[int, Tensor] = {}  # of the result, for each row count
-        self._segments = recorder.segments()
+        self.segments = recorder.segments()
 
     def __call__(self, batch: Batch) -> Tensor:
         self._inputs.fill(batch)
-        for segment in self._segments:
+        for segment in self.segments:
             if isinstance(segment, abi.Program):
                 self._engine.run(segment)
             else:

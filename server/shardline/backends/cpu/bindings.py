@@ -296,12 +296,13 @@ class AttentionArgs(ctypes.Structure):
     out: Matrix = field(Matrix, offset=184)
 
 
-@struct(size=224)
+@struct(size=232)
 class Attention(ctypes.Structure):
     __slots__ = ()
     args: AttentionArgs = field(AttentionArgs, offset=0)
     logit_tokens: Pointer = field(ctypes.c_void_p, offset=208)
     logit_rows: Pointer = field(ctypes.c_void_p, offset=216)
+    split: Pointer = field(ctypes.c_void_p, offset=224)
 
 
 @struct(size=224)
@@ -310,6 +311,12 @@ class CrossAttention(ctypes.Structure):
     args: AttentionArgs = field(AttentionArgs, offset=0)
     images: Pointer = field(ctypes.c_void_p, offset=208)
     offset: int = field(ctypes.c_size_t, offset=216)
+
+
+@struct(size=8)
+class FoldAttention(ctypes.Structure):
+    __slots__ = ()
+    attention: Pointer = field(ctypes.c_void_p, offset=0)
 
 
 @struct(size=192)
@@ -486,6 +493,7 @@ OPERATIONS = (
     WriteKV,
     Attention,
     CrossAttention,
+    FoldAttention,
 )
 
 
@@ -539,6 +547,9 @@ class Library:
         )
         self.shardline_head_bytes: Callable[[Pointer, int, bool], int] = function(
             library.shardline_head_bytes, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_bool
+        )
+        self.shardline_count_tasks: Callable[[Pointer, int, Pointer], None] = function(
+            library.shardline_count_tasks, None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
         )
         self.shardline_run: Callable[[Pointer, Pointer, int], None] = function(
             library.shardline_run, None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
@@ -628,6 +639,17 @@ class Span(ctypes.Structure):
     position: int = field(ctypes.c_uint32, offset=8)
     table: int = field(ctypes.c_uint32, offset=12)
     end: int = field(ctypes.c_uint32, offset=16)
+
+
+@struct(size=304)
+class KeySplit(ctypes.Structure):
+    __slots__ = ()
+    threads: int = field(ctypes.c_size_t, offset=0)
+    partials: Pointer = field(ctypes.c_void_p, offset=8)
+    partial_words: int = field(ctypes.c_size_t, offset=16)
+    spans: int = field(ctypes.c_size_t, offset=24)
+    tokens: int = field(ctypes.c_size_t, offset=32)
+    starts: ctypes.Array[Any] = field(ctypes.c_uint32 * 65, offset=40)
 
 
 @struct(size=16)

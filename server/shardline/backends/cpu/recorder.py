@@ -37,6 +37,8 @@ from shardline.backends.interface import (
 _NO_WINDOW = 2**32
 # Values that make a task worth handing to another core.
 _VALUES_PER_TASK = 8192
+# For attention's partial results. A token with 32 heads of 128 takes a third of them at a context of 128K.
+_PARTIAL_WORDS = 1 << 23
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,7 @@ class Recorder:
         self._last_linear: bindings.Linear | None = None
         self._shape = cache
         self._cache = self._arena.take(pages * engine.page_bytes(cache), torch.uint8)
+        self._partials = self._arena.take(_PARTIAL_WORDS, torch.float32)
 
     def segments(self) -> list[abi.Program | Callable[[], None]]:
         """The recording so far: native calls, with Python between them."""
@@ -204,12 +207,12 @@ class Recorder:
             attention.logit_rows = addressof(self._inputs.logit_rows.struct)
         key_norm, value_norm = self._norm_weights(settings.key_norm), self._norm_weights(settings.value_norm)
         write = bindings.WriteKV(paged=args.paged, key_norm=key_norm, value_norm=value_norm)
-        return self._record(out, write, attention)
+        return self._record(out, write, *self._with_key_split(attention))
 
     def shared_attention(self, queries: Buffer, cos_sin: Buffer | None, settings: AttentionSettings) -> Buffer:
         cos_sin = cos_sin and self.logit_tokens(cos_sin)
         out, args = self._paged_args(queries, cos_sin, settings)
-        return self._record(out, bindings.Attention(args=args))
+        return self._record(out, *self._with_key_split(bindings.Attention(args=args)))
 
     def bidirectional_attention(self, qkv: Buffer, cos_sin: Buffer | None, settings: BidirectionalSettings) -> Buffer:
         out = self._buffer(qkv.rows, settings.heads * settings.head_size)
@@ -358,6 +361,14 @@ class Recorder:
         if settings.query_scaling:
             args.scaling_beta, args.scaling_length = settings.query_scaling
         return out, args
+
+    def _with_key_split(self, attention: bindings.Attention) -> tuple[Structure, Structure]:
+        split = bindings.KeySplit(
+            threads=self._engine.threads, partials=self._partials.data_ptr(), partial_words=len(self._partials)
+        )
+        self._kept.append(split)
+        attention.split = addressof(split)
+        return attention, bindings.FoldAttention(attention=addressof(attention))
 
     def _attention_args(
         self, x: Buffer, spans: Spans, cache: CacheShape, settings: AttentionSettings
