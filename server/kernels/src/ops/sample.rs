@@ -10,6 +10,8 @@ use crate::vector::{Vector, max_of};
 
 /// Scores that are taken together.
 const CHUNK: usize = 256;
+/// A filter nearly always cuts within this distance of the highest rank.
+const USUAL_CUT: f32 = 64.0;
 
 c_struct! {
     /// Zero switches a filter off.
@@ -133,17 +135,31 @@ unsafe fn sum_exp<V: Vector>(max: f32, scores: &[f32], mut weights: Option<&mut 
 unsafe fn keep_top<V: Vector>(scores: &mut [f32], ranks: &[f32], weights: &[f32], mass: f32) {
     let zero = V::splat(0.0);
     let (mut low, mut high) = (0, f32::INFINITY.to_bits());
+    // The pairs of vectors that may hold a kept token, with their highest ranks. The others would add only zeros.
+    let mut candidates = Vec::with_capacity(ranks.len() / (2 * V::LANES));
+    for (index, pair) in ranks.chunks_exact(2 * V::LANES).enumerate() {
+        candidates.push((index * 2 * V::LANES, max_of::<V>(pair)));
+    }
     while low < high {
-        let middle = low + (high - low) / 2;
-        let cut = V::splat(-f32::from_bits(middle));
-        let mut kept = [zero; 2];
-        for (ranks, weights) in ranks.chunks_exact(2 * V::LANES).zip(weights.chunks_exact(2 * V::LANES)) {
+        let mut middle = low + (high - low) / 2;
+        if low < USUAL_CUT.to_bits() {
+            // From the top down, since a cut that keeps few tokens is cheap to try.
+            middle = middle.min((2.0 * f32::from_bits(low)).max(2.0).to_bits());
+        }
+        let (cut, mut kept) = (-f32::from_bits(middle), [zero; 2]);
+        for &(start, _) in candidates.iter().filter(|&&(_, highest)| highest >= cut) {
             for (half, kept) in kept.iter_mut().enumerate() {
-                let (rank, weight) = (ranks.as_ptr().add(half * V::LANES), weights.as_ptr().add(half * V::LANES));
-                *kept = kept.add(V::load(rank).select_at_least(cut, V::load(weight), zero));
+                let at = start + half * V::LANES;
+                let (rank, weight) = (V::load(ranks.as_ptr().add(at)), V::load(weights.as_ptr().add(at)));
+                *kept = kept.add(rank.select_at_least(V::splat(cut), weight, zero));
             }
         }
-        if kept[0].add(kept[1]).lane_sum() >= mass { high = middle } else { low = middle + 1 }
+        if kept[0].add(kept[1]).lane_sum() >= mass {
+            high = middle;
+            candidates.retain(|&(_, highest)| highest >= cut);
+        } else {
+            low = middle + 1;
+        }
     }
     for (score, &rank) in scores.iter_mut().zip(ranks) {
         *score = if rank < -f32::from_bits(low) { f32::NEG_INFINITY } else { *score };
