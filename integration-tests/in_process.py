@@ -1,10 +1,12 @@
 """Runs a shard in the test's own process, and plays the router's part. A case takes a fraction of a second."""
 
+import copyreg
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
 
 from shardline.backends.batch import PAGE_TOKENS
@@ -24,8 +26,16 @@ SLOTS_A_PROMPT = 4
 class Prompt:
     tokens: list[int]
     adapter: Path | None = None
-    images: list[tuple[bytes, list[range]]] = field(default_factory=list)
+    images: list[tuple[pb.Image, list[range]]] = field(default_factory=list)
     pooled: dict = field(default_factory=dict)  # the fields of a `PooledInput`
+
+
+def _parsed_image(data):
+    return pb.Image.FromString(data)
+
+
+# Prompts go to other ranks' processes, and pickle cannot find a generated class by its module's name.
+copyreg.pickle(pb.Image, lambda image: (_parsed_image, (image.SerializeToString(),)))
 
 
 def random_prompt(length, seed=0, vocabulary=331, **more):
@@ -33,7 +43,16 @@ def random_prompt(length, seed=0, vocabulary=331, **more):
 
 
 class InProcess:
-    def __init__(self, folder, rank=None, quantize=None, spare_tokens=0, **device):
+    def __init__(
+        self,
+        folder,
+        rank=None,
+        quantize=None,
+        spare_tokens=0,
+        length=PAGE_TOKENS * PAGES_A_TABLE,
+        prompts=MAX_PROMPTS,
+        **device,
+    ):
         device = DeviceOptions(**{"device": "cpu", "cpu_threads": 1} | device)
         self._scratch = tempfile.TemporaryDirectory()
         self.shard = Shard(CheckpointOptions(str(folder), quantize=quantize), device, Path(self._scratch.name))
@@ -42,12 +61,31 @@ class InProcess:
             found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank, spare_tokens=spare_tokens))
             for problem in found.problems:
                 raise Problem(problem.cause, problem.remedy)
-            self.model = found.model
-            length = PAGE_TOKENS * PAGES_A_TABLE
-            self.cache = self.shard.load(pb.StepLimits(max_tokens=4 * length, max_rows=MAX_PROMPTS, max_length=length))
-            pages, slots = PAGES_A_TABLE * len(self.cache.groups), SLOTS_A_PROMPT * bool(self.cache.state_bytes)
-            request = pb.WarmupRequest(pages=pages * MAX_PROMPTS, state_slots=slots * MAX_PROMPTS)
+            self.model, self._tokenizer, self._pages = found.model, found.text.tokenizer, -(-length // PAGE_TOKENS)
+            self.cache = self.shard.load(
+                pb.StepLimits(max_tokens=min(4, prompts) * length, max_rows=MAX_PROMPTS, max_length=length)
+            )
+            pages, slots = self._pages * len(self.cache.groups), SLOTS_A_PROMPT * bool(self.cache.state_bytes)
+            request = pb.WarmupRequest(pages=pages * prompts, state_slots=slots * prompts)
             self.warmed_up = self.shard.warmup(request)
+
+    @torch.no_grad()
+    def prompt_with(self, text, media, **more):
+        """`text` has a placeholder for each of `media`, which are `pb.Image`s, in order."""
+        vision, expanded, infos = self.model.vision, "", []
+        for medium in media:
+            modality = vision.video if medium.HasField("video") else vision.image
+            if refusal := modality.error or (modality.only_alone if len(media) > 1 else ""):
+                raise Problem(refusal, "Send less")
+            infos.append(self.shard.assets.inspect_image(medium))
+            before, _, text = text.partition(modality.markup if modality.replaces_markup else modality.placeholder)
+            expanded += before + infos[-1].expansion
+        tokens = tokenizers.Tokenizer.from_str(self._tokenizer).encode(expanded + text, add_special_tokens=False).ids
+        filled, images = [at for at, token in enumerate(tokens) if token in vision.token_ids], []
+        for medium, info in zip(media, infos, strict=True):
+            images.append((medium, [range(filled[0] + span.start, filled[0] + span.end) for span in info.spans]))
+            filled = filled[sum(map(len, images[-1][1])) :]
+        return Prompt(tokens, images=images, **more)
 
     @torch.no_grad()
     def logprobs(self, prompts, chunk=CHUNK, warm=False, drafts=None):
@@ -57,7 +95,7 @@ class InProcess:
         `drafts` has up to two tokens for each prompt, which follow its last chunk.
         """
         starts = [self._start(prompt) for prompt in prompts]
-        cached = [(len(prompt.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS for prompt in prompts]
+        cached = [self._boundary(prompt, (len(prompt.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS) for prompt in prompts]
         positions = [position * warm for position in cached]
         slots = [{position: number * SLOTS_A_PROMPT} for number, position in enumerate(cached)]
         answers = [[] for _ in prompts]
@@ -65,7 +103,8 @@ class InProcess:
             step = pb.Step()
             for number in waiting:
                 tokens, position = prompts[number].tokens, positions[number]
-                row = step.rows.add(sequence=number, position=position, tokens=tokens[position : position + chunk])
+                end = self._boundary(prompts[number], position + chunk)
+                row = step.rows.add(sequence=number, position=position, tokens=tokens[position:end])
                 if starts[number] is not None:
                     row.new_sequence.CopyFrom(starts[number])
                     row.pages.extend(self._page_tables(number))
@@ -102,9 +141,14 @@ class InProcess:
             step.Clear()
         return np.stack([results[number] for number in range(len(prompts))])
 
+    def _boundary(self, prompt, position):
+        """No chunk ends among tokens that attend to each other."""
+        spans = [span for _, own in prompt.images for span in own if self.model.vision.bidirectional_tokens]
+        return next((span.stop for span in spans if position in span[1:]), position)
+
     def _page_tables(self, number):
         tables = range(number * len(self.cache.groups), (number + 1) * len(self.cache.groups))
-        return [pb.PageIds(ids=range(table * PAGES_A_TABLE, (table + 1) * PAGES_A_TABLE)) for table in tables]
+        return [pb.PageIds(ids=range(table * self._pages, (table + 1) * self._pages)) for table in tables]
 
     def _start(self, prompt):
         start, assets = pb.NewSequence(sampling=pb.SamplingParams(top_n=self.model.vocab_size)), self.shard.assets
@@ -113,9 +157,9 @@ class InProcess:
             checked = assets.check_adapter(source)
             start.sampling.top_n = checked.vocab_size or self.model.vocab_size
             assets.load_adapter(pb.LoadAdapterRequest(id=start.adapter, source=source, checked=checked))
-        for data, spans in prompt.images:
+        for image, spans in prompt.images:
             placed = start.images.add(id=self._new_id(), spans=[pb.Span(start=s.start, end=s.stop) for s in spans])
-            image, adapter = pb.Image(data=data, digest=data, max_pixels=10**6), prompt.adapter and start.adapter
+            adapter = prompt.adapter and start.adapter
             assets.encode_image(pb.EncodeImageRequest(id=placed.id, image=image, adapter=adapter))
         return start
 

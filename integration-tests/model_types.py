@@ -127,6 +127,12 @@ def table(results):
     return lines + [f"| {key} | {len(by_outcome[key])} | {', '.join(by_outcome[key])} |" for key in listed]
 
 
+def rewrite(kind, lines):
+    """Replaces the page's table of that kind of model types."""
+    old = rf"^transformers \S+ has \d+ {kind} model types.*\n\n(\|.*\n)+"
+    PAGE.write_text(re.sub(old, lambda _: "\n".join(lines) + "\n", PAGE.read_text(), flags=re.M))
+
+
 def prepare():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -144,8 +150,7 @@ def main(model_types):
         results[model_type] = in_fork(try_type, model_type)
         print(model_type, *results[model_type], sep=": ", flush=True)
     if not model_types:
-        text = "\n".join(table(results)) + "\n"
-        PAGE.write_text(re.sub(r"^transformers \S+ has .*\n\n(\|.*\n)+", lambda _: text, PAGE.read_text(), flags=re.M))
+        rewrite("causal", table(results))
     sys.exit(any(outcome in (WRONG, FAILED) for outcome, _ in results.values()))
 
 

@@ -13,7 +13,6 @@ from harness import Server
 from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.program import Program
 from shardline.multimodal import encoder
-from shardline.multimodal.tower import VisionTower
 from shardline.startup import planner
 from test_families import FAMILIES, KEYS_AS_VALUES
 from test_hybrids import hybrid
@@ -102,8 +101,8 @@ def test_a_hybrid_matches_in_graphs(name, tmp_path):
 
 def test_memory_is_measured_on_the_largest_image_that_fits_a_prompt(tmp_path, monkeypatch):
     tiny_vision.build("qwen2_5_vl", tmp_path)
-    assets, tokens, encode = in_process.InProcess(tmp_path).shard.assets, [], VisionTower.encode
-    monkeypatch.setattr(VisionTower, "encode", lambda *given: tokens.append(len(encode(*given)[0])))
+    assets, tokens, encode = in_process.InProcess(tmp_path).shard.assets, [], encoder.ImageEncoder._encode
+    monkeypatch.setattr(encoder.ImageEncoder, "_encode", lambda *given: tokens.append(len(encode(*given).embeddings)))
     monkeypatch.setattr(encoder, "_LARGEST_SIDE", 512)
     monkeypatch.setattr(encoder, "_LEAST_SIDE", 4)
     for most in (10**6, 10):

@@ -231,7 +231,7 @@ def test_a_vision_checkpoint_serves_text_with_an_adapter_that_also_changes_its_t
     assert_logprobs(shard.logprobs(prompts), prompts, adapted)
 
 
-def test_a_server_passes_over_the_tower_and_the_prediction_head_and_refuses_images(tmp_path):
+def test_a_server_passes_over_the_tower_and_the_prediction_head_and_refuses_images_without_their_token(tmp_path):
     model = with_tower("qwen3_5", "qwen3.5", QWEN_TOWER)
     edit_tensors(tiny.save(model, tmp_path), {"mtp.layers.0.input_layernorm.weight": torch.ones(60)})
     with Server(tmp_path, *tiny.SMALL_CHUNKS) as server:
@@ -239,4 +239,4 @@ def test_a_server_passes_over_the_tower_and_the_prediction_head_and_refuses_imag
         assert server.info["model_implementation"] == "native"
         content = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
         refusal = server.post("/v1/chat/completions", 422, messages=[{"role": "user", "content": content}])
-        assert "runs the language model of qwen3_5, but not its vision tower" in str(refusal["error"])
+        assert "the tokenizer lacks the image token" in str(refusal["error"])

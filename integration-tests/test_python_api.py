@@ -198,7 +198,7 @@ def test_adapters_share_a_call_and_a_new_id_reads_the_files_again(llm, model, tm
         ([5, 9999], {}, "9999"),
         ([5, 0.5], {}, "token ids"),
         ({"prompt_embeds": [1]}, {}, "'prompt_embeds' is not supported"),
-        ({"prompt": "a", "multi_modal_data": {"video": []}}, {}, "'video'"),
+        ({"prompt": "a", "multi_modal_data": {"audio": []}}, {}, "'audio'"),
         ({"prompt": "a", "multi_modal_data": {"image": picture(9, 9)}}, {}, "text alone"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"top_p": float("nan")}, "Out of range"),

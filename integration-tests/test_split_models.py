@@ -89,7 +89,7 @@ def test_two_shards_see_images_as_one_does(family, tmp_path):
         ids = tiny_vision.inputs_for(processor, family, ["<s>the", image, "a cat"])["input_ids"][0].tolist()
         runs = groupby(range(len(ids)), lambda position: ids[position] == model.config.image_token_id)
         spans = [range(run[0], run[-1] + 1) for run in (list(run) for filled, run in runs if filled)]
-        return Prompt(ids, adapter, [(tiny_vision.png(image), spans)])
+        return Prompt(ids, adapter, [(tiny_vision.for_shard(image), spans)])
 
     prompts = [prompt(0), prompt(1), prompt(0, tmp_path / "adapter"), Prompt(tokens(9))]
     first, second, adapted, _ = assert_same(tmp_path / "model", 2, prompts)

@@ -112,7 +112,7 @@ def test_a_vision_checkpoint_serves_text_and_its_windows_have_their_own_pages(tm
     monkeypatch.setattr("shardline.startup.resolver.native_spec", lambda _: None)
     model = tiny_types.build("gemma4", tmp_path)
     shard = in_process.assert_matches(tmp_path, model)
-    assert "not its vision tower" in shard.model.vision.error
+    assert shard.model.vision.image.error
     assert {group.window or None for group in shard.cache.groups} == {24, None}
 
 

@@ -4,14 +4,17 @@ import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import pytest
 import tokenizers
 import torch
 import transformers
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
 import tiny
+from shardline.proto import shard_pb2 as pb
 
 SPECIAL = ["<|vision_start|>", "<|image_pad|>", "<|video_pad|>", "<|vision_end|>", "<start_of_image>", "<end_of_image>"]
 SPECIAL += ["<image_soft_token>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -114,6 +117,29 @@ def png(image):
     return file.getvalue()
 
 
+def clip(count=8, width=64, height=48, seed=0):
+    """Frames, [count, height, width, 3]."""
+    return np.random.default_rng(seed).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
+def video_file(frames, container="matroska", codec="ffv1", pixels="bgr0", fps=4):
+    """Lossless, unless told otherwise."""
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        stream = output.add_stream(codec, fps, width=frames.shape[2], height=frames.shape[1], pix_fmt=pixels)
+        for frame in [*(av.VideoFrame.from_ndarray(frame, "rgb24") for frame in frames), None]:
+            output.mux(stream.encode(frame))
+    return file.getvalue()
+
+
+def for_shard(medium):
+    """A picture or a clip, as the router hands it over."""
+    if isinstance(medium, Image.Image):
+        return pb.Image(data=png(medium), digest=png(medium), max_pixels=10**7)
+    data, limits = video_file(medium), pb.VideoLimits(max_frames=1000, max_pixels=10**8)
+    return pb.Image(data=data, digest=data, max_pixels=10**7, video=limits)
+
+
 def data_url(image):
     return "data:image/png;base64," + base64.b64encode(image if isinstance(image, bytes) else png(image)).decode()
 
@@ -136,6 +162,27 @@ def logprobs(model, inputs, ids):
     for name in inputs.keys() & {"attention_mask", "token_type_ids", "mm_token_type_ids", "cross_attention_mask"}:
         inputs[name] = torch.cat([inputs[name], *[inputs[name][:, -1:]] * more], 1)
     return model(**inputs, use_cache=False).logits[0, -len(ids) :].log_softmax(-1)
+
+
+def largest_error(shard, processor, model, parts, adapter=None, chunk=37, drafts=False):
+    """Of an in-process shard's logprobs for texts, pictures and clips: cold, warm and in chunks."""
+    vision, media = shard.model.vision, [part for part in parts if not isinstance(part, str)]
+    markup = {Image.Image: vision.image.markup, np.ndarray: vision.video.markup}
+    text = "".join(markup.get(type(part), part) for part in parts)
+    prompt = shard.prompt_with(text, list(map(for_shard, media)), adapter=adapter)
+    images, clips = ([medium for medium in media if isinstance(medium, kind)] for kind in markup)
+    given = {"images": [images]} if images else {}
+    if clips:
+        metadata = [VideoMetadata(len(c), 4, c.shape[2], c.shape[1], len(c) / 4, None, [*range(len(c))]) for c in clips]
+        given |= {"videos": [clips], "video_metadata": metadata}
+    inputs = processor(text=[text], **given, add_special_tokens=False, return_tensors="pt")
+    inputs = {name: x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for name, x in inputs.items()}
+    assert prompt.tokens == inputs["input_ids"][0].tolist(), "the processor gives other tokens"
+    found = [shard.logprobs([prompt], **how)[0] for how in ({"chunk": 10**6}, {"warm": True}, {"chunk": chunk})]
+    if drafts:  # the first is accepted, and the second is not
+        found.append(shard.logprobs([prompt], warm=True, drafts=[[found[0][0].argmax(), found[0][1].argmin()]])[0])
+    expected = logprobs(model, inputs, found[0].argmax(-1).tolist()).numpy()
+    return np.abs(np.array(found) - expected[:, : found[0].shape[1]]).max()
 
 
 def assert_matches(server, processor, family, prompts, models):

@@ -174,6 +174,7 @@ def images(kv_heads, keys, device="cpu"):
 
     def body(ops, x, _):
         x = ops.embed_images(x)
+        x = ops.embed_images(ops.scale(x, 0.7), 1)
         seen = ops.cross_attention(x, CacheShape(2, 2, 22), settings)
         return case["body"](ops, ops.add_gated(ops.add_gated(x, seen, 0.5, False), x, -0.3, True), None)
 
@@ -186,7 +187,7 @@ def images(kv_heads, keys, device="cpu"):
             CrossAttentionSpan(0, [ImageKV(one, keys), ImageKV(two, 41)], False),
             CrossAttentionSpan(3, [ImageKV(one, 77)], True),
         ]
-        embedded = MultimodalInputs([(4, randn(50, case["width"], device=device))], bidirectional=[range(4, 54)])
+        embedded = MultimodalInputs([(4, randn(50, 2 * case["width"], device=device))], bidirectional=[range(4, 54)])
         return {
             0: {"multimodal": MultimodalInputs(cross_attention_spans=cross_attention_spans)},
             2: {"multimodal": embedded},

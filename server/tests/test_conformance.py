@@ -393,7 +393,7 @@ def test_attention_matches_for_chunks_and_decoding_in_one_step(target, case):
 )
 def test_layers_of_different_heads_share_a_pool_and_later_layers_read_their_keys(target, case):
     comparison = target.compare(**mixed_heads(target.device))
-    image = {1: {"multimodal": MultimodalInputs(bidirectional=[range(4, 54)])}}
+    image = {1: {"multimodal": MultimodalInputs(bidirectional=[range(4, 54)], beyond_windows=True)}}
     for index, parts in enumerate(case):
         count = sum(end - start for _, start, end in parts)
         wanted = sorted({0, 9 % count, 10 % count, count // 2, count - 1})

@@ -124,7 +124,7 @@ pub struct Flags {
     /// Take the image processor from this hub id or folder
     #[arg(long, env, help_heading = "Images", value_name = "MODEL")]
     processor: Option<String>,
-    /// Fetch images from private, loopback and link-local addresses too
+    /// Fetch images and videos from private, loopback and link-local addresses too
     #[arg(long, env, help_heading = "Images", value_parser = BoolishValueParser::new())]
     allow_private_image_urls: bool,
     /// In one request
@@ -141,6 +141,20 @@ pub struct Flags {
     /// For encoded images, in use or kept for their next [default: from free memory]
     #[arg(long, env, help_heading = "Images", value_name = "MIB")]
     max_image_memory: Option<u32>,
+    /// In one request
+    #[arg(long, env, help_heading = "Images", value_name = "N", default_value = "4")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=256))]
+    max_videos: usize,
+    /// Of one video's file
+    #[arg(long, env, help_heading = "Images", value_name = "BYTES")]
+    #[arg(default_value = "134217728", value_parser = at_least(1))]
+    max_video_bytes: usize,
+    /// In one video's file
+    #[arg(long, env, help_heading = "Images", value_name = "N", default_value = "18000")]
+    max_video_frames: u32,
+    /// Of all frames that are taken from one video, before the processor scales them
+    #[arg(long, env, help_heading = "Images", value_name = "N", default_value = "120000000")]
+    max_video_pixels: u64,
 
     /// What to compute on [default: cuda if torch finds a GPU, else cpu]
     #[arg(long, env = "SHARDLINE_DEVICE", help_heading = "Device", value_parser = ["cpu", "cuda"])]
@@ -459,6 +473,10 @@ impl Flags {
                 max_bytes: self.max_image_bytes,
                 max_pixels: self.max_image_pixels,
                 allow_private_urls: self.allow_private_image_urls,
+                max_videos: self.max_videos,
+                max_video_bytes: self.max_video_bytes,
+                max_video_frames: self.max_video_frames,
+                max_video_pixels: self.max_video_pixels,
             },
             max_encoded_image_bytes: self.max_image_memory.map(|mebibytes| u64::from(mebibytes) << 20),
             // The Python API's one client holds all of its prompts and answers anyway.

@@ -39,9 +39,9 @@ fn vllms_flags_mean_what_ours_do() {
         ),
         ("--enforce-eager --no-enable-prefix-caching", "--cuda-graphs 0 --prefix-caching false"),
         (r#"--enable-lora --lora-modules a=x {"name":"b","path":"y"}"#, "--lora-adapters a=x,b=y"),
-        (r#"--limit-mm-per-prompt {"image":{"count":3},"video":0}"#, "--max-images 3"),
+        (r#"--limit-mm-per-prompt {"image":{"count":3},"video":0}"#, "--max-images 3 --max-videos 0"),
         ("--limit-mm-per-prompt image=3,audio=0", "--max-images 3"),
-        ("--limit-mm-per-prompt.image 3 --limit_mm_per_prompt.video=0", "--max-images 3"),
+        ("--limit-mm-per-prompt.image 3 --limit_mm_per_prompt.video=0", "--max-images 3 --max-videos 0"),
         ("--speculative-config.method ngram -sc.num_speculative_tokens 4", "--speculate 4"),
         (r#"--speculative-config {"method":"mtp","num_speculative_tokens":2}"#, ""),
         (
@@ -54,7 +54,12 @@ fn vllms_flags_mean_what_ours_do() {
         let meaning = |flags: Box<Flags>| {
             let (settings, shard) = (flags.settings(), (flags.shard_arguments(), flags.shards()));
             let keys: Vec<_> = settings.api_keys.iter().map(|key| (&key.label, &key.secret)).collect();
-            let router = (&settings.budgets, settings.images.max_count, settings.speculate, settings.prefix_caching);
+            let router = (
+                &settings.budgets,
+                (settings.images.max_count, settings.images.max_videos),
+                settings.speculate,
+                settings.prefix_caching,
+            );
             format!("{shard:?} {router:?} {keys:?} {:?}", (&flags.hostname, &flags.adapters, settings.model_names()))
         };
         assert_eq!(meaning(flags(&format!("serve m {theirs}"))), meaning(flags(&format!("--model-id m {ours}"))));

@@ -5,7 +5,7 @@ use std::io::{Write, stdout};
 use serde_json::{Value, json};
 use shardline_router::shards::{Preflight, preflight};
 use shardline_router::types::proto::{Pooling, Rank};
-use shardline_router::types::{Problem, Task, format_bytes};
+use shardline_router::types::{MediaKind, Problem, Task, format_bytes};
 
 use crate::cli::Flags;
 use crate::shards::{NodeCommand, ShardGroup};
@@ -66,7 +66,7 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "tool_call_parser": checked.parsers()[0],
         "reasoning_parser": checked.parsers()[1],
         "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
-        "image_fault": model.vision.as_ref().and_then(|vision| vision.error.as_ref()),
+        "image_fault": model.vision.as_ref().and_then(|vision| MediaKind::Image.of(Some(vision)).err()),
         "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
         "weight_bytes": measured(model.weight_bytes),
         "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
@@ -97,10 +97,14 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
             ("Shards", if model.shards > 1 { format!("{}; memory is for each", model.shards) } else { String::new() }),
             ("Context length", context.unwrap_or_else(|| "not stated".into())),
         ]);
-        rows.extend(model.vision.iter().map(|vision| match &vision.error {
-            Some(error) => ("Images", format!("refused: {error}")),
-            None => ("Images", format!("with the processor from {}", vision.processor_source)),
-        }));
+        if let Some(vision) = &model.vision {
+            for (name, kind) in [("Images", MediaKind::Image), ("Videos", MediaKind::Video)] {
+                rows.push(match kind.of(Some(vision)) {
+                    Ok(_) => (name, format!("with the processor from {}", vision.processor_source)),
+                    Err(error) => (name, format!("refused: {error}")),
+                });
+            }
+        }
         if !description.adapters.is_empty() {
             let bytes = description.adapters.iter().map(|adapter| adapter.bytes).sum();
             rows.push((

@@ -38,7 +38,11 @@ pub enum Part {
     Text(String),
     /// An http, https or data URL.
     Image(String),
+    Video(String),
 }
+
+/// Why an audio part is refused.
+pub const NO_AUDIO: &str = "audio is not supported, even if the model has an audio tower; send text, images or video";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ToolCall {
@@ -66,6 +70,7 @@ impl Message {
         let part = |part| match part {
             Part::Text(text) => json!({"type": "text", "text": text}),
             Part::Image(url) => json!({"type": "image_url", "image_url": url}),
+            Part::Video(url) => json!({"type": "video_url", "video_url": url}),
         };
         let call = |ToolCall { id, name, arguments }| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
         let mut message = Map::new();

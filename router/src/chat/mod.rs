@@ -10,7 +10,7 @@ mod stream;
 mod tools;
 
 pub use events::{Block, Event, Finish, StopReason, TokenLogprob, Usage};
-pub use messages::{Message, Part, Role, ToolCall};
+pub use messages::{Message, NO_AUDIO, Part, Role, ToolCall};
 pub use parser::{ChatParser, ParserConfig};
 pub use request::{ChatRequest, TemplateOptions};
 pub use stream::{count_tokens, start};

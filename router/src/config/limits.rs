@@ -50,6 +50,11 @@ pub struct Limits {
 pub struct ImageLimits {
     pub max_count: usize,
     pub max_bytes: usize,
+    /// Also of one frame of a video.
     pub max_pixels: u64,
     pub allow_private_urls: bool,
+    pub max_videos: usize,
+    pub max_video_bytes: usize,
+    pub max_video_frames: u32,
+    pub max_video_pixels: u64,
 }

@@ -31,7 +31,7 @@ impl Turn {
 
 pub fn message_bytes(message: &Message) -> usize {
     let part = |part: &Part| {
-        let (Part::Text(text) | Part::Image(text)) = part;
+        let (Part::Text(text) | Part::Image(text) | Part::Video(text)) = part;
         size_of::<Part>() + text.len()
     };
     let call = |call: &ToolCall| size_of::<ToolCall>() + call.id.len() + call.name.len() + call.arguments.len();

@@ -24,7 +24,7 @@ use crate::shards::{
 use crate::telemetry::metrics;
 use crate::text::Tokenizer;
 use crate::types::proto::{AdapterInfo, Description, Model, Rank, SamplingDefaults, StepLimits, WarmupResponse};
-use crate::types::{Error, MemoryBudget, Problem, Task, ValidationError, format_bytes};
+use crate::types::{Error, MediaKind, MemoryBudget, Problem, Task, ValidationError, format_bytes};
 
 /// How often recorded samples are folded into their histograms when nobody scrapes.
 const METRICS_UPKEEP: Duration = Duration::from_secs(10);
@@ -297,10 +297,11 @@ fn log_model(model: &Model, tokenizer: &Tokenizer, template_source: Option<Strin
         }
     }
     tokenizer.chat.warning.iter().for_each(|warning| warn!("{warning}"));
-    match model.vision.as_ref().map(|vision| (&vision.error, &vision.processor_source)) {
-        Some((Some(error), _)) => warn!("Serving text only: {error}"),
-        Some((None, source)) => info!("Image processor: from {source}"),
-        None => {}
+    if let Some(vision) = &model.vision {
+        match MediaKind::Image.of(Some(vision)) {
+            Ok(_) => info!("Image processor: from {}", vision.processor_source),
+            Err(error) => warn!("Serving text only: {error}"),
+        }
     }
 }
 

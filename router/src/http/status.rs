@@ -13,8 +13,8 @@ use utoipa::ToSchema;
 use super::app::AppState;
 use super::response::ErrorBody;
 use crate::telemetry;
-use crate::types::Task;
 use crate::types::proto::Pooling;
+use crate::types::{MediaKind, Task};
 
 /// Readiness: whether the shards are up. Also at `/ping` and `/`
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = ErrorBody)))]
@@ -162,7 +162,7 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         reasoning_parser: app.generator.preprocessor.tokenizer.chat.reasoning_parser(),
         task: Task::of(model.pooling.as_ref()).name(),
         pooling: model.pooling.as_ref().map(|pooling| PoolingInfo::new(pooling, settings.limits.pooled_inputs.max)),
-        takes_images: model.vision.as_ref().is_some_and(|vision| vision.error.is_none()),
+        takes_images: MediaKind::Image.of(model.vision.as_ref()).is_ok(),
     };
     Json(info).into_response()
 }

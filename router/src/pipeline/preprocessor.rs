@@ -198,7 +198,7 @@ impl Preprocessor {
             return Ok((text, Vec::new()));
         };
         let images = self.images.read(image_urls).await?;
-        Ok((images::expand(&text, &images, vision)?, images))
+        Ok(images::expand(&text, images, vision)?)
     }
 
     /// May wait for memory.

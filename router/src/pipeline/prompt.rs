@@ -1,21 +1,21 @@
-//! Turns a prompt into one text, and takes its images out of it.
+//! Turns a prompt into one text, and takes its images and videos out of it.
 
 use serde_json::{Value, json};
 
 use crate::text::Tokenizer;
 use crate::types::proto::Vision;
-use crate::types::{Conversation, Error, Prompt, ValidationError};
+use crate::types::{Conversation, Error, MediaKind, MediaUrl, Prompt, ValidationError};
 
 #[derive(Debug, PartialEq)]
 enum Part<'a> {
     Text(&'a str),
-    Image(&'a str),
+    Media(MediaKind, &'a str),
 }
 
 /// With the model's markup in the place of each image.
 pub struct RenderedPrompt {
     pub text: String,
-    pub image_urls: Vec<String>,
+    pub image_urls: Vec<MediaUrl>,
 }
 
 pub fn render(
@@ -34,7 +34,11 @@ pub fn render(
         Prompt::Tokens(tokens) => tokenizer.decode(&tokens),
         Prompt::Chat(chat) => return from_chat(chat, tokenizer, vision, markdown),
         Prompt::WithImages(prompt, urls) => {
-            take_images(&urls.iter().map(|url| Part::Image(url)).collect::<Vec<_>>(), vision, &mut image_urls)?;
+            take_images(
+                &urls.iter().map(|(kind, url)| Part::Media(*kind, url)).collect::<Vec<_>>(),
+                vision,
+                &mut image_urls,
+            )?;
             render(*prompt, tokenizer, None, false)?.text
         }
     };
@@ -51,10 +55,11 @@ fn from_chat(
     for content in written.map(|message| &mut message["content"]) {
         let as_given = |part: Part| match part {
             Part::Text(text) => json!({"type": "text", "text": text}),
-            Part::Image(url) => json!({"type": "image_url", "image_url": url}),
+            Part::Media(MediaKind::Image, url) => json!({"type": "image_url", "image_url": url}),
+            Part::Media(MediaKind::Video, url) => json!({"type": "video_url", "video_url": url}),
         };
         let parts = parts_of(content, true)?;
-        if parts.iter().any(|part| matches!(part, Part::Image(_))) {
+        if parts.iter().any(|part| matches!(part, Part::Media(..))) {
             *content = parts.into_iter().map(as_given).collect();
         }
     }
@@ -62,17 +67,15 @@ fn from_chat(
     let (mut messages, mut image_urls) = (Vec::new(), Vec::new());
     for mut message in std::mem::take(&mut chat.messages) {
         let parts = parts_of(&message["content"], false)?;
-        let has_images = take_images(&parts, vision, &mut image_urls)?;
-        let as_part = |part: &Part| match part {
-            Part::Text(text) => json!({"type": "text", "text": text}),
-            Part::Image(_) => json!({"type": "image"}),
+        take_images(&parts, vision, &mut image_urls)?;
+        let in_template = |kind: MediaKind| kind.of(vision).is_ok_and(|own| own.in_template);
+        let as_part = |part: &Part| match *part {
+            Part::Media(kind, _) if in_template(kind) => json!({"type": kind.name()}),
+            _ => json!({"type": "text", "text": join(std::slice::from_ref(part), vision)}),
         };
-        message["content"] = match vision {
-            Some(vision) if vision.template_needs_parts || (has_images && vision.template_takes_parts) => {
-                parts.iter().map(as_part).collect()
-            }
-            _ => Value::from(join(&parts, vision)),
-        };
+        let as_parts = vision.is_some_and(|vision| vision.template_needs_parts)
+            || parts.iter().any(|part| matches!(*part, Part::Media(kind, _) if in_template(kind)));
+        message["content"] = if as_parts { parts.iter().map(as_part).collect() } else { join(&parts, vision).into() };
         adaptation.spell(&mut message);
         messages.push(message.into());
     }
@@ -89,14 +92,15 @@ fn parts_of(content: &Value, markdown: bool) -> Result<Vec<Part<'_>>, Validation
     let Some(given) = content.as_array() else { return Ok(split(content.as_str().unwrap_or_default(), markdown)) };
     let mut parts = Vec::new();
     for part in given {
-        let url = part["image_url"]["url"].as_str().or(part["image_url"].as_str());
-        match (part["type"].as_str(), part["text"].as_str(), url) {
-            (Some("text"), Some(text), _) => parts.extend(split(text, markdown)),
-            (Some("image_url"), _, Some(url)) => parts.push(Part::Image(url)),
+        let kind = part["type"].as_str().unwrap_or_default();
+        match (kind, part[kind]["url"].as_str().or(part[kind].as_str())) {
+            ("text", Some(text)) => parts.extend(split(text, markdown)),
+            ("image_url", Some(url)) => parts.push(Part::Media(MediaKind::Image, url)),
+            ("video_url", Some(url)) => parts.push(Part::Media(MediaKind::Video, url)),
             _ => {
                 return Err(ValidationError::parameter(
                     "messages[].content[]",
-                    "a `text` or an `image_url` part",
+                    "a `text`, `image_url` or `video_url` part",
                     "another",
                 ));
             }
@@ -113,7 +117,7 @@ fn split(text: &str, markdown: bool) -> Vec<Part<'_>> {
         if start >= taken && ["http://", "https://", "data:"].iter().any(|scheme| rest.starts_with(scheme)) {
             let Some((url, after)) = rest.split_once(')') else { break };
             parts.extend((start > taken).then(|| Part::Text(&text[taken..start])));
-            parts.push(Part::Image(url));
+            parts.push(Part::Media(MediaKind::Image, url));
             taken = text.len() - after.len();
         }
     }
@@ -121,30 +125,39 @@ fn split(text: &str, markdown: bool) -> Vec<Part<'_>> {
     parts
 }
 
-/// Whether there were any.
-fn take_images(parts: &[Part], vision: Option<&Vision>, urls: &mut Vec<String>) -> Result<bool, ValidationError> {
-    let before = urls.len();
-    urls.extend(
-        parts.iter().filter_map(|part| if let Part::Image(url) = part { Some((*url).to_owned()) } else { None }),
-    );
-    match vision.map_or(Some("this is a model of text alone"), |vision| vision.error.as_deref()) {
-        Some(error) if urls.len() > before => {
-            Err(ValidationError::Refused(format!("images cannot be served: {error}")))
+fn take_images(parts: &[Part], vision: Option<&Vision>, urls: &mut Vec<MediaUrl>) -> Result<(), ValidationError> {
+    let refused =
+        |kind: MediaKind, why: &str| ValidationError::Refused(format!("{}s cannot be served: {why}", kind.name()));
+    for part in parts {
+        let Part::Media(kind, url) = *part else { continue };
+        kind.of(vision).map_err(|why| refused(kind, why))?;
+        for kind in urls.first().map(|first| [first.0, kind]).into_iter().flatten() {
+            if let Some(why) = kind.of(vision).ok().and_then(|own| own.only_alone.as_ref()) {
+                return Err(refused(
+                    kind,
+                    &format!("a prompt for this model can have only one image or video, because {why}"),
+                ));
+            }
         }
-        _ => Ok(urls.len() > before),
+        urls.push((kind, url.to_owned()));
     }
+    Ok(())
 }
 
 fn join(parts: &[Part], vision: Option<&Vision>) -> String {
-    let markup = vision.map_or("", |vision| &vision.markup);
-    parts.iter().map(|part| if let Part::Text(text) = part { text } else { markup }).collect()
+    let spelled = parts.iter().map(|part| match *part {
+        Part::Text(text) => text,
+        Part::Media(kind, _) => kind.of(vision).map_or("", |own| &own.markup),
+    });
+    spelled.collect()
 }
 
 #[cfg(test)]
 mod tests {
     use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-    use super::Part::{Image, Text};
+    use super::MediaKind::Image;
+    use super::Part::{Media, Text};
     use super::{has_markdown_images, split};
 
     #[test]
@@ -156,8 +169,13 @@ mod tests {
     #[test]
     fn only_an_image_with_a_known_scheme_and_an_end_is_taken_out() {
         let text = "a![](http://x/![](data:y))![](b.png)![](data:z)![](https://open";
-        let expected =
-            [Text("a"), Image("http://x/![](data:y"), Text(")![](b.png)"), Image("data:z"), Text("![](https://open")];
+        let expected = [
+            Text("a"),
+            Media(Image, "http://x/![](data:y"),
+            Text(")![](b.png)"),
+            Media(Image, "data:z"),
+            Text("![](https://open"),
+        ];
         assert_eq!(split(text, true), expected);
         assert_eq!(split(text, false), [Text(text)]);
     }
@@ -169,7 +187,7 @@ mod tests {
             let text: String = (0..12).map(|_| pieces[random.random_range(0..pieces.len())]).collect();
             let formatted = split(&text, true).into_iter().map(|part| match part {
                 Text(text) => text.to_owned(),
-                Image(url) => format!("![]({url})"),
+                Media(_, url) => format!("![]({url})"),
             });
             assert_eq!(formatted.collect::<String>(), text);
         }

@@ -4,8 +4,8 @@ use super::client::{Client, ShardError};
 use super::startup::{ServedFiles, identity};
 use crate::config::Settings;
 use crate::text::Tokenizer;
-use crate::types::Problem;
 use crate::types::proto::{AdapterSource, DescribeRequest, Model, Rank};
+use crate::types::{MediaKind, Problem};
 
 /// `first` is a new shard, which reads no weights for this.
 pub async fn check_weights(
@@ -29,7 +29,7 @@ pub async fn check_weights(
         "its layers, or their sizes, are different".into()
     } else if positions(&found) != positions(model) {
         "its rope scaling is different".into()
-    } else if image_token(&found) != image_token(model) {
+    } else if media(&found) != media(model) {
         "it reads images differently".into()
     } else if !Tokenizer::new(text, settings.limits.template_steps, &settings.parsers)?.has_vocabulary_of(tokenizer) {
         "its tokenizer has another vocabulary".into()
@@ -44,6 +44,8 @@ fn positions(model: &Model) -> impl PartialEq {
     (model.rope_switch, model.context.as_ref().map(|context| context.limit))
 }
 
-fn image_token(model: &Model) -> Option<u32> {
-    model.vision.as_ref().filter(|vision| vision.error.is_none()).map(|vision| vision.token_id)
+fn media(model: &Model) -> impl PartialEq {
+    let vision = model.vision.as_ref();
+    let tokens = vision.map(|vision| (&vision.token_ids, vision.bidirectional_tokens));
+    [MediaKind::Image, MediaKind::Video].map(|kind| kind.of(vision).ok().map(|own| (&own.placeholder, tokens)))
 }

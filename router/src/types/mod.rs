@@ -21,6 +21,8 @@ pub use json_walk::{JsonLevel, walk_json};
 pub use memory::{Account, MemoryBudget, Reservation};
 pub use pooling::{PoolingInput, PoolingRequest, Side, Task};
 pub use problem::{Problem, format_bytes};
-pub use request::{CallMode, Conversation, Function, Grammar, Parameters, Prompt, Reasoning, Request, ToolCalls};
+pub use request::{
+    CallMode, Conversation, Function, Grammar, MediaKind, MediaUrl, Parameters, Prompt, Reasoning, Request, ToolCalls,
+};
 pub use stats::{FinishReason, RequestStats, SchedulerStats};
 pub use sync::lock;

@@ -5,14 +5,41 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::job::Digest;
+use super::proto::{Modality, Vision};
 
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
     Chat(Conversation),
-    /// A text or tokens that hold the model's own placeholder for each of these images.
-    WithImages(Box<Prompt>, Vec<String>),
+    /// A text or tokens that hold the model's own placeholder for each of these images and videos.
+    WithImages(Box<Prompt>, Vec<MediaUrl>),
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum MediaKind {
+    Image,
+    Video,
+}
+
+impl MediaKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Image => "image",
+            Self::Video => "video",
+        }
+    }
+
+    /// How the model takes this kind, or why it does not.
+    pub fn of(self, vision: Option<&Vision>) -> Result<&Modality, &str> {
+        let own =
+            vision.and_then(|vision| if self == Self::Image { vision.image.as_ref() } else { vision.video.as_ref() });
+        let own = own.ok_or("this is a model of text alone")?;
+        own.error.as_deref().map_or(Ok(own), Err)
+    }
+}
+
+/// An http, https or data URL.
+pub type MediaUrl = (MediaKind, String);
 
 impl Prompt {
     /// A template writes them itself, and tokens have theirs.

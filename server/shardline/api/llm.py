@@ -45,6 +45,7 @@ _LIMITS = {
     "max-choices": _MAX_SEQUENCES,
     "max-stop-sequences": 1024,
     "max-image-bytes": 2**28,
+    "max-video-bytes": 2**30,
     "payload-limit": 2**31 - 1,
 }
 _LONGEST_FIRST = 16

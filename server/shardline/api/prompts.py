@@ -2,10 +2,12 @@
 
 import base64
 import io
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from PIL import Image
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -40,8 +42,11 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
     text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
     if ids is None and not isinstance(text, str):
         raise ValueError("a dict needs a string as 'prompt', or 'prompt_token_ids'")
-    images = _images(prompt.get("multi_modal_data") or {})
-    return {"prompt": text if ids is None else _token_ids(ids)} | ({"images": images} if images else {})
+    data = prompt.get("multi_modal_data") or {}
+    if others := [kind for kind, value in data.items() if kind not in ("image", "video") and value is not None]:
+        raise ValueError(f"multi_modal_data holds {others[0]!r}, but only 'image' and 'video' are supported")
+    media = {"images": _images(data.get("image")), "videos": _videos(data.get("video"))}
+    return {"prompt": text if ids is None else _token_ids(ids)} | {key: urls for key, urls in media.items() if urls}
 
 
 def chat_fields(conversation: Sequence[Message]) -> dict[str, Any]:
@@ -75,15 +80,38 @@ def _token_ids(given: object) -> list[int]:
     return list(ids.tolist())
 
 
-def _images(data: Mapping[str, Any]) -> list[object]:
-    if others := [kind for kind, value in data.items() if kind != "image" and value is not None]:
-        raise ValueError(f"multi_modal_data holds {others[0]!r}, but only 'image' is supported")
-    given = data.get("image")
+def _images(given: object) -> list[object]:
     images = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for image in images:
         if not isinstance(image, Image.Image | bytes | str):
             raise ValueError(f"an image must be a PIL image, a file's bytes or a URL. Given: {type(image).__name__}")
     return images
+
+
+def _videos(given: object) -> list[object]:
+    """A list of images, or of arrays with three dimensions, is the frames of one video."""
+    if not isinstance(given, list):
+        return [] if given is None else [_video(given)]
+    is_frames = given and (isinstance(given[0], Image.Image) or len(getattr(given[0], "shape", ())) == 3)
+    return [_video(video) for video in ([given] if is_frames else given)]
+
+
+def _video(given: Any) -> object:
+    if isinstance(given, bytes | str):
+        return given
+    frames, metadata = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    if isinstance(frames, list):
+        frames = [frame.convert("RGB") if isinstance(frame, Image.Image) else frame for frame in frames]
+    array = np.asarray(frames)
+    if array.ndim == 4 and array.shape[1] == 3 != array.shape[3]:
+        array = array.transpose(0, 2, 3, 1)
+    if array.ndim != 4 or array.shape[3] != 3 or array.dtype != np.uint8:
+        raise ValueError(
+            "a video must be a file's bytes, a URL, or uint8 frames of [frames, height, width, 3], perhaps paired with "
+            f"their metadata. Given: {type(given).__name__} of {array.dtype} {list(array.shape)}"
+        )
+    line = json.dumps(dict(metadata or {}), default=to_json).encode()
+    return b"shardline frames\n" + line + b"\n" + safetensors.numpy.save({"frames": np.ascontiguousarray(array)})
 
 
 def _message(message: Message) -> Message:

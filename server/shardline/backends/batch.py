@@ -36,10 +36,11 @@ class CrossAttentionSpan(NamedTuple):
 class MultimodalInputs:
     """What a sequence's images change for one of its rows."""
 
-    embeddings: Sequence[tuple[int, Tensor]] = ()  # from that token of the row on, [tokens, hidden]
+    embeddings: Sequence[tuple[int, Tensor]] = ()  # from that token of the row on, [tokens, depths * hidden]
     rope_positions: NDArray[np.float32] | None = None  # [tokens, pairs]
     bidirectional: Sequence[range] = ()  # positions that all see each other; each lies within the row
     cross_attention_spans: Sequence[CrossAttentionSpan] = ()
+    beyond_windows: bool = False  # `bidirectional` positions see each other even across a sliding window's length
 
 
 class StateSave(NamedTuple):

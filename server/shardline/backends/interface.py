@@ -310,8 +310,8 @@ class Ops(Protocol[Value, Weight_contra]):
     def gated_norm(self, x: Value, gates: Value, settings: GatedNormSettings) -> Value:
         """Normalizes each group of a row by itself, and multiplies each value by the SiLU of its gate."""
 
-    def embed_images(self, x: Value) -> Value:
-        """Puts each row's image embeddings in place of its tokens'."""
+    def embed_images(self, x: Value, depth: int = 0) -> Value:
+        """Puts each row's image embeddings in place of its tokens'. At a `depth`, adds the features for that one."""
 
     def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
         """Attends to the images of each token's `CrossAttentionSpan`. The result for a token in none is arbitrary."""

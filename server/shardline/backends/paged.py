@@ -72,7 +72,10 @@ class PagedAttention:
             places = torch.tensor(row.tables[group])[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
             last_keys = queries.clone()
             for span in row.multimodal.bidirectional if row.multimodal and not mask.always_causal else ():
-                last_keys[span.start - row.position : span.stop - row.position] = span[-1]
+                own = slice(span.start - row.position, span.stop - row.position)
+                last_keys[own] = span[-1]
+                if row.multimodal and row.multimodal.beyond_windows:
+                    first_keys[own] = first_keys[own].clamp(max=span.start)
             visible = (keys >= first_keys[:, None]) & (keys <= last_keys[:, None])
             self._rows.append(_RowPlan(slice(row.first, row.first + row.size), places.to(device), visible.to(device)))
         self._new_places = torch.cat([row.places[-len(row.visible) :] for row in self._rows])

@@ -260,11 +260,12 @@ class ReferenceOps:
                 normed[start:end] = _normalize_groups(groups[start:end], adapter.norms[norm])
         return normed.flatten(1) * after
 
-    def embed_images(self, x: Tensor) -> Tensor:
+    def embed_images(self, x: Tensor, depth: int = 0) -> Tensor:
         x = x.clone()
         for row in self._batch.rows:
             for token, embeddings in row.multimodal.embeddings if row.multimodal else ():
-                x[row.first + token :][: len(embeddings)] = embeddings
+                own, values = x[row.first + token :][: len(embeddings)], embeddings.split(x.shape[1], 1)[depth]
+                own.copy_(own + values if depth else values)
         return x
 
     def cross_attention(self, queries: Tensor, cache: CacheShape, settings: AttentionSettings) -> Tensor:

@@ -13,6 +13,7 @@ from shardline.checkpoint import config_files
 from shardline.errors import Problem
 
 _ANSWER = "Shardline's probing answer"
+PART_MARK = "Shardline's probing text"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class ChatTemplates:
     source: str | None = None
     end_of_turn_id: int | None = None
     needs_parts: bool = False  # it shows a content only if that is a list of parts
-    image_sample: str = ""  # its text for a message with an image part
+    # By a part's type, the text for a message with such a part between two `PART_MARK`s.
+    part_samples: dict[str, str] = field(default_factory=dict)
 
 
 def find_chat_templates(
@@ -99,4 +101,6 @@ def _probe(tokenizer: PreTrainedTokenizerFast, chat: ChatTemplates) -> ChatTempl
         first = next((id_ for id_ in after if str(tokenizer.decode([id_])).strip()), None)
         end_of_turn = first if first in tokenizer.added_tokens_decoder else None
     needs_parts = _ANSWER not in plain and _ANSWER in in_parts
-    return replace(chat, end_of_turn_id=end_of_turn, needs_parts=needs_parts, image_sample=in_parts)
+    mark, answer = {"type": "text", "text": PART_MARK}, [{"type": "text", "text": _ANSWER}]
+    samples = {kind: render([mark, {"type": kind}, mark], answer) for kind in ("image", "video")}
+    return replace(chat, end_of_turn_id=end_of_turn, needs_parts=needs_parts, part_samples=samples)

@@ -16,10 +16,6 @@ from shardline.checkpoint.source import Source
 from shardline.checkpoint.task import Task, find_task
 from shardline.errors import Problem, describe, some
 
-_VISION_TYPES = ("gemma3", "idefics3", "mllama", "qwen2_5_vl", "qwen2_vl", "smolvlm")
-# Their language models are native, and their vision towers are not run.
-_TEXT_ONLY_TYPES = ("gemma4", "gemma4_unified", "lfm2_vl", "mistral3", "qwen3_5", "qwen3_5_moe")
-
 
 @dataclass(frozen=True)
 class Config:
@@ -36,11 +32,22 @@ class Config:
 
     @property
     def has_vision(self) -> bool:
-        return self.model_type in _VISION_TYPES
+        return self.is_image_text or "vision_config" in self.whole.sub_configs
 
     @property
-    def has_unused_tower(self) -> bool:
-        return self.model_type in _TEXT_ONLY_TYPES
+    def is_image_text(self) -> bool:
+        """Whether it is one of transformers' models that put a vision tower before a language model."""
+        if self.text is self.whole or self.remote_code or self.whole.is_encoder_decoder:
+            return False
+        # Imported late: it takes a second, and a model of text alone can do without.
+        from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+        return self.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    @property
+    def image_feature_layers(self) -> int:
+        """So many of the first layers have more features of an image added to their output, as in Qwen3-VL."""
+        return len(getattr(getattr(self.whole, "vision_config", None), "deepstack_visual_indexes", None) or ())
 
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:

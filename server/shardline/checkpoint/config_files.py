@@ -30,6 +30,7 @@ _TEXT = (
     "vocab.txt",
     "merges.txt",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     "chat_template.json",
     "chat_template.jinja",

@@ -29,6 +29,7 @@ class TensorNames:
     layers: str = "layers"
     transposed: bool = False  # a block's matrices are stored as [inputs, outputs]
     transposed_experts: bool = False  # only its experts' are
+    experts_either_way: bool = False  # their shapes tell which
     interleaved_experts: bool = False  # in a fused tensor, the outputs of gate and up alternate
 
     def extended(self, block: Mapping[str, str]) -> "TensorNames":
@@ -40,8 +41,6 @@ class TensorNames:
         )
 
     def canonical(self, stored: str) -> str | None:
-        if is_vision(stored):
-            return f"vision.{unprefixed(stored)}"
         # A parameter that is no module's weight or bias, such as a gate, counts as the weight of a module of its own.
         module, _, parameter = unprefixed(stored).rpartition(".")
         if module.endswith("LayerNorm"):  # the first BERTs kept TensorFlow's names
@@ -56,8 +55,6 @@ class TensorNames:
 
     def stored(self, canonical: str) -> str:
         """The name that a user would look for in the checkpoint, less its prefixes."""
-        if canonical.startswith("vision."):
-            return canonical.removeprefix("vision.")
         module, _, parameter = canonical.removeprefix("text.").rpartition(".")
         if layer := _LAYER.fullmatch(module):
             pattern, expert = _without_expert(layer[2])

@@ -25,6 +25,7 @@ class Text:
     response_template: str | None  # as JSON
     max_length: int  # huge, if the tokenizer has none
     has_token_types: bool  # among the inputs that it makes for the model
+    loaded: PreTrainedTokenizerFast  # for a processor, which may change it
 
 
 def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text:
@@ -50,7 +51,7 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
     declared = json.dumps(tokenizer.response_template) if tokenizer.response_template else None
     inputs = int(tokenizer.model_max_length), "token_type_ids" in tokenizer.model_input_names
     eos_ids = _eos_ids(config, tokenizer)
-    return Text(backend.to_str(), vocab_size, special_tokens, eos_ids, chat, added, declared, *inputs)
+    return Text(backend.to_str(), vocab_size, special_tokens, eos_ids, chat, added, declared, *inputs, tokenizer)
 
 
 def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:

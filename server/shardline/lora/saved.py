@@ -12,7 +12,7 @@ from typing import Any
 
 from shardline.checkpoint import config_files
 from shardline.checkpoint.experts import split_gate_up, unstack
-from shardline.checkpoint.names import is_vision, unwrap
+from shardline.checkpoint.names import unwrap
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
@@ -65,7 +65,8 @@ class Targets:
     transposed: Callable[[str], bool]  # whether that module's own weight is stored as [inputs, outputs]
     tied: tuple[str, ...] = ()  # the canonical weights that are one tensor, the embedding first
     interleaved_experts: bool = False  # in a fused parameter, the outputs of gate and up alternate
-    unused_tower: bool = False  # the model has a vision tower that is never run, so changes to that are passed over
+    # Whether a stored module is of a tower that is never run, so that changes to it are passed over.
+    unused_tower: Callable[[str], bool] = lambda _: False
     fixed: Set[str] = frozenset()  # the canonical tensors that the model has but no adapter can change
     unused: Set[str] = frozenset()  # canonical modules that older classes had and never ran, which are passed over too
     vocabulary: Vocabulary | None = None
@@ -111,7 +112,7 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
         # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
-        if (targets.unused_tower and is_vision(stored)) or (canonical or "").removesuffix(".weight") in targets.unused:
+        if targets.unused_tower(stored) or (canonical or "").removesuffix(".weight") in targets.unused:
             continue
         if parts := targets.fused.get((canonical or "").removesuffix(".weight")):
             if role != "a" and tensor.shape[:1] != (outputs := sum(map(len, parts.values())),):

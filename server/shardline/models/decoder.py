@@ -23,13 +23,12 @@ from shardline.lora.saved import Targets
 from shardline.lora.vocabulary import Vocabulary
 from shardline.models.interface import CacheNeeds
 from shardline.models.spec import ModelSpec
-from shardline.quantization.stored import Shape
 
 
-def targets(spec: ModelSpec, names: TensorNames, tower: Mapping[str, Shape]) -> Targets:
+def targets(spec: ModelSpec, names: TensorNames) -> Targets:
     modules, tensors = spec.modules(), spec.tensor_shapes()
     fixed = {name for name in tensors if not modules[name.rpartition(".")[0]].adaptable}
-    shapes = {name: shape for name, shape in tensors.items() if name not in fixed} | dict(tower)
+    shapes = {name: shape for name, shape in tensors.items() if name not in fixed}
     tied = ("text.embed.weight", "text.head.weight") * spec.tied_head
     vocabulary = Vocabulary("text.embed", "text.head", spec.vocab_size, spec.head_bias)
     return Targets(
@@ -136,6 +135,8 @@ class Decoder(Generic[Weight]):
                 x = per_layer.add(ops, index, inputs, x)
             if self._scales:
                 x = ops.scale(x, self._scales[index])
+            if index < spec.image_feature_layers:
+                x = ops.embed_images(x, index + 1)
         if self._norm is not None:
             x = ops.norm(x, self._norm)
         if self._project_out is not None:

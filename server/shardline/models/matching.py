@@ -20,14 +20,14 @@ _HEAD_BIAS, _PER_LAYER_EMBED = "text.head.bias", "text.per_layer.embed.weight"
 
 
 def match_weights(
-    spec: ModelSpec, names: TensorNames, storage: Storage, tokenizer_size: int, tower: Mapping[str, Shape]
+    spec: ModelSpec, names: TensorNames, storage: Storage, tokenizer_size: int
 ) -> tuple[ModelSpec, Weights]:
-    """`tower` is what a vision tower expects. Without one, such tensors are passed over."""
+    """Tensors of a vision tower that is not served are passed over."""
     prediction_layers = range(len(spec.layers), len(spec.layers) + spec.prediction_layers)
-    found, extra = _by_canonical_name(names, storage, {**spec.tensor_shapes(), **tower}, prediction_layers)
+    found, extra = _by_canonical_name(names, storage, spec.tensor_shapes(), prediction_layers)
     unused_modules = spec.unused_modules
     extra = [name for name in extra if (names.canonical(name) or "").rpartition(".")[0] not in unused_modules]
-    if not tower and (unused := [name for name in extra if is_vision(name)]):
+    if unused := [name for name in extra if is_vision(name)]:
         logger.warning(f"Only the text model is served, so {len(unused)} vision tensors are not loaded")
         extra = [name for name in extra if not is_vision(name)]
     if spec.tied_head and EMBED not in found and HEAD in found:
@@ -37,7 +37,7 @@ def match_weights(
             spec.vocab_size, found[EMBED].shape[0] - spec.extra_embeddings, tokenizer_size
         )
         spec = structs.replace(spec, vocab_size=vocab_size)
-    expected = {**spec.tensor_shapes(), **tower}
+    expected = spec.tensor_shapes()
     for name in found.keys() & {EMBED, HEAD, _HEAD_BIAS, _PER_LAYER_EMBED}:
         found[name] = _first_rows(found[name], expected[name][0])
 
@@ -70,12 +70,12 @@ def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -
 
 
 def _by_canonical_name(
-    names: TensorNames, storage: Storage, expected: Mapping[str, object], prediction_layers: range
+    names: TensorNames, storage: Storage, expected: Mapping[str, Shape], prediction_layers: range
 ) -> tuple[dict[str, StoredTensor], list[str]]:
     found: dict[str, StoredTensor] = {}
     extra = {}
     used = (tensor for tensor in storage.tensors if not is_prediction_head(tensor.name, prediction_layers))
-    for name, tensor in (pair for stored in used for pair in _canonical(names, stored)):
+    for name, tensor in (pair for stored in used for pair in _canonical(names, stored, expected)):
         if name == HEAD and name in found:
             continue  # saved under both the old and the new layout's name
         if name is not None and name in expected and name not in found:
@@ -85,11 +85,16 @@ def _by_canonical_name(
     return found, mismatch.drop_spare_biases(found, extra)
 
 
-def _canonical(names: TensorNames, tensor: StoredTensor) -> Iterator[tuple[str | None, StoredTensor]]:
+def _canonical(
+    names: TensorNames, tensor: StoredTensor, expected: Mapping[str, Shape]
+) -> Iterator[tuple[str | None, StoredTensor]]:
     """Matrices as [outputs, inputs], and an expert's gate and up apart."""
     name = names.canonical(tensor.name)
     if name and names.is_transposed(name) and len(tensor.shape) == 2 and not tensor.outputs_first:
         tensor = tensor.transposed()
+    if name and names.experts_either_way and ".experts." in name and len(tensor.shape) == 2:
+        inputs = expected.get(name.replace(".gate_up.", ".gate."), tensor.shape)[1]
+        tensor = tensor if tensor.shape[1] == inputs else tensor.transposed()
     yield from split_gate_up(name, tensor, names.interleaved_experts) if name else [(None, tensor)]
 
 

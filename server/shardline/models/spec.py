@@ -31,6 +31,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     embed_scale: float = 1
     extra_embeddings: int = 0  # tokens that can be read but not written
     embeds_images: bool = False
+    image_feature_layers: int = 0  # the first layers, to whose output more features of each image are added
     learned_positions: int | None = None
     position_offset: int = 0
     typed_positions: TypedPositions | None = None

@@ -1,1 +1,1 @@
-"""Images: from a URL or bytes, through transformers' processor and tower, to their place in a sequence."""
+"""Images and videos: from a URL or bytes, through transformers' processor and tower, to their place in a sequence."""

@@ -1,4 +1,4 @@
-"""Fetches an image's URL, within limits of time and size, and from public addresses only."""
+"""Fetches the URL of an image or a video, within limits of time and size, and from public addresses only."""
 
 import http.client
 import ipaddress
@@ -12,7 +12,7 @@ from urllib.parse import quote, urljoin, urlsplit
 
 from shardline.errors import Problem, describe
 
-SECONDS = 10
+_SECONDS = {"image": 10, "video": 30}
 _REDIRECTS = 5
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _IPV4_COMPATIBLE = ipaddress.ip_network("::/96")
@@ -30,29 +30,33 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast
 
 
-def fetch(url: str, max_bytes: int, allow_private: bool) -> bytes:
-    deadline = time.monotonic() + SECONDS
+def fetch(url: str, max_bytes: int, allow_private: bool, kind: str = "image") -> bytes:
+    deadline = time.monotonic() + _SECONDS[kind]
     try:
         for _ in range(_REDIRECTS + 1):
-            data, location = _get(url, max_bytes, allow_private, deadline)
+            data, location = _get(url, max_bytes, allow_private, deadline, kind)
             if location is None:
                 return data
             url = urljoin(url, location)
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = (
-            f"took more than {SECONDS} seconds" if time.monotonic() >= deadline else f"failed ({describe(error, 100)})"
+            f"took more than {_SECONDS[kind]} seconds"
+            if time.monotonic() >= deadline
+            else f"failed ({describe(error, 100)})"
         )
-        raise Problem(f"Fetching the image {cause}", "Check the URL, or send the image as a data URL") from error
-    raise Problem(f"The image's URL redirects more than {_REDIRECTS} times", "Give the final one")
+        raise Problem(f"Fetching the {kind} {cause}", f"Check the URL, or send the {kind} as a data URL") from error
+    raise Problem(f"The {kind}'s URL redirects more than {_REDIRECTS} times", "Give the final one")
 
 
-def _get(url: str, max_bytes: int, allow_private: bool, deadline: float) -> tuple[bytes, str | None]:
+def _get(url: str, max_bytes: int, allow_private: bool, deadline: float, kind: str) -> tuple[bytes, str | None]:
     """The body, or where a redirect leads."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise Problem("The image's URL, or a redirect from it, is not http or https", "Use one of those, or a data URL")
+        raise Problem(
+            f"The {kind}'s URL, or a redirect from it, is not http or https", "Use one of those, or a data URL"
+        )
     port = parts.port or (443 if parts.scheme == "https" else 80)
-    with closing(_connect(parts.hostname, port, allow_private, deadline)) as raw, closing(raw.dup()) as handle:
+    with closing(_connect(parts.hostname, port, allow_private, deadline, kind)) as raw, closing(raw.dup()) as handle:
         # A socket's timeout is for each read, which a server that drips bytes never meets.
         timer = threading.Timer(deadline - time.monotonic(), _cut, [handle])
         timer.start()
@@ -63,13 +67,13 @@ def _get(url: str, max_bytes: int, allow_private: bool, deadline: float) -> tupl
                 ssl.create_default_context().wrap_socket(raw, server_hostname=parts.hostname) if secure else raw
             )
             target = quote((parts.path or "/") + "?" * bool(parts.query) + parts.query, safe="%/?=&:@!$'()*+,;~")
-            headers = {"Host": parts.netloc.rpartition("@")[2], "User-Agent": "shardline", "Accept": "image/*"}
+            headers = {"Host": parts.netloc.rpartition("@")[2], "User-Agent": "shardline", "Accept": f"{kind}/*"}
             connection.request("GET", target, headers=headers)
             response = connection.getresponse()
             if response.status in (301, 302, 303, 307, 308) and (location := response.getheader("Location")):
                 return b"", location
             if response.status != 200:
-                raise Problem(f"The image's server answered HTTP {response.status}", "Check the URL")
+                raise Problem(f"The {kind}'s server answered HTTP {response.status}", "Check the URL")
             data = response.read(max_bytes + 1)
         finally:
             timer.cancel()
@@ -77,11 +81,11 @@ def _get(url: str, max_bytes: int, allow_private: bool, deadline: float) -> tupl
     if time.monotonic() >= deadline:
         raise TimeoutError
     if len(data) > max_bytes:
-        raise Problem(f"The image has more than {max_bytes} bytes", "Send a smaller one, or raise --max-image-bytes")
+        raise Problem(f"The {kind} has more than {max_bytes} bytes", f"Send a smaller one, or raise --max-{kind}-bytes")
     return data, None
 
 
-def _connect(host: str, port: int, allow_private: bool, deadline: float) -> socket.socket:
+def _connect(host: str, port: int, allow_private: bool, deadline: float, kind: str) -> socket.socket:
     """To an address that was checked: a second look-up could give another."""
     resolver = ThreadPoolExecutor(1)  # a look-up has no timeout of its own
     look_up = resolver.submit(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
@@ -89,8 +93,8 @@ def _connect(host: str, port: int, allow_private: bool, deadline: float) -> sock
     addresses = [str(found[4][0]) for found in look_up.result(deadline - time.monotonic())]
     if not allow_private and not all(map(is_public, addresses)):
         raise Problem(
-            "The image's URL leads to a private, loopback or link-local address",
-            "Send the image as a data URL, or start the server with --allow-private-image-urls",
+            f"The {kind}'s URL leads to a private, loopback or link-local address",
+            f"Send the {kind} as a data URL, or start the server with --allow-private-image-urls",
         )
     for address in addresses[:-1]:
         with suppress(OSError):

@@ -13,12 +13,21 @@ from shardline.backends.batch import CrossAttentionSpan, ImageKV, MultimodalInpu
 
 
 @dataclass(frozen=True)
+class RopePositions:
+    """M-RoPE's positions for an image, counted from the one that text would have in its place."""
+
+    tokens: NDArray[np.float32]  # [tokens, axes], from its first token to its last, with any text between them
+    following: float  # of the text after it
+
+
+@dataclass(frozen=True)
 class EncodedImage:
-    """Either embeddings for its tokens, or a state for cross-attention."""
+    """An image or a video. Either embeddings for its tokens, or a state for cross-attention."""
 
     embeddings: Tensor | None = None
-    grid: tuple[int, int] | None = None
+    rope: RopePositions | None = None
     bidirectional: bool = False
+    beyond_windows: bool = False  # its tokens see each other even across a sliding window's length
     state: Any = None
     keys: int = 0
     real_keys: int = 0
@@ -39,8 +48,9 @@ class Placement:
         self._cross_attention_spans = _cross_attention_spans(
             [(image, spans[0].start) for image, spans in images if image.state is not None]
         )
+        self._beyond_windows = any(image.beyond_windows for image, _ in images)
         self._axes = list(rope_axes)
-        self._coordinates = _coordinates(images)
+        self._coordinates, self._following = _coordinates(images)
 
     def inputs_for(self, position: int, size: int) -> MultimodalInputs:
         end = position + size
@@ -52,27 +62,29 @@ class Placement:
         bidirectional = [span for span in self._bidirectional if position <= span.start < end]
         return MultimodalInputs(
             embeddings,
-            self._rope_positions(position, end) if self._axes else None,
+            self._rope_positions(position, end) if self._axes and len(self._coordinates) else None,
             bidirectional,
             self._cross_attention_spans,
+            self._beyond_windows,
         )
 
     def _rope_positions(self, start: int, end: int) -> NDArray[np.float32]:
         known = self._coordinates
-        after = np.arange(max(start, len(known)), end) - len(known) + known[-1].max() + 1
-        return np.concatenate([known[start:end], after[:, None].repeat(3, 1)])[:, self._axes].astype(np.float32)
+        after = np.arange(max(start, len(known)), end) - len(known) + self._following
+        rows = np.concatenate([known[start:end], after[:, None].repeat(known.shape[1], 1)])
+        return rows[:, self._axes].astype(np.float32)
 
 
-def _coordinates(images: Sequence[Placed]) -> NDArray[np.int64]:
-    """M-RoPE's time, height and width, up to the last image's end. Text goes on after an image's longer side."""
-    parts, position, clock = [np.zeros((0, 3), np.int64)], 0, 0
+def _coordinates(images: Sequence[Placed]) -> tuple[NDArray[np.float64], float]:
+    """M-RoPE's [tokens, axes] up to the last image's end, and the position of the text after that."""
+    parts, position, clock = [], 0, 0.0
     for image, spans in images:
-        if image.grid is not None:
+        if image.rope is not None:
             text = spans[0].start - position
-            parts.append(np.arange(clock, clock + text)[:, None].repeat(3, 1))
-            parts.append(np.indices((1, *image.grid)).reshape(3, -1).T + clock + text)
-            position, clock = spans[-1].stop, clock + text + max(image.grid)
-    return np.concatenate(parts)
+            parts.append((np.arange(text) + clock)[:, None].repeat(image.rope.tokens.shape[1], 1))
+            parts.append(image.rope.tokens + (clock + text))
+            position, clock = spans[-1].stop, clock + text + image.rope.following
+    return np.concatenate(parts) if parts else np.zeros((0, 0)), clock
 
 
 def _cross_attention_spans(images: Sequence[tuple[EncodedImage, int]]) -> list[CrossAttentionSpan]:

@@ -1,30 +1,40 @@
-"""Finds the image processor, which a merge often leaves behind."""
+"""Finds transformers' processor, whose files a merge often leaves behind."""
 
+import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import transformers
 from loguru import logger
+from transformers import PROCESSOR_MAPPING, PreTrainedConfig
+from transformers.models.auto.processing_auto import processor_class_from_name
+from transformers.processing_utils import MODALITY_TO_AUTOPROCESSOR_MAPPING
 
 from shardline.checkpoint import config_files
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
+from shardline.checkpoint.tokenizer import Text
 from shardline.errors import Problem, describe
-from shardline.multimodal.families import VisionFamily
+from shardline.multimodal import processor_defaults
+from shardline.multimodal.decoder_inputs import Unsupported
+from shardline.multimodal.processor_defaults import Settings
 
 FILE = "preprocessor_config.json"
+_VIDEO_FILE = "video_preprocessor_config.json"
+_CLASS_KEYS = ("image_processor_type", "video_processor_type", "feature_extractor_type")
 
 
-def find_processor(
-    config: Config, family: VisionFamily, options: CheckpointOptions, scratch: Path
-) -> tuple[Any, str] | None:
-    """With where it is from."""
+@dataclass(frozen=True)
+class FoundProcessor:
+    processor: Any
+    source: str  # in words
 
-    def elsewhere(name: str) -> dict[str, Any]:
+
+def find_processor(config: Config, text: Text, options: CheckpointOptions, scratch: Path) -> FoundProcessor | None:
+    def elsewhere(name: str) -> Settings:
         files = config_files.fetch_from(name, options.hub_cache, with_code=False)
         return _settings(config_files.stage(files, scratch))
 
-    settings: dict[str, Any] | None
     if options.processor is not None:
         settings, source = elsewhere(options.processor), f"--processor {options.processor}"
         if not settings:
@@ -37,18 +47,68 @@ def find_processor(
         except Problem as problem:
             logger.info(f"No image processor from {base}: {problem.cause}")
     if not settings:
-        settings, source = family.default_processor(), f"{config.model_type}'s defaults, as there is no {FILE}"
-    if settings is None:
+        settings = processor_defaults.of_parts(config.whole)
+        source = f"{config.model_type}'s defaults, as there is no {FILE}"
+    if not settings:
         return None
+    return FoundProcessor(_build(config.whole, text, settings, source, scratch), source)
+
+
+def _build(config: PreTrainedConfig, text: Text, settings: Settings, source: str, scratch: Path) -> Any:
+    """With the tokenizer that is served, so that both spell an image alike."""
+    kind: Any = processor_class_from_name(settings.get("processor_class") or "")
+    if (kind := kind or PROCESSOR_MAPPING.get(type(config), None)) is None:
+        raise Unsupported("transformers has no processor for it")
+    _name_tokens(config, text)
     try:
-        return getattr(transformers, family.processor_class).from_dict(settings), source
-    except (KeyError, TypeError, ValueError) as error:
+        parts = {
+            name: text.loaded if "tokenizer" in name else _build_part(name, settings.get(name) or {}, config, scratch)
+            for name in kind.get_attributes()
+        }
+    except ImportError as error:
+        raise Unsupported(f"its processor needs another package ({describe(error, 200)})") from error
+    except (KeyError, OSError, TypeError, ValueError) as error:
         raise Problem(f"The image processor from {source} is unusable: {describe(error)}", f"Correct {FILE}") from error
+    own = {name: value for name, value in settings.items() if value is not None and name != "audio_tokenizer"}
+    try:
+        return kind.from_dict(processor_defaults.of_processor(config) | own | parts)
+    except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
+        raise Unsupported(f"{kind.__name__} cannot be built with this tokenizer ({describe(error, 200)})") from error
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    nested: dict[str, Any] = config_files.read_json(folder / "processor_config.json").get("image_processor") or {}
-    return nested or config_files.read_json(folder / FILE)
+def _build_part(name: str, settings: Settings, config: PreTrainedConfig, scratch: Path) -> Any:
+    """Of the class that the settings name if transformers has that, and else of the model type's usual one."""
+    modality = next(key for key in MODALITY_TO_AUTOPROCESSOR_MAPPING.keys() if key in name)  # noqa: SIM118
+    own = {key: value for key, value in settings.items() if key != "auto_map"}
+    if "auto_map" in settings:
+        own = {key: value for key, value in own.items() if key not in _CLASS_KEYS}
+    # transformers chooses a class only from files.
+    (folder := scratch / name).mkdir(parents=True, exist_ok=True)
+    config.save_pretrained(folder)
+    (folder / FILE).write_text(json.dumps(own))
+    return MODALITY_TO_AUTOPROCESSOR_MAPPING[modality].from_pretrained(folder, trust_remote_code=False)
+
+
+def _name_tokens(config: PreTrainedConfig, text: Text) -> None:
+    """Gemma's processors ask the tokenizer for its `boi_token` and the like, which one from elsewhere may not name."""
+    if "boi_token" in text.special_tokens or not config.model_type.startswith("gemma"):
+        return
+    ids = {f"{name}_token": getattr(config, f"{name}_token_id", -1) for name in ("boi", "eoi", "image")}
+    text.loaded._set_model_specific_special_tokens(
+        {name: text.added_tokens[id_] for name, id_ in ids.items() if id_ in text.added_tokens}
+    )
+
+
+def _settings(folder: Path) -> Settings:
+    """The processor's, with those of its parts inside, as transformers saves them today. Empty without an image's."""
+    settings = config_files.read_json(folder / "processor_config.json")
+    images = settings.get("image_processor") or config_files.read_json(folder / FILE)
+    if not images:
+        return {}
+    shared = {key: value for key, value in images.items() if key != "feature_extractor_type"}
+    videos = settings.get("video_processor") or config_files.read_json(folder / _VIDEO_FILE) or shared
+    own = {"processor_class": images.get("processor_class")} | settings
+    return own | {"image_processor": images, "video_processor": videos}
 
 
 def _base_name(config: Config) -> str | None:

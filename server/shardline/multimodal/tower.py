@@ -1,57 +1,71 @@
-"""transformers' vision tower and projector, inside a model whose language half is left without values."""
+"""transformers' whole image-text model, with values only for what an image passes through.
+
+A forward pass stops where it calls the language model. So each model's own code runs its tower, merges the result into
+the prompt, and makes the positions and the mask.
+"""
 
 import copy
+import inspect
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoModel
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from shardline.checkpoint.config import Config
-from shardline.checkpoint.names import is_vision, unprefixed
-from shardline.checkpoint.weights import Weights
+from shardline.checkpoint.names import unprefixed
 from shardline.errors import Problem, describe
 from shardline.lora.module import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
+from shardline.models.transformers_backend.classes import language_model
 from shardline.multimodal import upcasting
-from shardline.multimodal.families import Pixels, VisionFamily
+from shardline.multimodal.tower_weights import split_weights
 from shardline.quantization import linear
-from shardline.quantization.stored import StoredQuantized
+from shardline.quantization.stored import Shape, StoredQuantized, StoredTensor
+
+_Result = TypeVar("_Result")
+# What a processor gives, and a model's forward pass takes.
+Inputs = Mapping[str, Any]
 
 
 class VisionTower:
-    def __init__(self, config: Config) -> None:
-        try:
-            with init_empty_weights(include_buffers=False):
-                self._model: Any = AutoModel.from_config(copy.deepcopy(config.whole), dtype=torch.float32).eval()
-        except Exception as error:
-            raise Problem(
-                f"transformers cannot build the vision tower: {describe(error)}", "Correct config.json"
-            ) from error
-        self._names = {
-            f"vision.{unprefixed(name)}": name for name, _ in self._model.named_parameters() if is_vision(name)
-        }
-        self.shapes = {ours: tuple(self._model.get_parameter(name).shape) for ours, name in self._names.items()}
+    def __init__(self, config: Config, stored: Iterable[StoredTensor]) -> None:
+        self._model = _build(config)
+        self.weights = split_weights(self._model, stored)
+        self._dtype, self._device = torch.float32, torch.device("cpu")
+        self._blank_parameters()
+        inner = language_model(self._model)
+        inner.forward = partial(_stop, inspect.signature(inner.forward))
         self._patchable = Patchable({})
         self._lock = threading.Lock()  # a patch is in place for a whole call
 
-    def load(self, weights: Weights, dtype: torch.dtype, device: torch.device) -> None:
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """By canonical name."""
+        return {f"vision.{unprefixed(name)}": tensor.shape for name, tensor in self.weights.tensors.items()}
+
+    def held_bytes(self, dtype: torch.dtype) -> int:
+        return sum(tensor.held_bytes(dtype) for tensor in self.weights.tensors.values())
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> None:
         self._dtype, self._device = dtype, device
+        self._blank_parameters()
         packed = {}
-        for ours, name in self._names.items():
-            module, _, parameter = name.rpartition(".")
-            stored = weights.tensors[ours]
-            if isinstance(stored, StoredQuantized) and linear.is_linear(self._model.get_submodule(module)):
-                packed[module] = stored
+        for name, stored in self.weights.tensors.items():
+            path, _, attribute = name.rpartition(".")
+            module = self._model.get_submodule(path)
+            if isinstance(stored, StoredQuantized) and linear.is_linear(module):
+                packed[path] = stored
                 continue
-            values = weights.read(ours).to(device, dtype, copy=True)
-            setattr(self._model.get_submodule(module), parameter, nn.Parameter(values, requires_grad=False))
-        for module, matrix in packed.items():
-            linear.install(self._model, module, matrix, dtype, device)
+            values = stored.read().to(device, dtype if stored.dtype.is_floating_point else None, copy=True)
+            is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
+            setattr(module, attribute, nn.Parameter(values, requires_grad=False) if is_parameter else values)
+        for path, matrix in packed.items():
+            linear.install(self._model, path, matrix, dtype, device)
         for module in self._model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
@@ -62,11 +76,61 @@ class VisionTower:
     def patch(self, modules: Mapping[str, ModuleAdapter]) -> Patch:
         return self._patchable.patch(modules)
 
-    def encode(self, family: VisionFamily, pixels: Pixels, patch: Patch | None) -> tuple[Tensor, ...]:
-        """One image at a time, so that its result does not depend on others."""
-        tensors = {name: value for name, value in pixels.items() if isinstance(value, Tensor)}
-        placed = {
-            name: x.to(self._device, self._dtype if x.is_floating_point() else x.dtype) for name, x in tensors.items()
-        }
+    def run(self, function: Callable[[Any, Inputs], _Result], inputs: Inputs, patch: Patch | None = None) -> _Result:
+        """Calls `function` with the model. One image at a time, so that its result does not depend on others."""
+        placed = {name: self._place(value) for name, value in inputs.items()}
         with self._lock, patch.applied() if patch else nullcontext(), upcasting.where_faster(self._dtype, self._device):
-            return family.encode(self._model, placed)
+            return function(self._model, placed)
+
+    def _place(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._place(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        # A vector, such as the seconds between frames, is no input of the tower, and needs its precision.
+        return value.to(self._device, self._dtype if value.is_floating_point() and value.dim() > 1 else value.dtype)
+
+    def _blank_parameters(self) -> None:
+        """They take no memory. Whatever depends on one that is never loaded, such as a text's embedding, is NaN."""
+        blank = torch.full((), torch.nan, dtype=self._dtype, device=self._device)
+        for module in self._model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, nn.Parameter(blank.expand(parameter.shape), requires_grad=False))
+
+
+def language_model_arguments(model: Any, inputs: Inputs) -> dict[str, Any]:
+    """For `VisionTower.run`: those that the model gives its language model, and that it has names for."""
+    try:
+        model(**inputs, use_cache=False)
+    except _Stopped as stopped:
+        return stopped.arguments
+    raise ValueError("the model does not call its language model")
+
+
+class _Stopped(Exception):
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+
+
+def _stop(signature: inspect.Signature, *args: Any, **kwargs: Any) -> NoReturn:
+    named = {name for name, parameter in signature.parameters.items() if parameter.kind != parameter.VAR_KEYWORD}
+    given = dict(zip(signature.parameters, args, strict=False)) | kwargs
+    raise _Stopped({name: value for name, value in given.items() if name in named and value is not None})
+
+
+def _build(config: Config) -> Any:
+    """Without values for its parameters, but with the buffers that follow from the config."""
+    try:
+        with torch.device("meta"):
+            kind: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config.whole)]
+            model = kind._from_config(copy.deepcopy(config.whole), dtype=torch.float32, experts_implementation="eager")
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+        model.initialize_weights()
+    except Exception as error:
+        raise Problem(
+            f"transformers cannot build the vision tower: {describe(error)}",
+            "Correct config.json, or install the package that is named",
+        ) from error
+    return model.eval()

@@ -176,26 +176,38 @@ class ChatInputs(_message.Message):
     def __init__(self, content_parts: _Optional[bool] = ..., variables: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
-    __slots__ = ("error", "processor_source", "markup", "placeholder", "token_id", "bidirectional_tokens", "affects_all_tokens", "template_takes_parts", "template_needs_parts")
-    ERROR_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("image", "video", "processor_source", "token_ids", "bidirectional_tokens", "affects_all_tokens", "template_needs_parts")
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
     PROCESSOR_SOURCE_FIELD_NUMBER: _ClassVar[int]
-    MARKUP_FIELD_NUMBER: _ClassVar[int]
-    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BIDIRECTIONAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     AFFECTS_ALL_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    TEMPLATE_TAKES_PARTS_FIELD_NUMBER: _ClassVar[int]
     TEMPLATE_NEEDS_PARTS_FIELD_NUMBER: _ClassVar[int]
-    error: str
+    image: Modality
+    video: Modality
     processor_source: str
-    markup: str
-    placeholder: str
-    token_id: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
     bidirectional_tokens: int
     affects_all_tokens: bool
-    template_takes_parts: bool
     template_needs_parts: bool
-    def __init__(self, error: _Optional[str] = ..., processor_source: _Optional[str] = ..., markup: _Optional[str] = ..., placeholder: _Optional[str] = ..., token_id: _Optional[int] = ..., bidirectional_tokens: _Optional[int] = ..., affects_all_tokens: _Optional[bool] = ..., template_takes_parts: _Optional[bool] = ..., template_needs_parts: _Optional[bool] = ...) -> None: ...
+    def __init__(self, image: _Optional[_Union[Modality, _Mapping]] = ..., video: _Optional[_Union[Modality, _Mapping]] = ..., processor_source: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., bidirectional_tokens: _Optional[int] = ..., affects_all_tokens: _Optional[bool] = ..., template_needs_parts: _Optional[bool] = ...) -> None: ...
+
+class Modality(_message.Message):
+    __slots__ = ("error", "only_alone", "markup", "placeholder", "in_template", "replaces_markup")
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    ONLY_ALONE_FIELD_NUMBER: _ClassVar[int]
+    MARKUP_FIELD_NUMBER: _ClassVar[int]
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    IN_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_MARKUP_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    only_alone: str
+    markup: str
+    placeholder: str
+    in_template: bool
+    replaces_markup: bool
+    def __init__(self, error: _Optional[str] = ..., only_alone: _Optional[str] = ..., markup: _Optional[str] = ..., placeholder: _Optional[str] = ..., in_template: _Optional[bool] = ..., replaces_markup: _Optional[bool] = ...) -> None: ...
 
 class AdapterSource(_message.Message):
     __slots__ = ("path", "revision")
@@ -244,14 +256,16 @@ class LoadAssetResponse(_message.Message):
     def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class FetchImageRequest(_message.Message):
-    __slots__ = ("url", "allow_private", "max_bytes")
+    __slots__ = ("url", "allow_private", "max_bytes", "is_video")
     URL_FIELD_NUMBER: _ClassVar[int]
     ALLOW_PRIVATE_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_VIDEO_FIELD_NUMBER: _ClassVar[int]
     url: str
     allow_private: bool
     max_bytes: int
-    def __init__(self, url: _Optional[str] = ..., allow_private: _Optional[bool] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+    is_video: bool
+    def __init__(self, url: _Optional[str] = ..., allow_private: _Optional[bool] = ..., max_bytes: _Optional[int] = ..., is_video: _Optional[bool] = ...) -> None: ...
 
 class FetchedImage(_message.Message):
     __slots__ = ("problem", "data")
@@ -262,26 +276,36 @@ class FetchedImage(_message.Message):
     def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Image(_message.Message):
-    __slots__ = ("data", "digest", "max_pixels")
+    __slots__ = ("data", "digest", "max_pixels", "video")
     DATA_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    VIDEO_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     digest: bytes
     max_pixels: int
-    def __init__(self, data: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., max_pixels: _Optional[int] = ...) -> None: ...
+    video: VideoLimits
+    def __init__(self, data: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., max_pixels: _Optional[int] = ..., video: _Optional[_Union[VideoLimits, _Mapping]] = ...) -> None: ...
+
+class VideoLimits(_message.Message):
+    __slots__ = ("max_frames", "max_pixels")
+    MAX_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    MAX_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    max_frames: int
+    max_pixels: int
+    def __init__(self, max_frames: _Optional[int] = ..., max_pixels: _Optional[int] = ...) -> None: ...
 
 class ImageInfo(_message.Message):
-    __slots__ = ("problem", "expansion", "tokens", "bytes")
+    __slots__ = ("problem", "expansion", "spans", "bytes")
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     EXPANSION_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     problem: Problem
     expansion: str
-    tokens: int
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
     bytes: int
-    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., expansion: _Optional[str] = ..., tokens: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., expansion: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class EncodeImageRequest(_message.Message):
     __slots__ = ("id", "image", "adapter")

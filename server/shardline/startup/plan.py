@@ -35,7 +35,7 @@ class Plan:
     targets: Targets
     extra_activations: int = 0  # for each token
     rope_axes: tuple[int, ...] = ()
-    load_vision: "Callable[[], ImageEncoder] | None" = None
+    load_vision: "Callable[[Model], ImageEncoder] | None" = None
     local_rank: LocalRank = ONLY_RANK
     adapter_texts: AdapterTexts | None = None
 

@@ -12,7 +12,7 @@ from shardline.backends.batch import Limits
 from shardline.backends.selection import DeviceOptions, choose_backend, choose_eager_backend
 from shardline.checkpoint import config_files
 from shardline.checkpoint.model_files import ModelFiles, locate_model
-from shardline.checkpoint.names import TensorNames, is_vision
+from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.pooler import Pooler
 from shardline.checkpoint.quantization_config import Quantization, detect
@@ -37,6 +37,7 @@ from shardline.startup.pooling import OWN_CLASSIFIER, split_head
 
 if TYPE_CHECKING:
     from shardline.startup.resolver import Resolved
+    from shardline.startup.vision_plan import VisionPlan
 
 
 def make_plan(
@@ -76,16 +77,16 @@ def make_plan(
             head, storage = split(known.config.task.pooler or OWN_CLASSIFIER, fetch())
             plan = head.apply_to(_plan_transformers_encoder(known, head.pooler, storage, device, model))
         elif known.native is None:
-            plan, storage = _plan_transformers(known, fetch, device, model)
+            plan, storage = _plan_transformers(known, fetch, options, device, scratch / "processor", model)
         else:
             model.implementation = "native"
             storage = fetch(single_experts=True)
             own_head, storage = split(spec.pooler, storage) if spec and spec.pooler else (None, storage)
             plan = _plan_native(known.native, known, storage, options, device, rank, scratch / "processor", model)
             plan = own_head.apply_to(plan) if own_head else plan
-        text_only = isinstance(known, CachedStartup) or known.config.has_unused_tower or not model.HasField("vision")
-        if options.processor is not None and (text_only or not known.native):
-            raise Problem(f"--processor is given, but {model.family} takes no images here", "Remove the flag")
+        if options.processor is not None and known.tokens and not model.vision.processor_source:
+            why = f": {model.vision.image.error}" * model.HasField("vision")
+            raise Problem(f"--processor is given, but {model.family} takes no images here{why}", "Remove the flag")
         _describe_plan(plan, storage, model)
         _describe_files(located, storage, plan, found)
         plan = replace(plan, adapter_texts=AdapterTexts(located, found.text, options, partial(_learn, source), scratch))
@@ -158,40 +159,45 @@ def _plan_native(
     model: pb.Model,
 ) -> Plan:
     spec, names = native
-    tower, vision = None, None
-    if not isinstance(known, CachedStartup) and (config := known.config).has_vision:
-        # Imported late, here and below: transformers' modelling code takes seconds and hundreds of megabytes.
-        from shardline.multimodal.setup import plan_vision
-        from shardline.multimodal.tower import VisionTower
-
-        tower = VisionTower(config) if any(is_vision(tensor.name) for tensor in storage.tensors) else None
-        if known.text is not None:
-            described, vision = plan_vision(config, known.text, tower, options, scratch)
-            model.vision.CopyFrom(described)
-    tower_shapes = tower.shapes if tower else {}
-    spec, weights = match_weights(spec, names, storage, known.tokens, tower_shapes)
+    vision = None if isinstance(known, CachedStartup) else _plan_vision(known, storage, options, scratch, model)
+    text_storage = replace(storage, tensors=vision.text_tensors(names)) if vision else storage
+    spec, weights = match_weights(spec, names, text_storage, known.tokens)
     backend = choose_backend(device, storage.dtype, native=True, local_rank=rank.local_rank)
     shard_plan = ShardPlan(spec, rank)
     kv_heads = image_kv.kv_heads if (image_kv := shard_plan.spec.image_kv) else None
-    return Plan(
+    plan = Plan(
         backend=backend,
         load=partial(load_decoder, shard_plan, weights, backend, device.deterministic),
         cache=decoder.cache_needs(shard_plan.spec, backend),
         weight_bytes=shard_plan.weights(weights).held_bytes(backend.dtype),
         hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size + spec.extra_embeddings,
-        targets=replace(
-            decoder.targets(spec, names, tower_shapes), unused_tower=model.HasField("vision") and not tower
-        ),
-        extra_activations=shard_plan.spec.extra_activations,
+        targets=decoder.targets(spec, names),
+        extra_activations=shard_plan.spec.extra_activations + spec.image_feature_layers * spec.hidden_size,
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
-        load_vision=partial(vision.load, weights, backend, kv_heads) if vision else None,
         local_rank=rank.local_rank,
     )
+    return vision.added_to(plan, kv_heads) if vision else plan
+
+
+def _plan_vision(
+    known: "Resolved", storage: Storage, options: CheckpointOptions, scratch: Path, model: pb.Model
+) -> "VisionPlan | None":
+    if not known.config.has_vision:
+        return None
+    # Imported late, here and below: transformers' modelling code takes seconds and hundreds of megabytes.
+    from shardline.startup.vision_plan import make_vision_plan
+
+    return make_vision_plan(known, storage, options, scratch, model)
 
 
 def _plan_transformers(
-    known: "Resolved", fetch: Callable[[], Storage], device: DeviceOptions, model: pb.Model
+    known: "Resolved",
+    fetch: Callable[[], Storage],
+    options: CheckpointOptions,
+    device: DeviceOptions,
+    scratch: Path,
+    model: pb.Model,
 ) -> tuple[Plan, Storage]:
     from shardline.models.transformers_backend import classes, loading
     from shardline.models.transformers_backend import model as transformers_model
@@ -205,9 +211,7 @@ def _plan_transformers(
     model.limitations.extend(transformers_model.expected_limitations(checked))
     if (positions := checked.learned_positions) and positions < model.context.limit:
         model.context.CopyFrom(pb.Context(length=positions, source="the position embedding", limit=positions))
-    if "vision_config" in config.whole.sub_configs and known.text is not None:
-        model.vision.error = f"only the text decoder of {config.model_type} is supported, not its vision tower"
-        model.vision.template_needs_parts = known.text.chat.needs_parts
+    vision = _plan_vision(known, storage, options, scratch, model)
     plan = Plan(
         backend=backend,
         load=partial(transformers_model.TransformersModel, checked, backend),
@@ -217,7 +221,7 @@ def _plan_transformers(
         vocab_size=checked.vocab_size,
         targets=transformers_model.targets(checked),
     )
-    return plan, storage
+    return vision.added_to(plan) if vision else plan, storage
 
 
 def _plan_transformers_encoder(

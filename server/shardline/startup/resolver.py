@@ -57,9 +57,6 @@ def resolve(
         _describe_context(Context.within(config.context, positions), found.model)
     if config.task:
         describe_task(config, config.task, text, native and native[0], options.chat_template is not None, found.model)
-    if native and config.has_unused_tower:
-        found.model.vision.error = f"Shardline runs the language model of {config.model_type}, but not its vision tower"
-        found.model.vision.template_needs_parts = text is not None and text.chat.needs_parts
     return Resolved(config, text, native)
 
 

@@ -32,7 +32,7 @@ class Assets:
         self._plan = plan
         self._model = model
         self._hub_cache = hub_cache
-        self._encoder = plan.load_vision() if plan.load_vision else None
+        self._encoder = plan.load_vision(model) if plan.load_vision else None
         self._adapters: dict[int, _Adapter] = {}
         self._images: dict[int, EncodedImage] = {}
 
@@ -57,7 +57,8 @@ class Assets:
     def inspect_image(self, image: pb.Image) -> pb.ImageInfo:
         layout = self._vision().layout(image)
         size = layout.state_values * self._plan.backend.dtype.itemsize
-        return pb.ImageInfo(expansion=layout.expansion, tokens=layout.tokens, bytes=size)
+        spans = [pb.Span(start=span.start, end=span.stop) for span in layout.spans]
+        return pb.ImageInfo(expansion=layout.expansion, spans=spans, bytes=size)
 
     def encode_image(self, request: pb.EncodeImageRequest) -> pb.LoadAssetResponse:
         patch = self._adapters[request.adapter].tower if request.HasField("adapter") else None

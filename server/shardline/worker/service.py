@@ -96,7 +96,8 @@ class Shard:
 
 
 def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
-    return pb.FetchedImage(data=fetch(request.url, request.max_bytes, request.allow_private))
+    kind = "video" if request.is_video else "image"
+    return pb.FetchedImage(data=fetch(request.url, request.max_bytes, request.allow_private, kind))
 
 
 def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, reporter: Reporter) -> None:

@@ -192,6 +192,9 @@ impl Translation {
             Outcome::Needless(reason) => self.notes.push(format!("{spelling} has no effect: {reason}")),
             Outcome::Values(values) => self.set(ours, flag.name, spelling, values),
             Outcome::Other(ours, values) => self.set(ours, flag.name, spelling, values),
+            Outcome::Several(flags) => {
+                flags.into_iter().for_each(|(ours, value)| self.set(ours, flag.name, spelling.clone(), vec![value]));
+            }
         }
         Ok(())
     }

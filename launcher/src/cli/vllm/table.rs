@@ -88,7 +88,7 @@ pub const FLAGS: &[(&str, Takes, Handling)] = &[
     ("speculative-config", Value, Maps("speculate", values::speculation)),
     ("cudagraph-capture-sizes cuda-graph-sizes", List, Maps("cuda-graphs", values::same)),
     ("enforce-eager", Nothing, Sets("--cuda-graphs 0")),
-    ("language-model-only", Nothing, Sets("--max-images 0")),
+    ("language-model-only", Nothing, Sets("--max-images 0 --max-videos 0")),
     ("enable-prefix-caching", Nothing, Sets("--prefix-caching true")),
     ("no-enable-prefix-caching", Nothing, Sets("--prefix-caching false")),
     ("no-trust-remote-code", Nothing, Needless("it is the default")),

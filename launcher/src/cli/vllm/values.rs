@@ -9,6 +9,8 @@ pub enum Outcome {
     Values(Vec<String>),
     /// For another of ours.
     Other(&'static str, Vec<String>),
+    /// Several of our flags, each with its value.
+    Several(Vec<(&'static str, String)>),
     Needless(&'static str),
 }
 
@@ -118,21 +120,22 @@ pub fn lora_modules(values: &[String]) -> Converted {
     entries.map(Outcome::Values).ok_or("each adapter as NAME=PATH, or as a JSON object with a name and a path")
 }
 
-/// As JSON, or in the older form `image=2,video=0`. Limits on video and audio always hold, since both are refused.
+/// As JSON, or in the older form `image=2,video=0`. A limit on audio always holds, since audio is refused.
 pub fn media_limits(values: &[String]) -> Converted {
     const RULE: &str = "counts for image, video and audio, such as {\"image\": 2}";
     let pair =
         |pair: &str| pair.split_once('=').and_then(|(kind, count)| Some((kind.trim().into(), count.parse().ok()?)));
     let limits = object(&values[0]).ok().or_else(|| values[0].split(',').map(pair).collect()).ok_or(RULE)?;
-    let mut outcome = Outcome::Needless("it sets no limit on images, and video and audio are refused");
+    let mut flags = Vec::new();
     for (kind, limit) in &limits {
         match (kind.as_str(), limit.get("count").unwrap_or(limit).as_u64().ok_or(RULE)?) {
-            ("image", count) => outcome = Outcome::Values(vec![count.to_string()]),
-            ("video" | "audio", _) => {}
+            ("image", count) => flags.push(("max-images", count.to_string())),
+            ("video", count) => flags.push(("max-videos", count.to_string())),
+            ("audio", _) => {}
             _ => return Err(RULE),
         }
     }
-    Ok(outcome)
+    Ok(if flags.is_empty() { Outcome::Needless("audio is always refused") } else { Outcome::Several(flags) })
 }
 
 pub fn speculation(values: &[String]) -> Converted {

@@ -11,7 +11,7 @@ use crate::types::Error;
 #[derive(Deserialize, ToSchema)]
 #[schema(as = Talk)]
 pub struct ChatPrompt {
-    /// Each has a `role`, and a `content` that is a string or a list of `text` and `image_url` parts.
+    /// Each has a `role`, and a `content` that is a string or a list of `text`, `image_url` and `video_url` parts.
     #[schema(value_type = Vec<Object>, example = json!([{"role": "user", "content": "Why is the sky blue?"}]))]
     messages: Vec<Map<String, Value>>,
     /// More variables for the template, such as `enable_thinking`.

@@ -19,7 +19,7 @@ use crate::pipeline::{TokenOutput, TokenizedPrompt};
 use crate::telemetry::reject;
 use crate::text::{Detokenizer, Tokenizer};
 use crate::types::proto::Token;
-use crate::types::{Error, Prompt, ValidationError};
+use crate::types::{Error, MediaKind, Prompt, ValidationError};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged, try_from = "Box<RawValue>")]
@@ -49,6 +49,8 @@ pub struct CompletionRequest {
     prompt: Prompts,
     /// URLs, one for each of the model's own image placeholders in the prompt.
     images: Option<Vec<String>>,
+    /// Likewise for its video placeholders.
+    videos: Option<Vec<String>>,
     /// How many of the likeliest tokens to give beside each one's own logprob.
     logprobs: Option<i64>,
     /// Put the prompt before the answer, with its logprobs if those are asked for.
@@ -200,7 +202,7 @@ impl Endpoint for Completions {
 
 impl CompletionRequest {
     fn translate(self, app: &AppState) -> Result<OpenAiRequest<Completions>, Error> {
-        let Self { prompt, images, logprobs, echo, best_of, suffix, mut common, other } = self;
+        let Self { prompt, images, videos, logprobs, echo, best_of, suffix, mut common, other } = self;
         if suffix.is_some_and(|suffix| !suffix.is_empty()) {
             return Err(Error::Suffix);
         }
@@ -212,11 +214,13 @@ impl CompletionRequest {
         };
         other.check(prompts.iter().any(Prompt::needs_special_tokens), &app.logged_fields)?;
         app.settings.limits.prompts.check("the number of prompts", prompts.len()).map_err(Error::BatchSize)?;
-        match (prompts.len(), images.filter(|urls| !urls.is_empty())) {
-            (0, _) => return Err(ValidationError::Empty.into()),
-            (1, Some(urls)) => prompts = vec![Prompt::WithImages(Box::new(prompts.remove(0)), urls)],
-            (_, Some(_)) => return Err(ValidationError::incompatible("`images`", "several prompts").into()),
-            (_, None) => {}
+        let images = images.into_iter().flatten().map(|url| (MediaKind::Image, url));
+        let urls: Vec<_> = images.chain(videos.into_iter().flatten().map(|url| (MediaKind::Video, url))).collect();
+        match prompts.len() {
+            0 => return Err(ValidationError::Empty.into()),
+            _ if urls.is_empty() => {}
+            1 => prompts = vec![Prompt::WithImages(Box::new(prompts.remove(0)), urls)],
+            _ => return Err(ValidationError::incompatible("`images` or `videos`", "several prompts").into()),
         }
 
         let mut parameters = app.generator.preprocessor.with_defaults(common.parameters(app, logprobs)?)?;

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::chat::{Message, Part, Role, ToolCall};
+use crate::chat::{Message, NO_AUDIO, Part, Role, ToolCall};
 use crate::types::ValidationError;
 
 /// Servers differ in what they call earlier reasoning, and clients send back what they got.
@@ -66,6 +66,8 @@ fn read_part(mut part: Value, message: &mut Message) -> Result<(), ValidationErr
         "text" | "input_text" | "output_text" => take(&["/text"]).map(|text| message.content.push(Part::Text(text))),
         "refusal" => take(&["/refusal"]).map(|text| message.content.push(Part::Text(text))),
         "image_url" => take(&["/image_url/url", "/image_url"]).map(|url| message.content.push(Part::Image(url))),
+        "video_url" => take(&["/video_url/url", "/video_url"]).map(|url| message.content.push(Part::Video(url))),
+        "input_audio" | "audio_url" | "audio" => return Err(ValidationError::Refused(NO_AUDIO.into())),
         "thinking" | "reasoning" => {
             take(&["/thinking", "/reasoning", "/text"]).map(|text| match &mut message.reasoning {
                 Some(earlier) => earlier.extend(["\n\n", &text]),
@@ -76,7 +78,7 @@ fn read_part(mut part: Value, message: &mut Message) -> Result<(), ValidationErr
         "redacted_thinking" => Some(()),
         _ => None,
     };
-    let rule = "a `text`, `image_url`, `refusal` or `thinking` part, with its value";
+    let rule = "a `text`, `image_url`, `video_url`, `refusal` or `thinking` part, with its value";
     read.ok_or_else(|| ValidationError::parameter("messages[].content[]", rule, format!("a {kind:.40?} part")))
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::chat::{Block, Message, Part, Role, ToolCall};
+use crate::chat::{Block, Message, NO_AUDIO, Part, Role, ToolCall};
 use crate::http::app::AppState;
 use crate::http::dialect::{Object, assistant_message, decode_reasoning};
 use crate::http::response_store::{is_item_id, message_bytes};
@@ -78,7 +78,9 @@ fn parts(item: &mut Object, key: &str) -> Result<Vec<Part>, ValidationError> {
             Err(part.unsupported("file_id", "the server stores no files; use `image_url`"))
         }
         "input_image" => part.required("image_url").map(Part::Image),
-        _ => Err(part.unsupported_kind("use input_text, output_text, refusal or input_image")),
+        "input_video" => part.required("video_url").map(Part::Video),
+        "input_audio" => Err(part.unsupported_kind(NO_AUDIO)),
+        _ => Err(part.unsupported_kind("use input_text, output_text, refusal, input_image or input_video")),
     };
     item.children(key)?.into_iter().map(part).collect()
 }

@@ -34,6 +34,8 @@ c_struct! {
         pub table: u32,
         /// If not zero, the tokens see all keys before this position, later ones too.
         pub end: u32,
+        /// No window hides the keys from this position on.
+        pub start: u32,
     }
 }
 

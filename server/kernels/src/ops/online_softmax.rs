@@ -65,7 +65,7 @@ impl AttentionArgs {
     #[inline(always)]
     pub fn visible(&self, span: &Span, token: usize) -> Range<usize> {
         let after = span.position as usize + token + 1;
-        after.saturating_sub(self.window)..after.max(span.end as usize)
+        after.saturating_sub(self.window).min(span.start as usize)..after.max(span.end as usize)
     }
 
     /// Divides a query's weighted values by the sum of its weights.

@@ -631,7 +631,7 @@ class QueryRun(ctypes.Structure):
     end: int = field(ctypes.c_uint32, offset=12)
 
 
-@struct(size=20)
+@struct(size=24)
 class Span(ctypes.Structure):
     __slots__ = ()
     row: int = field(ctypes.c_uint32, offset=0)
@@ -639,6 +639,7 @@ class Span(ctypes.Structure):
     position: int = field(ctypes.c_uint32, offset=8)
     table: int = field(ctypes.c_uint32, offset=12)
     end: int = field(ctypes.c_uint32, offset=16)
+    start: int = field(ctypes.c_uint32, offset=20)
 
 
 @struct(size=304)

@@ -55,7 +55,7 @@ class Inputs:
         self.flags = np.zeros(limits.tokens, np.uint8)
         # Each cross-attention span has a token, and sees an image at most once.
         self.images = np.zeros(limits.tokens * _MAX_IMAGES, np.dtype(bindings.ImageKV))
-        self.embeddings = torch.empty(0)  # a recording that takes them puts its buffer here
+        self.embeddings: dict[int, torch.Tensor] = {}  # by depth; a recording that takes them puts its buffers here
         self._spans: dict[SpanRule, Spans] = {}
         self._tables: dict[int, NDArray[np.uint32]] = {}
         self._angles: list[tuple[Frequencies, NDArray[np.float32]]] = []
@@ -114,7 +114,9 @@ class Inputs:
         for row in rows:
             for token, values in row.multimodal.embeddings if row.multimodal else ():
                 tokens = slice(row.first + token, row.first + token + len(values))
-                self.embeddings[tokens], self.flags[tokens] = values, EMBEDDED
+                self.flags[tokens] = EMBEDDED
+                for depth, buffer in self.embeddings.items():
+                    buffer[tokens] = values.split(buffer.shape[1], 1)[depth]
             for tokens, cross_span in row.cross_attention_spans():
                 first_image = len(images)
                 images += cross_span.images

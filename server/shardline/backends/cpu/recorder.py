@@ -250,11 +250,11 @@ class Recorder:
         )
         return self._fuse(out, norm)
 
-    def embed_images(self, x: Buffer) -> Buffer:
+    def embed_images(self, x: Buffer, depth: int = 0) -> Buffer:
         # Not from `_buffer`: it is filled before the step, so nothing earlier in the step may have used its memory.
         source = Buffer(self._arena.take(x.memory.numel(), torch.float32).view(x.memory.shape), x.rows, x.width)
-        self._inputs.embeddings = source.memory[:, : x.width]
-        return self._masked_axpby(x, source, EMBEDDED, keep=0, scale=1)
+        self._inputs.embeddings[depth] = source.memory[:, : x.width]
+        return self._masked_axpby(x, source, EMBEDDED, keep=float(depth > 0), scale=1)
 
     def cross_attention(self, queries: Buffer, cache: CacheShape, settings: AttentionSettings) -> Buffer:
         self._inputs.cross_spans.queries_per_token = heads_per_task(settings.heads, cache, self._engine.threads)

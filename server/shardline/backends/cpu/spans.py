@@ -19,6 +19,7 @@ _QUERIES_PER_TASK = 96
 _TASKS_PER_THREAD = 3
 # Each task transposes the latents anew, which fewer heads would not repay.
 _LEAST_LATENT_HEADS = 8
+_NEVER = 2**32 - 1
 
 
 class Span(NamedTuple):
@@ -29,6 +30,7 @@ class Span(NamedTuple):
     position: int
     table: int
     end: int
+    start: int = _NEVER
 
 
 ffi.check_fields(bindings.Span, Span._fields, c_uint32)
@@ -64,12 +66,12 @@ class Spans:
         starts, most = [], self._tokens_per_task
         for group in groups:
             room = 0
-            for row, tokens, position, table, end in group:
+            for row, tokens, position, table, end, start in group:
                 for skip in range(0, tokens, most):
                     if (count := min(most, tokens - skip)) > room:
                         starts.append(len(words) // len(Span._fields))
                         room = most
-                    words += (row + skip, count, position + skip, table, end)
+                    words += (row + skip, count, position + skip, table, end, start)
                     room -= count
         self.words[: len(words)], self.prefix_groups[: len(starts) + 1] = (
             words,
@@ -114,9 +116,9 @@ def _spans(row: Row, table: int, always_causal: bool) -> list[Span]:
     offset = row.first - row.position
     for bidirectional in row.multimodal.bidirectional if row.multimodal and not always_causal else ():
         spans.append(Span(offset + position, bidirectional.start - position, position, table, 0))
-        spans.append(
-            Span(offset + bidirectional.start, len(bidirectional), bidirectional.start, table, bidirectional.stop)
-        )
+        first, end = bidirectional.start, bidirectional.stop
+        start = first if row.multimodal and row.multimodal.beyond_windows else _NEVER
+        spans.append(Span(offset + first, len(bidirectional), first, table, end, start))
         position = bidirectional.stop
     return [*spans, Span(offset + position, row.position + row.size - position, position, table, 0)]
 
@@ -129,5 +131,5 @@ def _logit_spans(span: Span, logit_tokens: Sequence[int]) -> list[Span]:
         if runs and runs[-1].position + runs[-1].tokens == position:
             runs[-1] = runs[-1]._replace(tokens=runs[-1].tokens + 1)
         else:
-            runs.append(Span(index, 1, position, span.table, span.end))
+            runs.append(Span(index, 1, position, span.table, span.end, span.start))
     return runs

@@ -39,7 +39,8 @@ class Program:
         inputs = layout.views(self.runtime.upload(layout.packed()))
         if batch.device_tokens is not None:
             inputs = inputs._replace(tokens=batch.device_tokens)
-        flash = self.flash.plan(layout) if self.flash else None
+        beyond_windows = any((own := row.multimodal) and own.beyond_windows and own.bidirectional for row in batch.rows)
+        flash = self.flash.plan(layout) if self.flash and not beyond_windows else None
         parts = self.settings, self.trace, self.cache, self.states, batch, layout, inputs
         return self.run(Step(*parts, lora_ranks(batch), adapted_modules(batch), flash)).float()
 

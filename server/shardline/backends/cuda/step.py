@@ -215,7 +215,7 @@ class Step:
         )
         own_cos_sin = None if cos_sin_values is None else cos_sin_values.index_select(0, wanted)
         q = attention.rope_and_write_kv(q, q[:, :0], None, own_cos_sin, cache, pages, settings.query_scaling)
-        return self._attend(q, cache, pages, last_keys, spans, settings)
+        return self._attend(q, cache, pages, last_keys, spans, settings, of_logit_tokens=True)
 
     def bidirectional_attention(self, qkv: Value, cos_sin: Value | None, settings: BidirectionalSettings) -> Value:
         tile, cos_sin_values = self.layout.tiles[0], None if cos_sin is None else cos_sin.tensor
@@ -250,9 +250,9 @@ class Step:
         module = self.trace.modules["norm", settings.norm]
         return Value(recurrent.gated_norm(x.tensor, gates.tensor, settings, own, module, self.settings.dtype))
 
-    def embed_images(self, x: Value) -> Value:
+    def embed_images(self, x: Value, depth: int = 0) -> Value:
         has_images = any(row.multimodal and row.multimodal.embeddings for row in self.batch.rows)
-        return Value(self._reference.embed_images(x.tensor)) if has_images else x
+        return Value(self._reference.embed_images(x.tensor, depth)) if has_images else x
 
     def cross_attention(self, queries: Value, cache: CacheShape, settings: AttentionSettings) -> Value:
         inputs, tile = self.inputs, self.layout.cross_tile
@@ -293,6 +293,18 @@ class Step:
         spans = torch.stack([torch.arange(len(wanted), device=wanted.device), torch.ones_like(wanted)], 1)
         return inputs.positions[wanted], inputs.table_starts[wanted], inputs.last_keys[wanted], spans
 
+    @cached_property
+    def _span_starts(self) -> Tensor | None:
+        """For each token, the position from which no window hides a key. Absent if that is always its own."""
+        rows = [(row, row.multimodal) for row in self.batch.rows if row.multimodal and row.multimodal.beyond_windows]
+        if not any(own.bidirectional for _, own in rows):
+            return None
+        starts = self.inputs.positions.clone()
+        for row, own in rows:
+            for span in own.bidirectional:
+                starts[row.first + span.start - row.position :][: len(span)] = span.start
+        return starts
+
     @property
     def _adapters(self) -> Tensor:
         return self.inputs.logit_adapters if self._logits else self.inputs.adapters
@@ -317,9 +329,14 @@ class Step:
         last_keys: Tensor,
         spans: Tensor,
         settings: AttentionSettings,
+        of_logit_tokens: bool = False,
     ) -> Value:
         size, tile = self.trace.cache.of_group(settings.group).value_size, self.layout.tiles[settings.group]
         last_keys = pages.positions if settings.always_causal else last_keys
+        if settings.window and not settings.always_causal and self._span_starts is not None:
+            # The kernel takes positions only to find where each token's window starts.
+            starts = self._span_starts[self.inputs.logit_tokens] if of_logit_tokens else self._span_starts
+            pages = pages._replace(positions=pages.positions.minimum(starts + settings.window - 1))
         out = attention.attend(q, cache, size, pages, last_keys, spans, tile, settings, self.settings.multiprocessors)
         return Value(out.flatten(1))
 

@@ -152,7 +152,7 @@ class ShapeTrace(ReferenceOps):
         self.gated = settings, gates.shape[1], x.shape[1]
         return self.norm(x, settings.norm)
 
-    def embed_images(self, x: Tensor) -> Tensor:
+    def embed_images(self, x: Tensor, depth: int = 0) -> Tensor:
         self.embeds_images = True
         return x.clone()
 

@@ -31,6 +31,7 @@ from shardline.models.families import (
     qwen,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from shardline.models.families.common import NotNative
@@ -70,6 +71,8 @@ _FAMILIES = {
     "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
     "qwen3_next": qwen3_5,
+    "qwen3_vl_moe_text": qwen3_vl,
+    "qwen3_vl_text": qwen3_vl,
     "smollm3": smollm3,
 }
 
@@ -78,7 +81,7 @@ def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
     """None if transformers has to run the model."""
     family = (_FAMILIES | ENCODERS if config.task else _FAMILIES).get(config.text.model_type)
     is_nested = config.text is not config.whole
-    if family is None or config.remote_code or (is_nested and not (config.has_vision or config.has_unused_tower)):
+    if family is None or config.remote_code or (is_nested and not config.is_image_text):
         return None
     try:
         spec: ModelSpec = pooling_spec(family, config, config.task) if config.task else family.spec(config.text)
@@ -87,12 +90,26 @@ def native_spec(config: Config) -> tuple[ModelSpec, TensorNames] | None:
             for layer in spec.layers
         ):
             raise NotNative("form without attention layers")
+        if is_nested:
+            spec = _with_images(spec, config)
     except NotNative as variant:
         logger.info(f"The native {config.model_type} model has no {variant}")
         return None
-    if is_nested:
-        tied = spec.tied_head or getattr(config.whole, "tie_word_embeddings", False)
-        spec = replace(spec, tied_head=tied, embeds_images=config.has_vision and spec.image_kv is None)
     if is_nested and family is gemma4:
         spec = replace(spec, read_as=gemma4.read_as(config.whole))
     return spec, family.NAMES
+
+
+def _with_images(spec: ModelSpec, config: Config) -> ModelSpec:
+    # LLaVA and its like put a plain head on any language model, and scale an image's embeddings as they do a text's.
+    is_scaled = (spec.embed_scale, spec.logit_scale, spec.logit_cap) != (1, 1, None)
+    if is_scaled and config.text.model_type != f"{config.model_type}_text":
+        raise NotNative(f"form with {config.text.model_type}'s multipliers")
+    if config.image_feature_layers >= len(spec.layers):
+        raise NotNative("form with image features after its last layer")
+    return replace(
+        spec,
+        tied_head=spec.tied_head or getattr(config.whole, "tie_word_embeddings", False),
+        embeds_images=spec.image_kv is None,
+        image_feature_layers=config.image_feature_layers,
+    )

@@ -1,6 +1,7 @@
 """What the families share in reading a config."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -20,6 +21,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
     "relu2": "relu2",
+}
+# The decoders with M-RoPE, and how many of a head's pairs follow time, height and width unless the config says.
+_MROPE_SECTIONS = {
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), (16, 24, 24)),
+    **dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), (24, 20, 20)),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), (11, 11, 10)),
 }
 
 
@@ -74,10 +81,18 @@ def rope(config: PreTrainedConfig, head_size: int, layer_type: str | None = None
             long = DynamicNtk(parameters["rope_theta"], parameters["factor"], config.max_position_embeddings)
         if 2 * len(short) > head_size:
             raise ValueError(f"{2 * len(short)} rotated values do not fit a head of {head_size}")
-        sections = parameters.get("mrope_section", (16, 24, 24)) if config.model_type.endswith("_vl_text") else ()
-        axes = tuple(axis % 3 for axis, pairs in enumerate(sections) for _ in range(pairs))
-        if axes and len(axes) != len(short):
-            raise ValueError(f"mrope_section {list(sections)} does not add up to {len(short)}")
-    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        axes = _mrope_axes(config.model_type, parameters, len(short))
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise Problem(f"The {kind} rope in config.json is not usable: {describe(error)}", "Correct it") from error
     return Rope(short, long, scale, axes)
+
+
+def _mrope_axes(model_type: str, parameters: Mapping[str, Any], pairs: int) -> tuple[int, ...]:
+    if model_type not in _MROPE_SECTIONS:
+        return ()
+    sections = parameters.get("mrope_section", _MROPE_SECTIONS[model_type])
+    if model_type.startswith("qwen3"):  # time, height and width take turns, and time has what is left
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    if sum(sections) != pairs:
+        raise ValueError(f"mrope_section {list(sections)} does not add up to {pairs}")
+    return tuple(axis % 3 for axis, count in enumerate(sections) for _ in range(count))

@@ -60,7 +60,7 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
             qk_norm=norm,
             value_norm_eps=norm.eps,
             keys_as_values=config.attention_k_eq_v and window is None,
-            always_causal=window is None,
+            always_causal=window is None and config.model_type == "gemma4_text",
             qkv_bias=config.attention_bias,
             out_bias=config.attention_bias,
         )

@@ -19,12 +19,12 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
     return llama.model(config, layers)
 
 
-def ffn(config: PreTrainedConfig, index: int) -> Dense | Experts:
+def ffn(config: PreTrainedConfig, index: int, normalize: bool = False) -> Dense | Experts:
     if index in config.mlp_only_layers or config.num_experts == 0 or (index + 1) % config.decoder_sparse_step:
         return llama.dense(config)
     return Experts(
         count=config.num_experts,
         size=config.moe_intermediate_size,
-        routing=RoutingSpec(config.num_experts_per_tok, normalize=config.norm_topk_prob),
+        routing=RoutingSpec(config.num_experts_per_tok, normalize=normalize or config.norm_topk_prob),
         activation=activation(config.hidden_act),
     )

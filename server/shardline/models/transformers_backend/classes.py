@@ -1,6 +1,6 @@
 """Finds transformers' class for a checkpoint without a native family, or why there is none that generates text."""
 
-from typing import Any
+from typing import Any, cast
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -33,6 +33,28 @@ def model_class(config: Config) -> type[PreTrainedModel]:
     if not isinstance(found, type) or not issubclass(found, PreTrainedModel):
         raise Problem(f"{name} is no causal language model", DECODER_ONLY)
     return found
+
+
+def language_model(model: PreTrainedModel) -> PreTrainedModel:
+    """The innermost model of text alone, which takes the embeddings."""
+    return cast(PreTrainedModel, model.get_submodule(_text_models(model)[-1]))
+
+
+def text_modules(model: PreTrainedModel) -> list[str]:
+    """Of a model with towers: the paths of its language model and its head."""
+    head = model.get_output_embeddings()
+    return [_text_models(model)[0], *(name for name, module in model.named_modules() if module is head)]
+
+
+def _text_models(model: PreTrainedModel) -> list[str]:
+    """From the outermost inwards."""
+    kind, embedding = type(model.config.get_text_config()), model.get_input_embeddings()
+    models = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, PreTrainedModel) and type(module.config) is kind
+    }
+    return [name for name, module in models.items() if embedding in module.modules()] or list(models)
 
 
 def towers(model: PreTrainedModel) -> list[str]:

@@ -15,10 +15,11 @@ from shardline.lora.patch import Patch, Patchable
 from shardline.lora.saved import Targets
 from shardline.models.interface import CacheNeeds
 from shardline.models.transformers_backend.call import ModelCall
+from shardline.models.transformers_backend.images import with_images
 from shardline.models.transformers_backend.loading import TransformersCheckpoint
 from shardline.models.transformers_backend.paged import PLAIN_LAYERS, may_be_paged
 from shardline.models.transformers_backend.probe import choose_runner
-from shardline.models.transformers_backend.stateful import ONE_AT_A_TIME, StatefulRunner
+from shardline.models.transformers_backend.stateful import ONE_AT_A_TIME, StatefulRunner, Stride
 
 _LIMITATIONS = (
     "attention runs in plain torch",
@@ -31,15 +32,8 @@ _USUAL_STATE_SIZE = 128
 
 def targets(checkpoint: TransformersCheckpoint) -> Targets:
     shapes = {unprefixed(name): shape for name, shape in checkpoint.shapes.items()}
-    has_tower = "vision_config" in checkpoint.config.sub_configs
-    return Targets(
-        unprefixed,
-        shapes,
-        checkpoint.transposed.__contains__,
-        checkpoint.tied,
-        unused_tower=has_tower,
-        vocabulary=checkpoint.vocabulary,
-    )
+    transposed = checkpoint.transposed.__contains__
+    return Targets(unprefixed, shapes, transposed, checkpoint.tied, vocabulary=checkpoint.vocabulary)
 
 
 def expected_limitations(checkpoint: TransformersCheckpoint) -> tuple[str, ...]:
@@ -71,6 +65,7 @@ class TransformersModel:
     def __init__(self, checkpoint: TransformersCheckpoint, backend: EagerBackend[Any], spare_tokens: int = 0) -> None:
         model = checkpoint.load(backend).eval().requires_grad_(False)
         self._patchable = Patchable({unprefixed(name): module for name, module in model.named_modules()})
+        self._model = model
         self._backend = backend
         self._width = checkpoint.vocab_size + spare_tokens
         self._runner = choose_runner(
@@ -86,6 +81,14 @@ class TransformersModel:
     def adapter(self, modules: Mapping[str, ModuleAdapter]) -> Patch:
         return self._patchable.patch(modules)
 
+    def image_refusal(self, bidirectional: bool) -> str | None:
+        """Why it can take no images, given whether their tokens attend to each other."""
+        if Stride.RECOMPUTE.value in self.limitations:
+            return Stride.RECOMPUTE.value
+        if bidirectional and isinstance(self._runner, StatefulRunner):
+            return "an image's tokens can see each other only on the paged KV cache, on which it does not run"
+        return None
+
     def _forward(self, batch: Batch) -> Tensor:
         """A pass for each adapter. Rows that share pages share their adapter, so the order is free."""
         if isinstance(self._runner, StatefulRunner):
@@ -93,7 +96,7 @@ class TransformersModel:
         logits = self._backend.empty_logits(len(batch.logit_tokens), self._width)
         for patch in dict.fromkeys(row.adapter for row in batch.rows):
             part, places = _part(batch, [row for row in batch.rows if row.adapter is patch])
-            with patch.applied() if patch else nullcontext():
+            with patch.applied() if patch else nullcontext(), with_images(self._model, part):
                 logits[places] = self._runner.forward(part)
         return logits
 

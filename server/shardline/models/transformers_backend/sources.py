@@ -1,7 +1,7 @@
 """Which stored tensors transformers makes each parameter of, by its own tables of renamings and conversions."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from transformers import PreTrainedModel
@@ -42,6 +42,14 @@ class Sources:
             return None
         parts = [self.by_pattern[pattern] for pattern in self.converter.source_patterns if pattern in self.by_pattern]
         return list(zip(*parts, strict=True))
+
+
+def renamer(model: PreTrainedModel) -> Callable[[str], str]:
+    """From a stored name to transformers' own, before any tensors are fused or split."""
+    renamings = [
+        transform for transform in get_model_conversion_mapping(model) if isinstance(transform, WeightRenaming)
+    ]
+    return lambda name: rename_source_key(name, renamings, [])[0]
 
 
 def find_sources(model: PreTrainedModel, stored: Iterable[str]) -> dict[str, Sources]:

@@ -1,0 +1,131 @@
+"""Has transformers' processor turn images and videos into a tower's inputs, and into the text that stands for them."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+from transformers import PreTrainedConfig
+from transformers.video_utils import VideoMetadata
+
+from shardline.checkpoint.chat_template import PART_MARK
+from shardline.checkpoint.tokenizer import Text
+from shardline.multimodal.decoder_inputs import Unsupported, spans_of
+from shardline.multimodal.tower import Inputs
+from shardline.multimodal.video_decoding import Video
+
+Modality = Literal["image", "video"]
+Medium = Tensor | Video  # an image is [3, height, width]
+
+# The text around each image. It shows whether a processor leaves text alone, and where positions go on.
+_BEFORE, _AFTER = "Before:", ":after."
+
+
+@dataclass(frozen=True)
+class Spelling:
+    placeholder: str  # what the processor replaces
+    markup: str  # that, with what a chat template writes around it
+    in_template: bool
+
+
+@dataclass(frozen=True)
+class Expanded:
+    """A short prompt with some images."""
+
+    expansions: list[str]  # of each placeholder
+    inputs: Inputs
+    spans: list[range]  # the positions that the images fill
+    replaces_markup: bool  # the last expansion took the place of more than its placeholder
+
+    @property
+    def ids(self) -> list[int]:
+        ids: list[int] = self.inputs["input_ids"][0].tolist()
+        return ids
+
+
+def modality_of(medium: Medium) -> Modality:
+    return "video" if isinstance(medium, Video) else "image"
+
+
+class Expander:
+    def __init__(self, processor: Any, config: PreTrainedConfig, text: Text) -> None:
+        self.processor = processor
+        self._bos = text.special_tokens.get("bos_token", "")
+        ids = [getattr(config, f"{modality}_token_id", None) for modality in ("image", "video")]
+        ids += getattr(config, "visual_indicator_token_ids", None) or ()  # Ovis embeds these with the image
+        self.token_ids = {id_ for id_ in ids if isinstance(id_, int) and id_ >= 0}
+        self.spellings: Mapping[Modality, Spelling] = {
+            modality: _spelling(modality, str(token), config, text)
+            for modality in ("image", "video")
+            if (token := getattr(processor, f"{modality}_token", None)) and f"{modality}_processor" in vars(processor)
+        }
+
+    def expand(self, media: Sequence[Medium]) -> Expanded:
+        spellings = [self.spellings[modality_of(medium)] for medium in media]
+        images = [medium for medium in media if not isinstance(medium, Video)]
+        videos = [medium for medium in media if isinstance(medium, Video)]
+        arguments: dict[str, Any] = {"images": [images]} if images else {}
+        if videos:
+            metadata = [copy.deepcopy(video.metadata) for video in videos]
+            arguments |= {"videos": [[video.frames for video in videos]], "video_metadata": metadata}
+            arguments["do_sample_frames"] = False
+        processor = copy.copy(self.processor)
+        processor.tokenizer = tokenizer = _RecordingTokenizer(processor.tokenizer)
+        text = "".join(_BEFORE + spelling.markup + _AFTER for spelling in spellings)
+        inputs = processor(text=[text], padding=False, return_tensors="pt", **arguments)
+        rest, expansions = tokenizer.text.removeprefix(self._bos), []
+        for spelling in spellings:
+            before, _, after = spelling.markup.partition(spelling.placeholder)
+            own, found, rest = rest.partition(_AFTER)
+            if not (found and own.startswith(_BEFORE)):
+                raise Unsupported("its processor rewrites the text around an image")
+            own = own.removeprefix(_BEFORE)
+            replaces_markup = not (own.startswith(before) and own.endswith(after))
+            expansions.append(own if replaces_markup else own.removeprefix(before).removesuffix(after))
+        if rest:
+            raise Unsupported("its processor adds text of its own to a prompt")
+        if not (spans := spans_of(inputs["input_ids"][0].tolist(), self.token_ids)):
+            raise Unsupported("the processor writes no token with the image_token_id of config.json")
+        return Expanded(expansions, {name: inputs[name] for name in inputs.keys() - {"labels"}}, spans, replaces_markup)
+
+    def sample_frames(self, metadata: VideoMetadata) -> Sequence[int] | None:
+        """The frames that the processor would choose. `None` if it takes all, or wants more than there are."""
+        videos = self.processor.video_processor
+        if not getattr(self.processor, "videos_kwargs", {}).get("do_sample_frames", videos.do_sample_frames):
+            return None
+        try:
+            return [int(index) for index in videos.sample_frames(metadata=metadata)]
+        except ValueError:
+            return None
+
+
+class _RecordingTokenizer:
+    """Not every processor reports what it has replaced, but each gives its tokenizer the result."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.text = ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, text: Any, *args: Any, **kwargs: Any) -> Any:
+        if _BEFORE in (whole := text if isinstance(text, str) else "".join(text)):
+            self.text = whole
+        return self._tokenizer(text, *args, **kwargs)
+
+
+def _spelling(modality: Modality, placeholder: str, config: PreTrainedConfig, text: Text) -> Spelling:
+    """As the chat template has it, or else between the start and end tokens that the config names."""
+    if placeholder in (sample := text.chat.part_samples.get(modality, "")):
+        # A template that moves images away from their place in the text shows nothing there.
+        markup = sample.partition(PART_MARK)[2].partition(PART_MARK)[0].strip()
+        return Spelling(placeholder, markup if markup.count(placeholder) == 1 else placeholder, in_template=True)
+    for stem in (modality, "vision"):
+        start, end = (
+            text.added_tokens.get(getattr(config, f"{stem}_{edge}_token_id", -1)) for edge in ("start", "end")
+        )
+        if start and end:
+            return Spelling(placeholder, start + placeholder + end, in_template=False)
+    return Spelling(placeholder, placeholder, in_template=False)
