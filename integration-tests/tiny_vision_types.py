@@ -24,11 +24,11 @@ from tiny_types import FULL, LINEAR, ROPE, SLIDING
 
 VOCABULARY, POSITIONS = 448, 8192
 _SIZES = {
-    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     POSITIONS: "max_position_embeddings",
     64: """embed_dim out_hidden_size projection_hidden_size projector_hidden_size projector_input_dim
         projector_output_dim vision_output_dim projection_intermediate_size text_hidden_size mm_embed_dim
-        output_proj_dims projection_dim alignment_intermediate_size projector_intermediate_size""",
+        output_proj_dims projection_dim adapter_in_dim adapter_out_dim alignment_intermediate_size projector_intermediate_size""",
     2: "num_hidden_layers",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -63,18 +63,110 @@ GEMMA4 = {
     "processor": {"image_processor": _BUDGET, "video_processor": _BUDGET | {"num_frames": 2}},
 }
 LLAMA4_TOWER = {"image_size": 56, "intermediate_size": 256}
-# What the sizes alone do not settle: of the config, and under "processor" of that and its parts.
+SQUARE = {"height": 56, "width": 56}
+# LLaVA-NeXT and its kin cut an image into tiles, on one of several grids.
+_GRIDS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112]]}
+_CROP = {"size": {"shortest_edge": 56}, "crop_size": SQUARE}
+_COUNT = {"patch_size": 14, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+LLAVA_NEXT = _GRIDS | {
+    "vision_config": {"image_size": 56, "patch_size": 14},
+    "processor": _COUNT | {"image_processor": _CROP | _GRIDS, "video_processor": _CROP},
+}
+ONEVISION = LLAVA_NEXT | {
+    "processor": {"num_image_tokens": 16, "vision_feature_select_strategy": "full"}
+    | {"image_processor": {"size": SQUARE} | _GRIDS, "video_processor": {"size": SQUARE}}
+}
+_TILES = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+IDEFICS = {
+    "vision_config": {"image_size": 64, "patch_size": 8},
+    "processor": {"image_processor": _TILES, "video_processor": _TILES, "image_seq_len": 16},
+}
+INTERNVL = {
+    "vision_config": {"image_size": [56, 56]},
+    "processor": {"image_seq_length": 4} | dict.fromkeys(("image_processor", "video_processor"), {"size": SQUARE}),
+}
+DEEPSEEK = {
+    "vision_config": {"image_size": 64, "patch_size": 16},
+    "processor": {"num_image_tokens": 16, "image_processor": {"size": {"height": 64, "width": 64}}},
+}
+OCR_TEXT = {"num_key_value_heads": 4, "mlp_layer_types": ["dense", "sparse"] * 2, "num_hidden_layers": 4}
+SAM = {"global_attn_indexes": [1], "downsample_channels": [32, 64]}
+MINICPM = {"insert_layer_id": 0, "vision_config": {"insert_layer_id": 0, "patch_size": 14}}
+MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
+MUSE = {"out_hidden_size": 256}
+QWEN4 = {"text_config": QWEN35["text_config"] | {"layer_types": [LINEAR, "indexed_attention"]}}
+OMNI = {"tokens": {"vision_start_token": "<|vision_bos_token|>"}}
+# What the sizes alone do not settle: of the config; under "processor", of that and its parts; under "like", the type
+# whose processor it shares; and under "tokens", the config's tokens that the processor has another name for.
 SETTINGS = {
     **dict.fromkeys(("qwen2_vl", "paddleocr_vl"), QWEN2),
     "qwen2_5_vl": QWEN2 | {"vision_config": {"fullatt_block_indexes": [1]}},
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "cosmos3_omni"), QWEN3),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), QWEN3),
+    "cosmos3_omni": QWEN3 | {"like": "qwen3_vl"},
+    "cosmos3_edge": _mrope(4, 2, 2),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), QWEN35),
-    **dict.fromkeys(("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "glmga"), GLM),
+    **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), QWEN4),
+    "qwen2_5_omni_thinker": QWEN2 | OMNI | {"like": "qwen2_5_omni", "vision_config": {"fullatt_block_indexes": [1]}},
+    "qwen3_omni_moe_thinker": QWEN3 | OMNI | {"like": "qwen3_omni_moe"},
+    **dict.fromkeys(("glm4v", "glm46v"), GLM),
+    **dict.fromkeys(("glm4v_moe", "glm_ocr", "glmga"), GLM | {"like": "glm46v"}),
+    "glm5_next": {"text_config": {"qk_rope_head_dim": 0, "index_kpool": 4}, "tokens": GLM["tokens"]},
     "gemma3": GEMMA | {"vision_config": {"image_size": 64, "patch_size": 8}, "mm_tokens_per_image": 16},
     "gemma4": GEMMA4,
     "gemma4_unified": GEMMA4 | {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
-    "llava": {"vision_config": {"image_size": 56}},
     "llama4": {"vision_config": LLAMA4_TOWER, "tokens": {"image_token": "<|patch|>"}},
+    "llava": {"vision_config": {"image_size": 56}},
+    **dict.fromkeys(("llava_next", "llava_next_video"), LLAVA_NEXT),
+    "llava_onevision": ONEVISION,
+    **dict.fromkeys(("video_llava", "vipllava"), LLAVA_NEXT | {"vision_feature_layers": [-1, -2]}),
+    "llava_onevision1_5": {
+        "processor": dict.fromkeys(("image_processor", "video_processor"), {"temporal_patch_size": 1})
+    },
+    **dict.fromkeys(("idefics3", "smolvlm"), IDEFICS),
+    "granite_docling": IDEFICS
+    | {"vision_config": {"image_size": 64, "patch_size": 8, "scale_factor": 2, "deepstack_visual_indexes": [0]}},
+    **dict.fromkeys(("internvl", "qianfan_ocr"), INTERNVL),
+    "deepseek_vl": DEEPSEEK,
+    "deepseek_vl_hybrid": {
+        "vision_config": {"image_size": 384},
+        "high_res_vision_config": {"global_attn_indexes": [1]},
+    },
+    "janus": DEEPSEEK | {"vq_config": {"base_channels": 32, "num_embeddings": 64, "image_token_embed_dim": 64}},
+    "deepseek_ocr2": {"text_config": OCR_TEXT, "vision_config": {"sam_config": SAM}},
+    "unlimited_ocr": {"text_config": OCR_TEXT, "vision_config": {"sam_config": SAM}},
+    **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), MINICPM),
+    **dict.fromkeys(("molmo2", "molmo3"), MOLMO),
+    "muse_glimmer": MUSE,
+    "muse_spark": MUSE | {"audio_config": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4}},
+    "aria": {
+        "vision_config": {"image_size": 490, "patch_size": 14},
+        "processor": {"image_processor": {"max_image_size": 490}},
+    },
+    "aya_vision": {
+        "vision_config": {"image_size": 56},
+        "processor": {"img_size": 56, "image_processor": {"size": SQUARE}},
+    },
+    "cohere_compass": {"text_config": tiny_types.SETTINGS["cohere_compass_text"]},
+    "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [32, 32]} | _mrope(3, 3, 2)["text_config"]},
+    "exaone4_5": {"vision_config": {"fullatt_block_indexes": [1]}},
+    "granite4_vision": LLAVA_NEXT
+    | {"deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1], "downsample_rate": "2/4"}
+    | {"processor": LLAVA_NEXT["processor"] | {"downsample_rate": "2/4"}},
+    "hunyuan_vl": _mrope(2, 2, 2, 2),
+    "hy_v4_vl": _mrope(2, 1, 1),
+    "mistral_large4": {"processor": {"patch_size": 14, "spatial_merge_size": 2}},
+    "mllama": {
+        "text_config": {"cross_attention_layers": [1]},
+        "vision_config": {"image_size": 56, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+        | {"vision_output_dim": 128},
+        "processor": {"image_processor": {"size": SQUARE}},
+    },
+    "ovis2": {
+        "tokens": {"image_token": "<IMG_ATOM>"}
+        | {"indicators": [f"<IMG_{name}>" for name in ("START", "GRID", "COL", "ROW", "END")]},
+        "vision_config": {"image_size": 56},
+        "processor": {"image_seq_length": 16, "image_processor": {"size": SQUARE}},
+    },
 }
 
 
@@ -92,10 +184,10 @@ def _small(config):
         own["num_hidden_layers"] = 4
     for name in config.sub_configs:
         if isinstance(inner := getattr(config, name, None), PreTrainedConfig):
-            kept = ("model_type", "image_size", "patch_size", "vision_use_head")
-            own[name] = {key: value for key in kept if (value := getattr(inner, key, None)) not in (None, "")} | _small(
-                inner
-            )
+            kept = ("model_type", "image_size", "patch_size", "window_size", "vision_use_head")
+            own[name] = _small(inner) | {
+                key: value for key in kept if (value := getattr(inner, key, None)) not in (None, "")
+            }
     return own
 
 
@@ -104,32 +196,39 @@ def _tokenizer(kind):
     source = "".join(
         inspect.getsource(sys.modules[base.__module__]) for base in kind.__mro__ if ".models." in base.__module__
     )
-    spelled = re.findall(r"""(?<=["'>}])(<[^\s"'{}<>]+>|\[[A-Z_]+\]|\]<\][a-z ]+\[>\[)(?=["'<{])""", source)
-    asked = re.findall(r"""tokenizer(?:\.|, ["'])(\w+_token)(?:_id)?\b""", source)
-    named = {name: f"<|{name}|>" for name in sorted({*asked} - {"bos_token", "eos_token", "pad_token", "unk_token"})}
+    spelled = re.findall(r"""(?<=["'>}])(<[^\s"'{}<>]+>|\[[A-Z_]+\]|\]<\][a-z ]+\[>\[|\|[A-Z]+\|)(?=["'<{])""", source)
+    asked = {*re.findall(r"""tokenizer(?:\.|, ["'])(?!add_)(\w+_token)(?:_id)?\b""", source)}
+    fixed = dict(re.findall(r'self\.(\w+_token) = "(.+)"\n', source))
+    usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    named = {name: fixed.get(name, f"<|{name}|>") for name in sorted(asked - {*usual, "unk_token"})}
     backend = tokenizers.Tokenizer.from_str(tiny.tokenizer().backend_tokenizer.to_str())
     backend.add_special_tokens(sorted(set(spelled)))
-    usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **usual)
 
 
-def _processor(kind, config, settings):
-    tokenizer, known = _tokenizer(kind), processor_defaults.of_parts(config)
+def _part(name, like, vision, settings):
+    """An image or video processor cuts the patches that the tower expects."""
+    modality = next(key for key in MODALITY_TO_AUTOPROCESSOR_MAPPING.keys() if key in name)  # noqa: SIM118
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        parts = {}
-        for name in kind.get_attributes():
-            modality = next(key for key in MODALITY_TO_AUTOPROCESSOR_MAPPING.keys() if key in name)  # noqa: SIM118
-            if modality != "tokenizer":
-                Path(folder, "preprocessor_config.json").write_text(
-                    json.dumps(known.get(name, {}) | settings.get(name, {}))
-                )
-            parts[name] = (
-                tokenizer
-                if modality == "tokenizer"
-                else MODALITY_TO_AUTOPROCESSOR_MAPPING[modality].from_pretrained(folder)
-            )
-    return kind.from_dict(processor_defaults.of_processor(config) | settings | parts)
+        like.save_pretrained(folder)
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
+        part = MODALITY_TO_AUTOPROCESSOR_MAPPING[modality].from_pretrained(folder)
+    if getattr(part, "patch_size", None) in (14, 16) and isinstance(getattr(vision, "patch_size", None), int):
+        part.patch_size = vision.patch_size
+    return part
+
+
+def _processor(config, like, settings):
+    kind, known = PROCESSOR_MAPPING[type(like)], processor_defaults.of_parts(config)
+    tokenizer, vision = _tokenizer(kind), getattr(config, "vision_config", None)
+    parts = {
+        name: tokenizer
+        if "tokenizer" in name
+        else _part(name, like, vision, known.get(name, {}) | settings.get(name, {}))
+        for name in kind.get_attributes()
+    }
+    own = {name: value for name, value in settings.items() if not name.endswith("_processor")}
+    return kind.from_dict(processor_defaults.of_processor(config) | own | parts)
 
 
 def _name_tokens(config, processor, aliases):
@@ -139,7 +238,10 @@ def _name_tokens(config, processor, aliases):
         name = field.rpartition("_")[0]
         if name not in ("bos_token", "eos_token", "pad_token", "decoder_start_token"):
             token = aliases.get(name) or tokenizer.special_tokens_map.get(name) or getattr(processor, name, None)
-            setattr(config, field, tokenizer.convert_tokens_to_ids(str(token)) if token else next(spare))
+            id_ = None if name in aliases else getattr(processor, f"{name}_id", None)
+            setattr(config, field, id_ or (token and tokenizer.convert_tokens_to_ids(str(token))) or next(spare))
+    if indicators := aliases.get("indicators"):
+        config.visual_indicator_token_ids = tokenizer.convert_tokens_to_ids(indicators)
 
 
 @torch.no_grad()
@@ -147,13 +249,9 @@ def build(model_type, folder, saving=None, **settings):
     """Saves both, and gives the model that transformers reads back, and the processor."""
     config_class, settings = CONFIG_MAPPING[model_type], _merged(SETTINGS.get(model_type, {}), settings)
     of_processor, aliases = settings.pop("processor", None) or {}, settings.pop("tokens", {})
+    like = settings.pop("like", None)
     config = config_class(**copy.deepcopy(_merged(_small(config_class()), settings)))
-    kind = (
-        getattr(transformers, of_processor["processor_class"])
-        if "processor_class" in of_processor
-        else PROCESSOR_MAPPING[config_class]
-    )
-    processor = _processor(kind, config, of_processor)
+    processor = _processor(config, CONFIG_MAPPING[like]() if like else config, of_processor)
     _name_tokens(config, processor, aliases)
     with torch.device("meta"):
         if (

@@ -26,13 +26,13 @@ from tiny_vision import clip, picture
 
 VIDEO, IMAGES, ONE_IMAGE, TEXT = "Images and video", "Images", "One image in a prompt", "Text only"
 RIGHT = (VIDEO, IMAGES, ONE_IMAGE)
-A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(32, 64, 64), " the cat sat on the mat" * 6
+A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(32, 112, 112), " the cat sat on the mat" * 6
 
 
 @torch.no_grad()
-def check_reference(model, processor):
+def check_reference(model, processor, markup):
     """A checkpoint that transformers itself cannot run shows nothing."""
-    text = f"the {getattr(processor, 'image_token', '')} of"
+    text = f"the {markup} of"
     if not model(**processor(text=[text], images=[[A]], return_tensors="pt").to(torch.float32)).logits.isfinite().any():
         raise ValueError("its logits are not finite")
 
@@ -40,11 +40,14 @@ def check_reference(model, processor):
 def try_prompts(shard, processor, model):
     error = partial(tiny_vision.largest_error, shard, processor, model, chunk=101)
     image, video = shard.model.vision.image, shard.model.vision.video
-    errors = {"image": error(["<s>the", A, WORDS] + [B, "of"] * (not image.only_alone)), "text": error(["<s>" + WORDS])}
+    errors = {
+        "image": error(["<s>the", A, WORDS] + [B, A, "of"] * (not image.only_alone)),
+        "text": error(["<s>" + WORDS]),
+    }
     outcome, remark = ONE_IMAGE if image.only_alone else IMAGES, image.only_alone
     if not video.error:
         try:
-            errors["video"] = error(["<s>the", CLIP, WORDS] + [B, "of"] * (not video.only_alone))
+            errors["video"] = error(["<s>the", CLIP, WORDS] + [CLIP[:16], "of"] * (not video.only_alone))
             outcome = VIDEO if outcome == IMAGES else outcome
         except Problem as problem:
             remark += f" video: {problem.cause}"
@@ -67,7 +70,7 @@ def try_type(model_type):
             if cause := shard.model.vision.image.error if shard.model.HasField("vision") else "it has no vision tower":
                 return TEXT, cause.rpartition("because ")[2], is_native
             try:
-                check_reference(model, processor)
+                check_reference(model, processor, shard.model.vision.image.markup)
             except Exception as error:
                 return UNBUILT, describe(error), False
             return *try_prompts(shard, processor, model), is_native

@@ -46,8 +46,16 @@ class Config:
 
     @property
     def image_feature_layers(self) -> int:
-        """So many of the first layers have more features of an image added to their output, as in Qwen3-VL."""
-        return len(getattr(getattr(self.whole, "vision_config", None), "deepstack_visual_indexes", None) or ())
+        """So many layers get more features of an image. In Qwen3-VL, those are added to the first layers' outputs."""
+        indexes = getattr(getattr(self.whole, "vision_config", None), "deepstack_visual_indexes", None)
+        return len(indexes or named_feature_layers(self.whole))
+
+
+def named_feature_layers(whole: PreTrainedConfig) -> list[int]:
+    """The layers to whose input Granite 4 Vision adds an image's features."""
+    if whole.model_type != "granite4_vision":
+        return []
+    return sorted({*(layer for _, layer in whole.deepstack_layer_map), *whole.spatial_target_layers})
 
 
 def read_config(source: Source, options: CheckpointOptions, folder: Path) -> Config:

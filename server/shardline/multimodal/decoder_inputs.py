@@ -13,6 +13,7 @@ from torch import Tensor
 from shardline.multimodal.placement import RopePositions
 
 _READ = {"inputs_embeds", "position_ids", "attention_mask", "visual_pos_masks", "deepstack_visual_embeds"}
+_READ |= {"vision_mask", "deepstack_features"}  # the last two again, by layer
 # These follow from the tokens, so a decoder makes them itself.
 _FROM_TOKENS = {"per_layer_inputs", "ple_input_ids", "cache_position"}
 
@@ -54,7 +55,8 @@ def embeddings(arguments: Mapping[str, Any], spans: Sequence[range]) -> Tensor:
         raise Unsupported("its image embeddings depend on those of the vocabulary, or overflow this --dtype")
     if not rows[~filled].isnan().all():
         raise Unsupported("it changes the embeddings of tokens around an image")
-    return torch.cat([rows[filled], *(more.to(rows) for more in arguments.get("deepstack_visual_embeds", ()))], 1)
+    by_layer = arguments.get("deepstack_features") or dict(enumerate(arguments.get("deepstack_visual_embeds", ())))
+    return torch.cat([rows[filled], *(by_layer[layer].to(rows) for layer in sorted(by_layer))], 1)
 
 
 def coordinates(arguments: Mapping[str, Any]) -> NDArray[np.float32] | None:

@@ -53,12 +53,17 @@ class Expander:
         self.processor = processor
         self._bos = text.special_tokens.get("bos_token", "")
         ids = [getattr(config, f"{modality}_token_id", None) for modality in ("image", "video")]
-        ids += getattr(config, "visual_indicator_token_ids", None) or ()  # Ovis embeds these with the image
+        # Ovis embeds the tokens around an image with it.
+        ids += getattr(config, "visual_indicator_token_ids", None) or ()
+        if config.model_type == "ovis2_5":
+            ids += [
+                getattr(config, f"{kind}_{edge}_token_id") for kind in ("image", "video") for edge in ("start", "end")
+            ]
         self.token_ids = {id_ for id_ in ids if isinstance(id_, int) and id_ >= 0}
         self.spellings: Mapping[Modality, Spelling] = {
-            modality: _spelling(modality, str(token), config, text)
+            modality: _spelling(modality, str(getattr(processor, f"{modality}_placeholder_token", token)), config, text)
             for modality in ("image", "video")
-            if (token := getattr(processor, f"{modality}_token", None)) and f"{modality}_processor" in vars(processor)
+            if (token := getattr(processor, f"{modality}_token", None)) and vars(processor).get(f"{modality}_processor")
         }
 
     def expand(self, media: Sequence[Medium]) -> Expanded:

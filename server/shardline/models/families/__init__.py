@@ -3,7 +3,7 @@
 from loguru import logger
 from msgspec.structs import replace
 
-from shardline.checkpoint.config import Config
+from shardline.checkpoint.config import Config, named_feature_layers
 from shardline.checkpoint.names import TensorNames
 from shardline.layers.bidirectional_attention import BidirectionalAttention
 from shardline.layers.cache import PagedKV
@@ -105,8 +105,8 @@ def _with_images(spec: ModelSpec, config: Config) -> ModelSpec:
     is_scaled = (spec.embed_scale, spec.logit_scale, spec.logit_cap) != (1, 1, None)
     if is_scaled and config.text.model_type != f"{config.model_type}_text":
         raise NotNative(f"form with {config.text.model_type}'s multipliers")
-    if config.image_feature_layers >= len(spec.layers):
-        raise NotNative("form with image features after its last layer")
+    if config.image_feature_layers >= len(spec.layers) or named_feature_layers(config.whole):
+        raise NotNative("form with image features at those layers")
     return replace(
         spec,
         tied_head=spec.tied_head or getattr(config.whole, "tie_word_embeddings", False),

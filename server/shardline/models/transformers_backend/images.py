@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardline.backends.batch import Batch
+from shardline.checkpoint.config import named_feature_layers
 from shardline.models.transformers_backend.classes import language_model
 
 
@@ -19,12 +20,15 @@ def with_images(model: PreTrainedModel, batch: Batch) -> Iterator[None]:
     if not any(row.multimodal for row in batch.rows):
         yield
         return
-    with language_model(model).register_forward_pre_hook(_Hook(batch), with_kwargs=True):
+    with language_model(model).register_forward_pre_hook(
+        _Hook(batch, named_feature_layers(model.config)), with_kwargs=True
+    ):
         yield
 
 
 class _Hook:
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, feature_layers: list[int]) -> None:
+        self._feature_layers = feature_layers
         rows = [(row, row.multimodal) for row in batch.rows if row.multimodal]
         self._embeddings = [(row.first + token, values) for row, own in rows for token, values in own.embeddings]
         self._positions = None  # [tokens, axes]
@@ -55,6 +59,9 @@ class _Hook:
         if parts:
             embeddings, *deeper = torch.cat(parts).to(x).split(hidden, 1)
             x = x.masked_scatter(filled[..., None], embeddings)
-            if deeper:
+            if self._feature_layers:
+                by_layer = dict(zip(self._feature_layers, deeper, strict=True))
+                kwargs |= {"vision_mask": filled[..., None], "deepstack_features": by_layer}
+            elif deeper:
                 kwargs |= {"visual_pos_masks": filled, "deepstack_visual_embeds": deeper}
         return args, kwargs | {"inputs_embeds": x}

@@ -82,7 +82,7 @@ class TransformersCheckpoint:
                 progress.update,
             )
             for tower in towers(model):
-                torch.nn.Module.to(model.get_submodule(tower), _META)
+                _put_aside(model, tower)
             self.packing.apply(model, backend, progress.update)
         return model
 
@@ -148,6 +148,14 @@ def check_weights(
         learned_positions=_learned_positions(model),
         vocabulary=_vocabulary(model, embedding, mismatch.served_vocabulary(stated, rows, tokenizer_size)),
     )
+
+
+def _put_aside(model: PreTrainedModel, tower: str) -> None:
+    """Without values, and after its siblings: a model's `device` is that of its first parameter."""
+    path, _, name = tower.rpartition(".")
+    parent, module = model.get_submodule(path), model.get_submodule(tower)
+    delattr(parent, name)
+    parent.add_module(name, torch.nn.Module.to(module, _META))
 
 
 def _vocabulary(model: PreTrainedModel, embedding: str, size: int) -> Vocabulary | None:
