@@ -146,7 +146,7 @@ SETTINGS = {
         "vision_config": {"image_size": 56},
         "processor": {"img_size": 56, "image_processor": {"size": SQUARE}},
     },
-    "cohere_compass": {"text_config": tiny_types.SETTINGS["cohere_compass_text"]},
+    "cohere_compass": QWEN3 | {"text_config": tiny_types.SETTINGS["cohere_compass_text"]},
     "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [32, 32]} | _mrope(3, 3, 2)["text_config"]},
     "exaone4_5": {"vision_config": {"fullatt_block_indexes": [1]}},
     "granite4_vision": LLAVA_NEXT
@@ -198,7 +198,7 @@ def _tokenizer(kind):
     )
     spelled = re.findall(r"""(?<=["'>}])(<[^\s"'{}<>]+>|\[[A-Z_]+\]|\]<\][a-z ]+\[>\[|\|[A-Z]+\|)(?=["'<{])""", source)
     asked = {*re.findall(r"""tokenizer(?:\.|, ["'])(?!add_)(\w+_token)(?:_id)?\b""", source)}
-    fixed = dict(re.findall(r'self\.(\w+_token) = "(.+)"\n', source))
+    fixed = dict(re.findall(r'self\.(\w+_token) = "([^"]+)"', source))
     usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     named = {name: fixed.get(name, f"<|{name}|>") for name in sorted(asked - {*usual, "unk_token"})}
     backend = tokenizers.Tokenizer.from_str(tiny.tokenizer().backend_tokenizer.to_str())
