@@ -117,6 +117,12 @@ class Batch:
     def multimodal_rows(self) -> Sequence[Row]:
         return self._rows_with("multimodal", None)
 
+    @property
+    def has_unusual_angles(self) -> bool:
+        """Whether some token's are not its position times the frequencies for a `rope_length` of 0."""
+        placed = (row.multimodal and row.multimodal.rope_positions is not None for row in self.multimodal_rows)
+        return any(self._columns["rope_length"]) or any(placed)
+
     @cached_property
     def _columns(self) -> dict[str, tuple[Any, ...]]:
         """Loops over hundreds of rows, most of them plain, would take much of a GPU's step."""

@@ -23,6 +23,7 @@ from shardline.backends.cuda.kernels import (
     lora,
     matmul,
     recurrent,
+    rotary,
     rowwise,
     sampling,
 )
@@ -108,7 +109,7 @@ def launch_recurrent(mamba):
     conv = ConvSettings(x[:4], vector, True, 0, 0)
     recurrent.causal_conv(gates, x.view(1, 8, -1), words.zero_(), words, conv)
     rule = ScanSettings(16, decay, vector, (0, torch.inf), 0) if mamba else DeltaSettings(16, decay, 16, 0)
-    recurrent.scan(x, gates, empty(1, 16, 128, 128, dtype=torch.float32), words, words, rule)
+    recurrent.scan(x, gates, empty(1, 16, 128, 128, dtype=torch.float32), words, words, rule, capability() >= 80)
     norm = GatedNormSettings(Norm(vector, None, 1e-5, False), WIDTH if mamba else 128, 0, mamba)
     recurrent.gated_norm(x, gates, norm, None if mamba else words, 0, half())
 
@@ -124,6 +125,7 @@ def launch_each_kernel():
     """At a real model's sizes."""
     x, words, vector = empty(64, WIDTH), empty(64, dtype=torch.int64), empty(WIDTH, dtype=torch.float32)
     rowwise.normalize(x.float(), x, Norm(vector, vector, 1e-5, True), words, 0, half())
+    rotary.cos_sin(words, vector[:64], words, vector, 1)
     rowwise.activate(x, "gelu", True)
     rowwise.activate(x, ClampedSwiglu(1.702, 7), True)
     lora.apply_lora(x, x, words, 0, 16)

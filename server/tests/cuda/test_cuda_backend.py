@@ -278,11 +278,9 @@ def test_experts_that_disagree_give_way_to_torch(monkeypatch, warnings):
     pair.assert_same([(0, 0, 9), (1, 0, 12)], extras, wanted=[7, 8, 19, 20])
 
 
-def recurrent_pair(case, **options):
+def recurrent_pair(case, dtype=torch.float32, **options):
     arguments = recurrent(**case, device=DEVICE)
-    return Pair(
-        CudaBackend(runtime(), torch.float32, **options), **{k: v for k, v in arguments.items() if k != "limits"}
-    )
+    return Pair(CudaBackend(runtime(), dtype, **options), **{k: v for k, v in arguments.items() if k != "limits"})
 
 
 @pytest.mark.parametrize(("longest", "size"), [(7, 9), (10, 14)], ids=["decode", "prompts"])
@@ -295,6 +293,26 @@ def test_graphs_follow_each_rows_state_slots(longest, size, monkeypatch):
     monkeypatch.setattr(Program, "__call__", fail)
     for parts, extras in state_steps(longest):
         pair.assert_same(parts, lambda _, extras=extras: extras)
+
+
+def test_the_self_check_reaches_the_chunked_scan(monkeypatch):
+    scan = recurrent_kernels.scan
+    monkeypatch.setattr(recurrent_kernels, "scan", lambda *given: fail() if given[-1] else scan(*given))
+    assert recurrent_pair(SCAN, torch.float16, graphs=()).ours.backend.name.endswith("torch recurrent)")
+
+
+def test_graphs_take_each_rows_own_angles(monkeypatch):
+    def body(ops, x, _):
+        first = ops.cos_sin(lambda length: np.geomspace(1, 0.01, 3, dtype=np.float32) / (1 + length), 1.5)
+        return ops.add(first, ops.cos_sin(lambda _: np.float32([0.5, 0.25, 2]), 1))
+
+    monkeypatch.setattr(SelfCheck, "failures", lambda _: {})
+    pair = Pair(CudaBackend(runtime(), torch.float32, graphs=(3, 40)), 6, body)
+    monkeypatch.setattr(Program, "__call__", fail)
+    placed = {"multimodal": MultimodalInputs(rope_positions=np.float32([[9, 2, 70000]]))}
+    for extras in ({}, {0: {"rope_length": 4}}, {1: placed}):
+        for end in (6, 44):
+            pair.assert_same([(0, 5, end), (1, 9, 10)], lambda _, extras=extras: extras)
 
 
 def test_a_recurrent_kernel_that_loses_states_gives_way_to_torch(monkeypatch, warnings):

@@ -1,12 +1,16 @@
 """What only the cuda back end's kernels have. `test_conformance.py` has the rest."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from cases import VOCABULARY, attention, experts, nvfp4, quantized, randn
-from cuda_rig import DEVICE, MARKS, Unchecked, runtime
+from cuda_rig import DEVICE, GPU, MARKS, Unchecked, runtime
+from recurrent_cases import DELTA, SCAN, recurrent, state_steps
 from rig import Comparison, Rig, linear
 
 from shardline.backends.cuda.kernels import matmul
+from shardline.backends.cuda.step import Settings
 from shardline.backends.interface import Routing
 from shardline.backends.reference import ReferenceBackend
 
@@ -58,6 +62,16 @@ def test_an_expert_that_every_token_chooses_takes_several_tiles_beside_idle_ones
     comparison = Comparison([Unchecked(torch.float32)], **experts(6, routing, 16, 8, device=DEVICE))
     for count in (33, 130):
         comparison.assert_close([(0, 0, count)], 1e-4)
+
+
+@pytest.mark.parametrize("case", [DELTA, SCAN], ids=["delta", "scan"])
+@pytest.mark.parametrize("repeated", [False, True], ids=["random", "one token"])
+def test_the_chunked_scan_matches_beside_short_rows_and_across_saves(case, repeated):
+    comparison = Comparison([Unchecked(torch.float32)], **recurrent(**case, device=DEVICE))
+    with patch.object(Settings, "chunked_scan", True):
+        for parts, extras in state_steps(40)[: 1 if repeated else 2]:
+            tokens = [7] * sum(end - start for _, start, end in parts) * repeated
+            comparison.assert_close(parts, 2e-2 if GPU else 2e-4, lambda _, extras=extras: extras, tokens=tokens)
 
 
 def test_more_query_heads_than_a_tile_holds_share_a_latent():

@@ -71,6 +71,7 @@ class Graphs:
             program.flash.reserve(pages, max(prompt_sizes, default=0))
         words = pages * len(program.trace.groups) + self._rows * _IMAGE_WORDS
         largest = [Shape(own[-1], prompts, 0) for prompts, own in self._sizes.items() if own]
+        words += max(shape.tokens for shape in largest) * -(-sum(map(len, program.trace.usual_frequencies)) // 2)
         room = max(len(self._lay_out(_NOTHING, shape).packed()) for shape in largest) + 8 * words
         self._packed = torch.zeros(room, dtype=torch.uint8, device=device)
         self._logits = torch.zeros(self._rows, program.trace.width, device=device)

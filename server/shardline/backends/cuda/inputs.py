@@ -16,6 +16,7 @@ from shardline.backends.batch import Batch
 from shardline.backends.cuda.kernels.attention import Tile
 from shardline.backends.cuda.kernels.lora import RUN_TOKENS
 from shardline.backends.cuda.kernels.matmul import Tiling
+from shardline.backends.cuda.kernels.recurrent import SCAN_CHUNK
 from shardline.backends.cuda.trace import ShapeTrace
 from shardline.backends.interface import CacheShape
 
@@ -24,12 +25,12 @@ Indices = NDArray[np.int64]
 
 CROSS_ATTENDS, AFTER_IMAGE = 1, 2
 PROMPT_ADAPTERS = 16  # the most that a padded step with long rows has room for
-_ALIGNMENT = 16
+_PADDINGS = np.zeros(0, np.int64), np.zeros(1, np.int64)  # so that each array starts at a multiple of 16 bytes
 _NO_SLOT = -1
 
 
 class Inputs(NamedTuple, Generic[Array]):
-    """All are int64 but for the angles. In a padded step, each shape but the last follows from the count of tokens."""
+    """All are int64. In a padded step, each shape but the last follows from the count of tokens."""
 
     tokens: Array
     positions: Array
@@ -45,8 +46,8 @@ class Inputs(NamedTuple, Generic[Array]):
     cross_spans: Array
     state_rows: Array  # with `state_tokens`, as the recurrent kernels take them
     state_tokens: Array
-    angles: Array  # float32, [tokens, the pairs of all ropes]
-    words: Array  # the page tables, as [entries, groups], and then the cross-attention spans' images
+    angle_starts: Array  # in the words as float32: where the token's angles of all ropes are, or 0 for the usual ones
+    words: Array  # the page tables, as [entries, groups]; then the cross-attention spans' images, a zero, and angles
 
 
 @dataclass(frozen=True)
@@ -56,19 +57,18 @@ class Layout:
     tiles: tuple[Tile, ...]  # of each cache group; or the one of bidirectional attention
     spans: dict[int, slice]  # by a tile's tokens: which of the inputs' spans are cut for it
     cross_tile: Tile | None
+    long_rows: bool  # whether a row may be long enough for the chunked scan
 
     def packed(self) -> Tensor:
-        padding = np.zeros(_ALIGNMENT, np.uint8)
-        parts = ((values.reshape(-1).view(np.uint8), padding[: -values.nbytes % _ALIGNMENT]) for values in self.inputs)
-        return torch.from_numpy(np.concatenate([part for pair in parts for part in pair]))
+        parts = (part for values in self.inputs for part in (values, _PADDINGS[values.size % 2]))
+        return torch.from_numpy(np.concatenate([*parts], axis=None).view(np.uint8))
 
     def views(self, packed: Tensor) -> Inputs[Tensor]:
         """Into a copy of `packed()`. The words take all the rest, so that a graph's may grow."""
         views, start = [], 0
         for values in self.inputs[:-1]:
-            dtype = torch.float32 if values.dtype == np.float32 else torch.int64
-            views.append(packed[start : start + values.nbytes].view(dtype).view(values.shape))
-            start += values.nbytes + -values.nbytes % _ALIGNMENT
+            views.append(packed[start : start + values.nbytes].view(torch.int64).view(values.shape))
+            start += values.nbytes + _PADDINGS[values.size % 2].nbytes
         return Inputs._make([*views, packed[start:].view(torch.int64)])
 
 
@@ -140,11 +140,11 @@ def lay_out(
     cross_spans = np.zeros((padded or len(tiles), 4), np.int64)
     cross_spans[: len(tiles)] = np.reshape(tiles, (-1, 4))
 
-    angles = np.zeros((count, 0), np.float32)
-    if trace.ropes:
-        known = [batch.angles(rope) for rope in trace.ropes]
-        angles = np.zeros((count, sum(own.shape[1] for own in known)), np.float32)
-        np.concatenate(known, 1, out=angles[:real])
+    words, angle_starts = [entries.reshape(-1), np.array([*images, 0], np.int64)], np.zeros(count, np.int64)
+    if trace.ropes and batch.has_unusual_angles:
+        angles = np.concatenate([batch.angles(rope) for rope in trace.ropes], 1, dtype=np.float32)
+        angle_starts[:real] = 2 * sum(map(len, words)) + np.arange(real) * angles.shape[1]
+        words.append(np.append(angles, np.zeros(angles.size % 2, np.float32)).view(np.int64))
 
     states = _states(batch, padded, rows) if trace.cache.state.layers else (np.zeros(0, np.int64),) * 2
     inputs = Inputs[NDArray[Any]](
@@ -159,10 +159,10 @@ def lay_out(
         spans,
         cross_spans,
         *states,
-        angles,
-        np.concatenate([entries.reshape(-1), np.array(images, np.int64)]),
+        angle_starts,
+        np.concatenate(words),
     )
-    return Layout(inputs, sizes, group_tiles, places, cross_tile)
+    return Layout(inputs, sizes, group_tiles, places, cross_tile, bool(rows or sizes.max(initial=0) >= SCAN_CHUNK))
 
 
 def ragged_arange(counts: Indices) -> Indices:

@@ -60,6 +60,7 @@ _WINDOW = 20  # stands in for any, so that a short probe passes it
 _STEPS = ([(0, 0, 37), (1, 0, 2)], [(1, 2, 3), (0, 37, 67)], [(0, 67, 68), (1, 3, 4)])
 # The same for recurrent layers, which go token by token. The rows of one token are shorter than a convolution.
 _STATE_STEPS = ([(0, 0, 6), (1, 0, 1)], [(1, 1, 3), (0, 6, 7)])
+_CHUNKED_STEPS = ([(0, 0, 21), (1, 0, 1)], [(0, 21, 22)])
 # FlashInfer splits a row's keys, and merges the parts, only past 128: a long prompt, decoding, and a short chunk.
 _LONG = 200
 _LONG_STEPS = ([(0, 0, _LONG), (1, 0, 2)], [(0, _LONG, _LONG + 1), (1, 2, 3)], [(0, _LONG + 1, _LONG + 4)])
@@ -267,7 +268,8 @@ class SelfCheck:
                 return ops.gated_delta(x, gates, settings)
             return ops.selective_scan(x, gates, settings)
 
-        self._compare("recurrent", self._on_noise(width, body), _STATE_STEPS)
+        for steps in (_STATE_STEPS, *[_CHUNKED_STEPS] * self._settings.chunked_scan):
+            self._compare("recurrent", self._on_noise(width, body), steps)
 
     def _gated_norm(self, real: GatedNormSettings, width: int, outputs: int) -> None:
         settings, columns = replace(real, norm=self._like(real.norm)), range(width - outputs, width)

@@ -14,7 +14,7 @@ from shardline.backends.batch import Batch, Frequencies
 from shardline.backends.cuda.flash import Attend
 from shardline.backends.cuda.grouped import MatrixGroup
 from shardline.backends.cuda.inputs import AFTER_IMAGE, CROSS_ATTENDS, Inputs, Layout
-from shardline.backends.cuda.kernels import attention, experts, lora, recurrent, rowwise
+from shardline.backends.cuda.kernels import attention, experts, lora, recurrent, rotary, rowwise
 from shardline.backends.cuda.kernels.attention import Pages
 from shardline.backends.cuda.kernels.grouped import Assignment, lora_runs
 from shardline.backends.cuda.kernels.matmul import Tiling
@@ -73,6 +73,11 @@ class Settings:
     @property
     def tiling(self) -> Tiling:
         return Tiling(self.deterministic, self.tensor_cores, self.fp8, self.multiprocessors)
+
+    @property
+    def chunked_scan(self) -> bool:
+        """Its matmuls round to TF32, and its bits depend on where a prompt is cut."""
+        return self.tensor_cores and self.dtype.itemsize == 2 and not self.deterministic
 
 
 class Value:
@@ -178,10 +183,11 @@ class Step:
         return Value((x.tensor.float() / cap).tanh_().mul_(cap))
 
     def cos_sin(self, frequencies: Frequencies, scale: float) -> Value:
-        first, self._pairs = self._pairs, self._pairs + len(frequencies(0))
-        angles = self.inputs.angles[:, first : self._pairs]
-        cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        return Value(cos_sin if scale == 1 else cos_sin * scale)
+        if not (self.flash or self._has("bidirectional-attention" if self.trace.bidirectional else "attention")):
+            return Value(self._reference.cos_sin(frequencies, scale))
+        inputs, usual = self.inputs, self._next(self.trace.usual_frequencies)
+        angles, self._pairs = inputs.words.view(torch.float32)[self._pairs :], self._pairs + len(usual)
+        return Value(rotary.cos_sin(inputs.positions, usual, inputs.angle_starts, angles, scale))
 
     def attention(self, qkv: Value, cos_sin: Value | None, settings: AttentionSettings) -> Value:
         inputs, cache = self.inputs, layer_cache(self.cache, self.trace.cache, settings)
@@ -345,7 +351,8 @@ class Step:
 
     def _scan(self, x: Value, gates: Value, settings: DeltaSettings | ScanSettings) -> Value:
         inputs, matrices = self.inputs, self.states.matrices[settings.layer]
-        return Value(recurrent.scan(x.tensor, gates.tensor, matrices, inputs.state_rows, inputs.state_tokens, settings))
+        rows, chunked = (inputs.state_rows, inputs.state_tokens), self.layout.long_rows and self.settings.chunked_scan
+        return Value(recurrent.scan(x.tensor, gates.tensor, matrices, *rows, settings, chunked))
 
     def _grouped(self, x: Tensor, group: MatrixGroup, assignment: Assignment) -> Tensor:
         out = group.multiply(x, assignment, self.settings.tiling)

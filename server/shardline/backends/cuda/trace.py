@@ -54,6 +54,7 @@ class ShapeTrace(ReferenceOps):
         )
         self.modules: dict[Module, int] = {}
         self.ropes: list[Frequencies] = []
+        self.usual_frequencies: list[Tensor] = []  # of each rope
         self.activations: set[tuple[int, Activation, bool]] = set()
         self.attentions: list[tuple[AttentionSettings, int]] = []  # with the width of their cos_sin
         # Likewise. A model has these or those, and they all have the same heads.
@@ -120,6 +121,7 @@ class ShapeTrace(ReferenceOps):
 
     def cos_sin(self, frequencies: Frequencies, scale: float) -> Tensor:
         self.ropes.append(frequencies)
+        self.usual_frequencies.append(torch.tensor(frequencies(0), dtype=torch.float32, device=self._device))
         return super().cos_sin(frequencies, scale)
 
     def attention(self, qkv: Tensor, cos_sin: Tensor | None, settings: AttentionSettings) -> Tensor:
