@@ -105,10 +105,12 @@ def test_a_reader_that_stalls_holds_nobody_up_and_loses_its_place(server):
 
 
 def test_overload_says_when_to_come_back(server):
-    events = server.events("/v1/completions", prompt="the", n=2, ignore_eos=True, stream=True)
-    next(events)
+    streams = [server.events("/v1/completions", prompt="the", n=2, ignore_eos=True, stream=True) for _ in range(2)]
+    for events in streams:
+        next(events)
     response = server.http.post("/generate", json={"inputs": "the"})
-    events.close()
+    for events in streams:
+        events.close()
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     wait_for(lambda: server.metric("tgi_batch_current_size") == 0, "the requests to end")
 
@@ -119,7 +121,8 @@ def test_the_key_guards_every_route_that_does_work_and_is_not_logged(server):
     for path, methods in paths.items():
         for method in methods:
             status = httpx.request(method, server.url + path.format(id=model), json={}, trust_env=False).status_code
-            assert status == {"post": 401, "get": 200}[method], path
+            is_open = method == "get" and path not in ("/server_info", "/is_paused", "/get_world_size")
+            assert status == (200 if is_open else 401), path
     assert "Key" not in server.log
 
 

@@ -24,7 +24,7 @@ pub fn parse(single: Option<&str>, labelled: &[String]) -> Result<Vec<ApiKey>, P
         let Some((label, secret)) = parts.filter(|(label, secret)| is_label(label) && is_sendable(secret)) else {
             return Err(refuse("is not LABEL=KEY", "Use letters, digits, - and _ for a label, and ASCII for a key"));
         };
-        if keys.iter().any(|key| key.label == label || key.secret == secret) {
+        if keys.iter().any(|key| &*key.label == label || key.secret == secret) {
             return Err(refuse("repeats an earlier label or key", "Give each once"));
         }
         keys.push(key(label, secret));

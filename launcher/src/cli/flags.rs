@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
 use clap::{ArgAction, Args, value_parser};
 use serde_json::{Map, Value};
-use shardline_router::config::{ApiKey, ImageLimits, Limit, Limits, ParserFlags, Settings, budget};
+use shardline_router::config::{ApiKey, ImageLimits, Limit, Limits, ParserFlags, Settings, TokenGap, budget};
 use shardline_router::types::proto::{AdapterSource, SamplingDefaults, Watermark};
 
 use crate::system::resources;
@@ -34,6 +34,15 @@ fn bias(text: &str) -> Result<f32, &'static str> {
 fn origin(text: &str) -> Result<String, &'static str> {
     let valid = text == "*" || (text.contains("://") && text.bytes().all(|byte| byte.is_ascii_graphic()));
     valid.then(|| text.into()).ok_or("must be like https://example.com, or *")
+}
+
+fn token_gap(text: &str) -> Result<TokenGap, &'static str> {
+    match (text, text.parse::<u32>()) {
+        ("auto", _) => Ok(TokenGap::Auto),
+        ("off", _) => Ok(TokenGap::Unlimited),
+        (_, Ok(milliseconds @ 1..)) => Ok(TokenGap::Target(Duration::from_millis(milliseconds.into()))),
+        _ => Err("must be auto, off, or a whole number of milliseconds from 1"),
+    }
 }
 
 fn object(text: &str) -> Result<Map<String, Value>, String> {
@@ -250,6 +259,9 @@ pub struct Flags {
     /// Prompt tokens in one step; longer prompts are read in chunks [default: the back end's]
     #[arg(long, env, help_heading = "Budgets", value_name = "N", value_parser = at_least(1))]
     max_batch_prefill_tokens: Option<usize>,
+    /// Shrink those chunks while others decode, toward this gap between tokens; also auto or off [default: auto]
+    #[arg(long, env, help_heading = "Budgets", value_name = "MS", value_parser = token_gap)]
+    target_token_gap: Option<TokenGap>,
     /// The size of the key-value cache [default: from free memory]
     #[arg(long, env, help_heading = "Budgets", value_name = "N", value_parser = at_least(2))]
     max_batch_total_tokens: Option<usize>,
@@ -356,7 +368,7 @@ pub struct Flags {
     /// Require `Authorization: Bearer KEY` on every POST; /v1/messages also takes `x-api-key: KEY`
     #[arg(long, env, help_heading = "Network", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
-    /// More keys, each with a label for the metrics: a comma list of LABEL=KEY; repeatable
+    /// Keys that share the server fairly, each with a label for the metrics: a comma list of LABEL=KEY; repeatable
     #[arg(long, env, help_heading = "Network", value_name = "LIST", hide_env_values = true)]
     pub api_keys: Vec<String>,
     #[arg(skip)]
@@ -449,6 +461,12 @@ impl Flags {
             },
             limits: self.limits(),
             validation_workers: self.validation_workers,
+            // Nobody watches the Python API's tokens arrive.
+            token_gap: self.target_token_gap.unwrap_or(if self.embedded {
+                TokenGap::Unlimited
+            } else {
+                TokenGap::Auto
+            }),
             speculate: self.speculate,
             prefix_caching: self.prefix_caching,
             parsers: ParserFlags {

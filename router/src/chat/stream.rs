@@ -26,7 +26,7 @@ pub async fn start(generator: &Generator, route: &'static str, request: ChatRequ
 /// The length of the request's prompt, even if that is too long to be answered.
 pub async fn count_tokens(generator: &Generator, request: ChatRequest) -> Result<usize, Error> {
     // Images make this work for the shard, which only so many requests may ask for at once.
-    let _permit = generator.preprocessor.vision.as_ref().map(|_| generator.acquire_permits(1)).transpose()?;
+    let _place = generator.preprocessor.vision.as_ref().map(|_| generator.take_place()).transpose()?;
     let preprocessor = generator.preprocessor.for_adapter(request.parameters.adapter.as_deref())?;
     let (text, _) = preprocessor.render(request.prepare(generator)?.0.prompt).await?;
     let count = move |Preprocessor { tokenizer, validator, .. }: &Preprocessor| {

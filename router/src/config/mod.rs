@@ -9,5 +9,5 @@ mod state_budget;
 pub use budget::Budgets;
 pub use json_size::JsonSize;
 pub use limits::{ImageLimits, Limit, Limits};
-pub use settings::{ApiKey, ParserFlags, Settings};
+pub use settings::{ApiKey, ParserFlags, Settings, TokenGap};
 pub use state_budget::StateBudget;

@@ -1,5 +1,6 @@
 //! What the launcher's flags say to the router.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Map, Value};
@@ -15,10 +16,25 @@ pub struct ParserFlags {
     pub reasoning: Option<String>,
 }
 
+/// How long prompts may keep a decoding sequence from its next token.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TokenGap {
+    /// A few times as long as a step without prompts takes.
+    Auto,
+    Target(Duration),
+    Unlimited,
+}
+
+impl TokenGap {
+    pub fn is_limited(self) -> bool {
+        self != Self::Unlimited
+    }
+}
+
 #[derive(Clone)]
 pub struct ApiKey {
     /// What the log and the metrics call it.
-    pub label: String,
+    pub label: Arc<str>,
     pub secret: String,
 }
 
@@ -30,6 +46,7 @@ pub struct Settings {
     pub budgets: budget::BudgetFlags,
     pub limits: Limits,
     pub validation_workers: usize,
+    pub token_gap: TokenGap,
     pub speculate: usize,
     pub prefix_caching: bool,
     pub parsers: ParserFlags,
@@ -50,7 +67,7 @@ pub struct Settings {
     pub adapter_api: bool,
     /// The least room for tokens that adapters add.
     pub max_added_tokens: u32,
-    /// Answers that may be open beyond `max_concurrent_requests`. They wait in the scheduler's queue.
+    /// Requests that may be open beyond `max_concurrent_requests`. They wait in the scheduler's queue.
     pub max_queued_requests: usize,
     pub max_adapter_bytes: Option<u64>,
     pub images: ImageLimits,

@@ -24,7 +24,7 @@ use crate::scheduler::{Event, Scheduler, SchedulerConfig};
 use crate::shards::{ShardConnection, ShardError, ShardedClient};
 use crate::telemetry::metrics::{self, StepKind};
 use crate::types::proto::{Mask, Masks, StepResult};
-use crate::types::{Account, Job, RequestId, Reservation, lock};
+use crate::types::{Account, Caller, Job, RequestId, Reservation, lock};
 
 /// A request whose adapter or image takes the shards down so often, when it is loaded again, is failed.
 const MAX_RELOADS: usize = 2;
@@ -107,7 +107,7 @@ impl Engine {
     pub fn submit(&self, job: Job, assets: Vec<Arc<LoadedAsset>>, constraint: Option<GrammarState>) -> RequestHandle {
         let id = self.next_id.fetch_add(1, Ordering::Relaxed);
         let (sender, events) = unbounded_channel();
-        let job = Box::new(Job { constrained: constraint.is_some(), ..job });
+        let job = Box::new(Job { constrained: constraint.is_some(), caller: Caller::current(), ..job });
         let request = RequestState {
             events: sender,
             account: Account::current(),
@@ -226,7 +226,7 @@ impl EngineLoop {
         let began = Instant::now();
         if let Some(kind) = self.in_flight.pop_front().and_then(|sent| sent.kind) {
             metrics::step_done(kind, &result);
-            self.scheduler.complete(result.outputs);
+            self.scheduler.complete(result.outputs, result.forward_seconds + result.sample_seconds);
             metrics::results_processed(kind, began.elapsed());
         }
     }

@@ -1,6 +1,7 @@
 //! The state that all routes share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use metrics_exporter_prometheus::PrometheusHandle;
 
@@ -21,6 +22,8 @@ pub struct AppState {
     pub logged_fields: LoggedNames,
     pub logged_models: LoggedNames,
     pub swaps: Swaps,
+    /// The requests so far, which numbers them.
+    pub requests: AtomicU64,
     pub settings: Settings,
     pub model: Model,
     pub budgets: Budgets,

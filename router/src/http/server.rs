@@ -15,7 +15,7 @@ use super::swap::{Swap, Swaps};
 use crate::assets::{AdapterTexts, Adapters, AssetCache, Images, ModelText};
 use crate::config::{Budgets, Settings, budget};
 use crate::engine::Engine;
-use crate::pipeline::{Generator, PoolingConfig, Preprocessor, Validator, Workers};
+use crate::pipeline::{Generator, Places, PoolingConfig, Preprocessor, Validator, Workers};
 use crate::scheduler;
 use crate::shards::{
     Client, EXTRA_LOGITS, Preflight, ServedFiles, ShardConnection, ShardError, ShardedClient, check_weights, describe,
@@ -89,6 +89,7 @@ impl Server {
 
         let metrics = metrics::install(&budgets, layout.page_tokens)
             .map_err(|error| Problem::new(format!("Metrics cannot be set up: {error}"), "Please report this"))?;
+        metrics::add_keys(&settings.api_keys);
         // By default, adapters and images may each take a quarter of what the cache leaves.
         let share = layout.spare_bytes.saturating_sub(budgets.cache_bytes) / 4;
         let config = scheduler::SchedulerConfig {
@@ -96,6 +97,7 @@ impl Server {
             pages: budgets.pages,
             states: budgets.states,
             prefill_tokens: budgets.prefill.tokens,
+            token_gap: settings.token_gap,
             max_rows: budgets.rows,
             extra_logits,
             speculate: settings.speculate,
@@ -148,7 +150,7 @@ impl Server {
             workers: Workers::new(settings.validation_workers),
         };
         let places = settings.budgets.max_concurrent_requests + settings.max_queued_requests;
-        let generator = Generator::new(engine, preprocessor, places);
+        let generator = Generator::new(engine, preprocessor, Places::new(places, settings.api_keys.len()));
         let (swaps, swap_requests) = Swaps::new();
         let responses = ResponseStore::new(settings.max_response_bytes);
         Ok(Self {
@@ -160,6 +162,7 @@ impl Server {
                 logged_fields: Default::default(),
                 logged_models: Default::default(),
                 swaps,
+                requests: Default::default(),
                 settings,
                 model,
                 budgets,

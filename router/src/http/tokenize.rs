@@ -115,7 +115,7 @@ async fn spans(
     keep_last: Option<usize>,
 ) -> Result<TokenizedChat, Error> {
     // Images make this work for the shard, which only so many requests may ask for at once.
-    let _permit = app.model.vision.as_ref().map(|_| app.generator.acquire_permits(1)).transpose()?;
+    let _place = app.model.vision.as_ref().map(|_| app.generator.take_place()).transpose()?;
     let special = special.unwrap_or(prompt.needs_special_tokens());
     let (inputs, _) = preprocessor.render(prompt).await?;
     let work = move |preprocessor: &Preprocessor| {

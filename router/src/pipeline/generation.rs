@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
 use super::answer_size;
+use super::places::{Place, Places};
 use super::preprocessor::{LoadedRequest, Preprocessor, TokenizedPrompt};
 use crate::assets::UsageGuard;
 use crate::config::Limit;
@@ -16,13 +15,12 @@ use crate::telemetry::{RequestRecorder, metrics};
 use crate::text::reasoning::{ReasoningParser, Split};
 use crate::text::{Detokenizer, StopMatcher, Tokenizer};
 use crate::types::proto::Token;
-use crate::types::{Account, Error, FinishReason, Request, RequestStats, ValidationError};
+use crate::types::{Account, Caller, Error, FinishReason, Request, RequestStats, ValidationError};
 
 pub struct Generator {
     pub engine: Arc<Engine>,
     pub preprocessor: Arc<Preprocessor>,
-    max_concurrent_requests: usize,
-    open: Arc<Semaphore>,
+    places: Arc<Places>,
 }
 
 /// One generated token.
@@ -72,37 +70,26 @@ impl GenerationOutput {
 }
 
 impl Generator {
-    pub fn new(engine: Arc<Engine>, preprocessor: Preprocessor, max_concurrent_requests: usize) -> Self {
-        Self {
-            engine,
-            preprocessor: Arc::new(preprocessor),
-            max_concurrent_requests,
-            open: Arc::new(Semaphore::new(max_concurrent_requests)),
-        }
+    pub fn new(engine: Arc<Engine>, preprocessor: Preprocessor, places: Arc<Places>) -> Self {
+        Self { engine, preprocessor: Arc::new(preprocessor), places }
     }
 
-    /// Takes `count` of the permits of `--max-concurrent-requests`.
-    pub fn acquire_permits(&self, count: usize) -> Result<OwnedSemaphorePermit, Error> {
-        self.check_capacity(count)?;
-        let full = |_| {
-            Error::Overloaded(format!(
-                "the {} places of --max-concurrent-requests are taken",
-                self.max_concurrent_requests
-            ))
-        };
-        self.open.clone().try_acquire_many_owned(count as u32).map_err(full)
+    /// The current HTTP request's place among those of `--max-concurrent-requests`.
+    pub fn take_place(&self) -> Result<Arc<Place>, Error> {
+        self.places.take(Caller::current())
     }
 
     /// More than could ever fit is a validation error: after a 429, the client would retry forever.
     pub fn check_capacity(&self, answers: usize) -> Result<(), ValidationError> {
-        let limit = Limit { max: self.max_concurrent_requests, flag: "--max-concurrent-requests" };
+        let limit = Limit { max: self.places.max, flag: "--max-concurrent-requests" };
         limit.check("the number of answers", answers)
     }
 
     /// Starts `count` answers to one prompt, with consecutive seeds.
     pub async fn start(&self, route: &'static str, request: Request, count: usize) -> Result<Vec<Generation>, Error> {
         let mut first = RequestRecorder::begin(route, request.parameters.adapter.as_deref());
-        let mut permits = self.acquire_permits(count).map_err(|error| first.fail(error))?;
+        self.check_capacity(count).map_err(|error| first.fail(error.into()))?;
+        let place = self.take_place().map_err(|error| first.fail(error))?;
         let (adapter_name, keep_special) = (request.parameters.adapter.clone(), request.parameters.keep_special);
         let wants_prompt_text = request.parameters.wants_prompt_text;
         let validated = self.preprocessor.validate(request).await.map_err(|error| first.fail(error))?;
@@ -139,7 +126,7 @@ impl Generator {
                 admitted: None,
                 last_token: None,
                 handle: self.engine.submit(job, assets.clone(), constraint),
-                permit: permits.split(1).map(|permit| (permit, adapter.clone())),
+                place: Some((place.clone(), adapter.clone())),
                 recorder,
             }
         };
@@ -172,14 +159,14 @@ pub struct Generation {
     admitted: Option<(Instant, usize)>,
     last_token: Option<Instant>,
     /// Held until the last token.
-    permit: Option<(OwnedSemaphorePermit, Option<Arc<UsageGuard>>)>,
+    place: Option<(Arc<Place>, Option<Arc<UsageGuard>>)>,
     recorder: RequestRecorder,
 }
 
 impl Generation {
     /// The next token; `None` after the last, or after an error.
     pub async fn next(&mut self) -> Option<Result<TokenOutput, Error>> {
-        self.permit.as_ref()?;
+        self.place.as_ref()?;
         let mut prompt_logprobs = Vec::new();
         let failure = loop {
             match self.handle.next().await {
@@ -196,16 +183,16 @@ impl Generation {
                 None => break "the shard has stopped; the server's log says why".into(),
             }
         };
-        self.permit = None;
+        self.place = None;
         Some(Err(self.recorder.fail(Error::Generation(failure))))
     }
 
     /// The same for a reader that keeps so many `bytes` of each token. The answer fails when memory runs out.
     pub async fn next_kept(&mut self, bytes: usize) -> Option<Result<TokenOutput, Error>> {
-        self.permit.as_ref()?;
+        self.place.as_ref()?;
         if let Err(error) = self.account.charge_answer(bytes) {
             self.handle.cancel();
-            self.permit = None;
+            self.place = None;
             return Some(Err(self.recorder.fail(error)));
         }
         self.next().await
@@ -235,6 +222,7 @@ impl Generation {
             None => metrics::first_token(now - self.recorder.received),
         }
         self.generated_tokens += 1;
+        self.recorder.count_token();
         let is_answering = !self.reasoning.as_ref().is_some_and(ReasoningParser::is_reasoning);
         let is_stop_token = is_answering && self.stop_token_ids.contains(&token.id);
         if is_stop_token {
@@ -294,7 +282,7 @@ impl Generation {
     }
 
     fn record_finish(&mut self, reason: FinishReason) -> RequestStats {
-        self.permit = None;
+        self.place = None;
         let (now, (admitted, cached_tokens)) = (Instant::now(), self.admitted.unwrap_or((self.queued, 0)));
         let stats = RequestStats {
             reason,

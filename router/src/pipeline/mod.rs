@@ -2,6 +2,7 @@
 
 mod answer_size;
 mod generation;
+mod places;
 mod pooling;
 mod preprocessor;
 mod prompt;
@@ -9,6 +10,7 @@ mod validation;
 mod workers;
 
 pub use generation::{Generation, GenerationOutput, Generator, TokenOutput};
+pub use places::Places;
 pub use pooling::{PoolingConfig, PoolingOutput};
 pub use preprocessor::{Preprocessor, TokenizedPrompt};
 pub use validation::{Validator, count};

@@ -60,7 +60,7 @@ impl Generator {
             return Err(ValidationError::Refused(format!("`{}` cannot be empty", request.field)).into());
         }
         validator.limits.pooled_inputs.check(&format!("the size of `{}`", request.field), count)?;
-        let _permit = self.acquire_permits(1)?;
+        let _place = self.take_place()?;
         let values = config.model.dimensions as usize * VALUE_BYTES;
         let labels: usize = config.model.labels.iter().map(|label| 2 * label.len() + ITEM_BYTES).sum();
         Account::current().charge_answer(count * (ITEM_BYTES + values + labels))?;
@@ -223,7 +223,8 @@ impl Preprocessor {
             Account::current()
                 .charge(size_of::<Job>() + size_of::<u32>() * (tokens.capacity() + token_types.capacity()))?;
             let pooled = Some(PooledInput { token_types, skipped_tokens: skipped as u32 });
-            Ok(Job { prompt: tokens, max_new_tokens: 1, pooled, indivisible: model.whole_inputs, ..Job::default() })
+            let (priority, indivisible) = (request.priority, model.whole_inputs);
+            Ok(Job { prompt: tokens, max_new_tokens: 1, priority, pooled, indivisible, ..Job::default() })
         };
         inputs.map(job).collect()
     }

@@ -29,6 +29,7 @@ pub struct ValidParameters {
     pub truncate: Option<usize>,
     stop_token_ids: Vec<u32>,
     wants_prompt_logprobs: bool,
+    priority: i64,
 }
 
 impl SamplingDefaults {
@@ -82,6 +83,7 @@ impl Validator {
             clamp_max_new_tokens: self.clamp_max_new_tokens || parameters.clamp_max_new_tokens,
             truncate: count("truncate", parameters.truncate, 1, Some(self.max_input_tokens))?,
             stop_token_ids: parameters.stop_token_ids.clone(),
+            priority: parameters.priority,
             wants_prompt_logprobs: parameters.wants_prompt_logprobs,
         })
     }
@@ -109,7 +111,15 @@ impl Validator {
             sampling.eos_ids = eos_ids.clone();
         }
         let max_new_tokens = asked.unwrap_or(room).min(room);
-        Ok(Job { prompt, max_new_tokens, eos_ids, sampling, wants_prompt_logprobs, ..Job::default() })
+        Ok(Job {
+            prompt,
+            max_new_tokens,
+            eos_ids,
+            sampling,
+            wants_prompt_logprobs,
+            priority: valid.priority,
+            ..Job::default()
+        })
     }
 
     pub fn check_tokens(

@@ -1,29 +1,34 @@
 //! Continuous batching: decides what each step computes. A pure state machine: no I/O, no clock.
 //!
-//! Requests are served in order of arrival, and when pages run out the youngest is preempted. The cache holds
-//! any one sequence, so the oldest always advances and none starves.
+//! `queue` says who gets the next place in the batch, and `step_plan` how many tokens each running sequence gets. Both
+//! bound how often anything is passed over. When pages run out the youngest sequence is preempted, and the cache holds
+//! any one sequence. So the oldest always advances, and none starves.
 
+mod admission;
 mod branch_points;
 mod ngram;
+mod pace;
 mod page_pool;
 mod page_tables;
+mod queue;
 mod running;
 mod sequence;
 #[cfg(test)]
 mod simulation;
 mod state_pool;
 mod states;
-mod step_budget;
+mod step_plan;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use page_pool::PagePool;
+use queue::Queue;
 use running::RunningSequence;
 use sequence::Sequence;
 use states::StateCache;
-use step_budget::{Chunk, StepBudget};
+use step_plan::StepPlanner;
 
-use crate::config::StateBudget;
+use crate::config::{StateBudget, TokenGap};
 use crate::types::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
 use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
 
@@ -42,6 +47,7 @@ pub struct SchedulerConfig {
     pub states: Option<StateBudget>,
     /// Prompt tokens in a step. Decoded tokens come on top.
     pub prefill_tokens: usize,
+    pub token_gap: TokenGap,
     pub max_rows: usize,
     /// Tokens with logits that a step may have beyond one a row: drafts, and prompts' logprobs.
     pub extra_logits: usize,
@@ -55,6 +61,11 @@ impl SchedulerConfig {
         self.states.map(|budget| StateCache::new(budget, self.layout.page_tokens as usize))
     }
 
+    /// Less would be slow: the step would spend too much of its time on reading the weights.
+    fn half_chunk(&self) -> usize {
+        self.prefill_tokens.div_ceil(2)
+    }
+
     fn max_running(&self) -> usize {
         self.states.map_or(self.max_rows, |states| self.max_rows.min(states.max_running()))
     }
@@ -62,7 +73,7 @@ impl SchedulerConfig {
 
 #[derive(Debug)]
 pub enum Event {
-    /// Comes again after a preemption.
+    /// With its first row. Comes again after a preemption.
     Admitted {
         cached_tokens: usize,
     },
@@ -75,19 +86,28 @@ pub enum Event {
     Failed(String),
 }
 
+/// A step with rows, whose result has not come back.
+struct SentStep {
+    tokens: usize,
+    samples: bool,
+}
+
 pub struct Scheduler {
     config: SchedulerConfig,
     pages: PagePool,
     states: Option<StateCache>,
-    /// Both oldest first.
-    waiting: VecDeque<Sequence>,
+    planner: StepPlanner,
+    waiting: Queue,
+    /// Waiting too, and ahead of all others.
+    suspects: BTreeMap<RequestId, Sequence>,
+    /// In the order of admission.
     running: Vec<RunningSequence>,
     /// While answers may not begin: the sequences that wait for that.
-    held: Option<Vec<Sequence>>,
+    held: Option<BTreeMap<RequestId, Sequence>>,
     next_run: u64,
     /// Steps with rows.
     sent: u64,
-    completed: u64,
+    in_flight: VecDeque<SentStep>,
     /// Runs that the shard has yet to be told to forget.
     finished: Vec<u64>,
     evicted_assets: Vec<u64>,
@@ -99,13 +119,15 @@ impl Scheduler {
         Self {
             pages: PagePool::new(config.pages),
             states: config.empty_state_cache(),
+            planner: StepPlanner::new(&config),
             config,
-            waiting: VecDeque::new(),
+            waiting: Queue::default(),
+            suspects: BTreeMap::new(),
             running: vec![],
             held: None,
             next_run: 0,
             sent: 0,
-            completed: 0,
+            in_flight: VecDeque::new(),
             finished: vec![],
             evicted_assets: vec![],
             events: vec![],
@@ -116,25 +138,25 @@ impl Scheduler {
         self.receive(Sequence::new(id, job, self.config.speculate > 0));
     }
 
-    /// While `holding`, only the sequences that run or have generated a token go on.
+    /// While `holding`, only the sequences that run, are suspects or have generated a token go on.
     pub fn hold(&mut self, holding: bool) {
         if !holding {
-            self.held.take().into_iter().flatten().for_each(|sequence| self.receive(sequence));
+            self.held.take().into_iter().flatten().for_each(|(_, sequence)| self.receive(sequence));
         } else if self.held.is_none() {
-            let has_begun = |sequence: &Sequence| sequence.tokens.len() > sequence.prompt_length;
-            let (begun, held): (Vec<_>, _) = std::mem::take(&mut self.waiting).into_iter().partition(has_begun);
-            (self.waiting, self.held) = (begun.into(), Some(held));
+            let new: Vec<_> = self.waiting.iter().filter(|next| !next.has_begun()).map(|next| next.id).collect();
+            self.held = Some(new.into_iter().filter_map(|id| Some((id, self.waiting.remove(id)?))).collect());
         }
     }
 
     /// The requests that a hold lets go on.
     pub fn unheld(&self) -> impl Iterator<Item = RequestId> {
-        self.running.iter().map(|run| &run.sequence).chain(&self.waiting).map(|sequence| sequence.id)
+        let running = self.running.iter().map(|run| &run.sequence);
+        running.chain(self.suspects.values()).chain(self.waiting.iter()).map(|sequence| sequence.id)
     }
 
     fn receive(&mut self, mut sequence: Sequence) {
         if let Some(held) = &mut self.held {
-            return held.push(sequence);
+            return drop(held.insert(sequence.id, sequence));
         }
         if let Some(states) = &mut self.states {
             sequence.update_rope_length(self.config.rope_switch);
@@ -145,8 +167,9 @@ impl Scheduler {
 
     /// Frees the request's pages at once. Steps in flight run before any that could reuse them.
     pub fn cancel(&mut self, id: RequestId) {
-        self.waiting.retain(|sequence| sequence.id != id);
-        self.held.iter_mut().for_each(|held| held.retain(|sequence| sequence.id != id));
+        self.waiting.remove(id);
+        self.suspects.remove(&id);
+        self.held.iter_mut().for_each(|held| drop(held.remove(&id)));
         if let Some(index) = self.running.iter().position(|run| run.sequence.id == id) {
             self.end(index);
         }
@@ -159,7 +182,7 @@ impl Scheduler {
 
     /// For a new shard, which has nothing in its cache. What the old one died under becomes suspect.
     pub fn reset_after_crash(&mut self) {
-        let completed = std::mem::replace(&mut self.completed, self.sent);
+        let completed = self.sent - self.in_flight.drain(..).len() as u64;
         let alone = self.running.iter().filter(|run| run.last_step > completed).count() == 1;
         for RunningSequence { mut sequence, last_step, .. } in std::mem::take(&mut self.running) {
             if last_step > completed {
@@ -175,7 +198,9 @@ impl Scheduler {
         }
         self.pages = PagePool::new(self.config.pages);
         self.states = self.config.empty_state_cache();
-        self.states.iter_mut().for_each(|states| self.waiting.iter_mut().for_each(|next| states.note_prompt(next)));
+        if let Some(states) = &mut self.states {
+            self.suspects.values_mut().chain(self.waiting.iter_mut()).for_each(|next| states.note_prompt(next));
+        }
         self.finished.clear();
     }
 
@@ -186,34 +211,41 @@ impl Scheduler {
 
     /// The next step, which may be asked for before the last one's result is in.
     pub fn schedule(&mut self) -> Option<Step> {
-        let mut budget = StepBudget::new(self.config.prefill_tokens, self.config.extra_logits, self.draft_budget());
-        if self.waits_to_draft(budget.draft_tokens) {
+        if self.waits_to_draft() || self.waits_for_arrivals() {
             return None;
         }
-        let suspect = self.isolate_suspect();
-        let (mut step, mut index, mut admitting) = (Step::default(), suspect.unwrap_or(0), suspect.is_none());
-        // The running sequences, oldest first, and then waiting ones for as long as they can be admitted.
-        while index < self.running.len() || (admitting && self.admit_next(&budget)) {
-            let chunk = budget.next_chunk(&self.running[index], self.config.rope_switch);
-            if chunk.tokens > 0 {
-                if self.running[index].allocate(chunk.tokens, &mut self.pages, self.states.as_mut()) {
-                    self.add_row(index, &chunk, &mut budget, &mut step);
-                } else {
-                    admitting = false;
-                    if self.preempt_for(index) {
-                        continue;
-                    }
-                }
+        self.admit_waiting();
+        loop {
+            let running = self.running.len();
+            let plan = self.planner.plan(&self.running, &self.config, self.sent + 1);
+            let step = self.fill_step(&plan);
+            // The plan may have had tokens only for sequences that were then preempted.
+            if !step.rows.is_empty() || self.running.len() == running {
+                return self.finish_step(step);
             }
-            budget.prefill_tokens -= chunk.prefill_cost;
-            index += 1;
         }
-        self.finish_step(step)
     }
 
-    /// Processes the result of a step with rows. What it holds for runs that have ended since is dropped.
-    pub fn complete(&mut self, outputs: Vec<Output>) {
-        self.completed += 1;
+    /// Gives each running sequence a row of its planned tokens. The oldest get their pages first.
+    fn fill_step(&mut self, plan: &[usize]) -> Step {
+        let (mut step, mut draft_tokens, mut index) = (Step::default(), self.draft_budget(), 0);
+        while let Some(run) = self.running.get_mut(index) {
+            if plan[index] > 0 {
+                if run.allocate(plan[index], &mut self.pages, self.states.as_mut()) {
+                    self.add_row(index, plan[index], &mut draft_tokens, &mut step);
+                } else if self.preempt_for(index) {
+                    continue;
+                }
+            }
+            index += 1;
+        }
+        step
+    }
+
+    /// Processes the result of a step with rows, which took so many `seconds`. What it holds for runs that have ended
+    /// since is dropped.
+    pub fn complete(&mut self, outputs: Vec<Output>, seconds: f64) {
+        self.in_flight.pop_front().inspect(|step| self.planner.pace.step_done(step.tokens, seconds));
         for output in outputs {
             let Some(index) = self.running.iter().position(|run| run.id == output.sequence) else { continue };
             let run = &mut self.running[index];
@@ -261,12 +293,13 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> SchedulerStats {
-        let sequences = || self.running.iter().map(|run| &run.sequence);
+        let sequences = || self.running.iter().filter(|run| run.started).map(|run| &run.sequence);
+        let (running, held) = (sequences().count(), self.held.as_ref().map_or(0, BTreeMap::len));
         let states = self.states.as_ref().map(|states| &states.pool);
         let page_usage = self.pages.held() as f64 / self.config.pages.max(1) as f64;
         SchedulerStats {
-            waiting: self.waiting.len() + self.held.as_ref().map_or(0, Vec::len),
-            running: self.running.len(),
+            waiting: self.waiting.len() + self.suspects.len() + held + self.running.len() - running,
+            running,
             running_tokens: sequences().map(|sequence| sequence.tokens.len()).sum(),
             max_running_tokens: sequences().map(|sequence| sequence.max_length).sum(),
             held_pages: self.pages.held(),
@@ -277,49 +310,48 @@ impl Scheduler {
     }
 
     pub fn has_suspects(&self) -> bool {
-        self.suspect().is_some() || self.waiting.iter().any(Sequence::is_suspect)
-    }
-
-    /// It is the youngest that runs, as nothing is admitted after it.
-    fn suspect(&self) -> Option<usize> {
-        self.running.iter().position(|run| run.sequence.is_suspect())
-    }
-
-    /// A suspect runs alone, so that another crash shows whose it is. Admits one if it is next in line.
-    fn isolate_suspect(&mut self) -> Option<usize> {
-        if self.suspect().is_none() && self.waiting.front().is_some_and(Sequence::is_suspect) {
-            self.admit();
-        }
-        self.suspect()
+        !self.suspects.is_empty() || self.running.iter().any(|run| run.sequence.is_suspect())
     }
 
     /// A draft starts from the last token, so a sequence that has one is worth waiting for.
-    fn waits_to_draft(&self, draft_tokens: usize) -> bool {
+    fn waits_to_draft(&self) -> bool {
+        let draft_tokens = self.draft_budget();
         let has_draft = |run: &RunningSequence| !run.sequence.draft(draft_tokens, self.config.rope_switch).is_empty();
         self.running.iter().any(|run| run.in_flight > 0 && has_draft(run))
+    }
+
+    /// Beside a step that is one large chunk, the shard's wait for the next is nothing. Sent ahead, that next one
+    /// would double the wait of a request that arrives meanwhile.
+    fn waits_for_arrivals(&self) -> bool {
+        let is_large_chunk = |step: &SentStep| !step.samples && step.tokens >= self.config.half_chunk();
+        self.config.token_gap.is_limited() && self.in_flight.back().is_some_and(is_large_chunk)
     }
 
     /// For the drafts of all rows of the next step. There is none while anything waits or is in prefill.
     fn draft_budget(&self) -> usize {
         let SchedulerConfig { prefill_tokens, extra_logits, speculate, .. } = self.config;
-        let busy = !self.waiting.is_empty() || self.running.iter().any(|run| run.remaining() > 1);
+        let busy =
+            !self.waiting.is_empty() || !self.suspects.is_empty() || self.running.iter().any(|run| run.remaining() > 1);
         let cheap = (prefill_tokens / DRAFT_BUDGET_DIVISOR).max(speculate + 1).min(prefill_tokens);
         if speculate == 0 || busy { 0 } else { cheap.saturating_sub(self.running.len()).min(extra_logits) }
     }
 
     /// Gives the sequence at `index` its row, with a draft if the budget and the free pages allow one.
-    fn add_row(&mut self, index: usize, chunk: &Chunk, budget: &mut StepBudget, step: &mut Step) {
+    fn add_row(&mut self, index: usize, tokens: usize, draft_tokens: &mut usize, step: &mut Step) {
         let SchedulerConfig { layout, speculate, rope_switch, .. } = &self.config;
         let run = &mut self.running[index];
         let may_draft = run.is_decoding() && run.in_flight == 0;
-        let max_draft = if may_draft { budget.draft_tokens.min(*speculate) } else { 0 };
+        let max_draft = if may_draft { *speculate.min(draft_tokens) } else { 0 };
         let mut draft = run.sequence.draft(max_draft, *rope_switch).to_vec();
-        if !run.tables.grow(run.computed + chunk.tokens + draft.len(), &mut self.pages) {
+        if !run.tables.grow(run.computed + tokens + draft.len(), &mut self.pages) {
             draft.clear();
         }
-        budget.extra_logits -= chunk.extra_logits;
-        let row = run.advance(chunk.tokens, draft, self.sent + 1, self.states.as_mut());
-        budget.draft_tokens -= row.draft.len();
+        if !run.started {
+            self.events.push((run.sequence.id, Event::Admitted { cached_tokens: run.computed }));
+        }
+        self.waiting.charge(run.sequence.caller.key, tokens);
+        let row = run.advance(tokens, draft, self.sent + 1, self.states.as_mut());
+        *draft_tokens -= row.draft.len();
         step.awaits_masks |= row.sample && run.sequence.constrained;
         step.rows.push(row);
         run.cache_full_pages(layout.page_tokens as usize, &mut self.pages);
@@ -327,7 +359,11 @@ impl Scheduler {
 
     /// Adds what the shard can forget. `None` if there is nothing to send.
     fn finish_step(&mut self, mut step: Step) -> Option<Step> {
-        self.sent += u64::from(!step.rows.is_empty());
+        if !step.rows.is_empty() {
+            let tokens = step.rows.iter().map(|row| row.tokens.len().max(1) + row.draft.len()).sum();
+            self.in_flight.push_back(SentStep { tokens, samples: step.rows.iter().any(|row| row.sample) });
+            self.sent += 1;
+        }
         if let Some(states) = self.states.as_mut().filter(|_| !step.rows.is_empty()) {
             // What the runs let go of now, this step may still read.
             step.freed_states = states.finish_step();
@@ -336,37 +372,6 @@ impl Scheduler {
         step.finished = std::mem::take(&mut self.finished);
         step.evicted_assets = std::mem::take(&mut self.evicted_assets);
         (step != Step::default()).then_some(step)
-    }
-
-    /// Admits a sequence to join the others in this step. A suspect waits for a step of its own.
-    fn admit_next(&mut self, budget: &StepBudget) -> bool {
-        budget.prefill_tokens > 0 && self.waiting.front().is_some_and(|next| !next.is_suspect()) && self.admit()
-    }
-
-    /// Starts the oldest waiting sequence, if all that it has to compute will fit.
-    fn admit(&mut self) -> bool {
-        let SchedulerConfig { layout, prefill_tokens, rope_switch, .. } = &self.config;
-        let has_row = self.running.len() < self.config.max_running();
-        let Some(sequence) = self.waiting.front_mut().filter(|_| has_row) else { return false };
-        sequence.update_rope_length(*rope_switch);
-        let (length, tables) = (
-            sequence.tokens.len(),
-            sequence.find_prefix(layout, &self.pages, self.states.as_ref().map(|states| &states.pool)),
-        );
-        let held_by_others = tables.held().filter(|&page| !self.pages.is_evictable(page)).count();
-        if layout.peak_pages(length, *prefill_tokens) > self.pages.available() + held_by_others {
-            return false;
-        }
-        let states = match self.states.as_mut().map(|states| states.admit(sequence, tables.capacity())) {
-            Some(None) => return false,
-            states => states.flatten(),
-        };
-        let Some(sequence) = self.waiting.pop_front() else { return false };
-        tables.acquire(&mut self.pages);
-        self.events.push((sequence.id, Event::Admitted { cached_tokens: tables.capacity() }));
-        self.running.push(RunningSequence::new(self.next_run, sequence, tables, states));
-        self.next_run += 1;
-        true
     }
 
     /// Frees pages for the sequence at `index` by preempting the youngest, which has no row in this step yet.
@@ -381,14 +386,16 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, index: usize) {
-        let sequence = self.end(index);
-        self.events.push((sequence.id, Event::Preempted));
+        let (has_started, sequence) = (self.running[index].started, self.end(index));
+        self.events.extend(has_started.then_some((sequence.id, Event::Preempted)));
         self.enqueue(sequence);
     }
 
     fn enqueue(&mut self, sequence: Sequence) {
-        let place = self.waiting.partition_point(|other| other.id < sequence.id);
-        self.waiting.insert(place, sequence);
+        match sequence.is_suspect() {
+            true => drop(self.suspects.insert(sequence.id, sequence)),
+            false => self.waiting.push(sequence, &self.running),
+        }
     }
 
     fn end(&mut self, index: usize) -> Sequence {

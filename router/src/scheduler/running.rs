@@ -18,7 +18,7 @@ pub struct RunningSequence {
     pub computed: usize,
     /// Samples that have been asked for and have not come back.
     pub in_flight: usize,
-    /// Whether the shard has had a row of it. A run may be admitted a step before there is room for its image.
+    /// Whether the shard has had a row of it. Until then it only holds its place and its cached prefix.
     pub started: bool,
     /// The number of the last step that it has a row in.
     pub last_step: u64,
@@ -62,6 +62,17 @@ impl RunningSequence {
 
     pub fn is_decoding(&self) -> bool {
         self.remaining() == 1
+    }
+
+    /// Whether its next page is one that `other` needs beyond its `cached` tokens. A much shorter prompt does not wait
+    /// for that, since this one would be served after it.
+    pub fn computes_prefix_of(&mut self, other: &mut Sequence, cached: usize, page_tokens: usize) -> bool {
+        let (page, remaining, uncached) = (self.computed / page_tokens, self.remaining(), other.tokens.len() - cached);
+        if remaining <= 1 || remaining > 2 * uncached || page < cached / page_tokens {
+            return false;
+        }
+        let needed = other.reusable_hashes(page_tokens).get(page).copied();
+        needed.is_some() && needed == self.sequence.hash_at((page + 1) * page_tokens, page_tokens)
     }
 
     /// Makes room for `count` more tokens, after freeing the pages that have left a sliding window.

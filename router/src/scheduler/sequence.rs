@@ -5,10 +5,12 @@ use super::page_pool::PagePool;
 use super::page_tables::PageTables;
 use super::state_pool::StatePool;
 use crate::types::proto::{CacheLayout, NewSequence, PlacedImage, PooledInput, RopeSwitch, SamplingParams};
-use crate::types::{Digest, FinishReason, Job, JobImage, RequestId};
+use crate::types::{Caller, Digest, FinishReason, Job, JobImage, RequestId};
 
 pub struct Sequence {
     pub id: RequestId,
+    pub caller: Caller,
+    pub priority: i64,
     /// The prompt, and the generated tokens that have come back.
     pub tokens: Vec<u32>,
     pub prompt_length: usize,
@@ -39,6 +41,8 @@ impl Sequence {
         proposer.iter_mut().for_each(|proposer| proposer.update(&job.prompt));
         Self {
             id,
+            caller: job.caller,
+            priority: job.priority,
             prompt_length: job.prompt.len(),
             max_length: job.prompt.len() + job.max_new_tokens,
             tokens: job.prompt,
@@ -70,6 +74,11 @@ impl Sequence {
             return Some(FinishReason::Length);
         }
         self.eos_ids.contains(&token).then_some(FinishReason::EosToken)
+    }
+
+    /// Whether it has generated a token.
+    pub fn has_begun(&self) -> bool {
+        self.tokens.len() > self.prompt_length
     }
 
     pub fn is_suspect(&self) -> bool {

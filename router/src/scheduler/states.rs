@@ -45,13 +45,12 @@ impl StateCache {
         self.branches.add_prompt(sequence.reusable_hashes(self.page_tokens));
     }
 
-    /// Slots for a sequence that starts after `cached` tokens. `None` if there is no room, or if it can start
-    /// further on in the next step.
+    /// Slots for a sequence that starts after `cached` tokens. `None` if there is no room.
     pub fn admit(&mut self, sequence: &mut Sequence, cached: usize) -> Option<SequenceStates> {
         let length = sequence.tokens.len();
-        let (hit, rest) = sequence.reusable_hashes(self.page_tokens).split_at(cached / self.page_tokens);
+        let hit = &sequence.reusable_hashes(self.page_tokens)[..cached / self.page_tokens];
         let checkpoint = hit.last().and_then(|hash| self.pool.find(hash));
-        if self.writing.iter().any(|hash| rest.contains(hash)) || !self.pool.has_room(length, checkpoint) {
+        if !self.pool.has_room(length, checkpoint) {
             return None;
         }
         checkpoint.into_iter().for_each(|slot| self.pool.acquire(slot));

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
+use metrics::{Counter, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::formatting::sanitize_label_value;
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use crate::config::Budgets;
+use crate::config::{ApiKey, Budgets};
 use crate::types::proto::{Step, StepResult};
-use crate::types::{Error, Job, RequestStats, SchedulerStats};
+use crate::types::{Caller, Error, Job, RequestStats, SchedulerStats};
 
 /// These start at zero: a counter that appears with its first increment hides that increment from `rate()`.
 const COUNTERS: [(&str, &str); 12] = [
@@ -33,6 +33,14 @@ const LABELLED_COUNTERS: [(&str, &str); 6] = [
     ("tgi_batch_inference_failure", "Steps lost with their shard"),
     ("tgi_batch_concat", "Steps in which new requests joined running ones"),
     ("shardline_adapter_requests_total", "Requests accepted, by adapter; the base model's label is empty"),
+];
+
+/// With the label `key`, if the server has API keys.
+const KEY_COUNTERS: [(&str, &str); 4] = [
+    ("shardline_key_requests_total", "Requests answered, by API key"),
+    ("shardline_key_overloaded_total", "Requests refused with a 429, by API key"),
+    ("shardline_key_prompt_tokens_total", "Prompt tokens of answered requests, by API key"),
+    ("shardline_key_generated_tokens_total", "Tokens generated, by API key"),
 ];
 
 const GAUGES: [(&str, &str); 14] = [
@@ -114,6 +122,40 @@ pub fn render(handle: &PrometheusHandle, ready: bool, adapters: usize, in_use: &
     let labels = format!(r#"max_lora="{adapters}",running_lora_adapters="{running}",waiting_lora_adapters="""#);
     let help = "The adapters that open requests use; the value is the time";
     format!("{}# HELP {NAME} {help}\n# TYPE {NAME} gauge\n{NAME}{{{labels}}} {now}\n", handle.render())
+}
+
+pub fn add_keys(keys: &[ApiKey]) {
+    for ApiKey { label, .. } in keys {
+        for (name, help) in KEY_COUNTERS {
+            describe_counter!(name, help);
+            counter!(name, "key" => label.clone()).absolute(0);
+        }
+        describe_gauge!("shardline_key_open_requests", "HTTP requests that hold a place, by API key");
+        gauge!("shardline_key_open_requests", "key" => label.clone()).set(0);
+    }
+}
+
+fn key_counter(name: &'static str, caller: &Caller) -> Counter {
+    caller.key_label.clone().map_or_else(Counter::noop, |label| counter!(name, "key" => label))
+}
+
+pub fn key_generated_tokens(caller: &Caller) -> Counter {
+    key_counter("shardline_key_generated_tokens_total", caller)
+}
+
+pub fn key_answered(caller: &Caller, stats: &RequestStats) {
+    key_counter("shardline_key_requests_total", caller).increment(1);
+    key_counter("shardline_key_prompt_tokens_total", caller).increment(stats.prompt_tokens as u64);
+}
+
+pub fn key_overloaded(caller: &Caller) {
+    key_counter("shardline_key_overloaded_total", caller).increment(1);
+}
+
+pub fn open_requests(caller: &Caller, count: usize) {
+    if let Some(label) = caller.key_label.clone() {
+        gauge!("shardline_key_open_requests", "key" => label).set(count as f64);
+    }
 }
 
 pub fn request_received() {

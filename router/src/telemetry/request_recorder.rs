@@ -2,17 +2,20 @@
 
 use std::time::Instant;
 
+use ::metrics::Counter;
 use tracing::{info, warn};
 
 use super::traces::Trace;
 use super::{metrics, request_id};
-use crate::types::{Error, RequestStats};
+use crate::types::{Caller, Error, RequestStats};
 
 /// Records its end once, also when its future is dropped.
 pub struct RequestRecorder {
     id: String,
     /// As the request names it, whether or not there is one of that name.
     adapter: Option<String>,
+    caller: Caller,
+    generated_tokens: Counter,
     route: &'static str,
     pub received: Instant,
     /// Until the end is recorded.
@@ -23,7 +26,16 @@ impl RequestRecorder {
     pub fn begin(route: &'static str, adapter: Option<&str>) -> Self {
         metrics::request_received();
         let (id, adapter) = (request_id::current(), adapter.map(|name| format!("{name:.200}")));
-        Self { id, adapter, route, received: Instant::now(), trace: Some(Trace::begin(route)) }
+        let caller = Caller::current();
+        Self {
+            id,
+            adapter,
+            generated_tokens: metrics::key_generated_tokens(&caller),
+            caller,
+            route,
+            received: Instant::now(),
+            trace: Some(Trace::begin(route)),
+        }
     }
 
     /// For one more answer to the same prompt.
@@ -33,11 +45,17 @@ impl RequestRecorder {
         sibling
     }
 
+    pub fn count_token(&self) {
+        self.generated_tokens.increment(1);
+    }
+
     pub fn succeed(&mut self, stats: &RequestStats) {
         self.trace.take().into_iter().for_each(|trace| trace.succeed(stats));
         metrics::request_succeeded(stats);
+        metrics::key_answered(&self.caller, stats);
         info!(
             id = self.id,
+            key = self.caller.key_label.as_deref(),
             adapter = self.adapter,
             route = self.route,
             total_time = ?stats.total,
@@ -56,9 +74,13 @@ impl RequestRecorder {
     pub fn fail(&mut self, error: Error) -> Error {
         self.trace.take().into_iter().for_each(|trace| trace.fail(error.kind()));
         metrics::request_failed(Some(&error));
+        if matches!(error, Error::Overloaded(_)) {
+            metrics::key_overloaded(&self.caller);
+        }
         // Quoted and escaped: it may hold the user's text.
         warn!(
             id = self.id,
+            key = self.caller.key_label.as_deref(),
             adapter = self.adapter,
             route = self.route,
             total_time = ?self.received.elapsed(),
@@ -76,6 +98,7 @@ impl Drop for RequestRecorder {
             metrics::request_failed(None);
             info!(
                 id = self.id,
+                key = self.caller.key_label.as_deref(),
                 adapter = self.adapter,
                 route = self.route,
                 total_time = ?self.received.elapsed(),

@@ -1,5 +1,6 @@
 //! A validated, tokenized request, as the scheduler takes it.
 
+use super::caller::Caller;
 use super::proto::{PooledInput, SamplingParams, Span};
 
 /// Rises with arrival.
@@ -11,6 +12,9 @@ pub type Digest = [u8; 32];
 /// What the scheduler needs of a valid request.
 #[derive(Clone, Default)]
 pub struct Job {
+    pub caller: Caller,
+    /// Among the requests of its API key, the lowest goes first.
+    pub priority: i64,
     pub prompt: Vec<u32>,
     pub max_new_tokens: usize,
     /// Tokens that end it.

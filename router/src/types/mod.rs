@@ -1,5 +1,6 @@
 //! The data that every other module passes around: requests, jobs, errors and the proto messages.
 
+mod caller;
 mod error;
 #[cfg(test)]
 pub mod fuzz;
@@ -14,6 +15,7 @@ mod request;
 mod stats;
 mod sync;
 
+pub use caller::Caller;
 pub use error::{Error, ValidationError};
 pub use job::{Digest, Job, JobImage, RequestId};
 pub use json_scanner::JsonScanner;

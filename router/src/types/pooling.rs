@@ -77,6 +77,7 @@ pub struct PoolingRequest {
     pub field: &'static str,
     pub inputs: Vec<PoolingInput>,
     pub adapter: Option<String>,
+    pub priority: i64,
     pub prompt_name: Option<String>,
     /// The length to cut each input to, within the server's limit. Without it, too long an input is refused.
     pub truncate: Option<usize>,

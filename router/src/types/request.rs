@@ -126,6 +126,7 @@ pub struct Parameters {
     pub adapter: Option<String>,
     /// Only requests with the same one share pages of the prefix cache.
     pub cache_salt: Digest,
+    pub priority: i64,
     pub ignore_eos: bool,
     pub stop_token_ids: Vec<u32>,
     pub stop: Vec<String>,

@@ -33,6 +33,8 @@ pub struct SharedFields {
     model: Option<String>,
     /// An adapter's name. Any other is refused.
     adapter_id: Option<String>,
+    /// Among the requests of one API key, the lowest goes first. The default is 0.
+    priority: Option<i64>,
     pub stream: Option<bool>,
     /// 0 is greedy.
     pub temperature: Option<f64>,
@@ -82,6 +84,7 @@ impl SharedFields {
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
             seed: seed.transpose()?,
+            priority: self.priority.unwrap_or(0),
             adapter,
             ..Parameters::default()
         };

@@ -45,6 +45,8 @@ pub struct CommonFields {
     adapter_id: Option<String>,
     /// Only requests with the same one share cached prefixes.
     cache_salt: Option<String>,
+    /// Among the requests of one API key, the lowest goes first. The default is 0.
+    priority: Option<i64>,
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
     /// By default, to the end of the context.
@@ -126,6 +128,7 @@ impl CommonFields {
                 .truncate_prompt_tokens
                 .map(|count| if count == -1 { app.budgets.input.tokens as i64 } else { count }),
             seed: seed.transpose()?,
+            priority: self.priority.unwrap_or(0),
             max_new_tokens: self.max_completion_tokens.or(self.max_tokens),
             min_tokens: self.min_tokens,
             top_n_tokens,

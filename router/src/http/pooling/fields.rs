@@ -47,6 +47,8 @@ pub struct PoolingFields {
     /// An adapter's name. Any other is the base model.
     model: Option<String>,
     adapter_id: Option<String>,
+    /// Among the requests of one API key, the lowest goes first. The default is 0.
+    priority: Option<i64>,
     /// One of the prompts in the model's files, to put before each text.
     prompt_name: Option<String>,
     /// Whether to cut an input that is too long, rather than refuse it.
@@ -69,6 +71,7 @@ impl PoolingFields {
         Self {
             model: self.model.or(inner.model),
             adapter_id: self.adapter_id.or(inner.adapter_id),
+            priority: self.priority.or(inner.priority),
             prompt_name: self.prompt_name.or(inner.prompt_name),
             truncate: self.truncate.or(inner.truncate),
             truncate_prompt_tokens: self.truncate_prompt_tokens.or(inner.truncate_prompt_tokens),
@@ -117,6 +120,7 @@ impl Route {
             field: self.field,
             inputs,
             adapter: fields.adapter_id.or(named),
+            priority: fields.priority.unwrap_or(0),
             prompt_name: fields.prompt_name,
             truncate: truncate.or(fields.truncate.unwrap_or(false).then_some(limit)),
             side: match fields.truncation_direction {

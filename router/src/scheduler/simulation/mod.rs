@@ -1,5 +1,6 @@
 //! The scheduler against a mock shard, under seeded loads and in chosen cases.
 
+mod fairness;
 mod shard;
 mod states;
 
@@ -10,9 +11,9 @@ use rand::{RngExt, SeedableRng};
 
 use self::shard::{EOS, PAGE, Shard, VOCABULARY, keys, next_token};
 use super::{Event, Scheduler, SchedulerConfig};
-use crate::config::StateBudget;
+use crate::config::{StateBudget, TokenGap};
 use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, Token};
-use crate::types::{Job, JobImage, RequestId};
+use crate::types::{Caller, Job, JobImage, RequestId};
 
 /// What a request gets when it is served alone and without a cache.
 fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {
@@ -32,6 +33,11 @@ fn alone(job: &Job, switch: Option<RopeSwitch>) -> Vec<u32> {
     }
 }
 
+/// As on a CPU: the weights take as long to read as eight tokens take to compute.
+fn step_seconds(tokens: usize) -> f64 {
+    0.005 + 0.000625 * tokens as f64
+}
+
 struct Simulation {
     scheduler: Scheduler,
     shard: Shard,
@@ -44,6 +50,8 @@ struct Simulation {
     poison: Option<u32>,
     preemptions: usize,
     cached_tokens: usize,
+    /// The shard's time so far.
+    seconds: f64,
 }
 
 impl Simulation {
@@ -59,6 +67,7 @@ impl Simulation {
             poison: None,
             preemptions: 0,
             cached_tokens: 0,
+            seconds: 0.0,
         }
     }
 
@@ -74,7 +83,9 @@ impl Simulation {
         } else if step.rows.is_empty() {
             self.shard.run(step);
         } else {
-            self.scheduler.complete(self.shard.run(step));
+            let seconds = step_seconds(step.rows.iter().map(|row| row.tokens.len().max(1)).sum());
+            self.seconds += seconds;
+            self.scheduler.complete(self.shard.run(step), seconds);
         }
         for (id, event) in self.scheduler.events() {
             match event {
@@ -108,8 +119,18 @@ impl Simulation {
 fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> SchedulerConfig {
     let groups = windows.iter().map(|&window| CacheGroup { window }).collect();
     let layout = CacheLayout { page_tokens: PAGE as u32, groups, ..CacheLayout::default() };
-    let (states, rope_switch) = (None, None);
-    SchedulerConfig { layout, pages, states, prefill_tokens, max_rows: 8, extra_logits: 6, speculate: 0, rope_switch }
+    let (states, rope_switch, token_gap) = (None, None, TokenGap::Unlimited);
+    SchedulerConfig {
+        layout,
+        pages,
+        states,
+        prefill_tokens,
+        max_rows: 8,
+        extra_logits: 6,
+        speculate: 0,
+        rope_switch,
+        token_gap,
+    }
 }
 
 fn job(prompt: Vec<u32>, max_new_tokens: usize) -> Job {
@@ -127,6 +148,8 @@ fn simulate(seed: u64, has_states: bool) -> Simulation {
     config.max_rows = random.random_range(1..10);
     config.speculate = random.random_range(0..2) * random.random_range(1..8);
     config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, is_dynamic: random.random() });
+    config.token_gap = if random.random() { TokenGap::Auto } else { TokenGap::Unlimited };
+    let api_keys = random.random_range(1..4);
     if has_states {
         let grows = random.random_bool(0.3);
         let tokens = grows.then(|| 2 * MAX_LENGTH + random.random_range(0..3) * 100);
@@ -149,7 +172,12 @@ fn simulate(seed: u64, has_states: bool) -> Simulation {
         let more = random.random_range(usize::from(prompt.is_empty())..15);
         prompt.extend((0..more).map(|_| random.random_range(1..VOCABULARY)));
         let max_new_tokens = random.random_range(1..=MAX_LENGTH - prompt.len());
+        let sibling = jobs.last().filter(|_| random.random()).map(|job| (job.caller.clone(), job.priority));
+        let own = Caller { key: random.random_range(0..api_keys), request: id, key_label: None };
+        let (caller, priority) = sibling.unwrap_or((own, random.random_range(-1..2)));
         jobs.push(Job {
+            caller,
+            priority,
             eos_ids: vec![EOS],
             wants_prompt_logprobs: random.random_bool(0.2),
             ..job(prompt, max_new_tokens)
@@ -306,13 +334,13 @@ fn an_indivisible_input_waits_for_a_step_that_holds_it_whole_and_ends_with_its_v
     }
     let steps: Vec<_> = std::iter::from_fn(|| scheduler.schedule()).collect();
     let sizes: Vec<Vec<_>> = steps.iter().map(|step| step.rows.iter().map(|row| row.tokens.len()).collect()).collect();
-    assert_eq!(sizes, [vec![7, 6], vec![16], vec![2]]);
+    assert_eq!(sizes, [vec![7, 6, 2], vec![16]]);
     for step in steps {
         let vector = |row: &Row| Output { sequence: row.sequence, pooled: Some(vec![]), ..Output::default() };
-        scheduler.complete(step.rows.iter().map(vector).collect());
+        scheduler.complete(step.rows.iter().map(vector).collect(), 0.0);
     }
     let ended = scheduler.events().filter_map(|(id, event)| matches!(event, Event::Pooled(_)).then_some(id));
-    assert_eq!(ended.collect::<Vec<_>>(), [0, 1, 2, 3]);
+    assert_eq!(ended.collect::<Vec<_>>(), [0, 1, 3, 2]);
     assert_eq!(scheduler.stats().running, 0);
 }
 
@@ -324,7 +352,7 @@ fn the_shard_is_not_told_to_forget_a_run_that_it_never_saw() {
     sim.scheduler.add(0, job(vec![1; 10], 1));
     sim.scheduler.add(1, at_a_page);
     sim.tick(2);
-    assert_eq!((sim.scheduler.stats().running, sim.in_flight[0].rows.len()), (2, 1));
+    assert_eq!((sim.scheduler.running.len(), sim.in_flight[0].rows.len()), (2, 1));
     sim.scheduler.cancel(1);
     sim.drain();
     assert_eq!((sim.scheduler.stats().held_pages, sim.shard.sequences.len()), (0, 0));
