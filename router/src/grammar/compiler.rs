@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
 use tracing::warn;
 
+use super::matcher::Matcher;
 use super::source::Source;
 use crate::config::Limits;
 use crate::text::{Opening, Tokenizer};
@@ -16,6 +17,7 @@ use crate::types::{Digest, Grammar, ValidationError, lock};
 /// Room for the deepest recursion that the default cost allows, many times over. It is only address space.
 pub const STACK_BYTES: usize = 256 << 20;
 const CACHED_GRAMMARS: usize = 64;
+const CACHED_BYTES: usize = 64 << 20;
 const ITEMS_PER_PROPERTY: usize = 16;
 const ROWS_PER_STEP: usize = 25;
 /// What llguidance says when one of its limits ends its work.
@@ -73,16 +75,16 @@ impl GrammarCompiler {
         let factory = self.factory.get_or_init(|| factory(tokenizer, self.vocab_size, limits.grammar_cost.max as u64));
         let factory =
             factory.as_ref().map_err(|error| ValidationError::Refused(format!("no grammar can be used: {error}")))?;
-        let mut matcher = Matcher::new(factory.create_parser(source));
-        // Also finds a grammar that nothing satisfies.
-        matcher.compute_mask_or_eos().map_err(|error| ValidationError::Grammar(explain(&error)))?;
-        let dropped: BTreeSet<_> = dropped.drain(..).chain(matcher.grammar_warnings()).collect();
+        let matcher = factory.create_parser(source).map_err(|error| error.to_string()).and_then(Matcher::new);
+        let mut matcher = matcher.map_err(|error| ValidationError::Grammar(explain(&error)))?;
+        let dropped: BTreeSet<_> = dropped.drain(..).chain(matcher.warnings()).collect();
         if !dropped.is_empty() {
             warn!("A request's schema is not enforced in full: {:.500}", Vec::from_iter(dropped).join("; "));
         }
         let mut cache = lock(&self.cache);
         cache.push_back((key, matcher.clone()));
-        if cache.len() > CACHED_GRAMMARS {
+        while cache.len() > CACHED_GRAMMARS || cache.iter().map(|(_, each)| each.bytes()).sum::<usize>() > CACHED_BYTES
+        {
             cache.pop_front();
         }
         Ok(matcher)

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 
 use super::compiler::explain;
+use super::matcher::Matcher;
 use crate::text::reasoning::ReasoningParser;
 use crate::text::{Opening, Tokenizer};
-use crate::types::{ValidationError, lock};
+use crate::types::{Account, Reservation, ValidationError, lock};
 
 /// What limits the answers to one request, at their start.
 #[derive(Clone)]
@@ -77,6 +77,11 @@ impl Constraint {
         Ok(constraint)
     }
 
+    /// An estimate for one answer. It grows with the answer, by megabytes a token for some regexes.
+    pub fn bytes(&self) -> usize {
+        self.matchers.iter().map(Matcher::bytes).sum()
+    }
+
     fn is_reasoning(&self) -> bool {
         self.reasoning.as_ref().is_some_and(ReasoningParser::is_reasoning)
     }
@@ -111,13 +116,12 @@ impl Constraint {
             (_, None) => return Ok(()),
             _ if !was_reasoning => vec![token],
             (Some(reasoning), Some(matcher)) if !reasoning.is_reasoning() => {
-                matcher.tok_env().map_err(failure)?.tok_trie().greedy_tokenize(reasoning.format().close.as_bytes())
+                matcher.trie().greedy_tokenize(reasoning.format().close.as_bytes())
             }
             _ => return Ok(()),
         };
         let mut error = None;
-        self.matchers
-            .retain_mut(|matcher| matcher.consume_tokens(&tokens).map_err(|cause| error = Some(cause)).is_ok());
+        self.matchers.retain_mut(|matcher| matcher.consume(&tokens).map_err(|cause| error = Some(cause)).is_ok());
         error.filter(|_| self.matchers.is_empty()).map_or(Ok(()), |cause| Err(failure(cause)))
     }
 
@@ -141,14 +145,14 @@ impl Constraint {
                 }
             }
             // A grammar that cannot end here is waiting for an answer.
-            if !self.matchers.iter_mut().any(|matcher| matcher.is_accepting().unwrap_or(false)) {
+            if !self.matchers.iter_mut().any(Matcher::may_end) {
                 let ends =
                     self.shared.tokenizer.eos_tokens(true).filter(|&id| (id as usize) < self.shared.everything.len());
                 ends.for_each(|id| mask.disallow_token(id));
             }
         } else {
             for matcher in &mut self.matchers {
-                mask.or(&matcher.compute_mask_or_eos().map_err(failure)?);
+                mask.or(&matcher.mask().map_err(failure)?);
             }
             mask.sub(&self.shared.hidden);
         }
@@ -158,15 +162,19 @@ impl Constraint {
 
 /// One answer's state under its constraint.
 pub struct GrammarState {
-    /// With whether its matchers have lexers of their own yet. In a shared one, one answer could use up another's limits.
-    state: Arc<Mutex<(Constraint, bool)>>,
+    /// With its memory, once its matchers have lexers of their own. In a shared one, one answer could use up another's
+    /// limits.
+    state: Arc<Mutex<(Constraint, Option<Reservation>)>>,
+    account: Account,
     /// Tokens that `state` has yet to take. That is left to the thread that computes the next mask.
     pending_tokens: Arc<Mutex<Vec<u32>>>,
 }
 
 impl GrammarState {
+    /// The current request pays for it.
     pub fn new(constraint: Constraint) -> Self {
-        Self { state: Arc::new(Mutex::new((constraint, false))), pending_tokens: Arc::default() }
+        let account = Account::current();
+        Self { state: Arc::new(Mutex::new((constraint, None))), account, pending_tokens: Arc::default() }
     }
 
     pub fn push(&self, token: u32) {
@@ -175,12 +183,17 @@ impl GrammarState {
 
     /// The work of finding what may come next, and after each token of `draft` that may.
     pub fn masks(&self, draft: Vec<u32>) -> impl FnOnce() -> Result<Vec<Vec<u8>>, String> + Send + use<> {
-        let (state, pending_tokens) = (self.state.clone(), self.pending_tokens.clone());
+        let (state, account, pending_tokens) = (self.state.clone(), self.account.clone(), self.pending_tokens.clone());
         move || {
-            let (state, own) = &mut *lock(&state);
-            if !std::mem::replace(own, true) {
-                state.matchers = state.matchers.iter().map(Matcher::deep_clone).collect();
-            }
+            let (state, memory) = &mut *lock(&state);
+            let memory = match memory {
+                Some(memory) => memory,
+                None => {
+                    let reserved = account.reserve_answer(state.bytes()).map_err(|error| error.cause())?;
+                    state.matchers = state.matchers.iter().map(Matcher::deep_clone).collect();
+                    memory.insert(reserved)
+                }
+            };
             let pending_tokens = std::mem::take(&mut *lock(&pending_tokens));
             pending_tokens.into_iter().try_for_each(|token| state.accept_token(token))?;
             let mut masks = Vec::from_iter(state.mask()?);
@@ -195,6 +208,7 @@ impl GrammarState {
                 let Some(mask) = ahead.mask()? else { break };
                 masks.push(mask);
             }
+            memory.grow_to(state.bytes()).map_err(|error| error.cause())?;
             Ok(masks.iter().map(|mask| mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect()).collect())
         }
     }

@@ -4,6 +4,7 @@ mod calls;
 mod compiler;
 mod constraint;
 mod lark;
+mod matcher;
 mod schema;
 mod source;
 #[cfg(test)]

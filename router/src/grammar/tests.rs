@@ -5,14 +5,14 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Map, Value, json};
 
 use super::compiler::GrammarCompiler;
-use super::constraint::Constraint;
+use super::constraint::{Constraint, GrammarState};
 use crate::config::{Limit, Limits, ParserFlags};
 use crate::text::reasoning::{FORMATS, ReasoningFormat, Start, THINK};
 use crate::text::template_tests::template_for;
 use crate::text::tool_calls::ToolCallParser;
 use crate::text::tool_calls::tests::{examples, functions, read};
 use crate::text::{Opening, Tokenizer};
-use crate::types::{CallMode, Function, Grammar, ToolCalls, proto};
+use crate::types::{Account, CallMode, Function, Grammar, MemoryBudget, ToolCalls, proto};
 
 /// After the 256 bytes.
 const MORE_TOKENS: [&str; 4] = ["</s>", "<pad>", ">{", "\"}"];
@@ -276,4 +276,24 @@ fn the_widest_object_and_the_most_strict_tools_that_compile_can_be_answered() {
     });
     let call = r#"So: <tool_call>{"name": "tool_77", "arguments": {"port": "a"}}</tool_call>"#;
     assert!(allows(&model.constrain(Some(many), None).unwrap(), call));
+}
+
+#[test]
+fn an_answer_pays_for_the_automaton_that_its_regex_builds() {
+    let (model, mut random) = (Model::new(""), StdRng::seed_from_u64(0));
+    let mut failure = |regex: &str| {
+        let (budget, start) = (MemoryBudget::new(2 << 20), model.constrain(Some(Grammar::Regex(regex.into())), None));
+        let state = Account::new(budget.clone()).work(|| Ok(GrammarState::new(start.unwrap()))).unwrap();
+        let failure = (0..3000).find_map(|_| {
+            state.push(random.random_range(b'a'..=b'b').into());
+            state.masks(Vec::new())().err()
+        });
+        assert!((1..=1 << 20).contains(&budget.used()));
+        drop(state);
+        assert_eq!(budget.used(), 0);
+        failure
+    };
+    assert_eq!(failure("[ab]*"), None);
+    // It has a state for each run of 21 letters.
+    assert!(failure("[ab]*a[ab]{20}").unwrap().contains("--max-request-memory"));
 }

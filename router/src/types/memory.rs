@@ -69,6 +69,16 @@ pub struct Reservation {
     bytes: usize,
 }
 
+impl Reservation {
+    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Error> {
+        if bytes > self.bytes {
+            self.account.take(self.part, bytes - self.bytes)?;
+            self.bytes = bytes;
+        }
+        Ok(())
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.account.release(self.part, self.bytes);
