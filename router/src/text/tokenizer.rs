@@ -49,6 +49,16 @@ fn boundary_before(text: &str, byte: usize) -> usize {
     (0..=byte.min(text.len())).rfind(|&cut| text.is_char_boundary(cut)).unwrap_or(0)
 }
 
+/// Refuses a text of too many `bytes` for its `tokens`. Gives the most that it may have.
+fn check_density(bytes: usize, tokens: usize) -> Result<usize, ValidationError> {
+    let allowed = tokens * MAX_BYTES_PER_TOKEN + SPARE_BYTES;
+    if bytes > allowed {
+        let rule = format!("a text of at most {MAX_BYTES_PER_TOKEN} bytes a token, on average");
+        return Err(ValidationError::parameter("inputs", rule, format!("{bytes} bytes for {tokens} tokens")));
+    }
+    Ok(allowed)
+}
+
 impl Tokenizer {
     pub fn new(config: &proto::TokenizerConfig, template_steps: u64, parsers: &ParserFlags) -> Result<Self, Problem> {
         let inner = tokenizers::Tokenizer::from_str(&config.tokenizer).map_err(|error| {
@@ -105,7 +115,8 @@ impl Tokenizer {
                 let length = if part.is_empty() { 0 } else { ids.len() * text.len() / part.len() };
                 return Ok((ids, length));
             }
-            bytes *= 4;
+            let allowed = check_density(part.len(), ids.len())?;
+            bytes = (4 * bytes).min(allowed + allowed / 8);
         }
     }
 
@@ -167,12 +178,8 @@ impl Tokenizer {
                 break;
             } else if counted > enough {
                 return Err(ValidationError::InputLengthEstimate { limit, about: counted * text.len() / read }.into());
-            } else if read > counted * MAX_BYTES_PER_TOKEN + SPARE_BYTES {
-                let rule = format!("a text of at most {MAX_BYTES_PER_TOKEN} bytes a token, on average");
-                return Err(
-                    ValidationError::parameter("inputs", rule, format!("{read} bytes for {counted} tokens")).into()
-                );
             }
+            check_density(read, counted)?;
         }
         Ok((tail, Account::current().reserve((tail.len() * WORK_PER_BYTE).max(counted * WORK_PER_TOKEN))?))
     }
