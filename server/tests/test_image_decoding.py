@@ -1,6 +1,8 @@
 """Decoding pictures, and the rule for which addresses may be fetched."""
 
 import io
+import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -83,6 +85,15 @@ def test_an_image_that_can_never_fit_is_refused_before_it_is_decoded(monkeypatch
     monkeypatch.setattr(host, "free_memory", lambda: 1 << 20)
     with pytest.raises(Problem, match=r"and 1\.0 MiB is free"):
         decode(saved(Image.new("1", (1000, 1000)))[:60], 10**6)
+
+
+@pytest.mark.parametrize("size", [(20_000_000, 1), (1, 20_000_000)])
+def test_a_thin_image_is_counted_with_the_weights_that_would_scale_it(size):
+    header = bytearray(saved(Image.new("1", (1, 1))))
+    header[16:24] = struct.pack(">II", *size)
+    header[29:33] = struct.pack(">I", zlib.crc32(header[12:29]))
+    with pytest.raises(Problem, match=r"1\.2 GiB of memory"):
+        decode(bytes(header), 10**8)
 
 
 def test_what_is_no_picture_or_too_large_is_named():

@@ -18,8 +18,8 @@ _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF")
 # The result takes three bytes a pixel, beside four in Pillow and later in the resize. Some decoders keep frames too.
 _PIXEL_BYTES = 8
 _BUFFERED_PIXEL_BYTES = {"WEBP": 20, "AVIF": 20, "TIFF": 16, "progressive": 12}
-# Pillow has a pointer to each row, which doubles the size of an image that is two pixels wide.
-_ROW_BYTES = 8
+# For each row and each column: Pillow's pointer and the resize's weights. They are most of an image that is very thin.
+_LINE_BYTES = 56
 _LEAST_BOUND = 1 << 30
 # Pillow holds the interpreter while it fills or blends, and the steps would wait for all of a large image.
 _TILE_PIXELS = 1 << 18
@@ -85,8 +85,8 @@ def decoded(data: bytes, max_pixels: int, memory: DecodingMemory) -> Iterator[to
             "Send a smaller one, or raise --max-image-pixels",
         )
     kind = "progressive" if image.info.get("progressive") else image.format or ""
-    row_bytes = image.width * _BUFFERED_PIXEL_BYTES.get(kind, _PIXEL_BYTES) + _ROW_BYTES
-    with memory.reserve(image.height * row_bytes, max_pixels):
+    pixel_bytes = image.width * image.height * _BUFFERED_PIXEL_BYTES.get(kind, _PIXEL_BYTES)
+    with memory.reserve(pixel_bytes + (image.width + image.height) * _LINE_BYTES, max_pixels):
         with _explained():
             pixels = _upright_rgb(image)
         del image
