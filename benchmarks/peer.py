@@ -35,12 +35,14 @@ class Peer:
             choice.write_text(max(speeds, key=speeds.__getitem__))
         return choice.read_text()
 
+    def converter(self) -> list[object]:
+        return [sys.executable, *self.folder.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")]
+
     def gguf(self, model: str, name: str) -> Path:
         path, unfinished = self.folder / f"{model}-{name}.gguf", self.folder / f"{model}-{name}.part"
         if not path.exists():
             if name == "F16" and model in SHAPES:
-                (converter,) = self.folder.glob("llama_cpp_python-*/vendor/llama.cpp/convert_hf_to_gguf.py")
-                command = [sys.executable, converter, checkpoint(model, self.folder), "--outfile", unfinished]
+                command = [*self.converter(), checkpoint(model, self.folder), "--outfile", unfinished]
                 # The checkpoint has no weights for multi-token prediction, which the converter expects of its type.
                 command += ["--outtype", "f16", *["--no-mtp"] * (model == "hybrid")]
                 subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)

@@ -48,6 +48,7 @@ class InProcess:
         folder,
         rank=None,
         quantize=None,
+        quantize_vision=None,
         spare_tokens=0,
         length=PAGE_TOKENS * PAGES_A_TABLE,
         prompts=MAX_PROMPTS,
@@ -55,7 +56,11 @@ class InProcess:
     ):
         device = DeviceOptions(**{"device": "cpu", "cpu_threads": 1} | device)
         self._scratch = tempfile.TemporaryDirectory()
-        self.shard = Shard(CheckpointOptions(str(folder), quantize=quantize), device, Path(self._scratch.name))
+        self.shard = Shard(
+            CheckpointOptions(str(folder), quantize=quantize, quantize_vision=quantize_vision),
+            device,
+            Path(self._scratch.name),
+        )
         self._last_id = 0
         with torch.no_grad():
             found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank, spare_tokens=spare_tokens))

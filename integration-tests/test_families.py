@@ -99,7 +99,7 @@ def test_a_native_family_matches(name, tmp_path):
     assert (shard.model.implementation, shard.model.context.length) == ("native", 400)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma3"])
+@pytest.mark.parametrize("name", ["qwen2", "gemma 4 small"])
 def test_sliding_windows_match_through_a_server_that_gives_their_pages_back(name, tmp_path):
     model_type, settings = FAMILIES[name]
     model = tiny.model(model_type, **settings)

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+import ranks
 import tiny
 from in_process import InProcess, assert_logprobs, assert_matches, random_prompt
 from shardline.layers.cache import CacheGroups, PagedKV, SharedKV
+from shardline.quantization.rounding import rounded
+from shardline.quantization.stored import StoredTensor
 from test_experts import assert_adapters_match, model_of
 from test_quantization import edit_tensors
 
@@ -45,6 +48,20 @@ def test_chunks_company_drafts_and_threads_change_no_bit(name, quantize, tmp_pat
     assert np.array_equal(crowded.logprobs(prompts)[1], alone)
     drafts = [[], [alone[0].argmax(), alone[1].argmin()]]
     assert np.array_equal(crowded.logprobs(prompts, warm=True, drafts=drafts)[1], alone)
+
+
+@pytest.mark.parametrize(("name", "code"), [(FORMS[0], "int4"), (FORMS[1], "int8"), ("gemma 4 unified", "int4")])
+def test_a_quantized_model_gives_the_logprobs_of_its_rounded_weights_on_two_shards_too(name, code, tmp_path):
+    model, prompts = model_of(name), [random_prompt(70)]
+    folder, tensors = tiny.save(model, tmp_path), dict(model.named_parameters())
+    for key, weight in tensors.items():
+        gives_values = key.replace("k_proj", "v_proj") not in tensors or "v_proj" in key
+        sensitive = gives_values or "embed" in key or "per_layer" in key
+        for matrix in weight.detach().view(-1, *weight.shape[-2:]) if weight.dim() > 1 and "router" not in key else ():
+            stored = StoredTensor(key, tuple(matrix.shape), matrix.dtype, matrix.clone)
+            matrix.copy_(rounded(stored, code, sensitive).unpack(range(len(matrix))).dequantize())
+    for count in (1, 2):
+        assert_logprobs(ranks.logprobs(folder, count, prompts, quantize=code), prompts, model)
 
 
 def test_the_releases_keys_and_values_of_layers_with_shared_kv_are_passed_over(tmp_path):

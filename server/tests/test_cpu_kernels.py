@@ -52,6 +52,17 @@ def test_the_largest_codes_and_activations_do_not_overflow_and_nan_is_not_lost(l
 
 
 @levels
+@pytest.mark.parametrize("inputs", [128, 300])
+def test_a_towers_int8_in_wide_groups_matches_whatever_the_rows_and_does_not_overflow(level, inputs):
+    weight, x = quantized("int8", 70, inputs, group=128, zero=128), randn(400, inputs)
+    weight.codes[0], x[0], x[1] = 255, 1, -1
+    matmul = CpuBackend(torch.bfloat16, level, 2).tower_kernels().linear([weight], (70, inputs), randn(70))
+    whole = matmul(x)
+    torch.testing.assert_close(whole, x @ weight.dequantize().T + randn(70), atol=0.1, rtol=0)
+    assert all(torch.equal(matmul(x[count : 2 * count]), whole[count : 2 * count]) for count in range(1, 15))
+
+
+@levels
 @pytest.mark.parametrize("group", [16, 32])
 def test_every_fp4_value_is_exact_beside_the_largest_activations(level, group):
     weight = replace(quantized("fp4", 16, 64, group, zero=0), factor=0.75)

@@ -174,6 +174,9 @@ pub struct Flags {
     /// Quantize 16-bit weights as they load: int8 or int4. A quantized checkpoint needs no flag
     #[arg(long, env, help_heading = "Device", value_name = "FORMAT")]
     quantize: Option<String>,
+    /// Quantize a vision tower's linear layers as they load, which --quantize leaves alone
+    #[arg(long, env, help_heading = "Device", value_parser = ["int8", "int4"])]
+    quantize_vision: Option<String>,
     /// Keep keys and values in 8 bits, on a GPU [default: --dtype]
     #[arg(long, env, help_heading = "Device", value_parser = ["fp8_e4m3fn", "fp8_e5m2"])]
     kv_cache_dtype: Option<String>,
@@ -538,6 +541,7 @@ impl Flags {
             ("cpu-level", self.cpu_level.clone()),
             ("cpu-threads", self.cpu_threads.map(|threads| threads.to_string())),
             ("quantize", self.quantize.clone()),
+            ("quantize-vision", self.quantize_vision.clone()),
             ("kv-cache-dtype", self.kv_cache_dtype.clone()),
             ("cuda-memory-fraction", self.cuda_memory_fraction.map(|fraction| fraction.to_string())),
             ("cuda-graphs", (!graphs.is_empty()).then(|| graphs.join(","))),

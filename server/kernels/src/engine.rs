@@ -42,7 +42,7 @@ struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
     head_bytes: fn(usize, bool) -> usize,
     /// For each `WeightType`.
-    formats: [Option<&'static dyn Format>; 12],
+    formats: [Option<&'static dyn Format>; 13],
 }
 
 fn quantized<D: Dot>() -> Option<&'static dyn Format> {
@@ -123,7 +123,9 @@ impl Kernels {
             &Quantized::<I::Six, 16, SCALES>(PhantomData),
         ]
         .map(Some);
-        let formats = [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16), int5, q4_k, q5_k, q6_k];
+        let int8_128: Option<&dyn Format> = Some(&Quantized::<I::Eight, 128>(PhantomData));
+        let formats =
+            [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16), int5, q4_k, q5_k, q6_k, int8_128];
         Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,4 @@ class CheckpointOptions:
     rope_scaling: str | None = None
     rope_factor: float | None = None
     quantize: str | None = None
+    quantize_vision: Literal["int8", "int4"] | None = None

@@ -42,11 +42,11 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
         raise Unsupported(f"its language model takes {min(unknown)} beside an image's embeddings")
 
 
-def embeddings(arguments: Mapping[str, Any], spans: Sequence[range]) -> Tensor:
+def embeddings(arguments: Mapping[str, Any], spans: Sequence[range], dtype: torch.dtype) -> Tensor:
     """[tokens, hidden]; and beside that, the features for each layer that gets more of them."""
     if "inputs_embeds" not in arguments:
         raise Unsupported("it gives its language model tokens for an image, and no embeddings")
-    rows: Tensor = arguments["inputs_embeds"][0]
+    rows: Tensor = arguments["inputs_embeds"][0].to(dtype)
     filled = torch.zeros(len(rows), dtype=torch.bool, device=rows.device)
     for span in spans:
         filled[span.start : span.stop] = True

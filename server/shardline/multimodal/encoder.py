@@ -78,7 +78,7 @@ class ImageEncoder:
         self, vision: Vision, backend: Backend[Any], kv_heads: range | None = None, refusal: str | None = None
     ) -> None:
         """Loads the tower. `kv_heads` are this rank's. `refusal` says why the loaded decoder can take no image."""
-        vision.tower.load(backend.dtype, backend.device)
+        vision.tower.load(backend)
         self.tower = vision.tower
         self._vision = vision
         self._backend = backend
@@ -135,7 +135,7 @@ class ImageEncoder:
             arguments = self.tower.run(language_model_arguments, inputs, patch)
             decoder_inputs.check_arguments(arguments)
             embeddings, rope = (
-                decoder_inputs.embeddings(arguments, spans),
+                decoder_inputs.embeddings(arguments, spans, self._backend.dtype),
                 decoder_inputs.rope_positions(arguments, spans),
             )
             bidirectional = decoder_inputs.bidirectional(arguments, spans)

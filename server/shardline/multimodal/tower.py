@@ -8,7 +8,8 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -16,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
+from shardline.backends.cpu.backend import CpuBackend
+from shardline.backends.interface import Backend
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.names import unprefixed
 from shardline.errors import Problem, describe
@@ -23,8 +26,11 @@ from shardline.lora.module import ModuleAdapter
 from shardline.lora.patch import Patch, Patchable
 from shardline.models.transformers_backend.classes import language_model
 from shardline.multimodal import upcasting
+from shardline.multimodal.tower_kernels import OnKernels, TowerLinear, speed_up
 from shardline.multimodal.tower_weights import split_weights
 from shardline.quantization import linear
+from shardline.quantization.matrix import BLOCK, WIDE_GROUP, Code
+from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredQuantized, StoredTensor
 
 _Result = TypeVar("_Result")
@@ -37,6 +43,7 @@ class VisionTower:
         self._model = _build(config)
         self.weights = split_weights(self._model, stored)
         self._dtype, self._device = torch.float32, torch.device("cpu")
+        self._mode: AbstractContextManager[object] = nullcontext()
         self._blank_parameters()
         inner = language_model(self._model)
         inner.forward = partial(_stop, inspect.signature(inner.forward))
@@ -48,27 +55,48 @@ class VisionTower:
         """By canonical name."""
         return {f"vision.{unprefixed(name)}": tensor.shape for name, tensor in self.weights.tensors.items()}
 
-    def held_bytes(self, dtype: torch.dtype) -> int:
-        return sum(tensor.held_bytes(dtype) for tensor in self.weights.tensors.values())
+    def quantize(self, code: Code) -> None:
+        """Its linear layers, before they are loaded. Those that the checkpoint has quantized stay as they are."""
+        tensors = self.weights.tensors
+        plain = [name for name in self._matrices() if not isinstance(tensors[name], StoredQuantized)]
+        if not plain:
+            raise Problem("--quantize-vision finds no plain linear layer in the vision tower", "Remove the flag")
+        group = WIDE_GROUP if code == "int8" else BLOCK
+        changed = {name: rounded(tensors[name], code, group=group) for name in plain}
+        self.weights = replace(self.weights, tensors=tensors | changed)
 
-    def load(self, dtype: torch.dtype, device: torch.device) -> None:
+    def held_bytes(self, backend: Backend[Any]) -> int:
+        matrices, others = self._matrices(), torch.float32 if isinstance(backend, CpuBackend) else backend.dtype
+        tensors = self.weights.tensors.items()
+        return sum(tensor.held_bytes(backend.dtype if name in matrices else others) for name, tensor in tensors)
+
+    def load(self, backend: Backend[Any]) -> None:
+        kernels, device = backend.tower_kernels() if isinstance(backend, CpuBackend) else None, backend.device
+        dtype = torch.float32 if kernels else backend.dtype
         self._dtype, self._device = dtype, device
+        self._mode = OnKernels(kernels) if kernels else upcasting.where_faster(dtype, device)
         self._blank_parameters()
-        packed = {}
+        matrices, packed = self._matrices(), {}
         for name, stored in self.weights.tensors.items():
             path, _, attribute = name.rpartition(".")
             module = self._model.get_submodule(path)
-            if isinstance(stored, StoredQuantized) and linear.is_linear(module):
+            if name in matrices and (kernels or isinstance(stored, StoredQuantized)):
                 packed[path] = stored
                 continue
             values = stored.read().to(device, dtype if stored.dtype.is_floating_point else None, copy=True)
             is_parameter = isinstance(getattr(module, attribute), nn.Parameter)
             setattr(module, attribute, nn.Parameter(values, requires_grad=False) if is_parameter else values)
         for path, matrix in packed.items():
-            linear.install(self._model, path, matrix, dtype, device)
-        for module in self._model.modules():
+            if kernels:
+                bias = dict(self._model.get_submodule(path).named_parameters()).get("bias")
+                self._model.set_submodule(path, TowerLinear(matrix, bias, kernels))
+            elif isinstance(matrix, StoredQuantized):
+                linear.install(self._model, path, matrix, dtype, device)
+        for path, module in self._model.named_modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
+            if kernels and any(name.startswith(f"{path}.") for name in self.weights.tensors):
+                speed_up(module, kernels)
         self._patchable = Patchable(
             {f"vision.{unprefixed(name)}": module for name, module in self._model.named_modules()}
         )
@@ -79,8 +107,13 @@ class VisionTower:
     def run(self, function: Callable[[Any, Inputs], _Result], inputs: Inputs, patch: Patch | None = None) -> _Result:
         """Calls `function` with the model. One image at a time, so that its result does not depend on others."""
         placed = {name: self._place(value) for name, value in inputs.items()}
-        with self._lock, patch.applied() if patch else nullcontext(), upcasting.where_faster(self._dtype, self._device):
+        with self._lock, patch.applied() if patch else nullcontext(), self._mode:
             return function(self._model, placed)
+
+    def _matrices(self) -> set[str]:
+        """The weights of its plain linear layers."""
+        modules = self._model.named_modules()
+        return {f"{path}.weight" for path, module in modules if type(module) is nn.Linear} & self.weights.tensors.keys()
 
     def _place(self, value: Any) -> Any:
         if isinstance(value, list):

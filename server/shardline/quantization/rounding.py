@@ -13,10 +13,10 @@ from shardline.quantization.stored import BlockUnpacker, StoredQuantized, Stored
 _INT4_REACHES = (-7.4, -8.1)
 
 
-def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False) -> StoredQuantized:
+def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False, group: int = BLOCK) -> StoredQuantized:
     """A `sensitive` matrix keeps 8 bits under int4, and pays for some of them with one scale for a whole row."""
     outputs, inputs = tensor.shape
-    blocks, group = -(-inputs // BLOCK), BLOCK
+    blocks = -(-inputs // BLOCK)
     if sensitive and code == "int4":
         code, group = "int8", blocks * BLOCK
     return StoredQuantized(

@@ -77,6 +77,10 @@ class StoredTensor:
             return entry
         return replace(entry, read_rows=BlockReader(lambda *rest: read(slice(index, index + 1), *rest)[0]))
 
+    def parts(self) -> Iterator[Tensor | Quantized]:
+        """A matrix as `Backend.pack` takes it."""
+        return self.pieces(range(self.shape[0]))
+
     def pieces(self, rows: range, *columns: range) -> Iterator[Tensor]:
         """That block, a few rows at a time."""
         step = 32 * -(-_PIECE_VALUES // (32 * math.prod(self.shape[1:])))
@@ -95,6 +99,9 @@ class StoredQuantized(StoredTensor):
 
     def held_bytes(self, dtype: torch.dtype) -> int:
         return self.packed_bytes
+
+    def parts(self) -> Iterator[Tensor | Quantized]:
+        yield self.unpack(range(self.shape[0]))
 
     def unpack_block(self, rows: range, inputs: range) -> Quantized:
         if isinstance(self.unpack, BlockUnpacker):

@@ -87,6 +87,11 @@ def make_plan(
         if options.processor is not None and known.tokens and not model.vision.processor_source:
             why = f": {model.vision.image.error}" * model.HasField("vision")
             raise Problem(f"--processor is given, but {model.family} takes no images here{why}", "Remove the flag")
+        if options.quantize_vision and known.tokens and not plan.load_vision:
+            why = f": {model.vision.image.error}" * model.HasField("vision")
+            raise Problem(
+                f"--quantize-vision is given, but {model.family} takes no images here{why}", "Remove the flag"
+            )
         _describe_plan(plan, storage, model)
         _describe_files(located, storage, plan, found)
         plan = replace(plan, adapter_texts=AdapterTexts(located, found.text, options, partial(_learn, source), scratch))

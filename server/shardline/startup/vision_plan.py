@@ -57,7 +57,7 @@ class VisionPlan:
 
         return replace(
             plan,
-            weight_bytes=plan.weight_bytes + vision.tower.held_bytes(backend.dtype),
+            weight_bytes=plan.weight_bytes + vision.tower.held_bytes(backend),
             # A native decoder has an axis for each pair of a head. transformers takes each axis once.
             rope_axes=plan.rope_axes or tuple(range(vision.behaviour.rope_axes)),
             load_vision=load,
@@ -84,4 +84,6 @@ def make_vision_plan(
             config, text, known.native[0] if known.native else None, tower, options, scratch
         )
         model.vision.CopyFrom(described)
+    if vision and options.quantize_vision:
+        tower.quantize(options.quantize_vision)
     return VisionPlan(tower.weights.text, tower.weights.beside_text, vision)

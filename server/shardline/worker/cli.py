@@ -1,7 +1,7 @@
 """The shard's command line. Only the launcher uses it, and `shardline --help` documents the flags."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from loguru import logger
@@ -36,6 +36,7 @@ def shard(
     cpu_level: str | None = None,
     cpu_threads: int | None = None,
     quantize: str | None = None,
+    quantize_vision: Literal["int8", "int4"] | None = None,
     kv_cache_dtype: str | None = None,
     cuda_memory_fraction: float | None = None,
     cuda_graphs: str | None = None,
@@ -58,6 +59,7 @@ def shard(
         rope_scaling=rope_scaling,
         rope_factor=rope_factor,
         quantize=quantize,
+        quantize_vision=quantize_vision,
     )
     placement = DeviceOptions(
         device=device,

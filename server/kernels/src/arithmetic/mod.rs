@@ -121,6 +121,12 @@ pub trait Arithmetic: 'static {
         even
     }
 
+    /// `2^x` for `x` of at most zero, as precisely as `pack_pair` keeps it. Exactly 0 at minus infinity.
+    #[inline(always)]
+    unsafe fn exp2_operand(x: Self::Vector) -> Self::Vector {
+        x.exp2_below_128()
+    }
+
     /// Where element (`column`, `k`) lies in consecutive panels of `depth`.
     #[inline(always)]
     fn panel_index(depth: usize, column: usize, k: usize) -> usize {

@@ -57,6 +57,16 @@ impl Arithmetic for DotBf16 {
             let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(odd.0, even.0));
             Avx512::from_bits(_mm512_permutexvar_epi16(order, halves))
         };
+        fn exp2_operand(x: Avx512) -> Avx512 = {
+            // A cubic is within 1e-4. Results stay normal or become zero, since subnormal ones are slow on some CPUs.
+            let fraction = Avx512(_mm512_sub_ps(x.0, _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF }>(x.0)));
+            let mut power = Avx512::splat(0.077_068);
+            for coefficient in [0.227_644, 0.695_117, 1.0] {
+                power = power.mul_add(fraction, Avx512::splat(coefficient));
+            }
+            let normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x.0, _mm512_set1_ps(-126.0));
+            Avx512(_mm512_maskz_scalef_ps(normal, power.0, x.0))
+        };
         fn broadcast(word: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*word));
         fn load(from: *const bf16) -> [__m512bh; 2] = from.cast::<[__m512bh; 2]>().read_unaligned();
         fn multiply_add(sum: Avx512, x: __m512bh, w: __m512bh) -> Avx512 = Avx512(_mm512_dpbf16_ps(sum.0, x, w));

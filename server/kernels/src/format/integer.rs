@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 
 use super::dot::{Dot, Int4, Int8, Step};
-use crate::arithmetic::ALIGN;
 use crate::vector::{Integers, absmax, methods};
 
+const MOST_BLOCK: usize = 128;
 /// Two `i16`, by which `dot_i16` adds neighbours up.
 const ONES: f32 = f32::from_bits(0x0001_0001);
 
@@ -23,8 +23,12 @@ impl<V: Integers> Dot for Bytes<V> {
     /// `dot_u8` saturates above 255 * 128, so no two neighbours may add up to more than 128.
     #[inline(always)]
     fn range(block: &[f32]) -> f32 {
-        let sums: [f32; ALIGN / 2] = std::array::from_fn(|pair| block[2 * pair] + block[2 * pair + 1]);
-        absmax(&[absmax(block), absmax(&sums) * (127.0 / 128.0)])
+        let mut sums = [0.0; MOST_BLOCK / 2];
+        let (pairs, _) = block.as_chunks::<2>();
+        for (sum, [even, odd]) in sums[..pairs.len()].iter_mut().zip(pairs) {
+            *sum = even + odd;
+        }
+        absmax(&[absmax(block), absmax(&sums[..pairs.len()]) * (127.0 / 128.0)])
     }
 
     methods! {

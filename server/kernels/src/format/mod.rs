@@ -70,6 +70,8 @@ c_enum! {
         Q4K,
         Q5K,
         Q6K,
+        /// `Int8` in groups of 128, in which the activations are rounded too. That leaves less to scale.
+        Int8Group128,
     }
 }
 

@@ -12,11 +12,13 @@ use super::{Kernel, Matrix, norm::NormWeights, rope::prepare_head};
 use crate::arithmetic::{ALIGN, Arithmetic, padded};
 use crate::ffi::c_struct;
 use crate::pool::Worker;
-use crate::vector::Vector;
+use crate::vector::{Vector, prefetch};
 
 /// Their scores for one panel of queries stay in the L1 cache. A multiple of every `tile_rows`.
 const BLOCK_KEYS: usize = 96;
 const MOST_TILE_ROWS: usize = 8;
+/// A head's tokens lie too far apart for the hardware to prefetch them.
+const TOKENS_AHEAD: usize = 12;
 
 /// A panel of queries takes two vectors, unless it is the last and fits one.
 type Sums<A, const VECTORS: usize> = [[<A as Arithmetic>::Vector; VECTORS]; MOST_TILE_ROWS];
@@ -36,8 +38,17 @@ c_struct! {
     }
 }
 
+impl Heads {
+    /// Prefetches one head of a token, which need not exist.
+    #[inline(always)]
+    fn fetch(&self, (row, head): (usize, usize), size: usize) {
+        let start = self.data.wrapping_add(row * self.stride + head * size);
+        (0..size.div_ceil(16)).for_each(|line| prefetch(start.wrapping_add(16 * line).cast()));
+    }
+}
+
 c_struct! {
-    /// The queries `first..end` of the sequence that has `length` tokens from `row` on.
+    /// The queries `first..end` of the sequence that starts at `row`. They see its first `length` keys.
     pub struct QueryRun {
         row: u32,
         length: u32,
@@ -88,6 +99,9 @@ struct Block {
     stride: usize,
     /// `[keys][WIDTH]`, and then their packed exponentials.
     scores: *mut f32,
+    kv_head: usize,
+    /// The next block's rows that are not prefetched yet.
+    ahead: Range<usize>,
 }
 
 impl Kernel for BidirectionalAttention {
@@ -119,14 +133,16 @@ impl Kernel for BidirectionalAttention {
         let (keys, values, scores) = (keys.as_mut_ptr(), values.as_mut_ptr(), scores.as_mut_ptr());
         let seen = self.seen_by(&queries, &(0..run.length as usize));
         for first in seen.clone().step_by(BLOCK_KEYS) {
-            let block = Block { positions: first..seen.end.min(first + BLOCK_KEYS), keys, values, stride, scores };
-            self.pack::<A>(&block, row, head * self.kv_heads / self.heads, staged);
+            let (end, kv_head) = (seen.end.min(first + BLOCK_KEYS), head * self.kv_heads / self.heads);
+            let ahead = row + end..row + seen.end.min(end + BLOCK_KEYS);
+            let mut block = Block { positions: first..end, keys, values, stride, scores, kv_head, ahead };
+            self.pack::<A>(&block, row, staged);
             for index in 0..panels {
                 let (panel, members) = (panel(index), members(&panel(index)));
                 match self.seen_by(&members, &block.positions) {
                     seen if seen.is_empty() => {}
-                    seen if members.len() > A::Vector::LANES => self.attend::<A, 2>(&panel, &block, seen),
-                    seen => self.attend::<A, 1>(&panel, &block, seen),
+                    seen if members.len() > A::Vector::LANES => self.attend::<A, 2>(&panel, &mut block, seen),
+                    seen => self.attend::<A, 1>(&panel, &mut block, seen),
                 }
             }
         }
@@ -189,6 +205,7 @@ impl BidirectionalAttention {
         // The sums are not in use yet.
         let (packed, words) = (panel.sums, self.head_size.div_ceil(A::DEPTH));
         for (lane, position) in members.enumerate() {
+            self.queries.fetch((row + position + TOKENS_AHEAD, head), self.head_size);
             let query = self.head::<A>(&self.queries, (row + position, head), true, staged);
             self.pack_head::<A>(query, self.scale * LOG2_E, packed);
             for word in 0..words {
@@ -201,7 +218,8 @@ impl BidirectionalAttention {
     }
 
     #[inline(always)]
-    unsafe fn pack<A: Arithmetic>(&self, block: &Block, row: usize, kv_head: usize, staged: *mut f32) {
+    unsafe fn pack<A: Arithmetic>(&self, block: &Block, row: usize, staged: *mut f32) {
+        let kv_head = block.kv_head;
         let (row, count, load) = (row + block.positions.start, block.positions.len(), A::Vector::load);
         for key in 0..count {
             let from = self.head::<A>(&self.keys, (row + key, kv_head), true, staged);
@@ -223,7 +241,7 @@ impl BidirectionalAttention {
 
     /// Accumulates the keys of `block` at the positions `seen`.
     #[inline(always)]
-    unsafe fn attend<A: Arithmetic, const VECTORS: usize>(&self, panel: &Panel, block: &Block, seen: Range<usize>) {
+    unsafe fn attend<A: Arithmetic, const VECTORS: usize>(&self, panel: &Panel, block: &mut Block, seen: Range<usize>) {
         let (lanes, rows, splat, load) = (A::Vector::LANES, tile_rows::<A>(), A::Vector::splat, A::Vector::load);
         let keys = (seen.start - block.positions.start) / rows * rows..seen.end - block.positions.start;
         let (words, key_stride) = (self.head_size.div_ceil(A::DEPTH), block.stride / A::DEPTH);
@@ -233,6 +251,10 @@ impl BidirectionalAttention {
             *max_score = load(panel.max_scores.add(vector * lanes));
         }
         for first in keys.clone().step_by(rows) {
+            if let Some(row) = block.ahead.next() {
+                self.keys.fetch((row, block.kv_head), self.head_size);
+                self.values.fetch((row, block.kv_head), self.head_size);
+            }
             let mut tile = [[splat(0.0); VECTORS]; MOST_TILE_ROWS];
             multiply::<A, VECTORS>(
                 &mut tile,
@@ -259,9 +281,10 @@ impl BidirectionalAttention {
             *rescale = load(before).sub(max_score).exp2_below_128();
             max_score.store(before);
             let (mut total, scores) = (load(totals).mul(*rescale), block.scores.add(vector * lanes));
-            for key in keys.clone().step_by(2) {
-                let even = load(scores.add(key * A::WIDTH)).sub(max_score).exp2_below_128();
-                let odd = load(scores.add((key + 1) * A::WIDTH)).sub(max_score).exp2_below_128();
+            for pair in keys.start / 2..keys.end.div_ceil(2) {
+                let key = 2 * pair;
+                let even = A::exp2_operand(load(scores.add(key * A::WIDTH)).sub(max_score));
+                let odd = A::exp2_operand(load(scores.add((key + 1) * A::WIDTH)).sub(max_score));
                 total = total.add(even.add(odd));
                 A::pack_pair(even, odd).store(scores.add(key / A::DEPTH * A::WIDTH));
                 if A::DEPTH == 1 {
@@ -323,8 +346,11 @@ impl BidirectionalAttention {
         }
         for (lane, position) in members.enumerate() {
             let out = self.out.start(row + position).add(head * self.head_size);
+            let ahead = Heads { data: out, stride: padded(self.out.width), norm: std::ptr::null() };
+            ahead.fetch((TOKENS_AHEAD, 0), self.head_size);
             for column in 0..self.head_size {
-                *out.add(column) = *panel.sums.add(column * A::WIDTH + lane);
+                // Or the compiler would gather, which is slower.
+                *out.add(column) = panel.sums.add(column * A::WIDTH + lane).read_volatile();
             }
         }
     }

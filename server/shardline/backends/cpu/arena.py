@@ -1,7 +1,11 @@
 """Memory for the kernels: zeroed, in huge pages, and resident only once touched."""
 
 import contextlib
+import math
 import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -32,6 +36,28 @@ class Arena:
         self.reserve(size)
         taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
         return taken.view(dtype)
+
+
+class Recycler:
+    """Large float32 tensors whose memory is used again once they are dropped. Fresh pages cost more than a sum does."""
+
+    def __init__(self) -> None:
+        self._unused: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        if (size := math.prod(shape) * torch.float32.itemsize) < _HUGE_PAGE // 2:
+            return torch.empty(shape, dtype=torch.float32)
+        unused = self._unused[size]
+        memory = unused.pop() if unused else _map(size)[:size]
+        owner = memory.numpy()  # the tensor and all its views hold on to it
+        weakref.finalize(owner, unused.append, memory)
+        return torch.from_numpy(owner).view(torch.float32).view(shape)
+
+    def release(self) -> None:
+        """Gives all back to the system: what is in use, once it is dropped."""
+        for unused in self._unused.values():
+            unused.clear()
+        self._unused.clear()
 
 
 def _map(size: int) -> Tensor:

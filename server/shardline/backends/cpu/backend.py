@@ -18,6 +18,7 @@ from shardline.backends.cpu.recorder import Buffer, Recorder, paged
 from shardline.backends.cpu.recurrent import state_bytes
 from shardline.backends.cpu.sampler import Sampler
 from shardline.backends.cpu.spans import Span, Spans
+from shardline.backends.cpu.tower import TowerKernels
 from shardline.backends.interface import AdapterWeights, CacheShape, Draw, Forward, Ops, StateShape
 from shardline.quantization.matrix import Quantized
 
@@ -81,6 +82,9 @@ class CpuBackend:
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], scale: float, window: int | None = None
     ) -> Tensor:
         return attend(self._engine, q, k, v, lengths, scale, window)
+
+    def tower_kernels(self) -> TowerKernels:
+        return TowerKernels(self._level, self.dtype, self._engine.threads)
 
     def empty_logits(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, abi.padded(width))[:, :width]

@@ -1,6 +1,6 @@
 """Attention over whole sequences, with no KV cache: the kernel's arguments, for recorded and eager calls alike."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import addressof, c_size_t, c_uint32
 
 import numpy as np
@@ -22,12 +22,13 @@ class QueryRuns:
         self._words = np.zeros(4 * tokens, np.uint32)
         self._count = c_size_t()
 
-    def fill(self, lengths: Iterable[int]) -> None:
+    def fill(self, lengths: Sequence[int], seen: Sequence[int] | None = None) -> None:
+        """`seen` is how many of each one's first keys are attended to, if not all."""
         words: list[int] = []
         row = 0
-        for length in lengths:
+        for length, keys in zip(lengths, seen or lengths, strict=True):
             for first in range(0, length, _QUERIES_PER_TASK):
-                words += (row, length, first, min(length, first + _QUERIES_PER_TASK))
+                words += (row, min(keys, length), first, min(length, first + _QUERIES_PER_TASK))
             row += length
         self._words[: len(words)], self._count.value = words, len(words) // 4
 

@@ -59,6 +59,7 @@ class WeightType(IntEnum):
     Q4_K = 9
     Q5_K = 10
     Q6_K = 11
+    INT8_GROUP128 = 12
 
 
 class Dtype(IntEnum):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.arena import Arena
 from shardline.backends.cpu.bindings import ALIGN, STREAMS
-from shardline.quantization.matrix import BLOCK, K_BLOCKS, Quantized
+from shardline.quantization.matrix import BLOCK, K_BLOCKS, WIDE_GROUP, Quantized
 
 # Rows are converted a slice at a time, so that no second copy of a large tensor exists.
 _SLICE_VALUES = 1 << 22
@@ -52,13 +52,17 @@ class PackedWeight:
 class Packer:
     """Owns the memory of all that it has packed."""
 
-    def __init__(self, engine: abi.Engine, dtype: torch.dtype) -> None:
+    def __init__(self, engine: abi.Engine, dtype: torch.dtype, many_rows: bool = False) -> None:
+        """For `many_rows` at a time, arithmetic counts for more than bytes."""
         self._engine = engine
         self._dtype = dtype
         # Without a skew, all would compete for the same sets of the cache.
         self._streams = [Arena(skew_lines=17 * index) for index in range(STREAMS)]
         self._kept: list[object] = []
-        self._has_packed_bf16 = engine.lay_out(bindings.Weight(columns=ALIGN, weight_type=_PACKED_BF16))
+        self._has_packed_bf16 = not many_rows and engine.lay_out(
+            bindings.Weight(columns=ALIGN, weight_type=_PACKED_BF16)
+        )
+        self._many_rows = many_rows
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
         outputs, inputs = shape
@@ -70,6 +74,8 @@ class Packer:
                 raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
             if isinstance(part, Quantized):
                 partition = _describe(part, first)
+                if self._many_rows and (part.code, part.group) == ("int8", WIDE_GROUP):
+                    partition.weight.weight_type = bindings.WeightType.INT8_GROUP128
             else:
                 own_codebooks = codebooks[first // ALIGN :]
                 # Once a part is plain, so are all later ones: each partition costs a barrier.
