@@ -21,11 +21,7 @@ from tiny_vision import clip, data_url, picture, video_file
 
 CLIP, IMAGE, LIMITS = clip(12, 64, 64), picture(64, 96), VideoLimits(100, 10**5, 10**6)
 MARKUP = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
-TEMPLATE = tiny.TEMPLATE.replace(
-    "{{ m.content }}",
-    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    f"{{{{ {MARKUP}.get(part.type, part.text) }}}}{{% endfor %}}{{% endif %}}",
-)
+TEMPLATE = tiny_vision.template(MARKUP)
 
 
 def frames_of(data, limits=LIMITS, sample=lambda _: None):

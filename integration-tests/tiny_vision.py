@@ -31,6 +31,15 @@ MARKUP = {
 }
 
 
+def template(markups):
+    """A chat template that writes those for the parts of their types."""
+    content = (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        f"{{{{ {markups}.get(part.type, part.text) }}}}{{% endfor %}}{{% endif %}}"
+    )
+    return tiny.TEMPLATE.replace("{{ m.content }}", content)
+
+
 def tokenizer(family):
     backend = tokenizers.Tokenizer.from_str(tiny.tokenizer().backend_tokenizer.to_str())
     backend.add_special_tokens(SPECIAL)

@@ -19,6 +19,7 @@ from transformers.processing_utils import MODALITY_TO_AUTOPROCESSOR_MAPPING
 
 import tiny
 import tiny_types
+import tiny_vision
 from shardline.multimodal import processor_defaults
 from tiny_types import FULL, LINEAR, ROPE, SLIDING
 
@@ -28,7 +29,8 @@ _SIZES = {
     POSITIONS: "max_position_embeddings",
     64: """embed_dim out_hidden_size projection_hidden_size projector_hidden_size projector_input_dim
         projector_output_dim vision_output_dim projection_intermediate_size text_hidden_size mm_embed_dim
-        output_proj_dims projection_dim adapter_in_dim adapter_out_dim alignment_intermediate_size projector_intermediate_size""",
+        output_proj_dims projection_dim adapter_in_dim adapter_out_dim
+        alignment_intermediate_size projector_intermediate_size""",
     2: "num_hidden_layers",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
@@ -38,7 +40,13 @@ def _mrope(*sections, **more):
     return {"text_config": {"rope_parameters": ROPE | {"mrope_section": list(sections)} | more}}
 
 
-QWEN2, GLM = _mrope(2, 3, 3), _mrope(2, 1, 1, partial_rotary_factor=0.5)
+def _both(**settings):
+    return {"image_processor": settings, "video_processor": settings}
+
+
+# M-RoPE tells two images apart by the text between them.
+APART = {"markup": "<s>{}</s>"}
+QWEN2, GLM = _mrope(2, 3, 3) | APART, _mrope(2, 1, 1, partial_rotary_factor=0.5)
 GLM["tokens"] = {
     f"{kind}_{edge}_token": f"<|{word}_of_{kind}|>"
     for kind in ("image", "video")
@@ -83,7 +91,7 @@ IDEFICS = {
 }
 INTERNVL = {
     "vision_config": {"image_size": [56, 56]},
-    "processor": {"image_seq_length": 4} | dict.fromkeys(("image_processor", "video_processor"), {"size": SQUARE}),
+    "processor": {"image_seq_length": 4} | _both(size=SQUARE),
 }
 DEEPSEEK = {
     "vision_config": {"image_size": 64, "patch_size": 16},
@@ -91,26 +99,33 @@ DEEPSEEK = {
 }
 OCR_TEXT = {"num_key_value_heads": 4, "mlp_layer_types": ["dense", "sparse"] * 2, "num_hidden_layers": 4}
 SAM = {"global_attn_indexes": [1], "downsample_channels": [32, 64]}
-MINICPM = {"insert_layer_id": 0, "vision_config": {"insert_layer_id": 0, "patch_size": 14}}
-MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
+# Their first layers have no attention.
+DEEPER = {"text_config": {"num_hidden_layers": 4}}
+MINICPM = DEEPER | {"insert_layer_id": 0, "vision_config": {"insert_layer_id": 0, "patch_size": 14}}
+MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}, "tokens": {"image_patch": "<im_patch>"}}
 MUSE = {"out_hidden_size": 256}
 QWEN4 = {"text_config": QWEN35["text_config"] | {"layer_types": [LINEAR, "indexed_attention"]}}
-OMNI = {"tokens": {"vision_start_token": "<|vision_bos_token|>"}}
+OMNI = {"vision_start_token_id": 0, "tokens": {"vision_start_token": "<|vision_bos_token|>"}}
 # What the sizes alone do not settle: of the config; under "processor", of that and its parts; under "like", the type
-# whose processor it shares; and under "tokens", the config's tokens that the processor has another name for.
+# whose processor it shares; under "tokens", the config's tokens that the processor has another name for; and under
+# "markup", what its chat template must write around an image's placeholder.
 SETTINGS = {
     **dict.fromkeys(("qwen2_vl", "paddleocr_vl"), QWEN2),
     "qwen2_5_vl": QWEN2 | {"vision_config": {"fullatt_block_indexes": [1]}},
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), QWEN3),
     "cosmos3_omni": QWEN3 | {"like": "qwen3_vl"},
-    "cosmos3_edge": _mrope(4, 2, 2),
+    "cosmos3_edge": _mrope(4, 2, 2) | APART | {"processor": {"return_mm_token_type_ids": True}},
+    "lfm3_vl": DEEPER,
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), QWEN35),
     **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), QWEN4),
     "qwen2_5_omni_thinker": QWEN2 | OMNI | {"like": "qwen2_5_omni", "vision_config": {"fullatt_block_indexes": [1]}},
     "qwen3_omni_moe_thinker": QWEN3 | OMNI | {"like": "qwen3_omni_moe"},
     **dict.fromkeys(("glm4v", "glm46v"), GLM),
     **dict.fromkeys(("glm4v_moe", "glm_ocr", "glmga"), GLM | {"like": "glm46v"}),
-    "glm5_next": {"text_config": {"qk_rope_head_dim": 0, "index_kpool": 4}, "tokens": GLM["tokens"]},
+    "glm5_next": {
+        "text_config": {"qk_rope_head_dim": 0, "index_kpool": 4} | DEEPER["text_config"],
+        "tokens": GLM["tokens"],
+    },
     "gemma3": GEMMA | {"vision_config": {"image_size": 64, "patch_size": 8}, "mm_tokens_per_image": 16},
     "gemma4": GEMMA4,
     "gemma4_unified": GEMMA4 | {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
@@ -119,11 +134,9 @@ SETTINGS = {
     **dict.fromkeys(("llava_next", "llava_next_video"), LLAVA_NEXT),
     "llava_onevision": ONEVISION,
     **dict.fromkeys(("video_llava", "vipllava"), LLAVA_NEXT | {"vision_feature_layers": [-1, -2]}),
-    "llava_onevision1_5": {
-        "processor": dict.fromkeys(("image_processor", "video_processor"), {"temporal_patch_size": 1})
-    },
+    "llava_onevision1_5": {"processor": _both(temporal_patch_size=1)},
     **dict.fromkeys(("idefics3", "smolvlm"), IDEFICS),
-    "granite_docling": IDEFICS
+    "granite_docling": {"processor": {"image_seq_len": 16, "image_processor": {"size": {"height": 64, "width": 64}}}}
     | {"vision_config": {"image_size": 64, "patch_size": 8, "scale_factor": 2, "deepstack_visual_indexes": [0]}},
     **dict.fromkeys(("internvl", "qianfan_ocr"), INTERNVL),
     "deepseek_vl": DEEPSEEK,
@@ -147,13 +160,14 @@ SETTINGS = {
         "processor": {"img_size": 56, "image_processor": {"size": SQUARE}},
     },
     "cohere_compass": QWEN3 | {"text_config": tiny_types.SETTINGS["cohere_compass_text"]},
-    "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [32, 32]} | _mrope(3, 3, 2)["text_config"]},
+    "ernie4_5_vl_moe": {"text_config": {"moe_intermediate_size": [32, 32]} | _mrope(3, 3, 2)["text_config"]}
+    | {"processor": {"video_processor": {"draw_on_frames": False}}},
     "exaone4_5": {"vision_config": {"fullatt_block_indexes": [1]}},
     "granite4_vision": LLAVA_NEXT
     | {"deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1], "downsample_rate": "2/4"}
     | {"processor": LLAVA_NEXT["processor"] | {"downsample_rate": "2/4"}},
-    "hunyuan_vl": _mrope(2, 2, 2, 2),
-    "hy_v4_vl": _mrope(2, 1, 1),
+    "hunyuan_vl": _mrope(2, 2, 2, 2) | {"markup": "<|image_start_token|>{}<|image_end_token|>"},
+    "hy_v4_vl": _mrope(2, 1, 1) | APART,
     "mistral_large4": {"processor": {"patch_size": 14, "spatial_merge_size": 2}},
     "mllama": {
         "text_config": {"cross_attention_layers": [1]},
@@ -234,7 +248,7 @@ def _processor(config, like, settings):
 def _name_tokens(config, processor, aliases):
     """Points each of the config's `*_token_id` at the processor's token of that name."""
     tokenizer, spare = processor.tokenizer, iter(range(VOCABULARY - 1, 0, -1))
-    for field in sorted(name for name in vars(config) if re.fullmatch(r"\w+_token_(id|index)", name)):
+    for field in sorted(name for name in vars(config) if re.fullmatch(r"\w+_token_(id|index)|image_patch_id", name)):
         name = field.rpartition("_")[0]
         if name not in ("bos_token", "eos_token", "pad_token", "decoder_start_token"):
             token = aliases.get(name) or tokenizer.special_tokens_map.get(name) or getattr(processor, name, None)
@@ -249,10 +263,12 @@ def build(model_type, folder, saving=None, **settings):
     """Saves both, and gives the model that transformers reads back, and the processor."""
     config_class, settings = CONFIG_MAPPING[model_type], _merged(SETTINGS.get(model_type, {}), settings)
     of_processor, aliases = settings.pop("processor", None) or {}, settings.pop("tokens", {})
-    like = settings.pop("like", None)
+    like, markup = settings.pop("like", None), settings.pop("markup", None)
     config = config_class(**copy.deepcopy(_merged(_small(config_class()), settings)))
     processor = _processor(config, CONFIG_MAPPING[like]() if like else config, of_processor)
     _name_tokens(config, processor, aliases)
+    if markup:
+        processor.chat_template = tiny_vision.template({"image": markup.format(processor.image_token)})
     with torch.device("meta"):
         if (
             count := AutoModelForImageTextToText.from_config(config, **tiny.PLAIN).num_parameters()

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from PIL import Image
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 import tiny_vision
@@ -31,10 +32,14 @@ A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(32, 112, 11
 
 @torch.no_grad()
 def check_reference(model, processor, markup):
-    """A checkpoint that transformers itself cannot run shows nothing."""
-    text = f"the {markup} of"
-    if not model(**processor(text=[text], images=[[A]], return_tensors="pt").to(torch.float32)).logits.isfinite().any():
-        raise ValueError("its logits are not finite")
+    """A checkpoint that transformers itself cannot run shows nothing, and neither does one that ignores its image."""
+    prompts = (
+        processor(text=[f"the {markup}{WORDS}"], images=[[image]], return_tensors="pt").to(torch.float32)
+        for image in (A, Image.new("RGB", A.size))
+    )
+    first, second = (model(**inputs, use_cache=False).logits[0, -1].log_softmax(-1) for inputs in prompts)
+    if not (first - second).nan_to_num().abs().max() > 5 * TOLERANCE:
+        raise ValueError("its logits do not depend on the image")
 
 
 def try_prompts(shard, processor, model):
@@ -47,7 +52,7 @@ def try_prompts(shard, processor, model):
     outcome, remark = ONE_IMAGE if image.only_alone else IMAGES, image.only_alone
     if not video.error:
         try:
-            errors["video"] = error(["<s>the", CLIP, WORDS] + [CLIP[:16], "of"] * (not video.only_alone))
+            errors["video"] = error(["<s>the", CLIP, WORDS] + [CLIP[::-1].copy(), "of"] * (not video.only_alone))
             outcome = VIDEO if outcome == IMAGES else outcome
         except Problem as problem:
             remark += f" video: {problem.cause}"

@@ -44,6 +44,11 @@ def find_task(whole: PreTrainedConfig, folder: Path, name: str) -> Task | None:
         )
     if whole.is_encoder_decoder or not is_encoder(whole) or architecture.endswith("ForCausalLM"):
         return None
+    if architecture.endswith("ForConditionalGeneration"):  # PaliGemma, which is no embedding model
+        raise Problem(
+            f"{name} is a prefix language model, whose prompt's tokens attend to later ones",
+            "Serve a causal language model",
+        )
     logger.info(f"{name} is an encoder without a modules.json, so a text's embedding is the mean of its tokens'")
     return Task(Pooler(("mean",)), hidden_size)
 

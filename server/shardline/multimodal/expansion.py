@@ -1,8 +1,8 @@
 """Has transformers' processor turn images and videos into a tower's inputs, and into the text that stands for them."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -60,7 +60,7 @@ class Expander:
                 getattr(config, f"{kind}_{edge}_token_id") for kind in ("image", "video") for edge in ("start", "end")
             ]
         self.token_ids = {id_ for id_ in ids if isinstance(id_, int) and id_ >= 0}
-        self.spellings: Mapping[Modality, Spelling] = {
+        self.spellings: dict[Modality, Spelling] = {
             modality: _spelling(modality, str(getattr(processor, f"{modality}_placeholder_token", token)), config, text)
             for modality in ("image", "video")
             if (token := getattr(processor, f"{modality}_token", None)) and vars(processor).get(f"{modality}_processor")
@@ -93,6 +93,15 @@ class Expander:
         if not (spans := spans_of(inputs["input_ids"][0].tolist(), self.token_ids)):
             raise Unsupported("the processor writes no token with the image_token_id of config.json")
         return Expanded(expansions, {name: inputs[name] for name in inputs.keys() - {"labels"}}, spans, replaces_markup)
+
+    def settle_markup(self, medium: Medium) -> None:
+        """Without a chat template to go by, drops the start and end tokens if the processor writes them itself."""
+        spelling = self.spellings[modality := modality_of(medium)]
+        start = spelling.markup.partition(spelling.placeholder)[0]
+        if start and not spelling.in_template:
+            expanded = self.expand([medium])
+            if expanded.expansions[0].startswith(start) and not expanded.replaces_markup:
+                self.spellings[modality] = replace(spelling, markup=spelling.placeholder)
 
     def sample_frames(self, metadata: VideoMetadata) -> Sequence[int] | None:
         """The frames that the processor would choose. `None` if it takes all, or wants more than there are."""

@@ -49,6 +49,7 @@ class Probe:
         with _explained():
             for medium in media:
                 if id(medium) not in self._alone:
+                    self._expander.settle_markup(medium)
                     self._alone[id(medium)] = medium, self._run([medium])
             parts = [self._alone[id(medium)][1] for medium in media]
             whole, arguments = self._run(media) if len(media) > 1 else parts[0]

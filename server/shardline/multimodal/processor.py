@@ -60,15 +60,18 @@ def _build(config: PreTrainedConfig, text: Text, settings: Settings, source: str
     if (kind := kind or PROCESSOR_MAPPING.get(type(config), None)) is None:
         raise Unsupported("transformers has no processor for it")
     _name_tokens(config, text)
-    try:
-        parts = {
-            name: text.loaded if "tokenizer" in name else _build_part(name, settings.get(name) or {}, config, scratch)
-            for name in kind.get_attributes()
-        }
-    except ImportError as error:
-        raise Unsupported(f"its processor needs another package ({describe(error, 200)})") from error
-    except (KeyError, OSError, TypeError, ValueError) as error:
-        raise Problem(f"The image processor from {source} is unusable: {describe(error)}", f"Correct {FILE}") from error
+    parts = {}
+    for name in kind.get_attributes():
+        try:
+            own = settings.get(name) or {}
+            parts[name] = text.loaded if "tokenizer" in name else _build_part(name, own, config, scratch)
+        except ImportError as error:
+            raise Unsupported(f"its processor needs another package ({describe(error, 200)})") from error
+        except (KeyError, OSError, TypeError, ValueError) as error:
+            if name != "image_processor":
+                raise Unsupported(f"its {name} cannot be built ({describe(error, 200)})") from error
+            cause = f"The image processor from {source} is unusable: {describe(error)}"
+            raise Problem(cause, f"Correct {FILE}") from error
     own = {name: value for name, value in settings.items() if value is not None and name != "audio_tokenizer"}
     try:
         return kind.from_dict(processor_defaults.of_processor(config) | own | parts)
