@@ -18,7 +18,7 @@ from tiny_vision import clip, for_shard, largest_error, picture
 A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(12, 64, 64), " the cat sat on the mat" * 6
 IMAGES, VIDEO = ["<s>the", A, WORDS, B, "of"], ["<s>the", CLIP, WORDS, B, "of"]
 SIZE = {"length": 1024, "prompts": 2}
-NATIVE = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_unified", "mistral3", "kimi_k25", "llava"]
+NATIVE = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_unified", "mistral3", "kimi_k25", "llava", "ovis2_5"]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def prompt_of(shard, parts):
     return shard.prompt_with(text, [for_shard(part) for part in parts if not isinstance(part, str)])
 
 
-@pytest.mark.parametrize("model_type", [*NATIVE, "llama4", "glm4v"])
+@pytest.mark.parametrize("model_type", [*NATIVE, "llama4", "glm4v", "granite4_vision", "granite_docling"])
 def test_images_and_text_match_cold_warm_in_chunks_and_with_drafts(model_type, built):
     folder, model, processor = built(model_type)
     shard = InProcess(folder, **SIZE)
@@ -106,6 +106,18 @@ def test_an_audio_tower_and_an_adapters_changes_to_it_are_passed_over(tmp_path):
     assert any("audio_tower" in name and "lora_A" in name for name, _ in adapted.named_parameters())
     shard = InProcess(tmp_path / "model", **SIZE)
     assert largest_error(shard, processor, adapted, IMAGES, tmp_path / "lora") < TOLERANCE
+
+
+@pytest.mark.parametrize(("model_type", "cause"), [("paligemma", "prefix language"), ("unlimited_ocr", "prompt ends")])
+def test_a_model_whose_mask_depends_on_where_the_prompt_ends_is_refused(model_type, cause, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, architectures=["ModelForConditionalGeneration"])
+    config.save_pretrained(tiny.save(tiny.model("llama"), tmp_path))
+    with pytest.raises(Problem, match=cause):
+        InProcess(tmp_path)
+
+
+def test_a_model_whose_image_positions_do_not_move_with_the_text_serves_text_only(built):
+    assert "positions for an image depend" in InProcess(built("hunyuan_vl")[0]).model.vision.image.error
 
 
 def test_a_tower_that_lacks_a_tensor_is_named_at_the_start(built, tmp_path):

@@ -102,7 +102,7 @@ SAM = {"global_attn_indexes": [1], "downsample_channels": [32, 64]}
 # Their first layers have no attention.
 DEEPER = {"text_config": {"num_hidden_layers": 4}}
 MINICPM = DEEPER | {"insert_layer_id": 0, "vision_config": {"insert_layer_id": 0, "patch_size": 14}}
-MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}, "tokens": {"image_patch": "<im_patch>"}}
+MOLMO = {"adapter_config": {"vision_feature_layer": [1, 0]}}
 MUSE = {"out_hidden_size": 256}
 QWEN4 = {"text_config": QWEN35["text_config"] | {"layer_types": [LINEAR, "indexed_attention"]}}
 OMNI = {"vision_start_token_id": 0, "tokens": {"vision_start_token": "<|vision_bos_token|>"}}
@@ -114,8 +114,9 @@ SETTINGS = {
     "qwen2_5_vl": QWEN2 | {"vision_config": {"fullatt_block_indexes": [1]}},
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), QWEN3),
     "cosmos3_omni": QWEN3 | {"like": "qwen3_vl"},
-    "cosmos3_edge": _mrope(4, 2, 2) | APART | {"processor": {"return_mm_token_type_ids": True}},
+    "cosmos3_edge": _mrope(4, 2, 2) | APART,
     "lfm3_vl": DEEPER,
+    "ovis2_5": {"processor": _both(size={"shortest_edge": 4096, "longest_edge": 65536})},
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), QWEN35),
     **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), QWEN4),
     "qwen2_5_omni_thinker": QWEN2 | OMNI | {"like": "qwen2_5_omni", "vision_config": {"fullatt_block_indexes": [1]}},
@@ -148,7 +149,8 @@ SETTINGS = {
     "deepseek_ocr2": {"text_config": OCR_TEXT, "vision_config": {"sam_config": SAM}},
     "unlimited_ocr": {"text_config": OCR_TEXT, "vision_config": {"sam_config": SAM}},
     **dict.fromkeys(("minicpm_ocr", "minicpmv4_6", "minicpmv4_7"), MINICPM),
-    **dict.fromkeys(("molmo2", "molmo3"), MOLMO),
+    "molmo2": MOLMO | {"tokens": {"image_patch": "<im_patch>"}},
+    "molmo3": MOLMO | {"tokens": {"image_patch": "<|image_patch_token|>"}},
     "muse_glimmer": MUSE,
     "muse_spark": MUSE | {"audio_config": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4}},
     "aria": {

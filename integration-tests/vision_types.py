@@ -73,14 +73,15 @@ def try_type(model_type):
             shard = InProcess(folder, length=tiny_vision_types.POSITIONS, prompts=1)
             is_native = shard.model.implementation == "native"
             if cause := shard.model.vision.image.error if shard.model.HasField("vision") else "it has no vision tower":
-                return TEXT, cause.rpartition("because ")[2], is_native
+                # Any other cause is something that the checkpoint lacks.
+                return TEXT if "because " in cause else UNBUILT, cause.rpartition("because ")[2], is_native
             try:
                 check_reference(model, processor, shard.model.vision.image.markup)
             except Exception as error:
                 return UNBUILT, describe(error), False
             return *try_prompts(shard, processor, model), is_native
         except Problem as problem:
-            cause = problem.cause.replace(f"{folder} ({model_type})", "it")
+            cause = problem.cause.replace(f"{folder} ({model_type})", "it").replace(folder, "it")
             return TEXT if "cannot take this image" in cause else REFUSED, cause.rpartition("image: ")[2], False
         except Exception:
             return FAILED, traceback.format_exc(-2), False

@@ -66,7 +66,8 @@ class Expander:
             if (token := getattr(processor, f"{modality}_token", None)) and vars(processor).get(f"{modality}_processor")
         }
 
-    def expand(self, media: Sequence[Medium]) -> Expanded:
+    def expand(self, media: Sequence[Medium], lead: str = "") -> Expanded:
+        """`lead` is more text, at the prompt's start."""
         spellings = [self.spellings[modality_of(medium)] for medium in media]
         images = [medium for medium in media if not isinstance(medium, Video)]
         videos = [medium for medium in media if isinstance(medium, Video)]
@@ -77,9 +78,9 @@ class Expander:
             arguments["do_sample_frames"] = False
         processor = copy.copy(self.processor)
         processor.tokenizer = tokenizer = _RecordingTokenizer(processor.tokenizer)
-        text = "".join(_BEFORE + spelling.markup + _AFTER for spelling in spellings)
+        text = lead + "".join(_BEFORE + spelling.markup + _AFTER for spelling in spellings)
         inputs = processor(text=[text], padding=False, return_tensors="pt", **arguments)
-        rest, expansions = tokenizer.text.removeprefix(self._bos), []
+        rest, expansions = tokenizer.text.removeprefix(self._bos).removeprefix(lead), []
         for spelling in spellings:
             before, _, after = spelling.markup.partition(spelling.placeholder)
             own, found, rest = rest.partition(_AFTER)

@@ -22,6 +22,9 @@ from shardline.multimodal.placement import EncodedImage, Placement
 from shardline.multimodal.tower import VisionTower, language_model_arguments
 from shardline.multimodal.video_decoding import Video
 
+# Moves an image away from the position that it has when it is encoded.
+_LEAD = "Some more text, "
+
 
 @dataclass(frozen=True)
 class Behaviour:
@@ -52,7 +55,8 @@ class Probe:
                     self._expander.settle_markup(medium)
                     self._alone[id(medium)] = medium, self._run([medium])
             parts = [self._alone[id(medium)][1] for medium in media]
-            whole, arguments = self._run(media) if len(media) > 1 else parts[0]
+            has_positions = decoder_inputs.coordinates(parts[0][1]) is not None
+            whole, arguments = self._run(media, _LEAD) if len(media) > 1 or has_positions else parts[0]
         if whole.expansions != [part.expansions[0] for part, _ in parts]:
             raise Unsupported("its processor gives each of them other tokens than it would get alone")
         if max(whole.ids) >= self._vocab_size:
@@ -71,8 +75,8 @@ class Probe:
         bidirectional = decoder_inputs.bidirectional(arguments, whole.spans)
         return Behaviour(bidirectional, max(map(len, whole.spans)), axes, whole.replaces_markup)
 
-    def _run(self, media: Sequence[Medium]) -> tuple[Expanded, dict[str, Any]]:
-        expanded = self._expander.expand(media)
+    def _run(self, media: Sequence[Medium], lead: str = "") -> tuple[Expanded, dict[str, Any]]:
+        expanded = self._expander.expand(media, lead)
         inputs = {name: value for name, value in expanded.inputs.items() if not _is_pixels(name, value)}
         arguments = self._tower.run(language_model_arguments, inputs) if self._tower else {}
         return replace(expanded, inputs=inputs), arguments

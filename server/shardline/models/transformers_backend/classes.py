@@ -18,6 +18,11 @@ def model_class(config: Config) -> type[PreTrainedModel]:
         raise Problem(f"{name} is an encoder-decoder model", DECODER_ONLY)
     if is_encoder(config.whole):
         raise Problem(f"{name} is an encoder, which does not generate text", DECODER_ONLY)
+    if "reference_sliding_attention" in (getattr(config.text, "layer_types", None) or ()):
+        raise Problem(
+            f"{name} has a sliding window that starts where the prompt ends, which is not supported",
+            "Serve it with transformers",
+        )
 
     found: Any = None
     if config.remote_code and (reference := config.whole.auto_map.get("AutoModelForCausalLM")):
