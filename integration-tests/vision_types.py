@@ -34,7 +34,7 @@ A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(32, 112, 11
 def check_reference(model, processor, markup):
     """A checkpoint that transformers itself cannot run shows nothing, and neither does one that ignores its image."""
     prompts = (
-        processor(text=[f"the {markup}{WORDS}"], images=[[image]], return_tensors="pt").to(torch.float32)
+        processor(text=[f"the {markup} of"], images=[[image]], return_tensors="pt").to(torch.float32)
         for image in (A, Image.new("RGB", A.size))
     )
     first, second = (model(**inputs, use_cache=False).logits[0, -1].log_softmax(-1) for inputs in prompts)
@@ -90,8 +90,8 @@ def try_type(model_type):
 def table(results):
     rows = defaultdict(list)
     for model_type, (outcome, remark, is_native) in sorted(results.items()):
-        cause = f": {remark.partition(' (')[0]}" * (outcome in (TEXT, REFUSED))
-        rows[outcome, cause].append(f"**`{model_type}`**" if is_native else f"`{model_type}`")
+        cause = f": {remark.partition(' (')[0].partition(';')[0]}" * (outcome in (TEXT, REFUSED))
+        rows[outcome, cause].append(f"**`{model_type}`**" if is_native and outcome != UNBUILT else f"`{model_type}`")
     outcomes = [outcome for outcome, *_ in results.values()]
     order = (*RIGHT, TEXT, REFUSED, WRONG, FAILED, UNBUILT)
     return [
