@@ -19,7 +19,7 @@ _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF")
 _PIXEL_BYTES = 8
 _BUFFERED_PIXEL_BYTES = {"WEBP": 20, "AVIF": 20, "TIFF": 16, "progressive": 12}
 # For each row and each column: Pillow's pointer and the resize's weights. They are most of an image that is very thin.
-_LINE_BYTES = 56
+LINE_BYTES = 56
 _LEAST_BOUND = 1 << 30
 # Pillow holds the interpreter while it fills or blends, and the steps would wait for all of a large image.
 _TILE_PIXELS = 1 << 18
@@ -86,7 +86,7 @@ def decoded(data: bytes, max_pixels: int, memory: DecodingMemory) -> Iterator[to
         )
     kind = "progressive" if image.info.get("progressive") else image.format or ""
     pixel_bytes = image.width * image.height * _BUFFERED_PIXEL_BYTES.get(kind, _PIXEL_BYTES)
-    with memory.reserve(pixel_bytes + (image.width + image.height) * _LINE_BYTES, max_pixels):
+    with memory.reserve(pixel_bytes + (image.width + image.height) * LINE_BYTES, max_pixels):
         with _explained():
             pixels = _upright_rgb(image)
         del image

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from shardline.errors import Problem, describe
-from shardline.multimodal.image_decoding import DecodingMemory
+from shardline.multimodal.image_decoding import LINE_BYTES, DecodingMemory
 
 # Some of FFmpeg's other formats are playlists, which would have it open the files and URLs that they name.
 _CONTAINERS = {"mov": "MP4, MOV", "matroska": "WebM, MKV", "avi": "AVI", "mpegts": "MPEG-TS", "gif": "GIF"}
@@ -52,10 +52,9 @@ def decoded(data: bytes, limits: VideoLimits, sample: Sampler, memory: DecodingM
     """Upright. The memory stays reserved for the block, which is to scale the frames and keep no reference to them."""
     with _explained():
         metadata, read = (_open_frames if data.startswith(_FRAMES) else _open_file)(data, limits, sample)
-    count, pixels = len(metadata.frames_indices or ()), (metadata.width or 0) * (metadata.height or 0)
-    with memory.reserve(
-        pixels * (count * _PIXEL_BYTES + _DECODER_PIXEL_BYTES), max(limits.pixels, limits.frame_pixels)
-    ):
+    count, width, height = len(metadata.frames_indices or ()), metadata.width or 0, metadata.height or 0
+    needed = width * height * (count * _PIXEL_BYTES + _DECODER_PIXEL_BYTES) + (width + height) * LINE_BYTES
+    with memory.reserve(needed, max(limits.pixels, limits.frame_pixels)):
         with _explained():
             frames = read()
         metadata.height, metadata.width = frames.shape[2:]
