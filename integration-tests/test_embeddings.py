@@ -14,7 +14,8 @@ from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModel
 
 import tiny
-from harness import Server, wait_for
+from harness import Server, refusal, wait_for
+from in_process import InProcess, Prompt
 from shardline import LLM, PoolingParams
 from test_docs import PAGES, Reader, examples
 from test_pooling import build, save_embedder
@@ -61,7 +62,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def reranker():
-    with Server(RERANKER) as running:
+    with Server(RERANKER, "--served-model-name", "any", "--task", "score") as running:
         yield running
 
 
@@ -104,6 +105,23 @@ def test_a_real_reranker_matches_sentence_transformers_through_each_client(reran
     ranked = reranker.post("/rerank", query=QUERY, texts=documents, truncate=True)
     assert_close([one["score"] for one in ranked], scores[order])
     assert_close(reranker.post("/predict", inputs=[[QUERY, TEXTS[1]]], raw_scores=True)[0][0]["score"], logits[1])
+
+
+def test_a_served_name_is_the_only_one_that_is_answered(reranker):
+    assert reranker.post("/v1/rerank", query="a", documents=["b"])["model"] == "any"
+    assert "there is no `model`" in reranker.post("/v1/rerank", 404, model="b", query="a", documents=["b"])["error"]
+
+
+def test_a_model_that_generates_is_not_started_to_embed(llama_folder):
+    assert "the task pooling, but the checkpoint's files say generate" in refusal(llama_folder, "--runner", "pooling")
+
+
+def test_minilm_in_int8_keeps_a_cosine_of_099_and_its_bytes_in_any_batch(minilm):
+    texts, shard = [*TEXTS, LONG[:900]], InProcess(MINILM, quantize="int8")
+    prompts = [Prompt(ids) for ids in minilm.tokenizer(texts)["input_ids"]]
+    found = shard.vectors(prompts)
+    assert 0.99 < minilm.similarity_pairwise(found, minilm.encode(texts)).min() < 0.99999
+    assert np.array_equal(found, np.concatenate([shard.vectors([prompt]) for prompt in prompts]))
 
 
 def test_ids_floats_dimensions_and_truncation_do_what_they_say(server, minilm):

@@ -7,6 +7,7 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64Valu
 use clap::{ArgAction, Args, value_parser};
 use serde_json::{Map, Value};
 use shardline_router::config::{ApiKey, ImageLimits, Limit, Limits, ParserFlags, Settings, TokenGap, budget};
+use shardline_router::types::Task;
 use shardline_router::types::proto::{AdapterSource, SamplingDefaults, Watermark};
 
 use crate::system::resources;
@@ -81,6 +82,9 @@ pub struct Flags {
     /// The hub branch, tag or commit, or an output folder's checkpoint-N [default: main, or the newest]
     #[arg(long, env, help_heading = "Model")]
     revision: Option<String>,
+    /// Refuse to start unless the checkpoint is for this task; repeatable [default: whatever its files say]
+    #[arg(long, env = "SHARDLINE_TASK", help_heading = "Model", value_parser = Task::FLAG_VALUES)]
+    task: Vec<String>,
     /// Where hub downloads are kept [default: HF_HUB_CACHE, or under HF_HOME]
     #[arg(long, env, help_heading = "Model", value_name = "FOLDER")]
     huggingface_hub_cache: Option<String>,
@@ -454,6 +458,7 @@ impl Flags {
         Settings {
             model_id: self.model_id.clone().unwrap_or_default(),
             served_model_names: self.served_model_name.clone(),
+            expected_tasks: self.task.clone(),
             budgets: budget::BudgetFlags {
                 max_total_tokens: self.max_total_tokens,
                 max_input_tokens: self.max_input_tokens.or(self.max_input_length),

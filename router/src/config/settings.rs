@@ -43,6 +43,8 @@ pub struct Settings {
     pub model_id: String,
     /// If there are any, a request may call the model nothing else.
     pub served_model_names: Vec<String>,
+    /// The checkpoint has to fit each of these `Task::FLAG_VALUES`.
+    pub expected_tasks: Vec<String>,
     pub budgets: budget::BudgetFlags,
     pub limits: Limits,
     pub validation_workers: usize,

@@ -1,11 +1,11 @@
 //! The life of a request to embed, rerank or classify: its inputs are tokenized at once, and run a few at a time.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use futures_util::{StreamExt, stream};
+use futures_util::stream::{self, FuturesUnordered};
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::generation::Generator;
@@ -99,25 +99,53 @@ impl Generator {
             Some(handle) => Some(self.preprocessor.adapters.load(handle).await?),
             None => None,
         };
-        let (mut progress, mut open, mut open_tokens) = (Progress::default(), VecDeque::new(), 0);
+        // Short inputs are served first, so results come in any order.
+        let (mut progress, mut open, mut open_tokens) = (Progress::default(), FuturesUnordered::new(), 0);
         while let Some(mut job) = jobs.recv().await {
             progress.queued.get_or_insert_with(Instant::now);
             self.preprocessor.bind(&mut job, adapter.as_ref());
-            open_tokens += job.prompt.len();
+            let (index, tokens) = (progress.vectors.len(), job.prompt.len());
             let assets = adapter.iter().map(|loaded| loaded.asset.clone()).collect();
-            open.push_back((job.prompt.len(), self.engine.submit(job, assets, None)));
+            open.push(receive(index, tokens, self.engine.submit(job, assets, None)));
+            progress.vectors.push(Vec::new());
+            open_tokens += tokens;
             while open.len() > QUEUED_STEPS
                 && (open_tokens > QUEUED_STEPS * config.step_tokens || open.len() > QUEUED_STEPS * config.step_rows)
-                && let Some((tokens, handle)) = open.pop_front()
+                && let Some(result) = open.try_next().await?
             {
-                progress.receive(handle).await?;
-                open_tokens -= tokens;
+                open_tokens -= result.tokens;
+                progress.add(result);
             }
         }
-        for (_, handle) in open {
-            progress.receive(handle).await?;
+        while let Some(result) = open.try_next().await? {
+            progress.add(result);
         }
         Ok(progress)
+    }
+}
+
+struct InputResult {
+    index: usize,
+    tokens: usize,
+    vector: Vec<f32>,
+    /// When it first was, and with how many cached tokens.
+    admitted: Option<(Instant, usize)>,
+}
+
+async fn receive(index: usize, tokens: usize, mut handle: RequestHandle) -> Result<InputResult, Error> {
+    let mut admitted = None;
+    loop {
+        match handle.next().await {
+            Some(Event::Pooled(bytes)) => {
+                let vector = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+                return Ok(InputResult { index, tokens, vector, admitted });
+            }
+            Some(Event::Admitted { cached_tokens }) => admitted = admitted.or(Some((Instant::now(), cached_tokens))),
+            Some(Event::Preempted) => metrics::request_preempted(),
+            Some(Event::Token(..) | Event::PromptLogprobs(_)) => {}
+            Some(Event::Failed(cause)) => return Err(Error::Generation(format!("input {index}: {cause}"))),
+            None => return Err(Error::Generation("the shard has stopped; the server's log says why".into())),
+        }
     }
 }
 
@@ -130,26 +158,12 @@ struct Progress {
 }
 
 impl Progress {
-    async fn receive(&mut self, mut handle: RequestHandle) -> Result<(), Error> {
-        let mut cached = None;
-        let bytes = loop {
-            match handle.next().await {
-                Some(Event::Pooled(bytes)) => break bytes,
-                Some(Event::Admitted { cached_tokens }) => {
-                    self.admitted.get_or_insert_with(Instant::now);
-                    cached.get_or_insert(cached_tokens);
-                }
-                Some(Event::Preempted) => metrics::request_preempted(),
-                Some(Event::Token(..) | Event::PromptLogprobs(_)) => {}
-                Some(Event::Failed(cause)) => {
-                    return Err(Error::Generation(format!("input {}: {cause}", self.vectors.len())));
-                }
-                None => return Err(Error::Generation("the shard has stopped; the server's log says why".into())),
-            }
-        };
-        self.cached_tokens += cached.unwrap_or(0);
-        self.vectors.push(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect());
-        Ok(())
+    fn add(&mut self, result: InputResult) {
+        self.vectors[result.index] = result.vector;
+        if let Some((admitted, cached_tokens)) = result.admitted {
+            self.admitted = Some(self.admitted.map_or(admitted, |first| first.min(admitted)));
+            self.cached_tokens += cached_tokens;
+        }
     }
 }
 

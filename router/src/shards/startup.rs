@@ -5,10 +5,10 @@ use tonic::Status;
 use super::client::{Client, ShardError, ShardedClient};
 use crate::config::{Budgets, Settings};
 use crate::text::Tokenizer;
-use crate::types::Problem;
 use crate::types::proto::{
     CacheLayout, DescribeRequest, Description, Model, Pinned, Rank, StepLimits, WarmupRequest, WarmupResponse,
 };
+use crate::types::{Problem, Task};
 
 /// Tokens with logits in a step beyond one a row. A prompt's logprobs are made in slices of so many.
 pub const EXTRA_LOGITS: usize = 64;
@@ -115,6 +115,10 @@ pub async fn preflight(
             .ok()
     };
     let tokenizer = text.as_ref().and_then(read);
+    if let Some(model) = model.as_ref().filter(|model| !model.implementation.is_empty()) {
+        let task = Task::of(model.pooling.as_ref());
+        problems.extend(settings.expected_tasks.iter().find_map(|expected| task.check(expected).err()));
+    }
     let budgets = match (model, cache) {
         (Some(model), Some(layout)) => {
             Budgets::new(flags, model, layout).map_err(|problem| problems.push(problem)).ok()

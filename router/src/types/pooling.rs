@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::Problem;
 use super::proto::Pooling;
 
 /// What a model is served for.
@@ -15,6 +16,9 @@ pub enum Task {
 }
 
 impl Task {
+    /// Ours and vLLM's.
+    pub const FLAG_VALUES: [&str; 7] = ["auto", "generate", "embed", "rerank", "classify", "score", "pooling"];
+
     pub fn of(pooling: Option<&Pooling>) -> Self {
         match pooling.map(|pooling| pooling.labels.len()) {
             None => Self::Generate,
@@ -31,6 +35,25 @@ impl Task {
             Self::Rerank => "rerank",
             Self::Classify => "classify",
         }
+    }
+
+    /// Refuses a checkpoint that is not what `--task` says.
+    pub fn check(self, expected: &str) -> Result<(), Problem> {
+        let fits = match expected {
+            "auto" => true,
+            "pooling" => self != Self::Generate,
+            "score" => matches!(self, Self::Embed | Self::Rerank),
+            "classify" => matches!(self, Self::Rerank | Self::Classify),
+            name => name == self.name(),
+        };
+        if fits {
+            return Ok(());
+        }
+        let cause = format!("The flags ask for the task {expected}, but the checkpoint's files say {}", self.name());
+        Err(Problem::new(
+            cause,
+            "Remove --task and --runner, or save the model for that task with sentence-transformers",
+        ))
     }
 
     /// For a request that came by a route of another task.

@@ -134,15 +134,7 @@ pub const FLAGS: &[(&str, Takes, Handling)] = &[
         Value,
         Only(&["auto", "hf", "slow", "mistral"], "the tokenizer and the config are read by transformers", REMOVE),
     ),
-    (
-        "task runner",
-        Value,
-        Only(
-            &["auto", "generate", "pooling", "embed", "classify", "score"],
-            "the checkpoint's files say whether it generates, embeds or classifies",
-            REMOVE,
-        ),
-    ),
+    ("runner", Value, Maps("task", values::unless_auto)),
     (
         "convert pooler-config override-pooler-config",
         Value,

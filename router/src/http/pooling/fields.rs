@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::http::app::AppState;
+use crate::http::models::ServedModel;
 use crate::http::other_fields::OtherFields;
 use crate::http::response;
 use crate::pipeline::{PoolingOutput, count};
@@ -44,7 +45,7 @@ enum TruncationDirection {
 
 #[derive(Deserialize, ToSchema)]
 pub struct PoolingFields {
-    /// An adapter's name. Any other is the base model.
+    /// An adapter's name, or the model's.
     model: Option<String>,
     adapter_id: Option<String>,
     /// Among the requests of one API key, the lowest goes first. The default is 0.
@@ -114,13 +115,13 @@ impl Route {
             return self.check(Err(ValidationError::Refused(format!("`{name}` is not supported: {remedy}"))));
         }
         self.check(OtherFields(fields.other).check(true, &app.logged_fields))?;
-        let named = fields.model.filter(|name| app.generator.preprocessor.adapters.was_registered(name));
+        let served = self.check(ServedModel::of(app, fields.model.as_deref(), fields.adapter_id.as_deref()))?;
         Ok(PoolingRequest {
             tasks: self.tasks,
             field: self.field,
             inputs,
-            adapter: fields.adapter_id.or(named),
             priority: fields.priority.unwrap_or(0),
+            adapter: served.adapter,
             prompt_name: fields.prompt_name,
             truncate: truncate.or(fields.truncate.unwrap_or(false).then_some(limit)),
             side: match fields.truncation_direction {
@@ -153,7 +154,7 @@ impl Route {
 
 /// The name that an answer gives for the model that made it.
 pub fn model_name(app: &AppState, request: &PoolingRequest) -> String {
-    request.adapter.clone().unwrap_or_else(|| app.settings.model_id.clone())
+    request.adapter.clone().unwrap_or_else(|| app.settings.model_names()[0].clone())
 }
 
 /// With TGI's headers. `numbers` is about how many the body holds.
