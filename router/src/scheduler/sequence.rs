@@ -137,7 +137,8 @@ impl Sequence {
 
     /// Of the pages that may come from the cache. Tokens whose logits are needed, as the last one's are, never do.
     pub fn reusable_hashes(&mut self, page_tokens: usize) -> &[Digest] {
-        self.page_hashes(if self.wants_prompt_logprobs { 0 } else { self.tokens.len() - 1 }, page_tokens)
+        let computes_all = self.wants_prompt_logprobs || self.indivisible;
+        self.page_hashes(if computes_all { 0 } else { self.tokens.len() - 1 }, page_tokens)
     }
 
     /// The last position up to `position` where a chunk can end.
