@@ -123,9 +123,8 @@ def main(
     best, expected = max(speeds[name] for name in peers), results[0][next(iter(peers))][1]
     lengths = [len(encoding) for encoding in onnx.tokenizer.encode_batch_fast(texts)]
     print(f"{count} texts of {min(lengths)} to {max(lengths)} tokens, {sum(lengths)} in all, on {threads} threads\n")
-    print(
-        "| | Texts a second | Beside the faster float32 peer | Least cosine to sentence-transformers |\n|---|---|---|---|"
-    )
+    print("| | Texts a second | Beside the faster float32 peer | Least cosine to sentence-transformers |")
+    print("|---|---|---|---|")
     for name, speed in speeds.items():
         vectors = results[0][name][1]
         cosine = ((vectors * expected).sum(1) / np.linalg.norm(vectors, axis=1)).min()

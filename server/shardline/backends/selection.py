@@ -34,8 +34,13 @@ class DeviceOptions:
 
 
 def choose_backend(
-    options: DeviceOptions, stored: torch.dtype, native: bool, local_rank: LocalRank = ONLY_RANK
+    options: DeviceOptions,
+    stored: torch.dtype,
+    native: bool,
+    local_rank: LocalRank = ONLY_RANK,
+    many_rows: bool = False,
 ) -> Backend[Any]:
+    """`many_rows` is for a model that never decodes."""
     gpus = find_gpus(options.device)
     threads = options.cpu_threads or max(1, host.usable_cores() // local_rank.ranks)
     torch.set_num_threads(threads)
@@ -49,7 +54,9 @@ def choose_backend(
         logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
     _without_cuda_kernels(options, "the CPU is in use", invariant=kernels and native)
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
-    return CpuBackend(dtype, options.cpu_level, threads) if kernels else ReferenceBackend(dtype, torch.device("cpu"))
+    if not kernels:
+        return ReferenceBackend(dtype, torch.device("cpu"))
+    return CpuBackend(dtype, options.cpu_level, threads, many_rows)
 
 
 def choose_eager_backend(options: DeviceOptions, stored: torch.dtype) -> EagerBackend[Any]:

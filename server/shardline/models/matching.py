@@ -12,7 +12,7 @@ from shardline.checkpoint.names import TensorNames, is_derived, is_prediction_he
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.models.spec import ModelSpec
-from shardline.quantization.matrix import Code
+from shardline.quantization.matrix import BLOCK, WIDE_GROUP, Code
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredTensor
 
@@ -62,10 +62,11 @@ def match_weights(
 
 def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -> dict[str, StoredTensor]:
     """Quantizes the language model's matrices."""
-    result = dict(tensors)
+    result, is_wide = dict(tensors), code == "int8" and spec.is_encoder
     for name, module in spec.modules().items():
         if len(module.shape) == 2 and module.precision != "full" and (weight := f"{name}.weight") in tensors:
-            result[weight] = rounded(tensors[weight], code, sensitive=module.precision == "high")
+            group = WIDE_GROUP if is_wide and module.shape[1] % WIDE_GROUP == 0 else BLOCK
+            result[weight] = rounded(tensors[weight], code, sensitive=module.precision == "high", group=group)
     return result
 
 

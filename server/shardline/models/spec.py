@@ -51,6 +51,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.pooler is None or self.pooler.reads_logits
 
     @property
+    def is_encoder(self) -> bool:
+        """It has no KV cache, so each input is computed whole and nothing is ever decoded."""
+        return self.pooler is not None and not self.cache_groups.windows
+
+    @property
     def max_positions(self) -> int | None:
         """If they are learned."""
         return self.typed_positions.length if self.typed_positions else self.learned_positions

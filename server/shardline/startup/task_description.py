@@ -31,7 +31,7 @@ def describe_task(
             f"config_sentence_transformers.json has no prompt {settings.default_prompt_name}, which is its default",
             "Add it to prompts, or remove default_prompt_name",
         )
-    whole_inputs, problem_type = not (spec and spec.cache_groups.windows), getattr(whole, "problem_type", None)
+    whole_inputs, problem_type = spec is None or spec.is_encoder, getattr(whole, "problem_type", None)
     pooling = pb.Pooling(
         description=_in_words(task, spec.pooler if spec else task.pooler),
         dimensions=task.width,

@@ -28,14 +28,14 @@ class CpuBackend:
     # Matmuls are at full speed well before this, and a longer chunk would only stall the other streams.
     prefill_tokens = 256
 
-    def __init__(self, dtype: torch.dtype, level: str | None, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, level: str | None, threads: int, many_rows: bool = False) -> None:
         level = level or abi.available_levels()[-1]
         self.name = f"cpu ({level}, {threads} thread{'s' * (threads > 1)})"
         self.cpu_level: str | None = level
         self.dtype = dtype
         self._engine = abi.Engine(level, dtype, threads)
         self._level = level
-        self._packer = Packer(self._engine, dtype)
+        self._packer = Packer(self._engine, dtype, many_rows)
         self._modules = ModuleIds()
         self._sampler = Sampler(self._engine)
         self._eager = EagerMatmuls(self._engine)
