@@ -1,4 +1,4 @@
-"""Whether one client makes the others wait, on SmolLM2-135M. Each figure is a ratio within a round, and their median."""
+"""Whether one client makes the others wait, on SmolLM2-135M. Each figure is a ratio within one round."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 from typing import Annotated
 
 import typer
@@ -23,7 +23,8 @@ LONG_WORDS, STREAM_TOKENS = 4000, 3000
 # After the long prompt is sent, so that its first chunk has begun.
 DELAY_SECONDS = 0.04
 FEW_CLIENTS, MANY_CLIENTS, PROMPT_WORDS, NEW_TOKENS = 2, 64, 32, 32
-LOAD_SECONDS = 6
+
+PARTS = ("long_prompt", "two_keys")
 
 Results = dict[str, float]
 
@@ -96,33 +97,36 @@ async def _load(port: int, clients: dict[str, int], seconds: float) -> tuple[flo
     await asyncio.sleep(seconds)
     speed = (await tokens() - before) / seconds
     await cancel(tasks)
+    if "few" in clients and not latencies["few"]:
+        raise SystemExit(f"No request was answered in {seconds:g} seconds; raise --seconds")
     return median(latencies["few"] or [0]), speed
 
 
-async def two_keys(port: int) -> Results:
+async def two_keys(port: int, seconds: float) -> Results:
     """The latency of a key with 2 clients beside one with 64, and what the server then generates, over each alone."""
-    alone, _ = await _load(port, {"few": FEW_CLIENTS}, LOAD_SECONDS / 4)
-    shared, speed = await _load(port, {"many": MANY_CLIENTS, "few": FEW_CLIENTS}, LOAD_SECONDS)
-    _, full_speed = await _load(port, {"many": MANY_CLIENTS}, LOAD_SECONDS)
+    alone, _ = await _load(port, {"few": FEW_CLIENTS}, seconds / 2)
+    shared, speed = await _load(port, {"many": MANY_CLIENTS, "few": FEW_CLIENTS}, seconds)
+    _, full_speed = await _load(port, {"many": MANY_CLIENTS}, seconds)
     return {"latency": shared / alone, "throughput": speed / full_speed}
-
-
-PARTS = {part.__name__: part for part in (long_prompt, two_keys)}
 
 
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=", ".join(PARTS))] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
+    seconds: Annotated[float, typer.Option(min=1, help="Of each load in two_keys")] = 6,
     token_gap: Annotated[str, typer.Option(help="The server's --target-token-gap")] = "auto",
 ) -> None:
     if unknown := set(parts or ()) - set(PARTS):
         raise typer.BadParameter(f"there is no part {', '.join(unknown)}")
     keys = ",".join(f"{label}={key}" for label, key in KEYS.items())
     command = shardline(MODEL, "--api-keys", keys, "--target-token-gap", token_gap)
-    with TemporaryDirectory() as folder, serving(command, Path(folder, "log")) as port:
+    with serving(command, Path(gettempdir(), "shardline-fairness.log")) as port:
         asyncio.run(Client(port, "few").complete(300, 20))
         for name in parts or PARTS:
-            found = [asyncio.run(PARTS[name](port)) for _ in range(rounds)]
+            found = [
+                asyncio.run(long_prompt(port) if name == "long_prompt" else two_keys(port, seconds))
+                for _ in range(rounds)
+            ]
             by_figure = {figure: sorted(round(one[figure], 3) for one in found) for figure in found[0]}
             print(
                 name,

@@ -11,7 +11,7 @@ mod workers;
 
 pub use generation::{Generation, GenerationOutput, Generator, TokenOutput};
 pub use places::Places;
-pub use pooling::{PoolingConfig, PoolingOutput};
-pub use preprocessor::{Preprocessor, TokenizedPrompt};
+pub use pooling::PoolingOutput;
+pub use preprocessor::{PoolingConfig, Preprocessor, TokenizedPrompt};
 pub use validation::{Validator, count};
 pub use workers::Workers;

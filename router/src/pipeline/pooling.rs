@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::generation::Generator;
-use super::preprocessor::Preprocessor;
+use super::preprocessor::{PoolingConfig, Preprocessor};
 use crate::assets::AdapterHandle;
 use crate::engine::RequestHandle;
 use crate::scheduler::Event;
@@ -29,14 +29,6 @@ const QUEUED_STEPS: usize = 3;
 /// an input's result.
 const VALUE_BYTES: usize = 32;
 const ITEM_BYTES: usize = 192;
-
-/// What a server of an embedding model or a classifier needs beside a generator's.
-pub struct PoolingConfig {
-    pub model: Pooling,
-    pub step_tokens: usize,
-    pub step_rows: usize,
-    pub workers: usize,
-}
 
 pub struct PoolingOutput {
     /// For each input: its embedding, or the logit of each label.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::pooling::PoolingConfig;
 use super::prompt::{self, RenderedPrompt};
 use super::validation::Validator;
 use super::workers::Workers;
@@ -11,8 +10,16 @@ use crate::assets::{AdapterHandle, Adapters, Image, Images, LoadedAdapter, Loade
 use crate::grammar::{Constraint, GrammarCompiler};
 use crate::text::reasoning::Start;
 use crate::text::{Opening, StopMatcher, Tokenizer};
-use crate::types::proto::Vision;
+use crate::types::proto::{Pooling, Vision};
 use crate::types::{Account, Error, Job, Parameters, Prompt, Request, Task, ValidationError};
+
+/// What a server of an embedding model or a classifier needs beside a generator's.
+pub struct PoolingConfig {
+    pub model: Pooling,
+    pub step_tokens: usize,
+    pub step_rows: usize,
+    pub workers: usize,
+}
 
 #[derive(Clone)]
 pub struct Preprocessor {

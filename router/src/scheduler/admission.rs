@@ -1,12 +1,13 @@
 //! Moves waiting sequences into the batch, as far as its places and the KV cache allow.
 
+use super::Scheduler;
+use super::config::SchedulerConfig;
 use super::page_pool::PagePool;
 use super::page_tables::PageTables;
 use super::queue::Turn;
 use super::running::RunningSequence;
 use super::sequence::Sequence;
 use super::states::{SequenceStates, StateCache};
-use super::{Scheduler, SchedulerConfig};
 
 /// The requests that are looked at for one place, if none of them can start.
 const MAX_ATTEMPTS: usize = 64;

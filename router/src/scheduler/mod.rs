@@ -6,6 +6,7 @@
 
 mod admission;
 mod branch_points;
+mod config;
 mod ngram;
 mod pace;
 mod page_pool;
@@ -21,6 +22,7 @@ mod step_plan;
 
 use std::collections::{BTreeMap, VecDeque};
 
+pub use config::SchedulerConfig;
 use page_pool::PagePool;
 use queue::Queue;
 use running::RunningSequence;
@@ -28,8 +30,7 @@ use sequence::Sequence;
 use states::StateCache;
 use step_plan::StepPlanner;
 
-use crate::config::{StateBudget, TokenGap};
-use crate::types::proto::{CacheLayout, Output, RopeSwitch, Step, Token};
+use crate::types::proto::{Output, Step, Token};
 use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
 
 /// After a crash, each request that was in flight is a suspect, and generates so many tokens alone. A crash while
@@ -38,38 +39,6 @@ const ISOLATION_TOKENS: usize = 3;
 /// While a step has fewer tokens than a prefill chunk divided by this, reading the weights takes most of its time,
 /// and drafted tokens are nearly free.
 const DRAFT_BUDGET_DIVISOR: usize = 16;
-
-#[derive(Clone)]
-pub struct SchedulerConfig {
-    pub layout: CacheLayout,
-    pub pages: usize,
-    /// For a model with recurrent layers.
-    pub states: Option<StateBudget>,
-    /// Prompt tokens in a step. Decoded tokens come on top.
-    pub prefill_tokens: usize,
-    pub token_gap: TokenGap,
-    pub max_rows: usize,
-    /// Tokens with logits that a step may have beyond one a row: drafts, and prompts' logprobs.
-    pub extra_logits: usize,
-    /// The longest draft.
-    pub speculate: usize,
-    pub rope_switch: Option<RopeSwitch>,
-}
-
-impl SchedulerConfig {
-    fn empty_state_cache(&self) -> Option<StateCache> {
-        self.states.map(|budget| StateCache::new(budget, self.layout.page_tokens as usize))
-    }
-
-    /// Less would be slow: the step would spend too much of its time on reading the weights.
-    fn half_chunk(&self) -> usize {
-        self.prefill_tokens.div_ceil(2)
-    }
-
-    fn max_running(&self) -> usize {
-        self.states.map_or(self.max_rows, |states| self.max_rows.min(states.max_running()))
-    }
-}
 
 #[derive(Debug)]
 pub enum Event {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::SchedulerConfig;
+use super::config::SchedulerConfig;
 use super::pace::Pace;
 use super::running::RunningSequence;
 
