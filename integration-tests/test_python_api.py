@@ -290,6 +290,8 @@ def test_a_failed_start_raises_its_cause(folder):
         LLM(folder, swap_space=4, max_modle_len=9)
     with pytest.raises(RuntimeError, match="--cpu-offload-gb is refused"):
         LLM(folder, cpu_offload_gb=4)
+    with pytest.raises(RuntimeError, match="--gpu-memory-utilization"):
+        LLM(folder, gpu_memory_utilization=90, max_num_seqs=None)
     with pytest.raises(ValueError, match="tensor_parallel_size"):
         LLM(folder, pipeline_parallel_size=2)
     (folder / "config.json").unlink()

@@ -48,6 +48,7 @@ fn vllms_flags_mean_what_ours_do() {
             r#"--rope-scaling {"rope_type":"yarn"} --hf-overrides.text_config.sliding_window 9"#,
             r#"--hf-overrides {"rope_scaling":{"rope_type":"yarn"},"text_config":{"sliding_window":9}}"#,
         ),
+        ("--num-scheduler-steps 8 --attention-config.backend X --ignore-patterns a b --no-use-tqdm-on-load", ""),
         ("--download-dir /d --api-key a b", "--huggingface-hub-cache /d --api-keys key1=a,key2=b"),
         ("--served-model-name a b", "--served-model-name a --served-model-name b"),
     ] {
@@ -95,6 +96,7 @@ fn a_refusal_names_the_flag_as_it_was_written_and_no_secret() {
         ("--enforce-eager=false", "--enforce-eager takes no value"),
         ("--host example", "--host has an invalid value. Give an IP address"),
         ("-pp 2", "-pp is refused: a model is split by tensor parallelism alone"),
+        ("--max-logprobs -1", "--max-logprobs has an invalid value. Give a count"),
         ("--hf-token hunter2", "Set HF_TOKEN"),
         ("--hf-overrides [1]", "'--hf-overrides <JSON>': must be a JSON object"),
         ("--hf-overrides.a 1 --hf-overrides.a.b 2", "--hf-overrides.a.b clashes"),

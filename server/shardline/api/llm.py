@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
-_MAX_SEQUENCES = 4096
+_BATCH_SIZE, _MAX_SEQUENCES = 128, 4096
 # A server's limits guard it against strangers. The only client here is its owner.
 _LIMITS = {
     "max-concurrent-requests": _MAX_SEQUENCES,
@@ -70,7 +70,7 @@ class LLM:
         dtype: "str | torch.dtype" = "auto",
         quantization: str | None = None,
         max_model_len: int | None = None,
-        max_num_seqs: int = 128,
+        max_num_seqs: int | None = _BATCH_SIZE,
         tensor_parallel_size: int = 1,
         pipeline_parallel_size: int = 1,
         gpu_memory_utilization: float | None = None,
@@ -85,6 +85,7 @@ class LLM:
     ) -> None:
         if pipeline_parallel_size != 1:
             raise ValueError("pipeline_parallel_size must be 1: a model is split by tensor_parallel_size alone")
+        max_num_seqs = _BATCH_SIZE if max_num_seqs is None else max_num_seqs
         if not 1 <= max_num_seqs <= _MAX_SEQUENCES // 4:
             raise ValueError(f"max_num_seqs must be from 1 to {_MAX_SEQUENCES // 4}. Given: {max_num_seqs}")
         if isinstance(flags, str):
@@ -98,7 +99,7 @@ class LLM:
             "max-model-len": max_model_len,
             "max-batch-size": max_num_seqs,
             "num-shard": tensor_parallel_size,
-            "cuda-memory-fraction": gpu_memory_utilization,
+            "gpu-memory-utilization": gpu_memory_utilization,
             "cuda-graphs": 0 if enforce_eager else None,
             "limit-mm-per-prompt": limit_mm_per_prompt or None,
             "max-lora-rank": max_lora_rank,

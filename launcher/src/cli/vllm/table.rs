@@ -54,6 +54,9 @@ const CHUNKS: Handling = Needless("prompts are always prefilled in chunks, short
 const SHARDS: Handling = Needless("the launcher starts the shards, and every layer is split by tensor parallelism");
 const LOG: Handling = Needless("the log has one line for each request, without its text; LOG_LEVEL sets how much");
 const ENCODER: Handling = Needless("encoded images are kept within --max-image-memory");
+const AHEAD: Handling = Needless("a step is scheduled while the one before it runs");
+const DRAFTS: Handling = Needless("drafts change no answer, and only --speculate turns them on");
+const ROUTER: Handling = Needless("one router serves all connections, on several threads");
 const NO_CODE: Handling = Refused("the server loads no plug-ins", REMOVE);
 const NO_TLS: Handling = Refused("the server does not speak TLS", "Put a proxy that does in front of it");
 
@@ -69,7 +72,7 @@ pub const FLAGS: &[(&str, Takes, Handling)] = &[
     ("max-model-len", Value, Maps("max-total-tokens", values::context_length)),
     ("max-num-seqs", Value, Maps("max-batch-size", values::same)),
     ("max-num-batched-tokens", Value, Maps("max-batch-prefill-tokens", values::count)),
-    ("max-logprobs", Value, Maps("max-top-n-tokens", values::same)),
+    ("max-logprobs", Value, Maps("max-top-n-tokens", values::max_logprobs)),
     ("tensor-parallel-size", Value, Maps("num-shard", values::same)),
     ("nnodes", Value, Maps("nnodes", values::same)),
     ("node-rank", Value, Maps("node-rank", values::same)),
@@ -96,29 +99,39 @@ pub const FLAGS: &[(&str, Takes, Handling)] = &[
     ("exclude-tools-when-tool-choice-none", Nothing, Needless("the prompt then never has the tools")),
     ("chat-template-content-format", Value, Needless("the form of a message's content is learned from the template")),
     ("enable-lora fully-sharded-loras enable-tower-connector-lora", Nothing, ADAPTERS),
-    ("max-loras max-lora-rank max-cpu-loras lora-dtype", Value, ADAPTERS),
+    ("max-loras max-lora-rank max-cpu-loras lora-dtype lora-extra-vocab-size", Value, ADAPTERS),
     ("seed", Value, Needless("a request's own seed decides its tokens, and one without a seed gets a random one")),
     ("scheduling-policy", Value, Needless("a request's priority is always obeyed")),
     ("enable-chunked-prefill disable-chunked-mm-input", Nothing, CHUNKS),
     ("max-num-partial-prefills max-long-partial-prefills long-prefill-token-threshold", Value, CHUNKS),
-    ("async-scheduling", Nothing, Needless("a step is always scheduled while the one before it runs")),
+    ("async-scheduling disable-async-output-proc", Nothing, AHEAD),
+    ("num-scheduler-steps", Value, AHEAD),
+    ("speculative-model num-speculative-tokens ngram-prompt-lookup-max ngram-prompt-lookup-min", Value, DRAFTS),
     ("stream-interval", Value, Needless("each token is sent at once")),
-    ("block-size swap-space prefix-caching-hash-algo", Value, CACHE),
-    ("disable-hybrid-kv-cache-manager", Nothing, CACHE),
-    ("mamba-cache-mode mamba-cache-dtype mamba-ssm-cache-dtype", Value, Needless("recurrent states need no setting")),
+    ("block-size swap-space prefix-caching-hash-algo preemption-mode", Value, CACHE),
+    ("disable-hybrid-kv-cache-manager use-v2-block-manager", Nothing, CACHE),
+    (
+        "mamba-cache-mode mamba-cache-dtype mamba-ssm-cache-dtype mamba-block-size",
+        Value,
+        Needless("recurrent states need no setting"),
+    ),
     ("attention-backend moe-backend compilation-config optimization-level model-impl", Value, KERNELS),
     ("max-seq-len-to-capture max-cudagraph-capture-size", Value, KERNELS),
+    ("attention-config mm-encoder-attn-backend performance-mode", Value, KERNELS),
     ("disable-cascade-attn disable-custom-all-reduce enable-flashinfer-autotune", Nothing, KERNELS),
     ("guided-decoding-backend", Value, Needless("structured output always uses llguidance")),
     ("distributed-executor-backend all2all-backend max-parallel-loading-workers", Value, SHARDS),
-    ("enable-expert-parallel enable-eplb", Nothing, SHARDS),
-    ("api-server-count", Value, Needless("one router serves all connections, on several threads")),
+    ("enable-expert-parallel enable-eplb enable-dbo worker-use-ray", Nothing, SHARDS),
+    ("api-server-count tokenizer-pool-size", Value, ROUTER),
+    ("disable-frontend-multiprocessing", Nothing, ROUTER),
+    ("ignore-patterns", List, Needless("only the files that a start reads are fetched")),
     ("mm-processor-cache-gb mm-processor-cache-type mm-encoder-tp-mode", Value, ENCODER),
     ("disable-mm-preprocessor-cache skip-mm-profiling", Nothing, ENCODER),
     ("allowed-local-media-path", Value, Needless("a file: URL is always refused, so send the file as a data: URL")),
     ("safetensors-load-strategy model-loader-extra-config", Value, Needless("weights are always read piece by piece")),
     ("disable-log-requests enable-log-requests disable-log-stats disable-uvicorn-access-log", Nothing, LOG),
-    ("uvicorn-log-level max-log-len", Value, LOG),
+    ("enable-log-outputs log-error-stack use-tqdm-on-load", Nothing, LOG),
+    ("uvicorn-log-level max-log-len disable-access-log-for-endpoints", Value, LOG),
     ("enable-prompt-tokens-details enable-request-id-headers", Nothing, Needless("responses always have that")),
     (
         "load-format",
@@ -178,10 +191,23 @@ pub const FLAGS: &[(&str, Takes, Handling)] = &[
     ("enable-prompt-embeds enable-mm-embeds", Nothing, Refused("a prompt cannot be given as embeddings", REMOVE)),
     ("trust-request-chat-template", Nothing, Refused("a request cannot bring a template", "Use --chat-template")),
     ("enable-sleep-mode", Nothing, Refused("the server keeps its memory for as long as it runs", REMOVE)),
-    ("kv-transfer-config kv-events-config", Value, Refused("the KV cache never leaves the server", REMOVE)),
+    (
+        "kv-transfer-config kv-events-config kv-offloading-size",
+        Value,
+        Refused("the KV cache never leaves the server", REMOVE),
+    ),
     ("tool-server", Value, Refused("the server runs no tools itself", REMOVE)),
     ("tool-parser-plugin reasoning-parser-plugin worker-extension-cls middleware", Value, NO_CODE),
     ("logits-processors", List, NO_CODE),
     ("ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs", Value, NO_TLS),
+    (
+        "allow-credentials allowed-methods allowed-headers",
+        Value,
+        Refused("only the origins that browsers may call from can be set", "Use --allowed-origins, or a proxy"),
+    ),
+    ("disable-fastapi-docs", Nothing, Refused("/docs is always served", "Block it in a proxy")),
+    ("headless", Nothing, Refused("--node-rank says which hosts serve no HTTP", REMOVE)),
+    ("default-mm-loras", Value, Refused("a request names its adapter", "Use --lora-modules")),
+    ("video-pruning-rate", Value, Refused("the model reads all of a video's tokens", REMOVE)),
     ("uds root-path", Value, Refused("the routes are served on a TCP port, with no prefix", "Use a proxy for that")),
 ];

@@ -66,6 +66,10 @@ pub fn context_length(values: &[String]) -> Converted {
     if ["auto", "-1"].contains(&values[0].as_str()) { Ok(DEFAULT) } else { count(values) }
 }
 
+pub fn max_logprobs(values: &[String]) -> Converted {
+    if values[0] == "-1" { Err("a count, such as the size of the vocabulary") } else { same(values) }
+}
+
 pub fn dtype(values: &[String]) -> Converted {
     match values[0].as_str() {
         "half" => one("float16"),
