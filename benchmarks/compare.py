@@ -23,7 +23,7 @@ import workloads
 from checkpoints import checkpoint
 from peer import Peer
 from servers import serving, shardline
-from shardline.backends.cpu.abi import available_levels
+from shardline.backends.cpu.abi import fastest_level
 from shardline.hardware.host import usable_cores
 
 HERE = Path(__file__).parent
@@ -71,7 +71,7 @@ class Session:
 
     @property
     def level(self) -> str:
-        return "avx2" if self.peer.force_avx2 else available_levels()[-1]
+        return "avx2" if self.peer.force_avx2 else fastest_level()
 
     def run(self, rounds: int) -> Iterator[results.Comparison]:
         peer, peer_format = self.peer, self.peer.format_for(self.weights)
@@ -112,7 +112,7 @@ def main(
     chart_file: Annotated[Path, typer.Option()] = HERE.parent / "docs/images/performance.svg",
 ) -> None:
     folder, threads = peer_folder.expanduser().absolute(), threads or usable_cores()
-    levels = level or ([Level.NATIVE] if available_levels()[-1] == "avx2" else list(Level))
+    levels = level or ([Level.NATIVE] if fastest_level() == "avx2" else list(Level))
     sessions = [
         Session(
             Peer(folder, threads, each_level == Level.AVX2),
@@ -132,7 +132,7 @@ def main(
 
     known = results.read(results_file)
     print(results.tables(known))
-    here = describe(available_levels()[-1], threads)
+    here = describe(fastest_level(), threads)
     if charted := [row for row in known if (row.machine, row.model) == (here, Model.SMALL)]:
         chart_file.parent.mkdir(parents=True, exist_ok=True)
         chart_file.write_text(chart.svg(charted))

@@ -1,11 +1,14 @@
 """Memory and cores, read from a made-up /proc and /sys; and the dtype that follows from the device."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 
+from shardline.backends.cpu import abi
 from shardline.backends.selection import choose_dtype
+from shardline.hardware import host
 from shardline.hardware.host import free_memory, usable_cores
 
 GIB = 2**30
@@ -77,3 +80,18 @@ def test_cores_follow_quotas_and_ignore_second_threads(tmp_path, monkeypatch, cg
 )
 def test_a_cpu_keeps_the_stored_width_and_a_gpu_takes_16_bits(stored, capability, served):
     assert choose_dtype(stored, capability) == served
+
+
+@pytest.mark.parametrize(
+    ("vendor", "levels", "fastest"),
+    [
+        ("GenuineIntel", ("avx2", "avx512-vnni", "avx512-bf16"), "avx512-vnni"),
+        ("AuthenticAMD", ("avx2", "avx512-vnni", "avx512-bf16"), "avx512-bf16"),
+        ("GenuineIntel", ("portable", "avx2"), "avx2"),
+    ],
+)
+def test_the_default_vector_level_is_the_one_that_the_cpu_is_fastest_at(monkeypatch, tmp_path, vendor, levels, fastest):
+    (machine(tmp_path, "0::/", {}) / "proc/cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {vendor}\n")
+    monkeypatch.setattr(host, "is_intel", partial(host.is_intel, tmp_path))
+    monkeypatch.setattr(abi, "available_levels", lambda: levels)
+    assert abi.fastest_level() == fastest

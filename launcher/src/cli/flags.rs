@@ -196,7 +196,7 @@ pub struct Flags {
     /// Use the reference back end: plain torch
     #[arg(long, env, help_heading = "Device", value_parser = BoolishValueParser::new())]
     disable_custom_kernels: bool,
-    /// The CPU kernels' vector level [default: the highest that the CPU has]
+    /// The CPU kernels' vector level [default: the highest that the CPU has; on Intel at most avx512-vnni]
     #[arg(long, env = "SHARDLINE_CPU_LEVEL", help_heading = "Device", value_name = "LEVEL")]
     #[arg(value_parser = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16", "neon"])]
     cpu_level: Option<String>,

@@ -34,6 +34,10 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(cores, 1)
 
 
+def is_intel(root: Path = Path("/")) -> bool:
+    return "GenuineIntel" in _read(root / "proc/cpuinfo")
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup and all above it, in both versions. In a container only the mount's own folder may exist."""
     for line in _read(root / "proc/self/cgroup").splitlines():

@@ -12,6 +12,7 @@ from shardline.backends.batch import PAGE_TOKENS
 from shardline.backends.cpu import bindings, ffi
 from shardline.backends.interface import CacheShape
 from shardline.errors import Problem
+from shardline.hardware import host
 
 if bindings.PAGE_TOKENS != PAGE_TOKENS:
     raise ImportError(f"a page has {PAGE_TOKENS} tokens, but the kernels take {bindings.PAGE_TOKENS}")
@@ -59,6 +60,14 @@ def _library() -> bindings.Library:
 
 def available_levels() -> tuple[str, ...]:
     return tuple(name for name, level in _LEVELS.items() if _library().shardline_has_level(level))
+
+
+def fastest_level() -> str:
+    """By rule and not by timing, because the level decides an answer's last bits.
+
+    Intel's bfloat16 dot product does half the operations a second of its float32 multiply-add; AMD's does more.
+    """
+    return [level for level in available_levels() if not (level == "avx512-bf16" and host.is_intel())][-1]
 
 
 class Engine:

@@ -29,7 +29,7 @@ class CpuBackend:
     prefill_tokens = 256
 
     def __init__(self, dtype: torch.dtype, level: str | None, threads: int, many_rows: bool = False) -> None:
-        level = level or abi.available_levels()[-1]
+        level = level or abi.fastest_level()
         self.name = f"cpu ({level}, {threads} thread{'s' * (threads > 1)})"
         self.cpu_level: str | None = level
         self.dtype = dtype
