@@ -1,4 +1,4 @@
-"""Runs a model's ranks as real processes over gloo.
+"""Runs a model's ranks as real processes.
 
 They are forked from one process that has imported everything, so a case costs far less than a server's start.
 """
@@ -22,10 +22,13 @@ def forks():
     return context
 
 
-def sum_then_leave(rank, sums):
-    group = ProcessGroup(rank, torch.device("cpu"), deterministic=False)
-    for _ in range(sums):
-        group.all_reduce(torch.ones(3, 5), torch.empty(3, 5))
+def sum_then_leave(rank, sums, cpu_kernels):
+    """The numbers take several turns through shared memory, and differ in every sum."""
+    group = ProcessGroup(rank, torch.device("cpu"), deterministic=False, cpu_kernels=cpu_kernels)
+    for number in range(sums):
+        x, total = torch.arange(700_000.0).view(7, -1) + number, torch.empty(7, 100_000)
+        group.all_reduce(x * (1 + rank.index), total)
+        assert total.equal(x * sum(range(1, rank.count + 1)))
 
 
 def logprobs(folder, count, prompts, **options):

@@ -130,9 +130,13 @@ def test_a_rank_holds_half_of_the_weights_and_of_the_cache(llama_folder, tmp_pat
     assert 2 * half.cache.page_bytes == whole.cache.page_bytes
 
 
-def test_a_rank_whose_partner_is_gone_leaves_with_status_75(tmp_path):
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_rank_whose_partner_is_gone_leaves_with_status_75(tmp_path, shared_memory):
     places = [Rank(index, 2, 1, f"file://{tmp_path}/meet") for index in range(2)]
-    pair = [ranks.forks().Process(target=ranks.sum_then_leave, args=(rank, 1 + rank.index)) for rank in places]
+    pair = [
+        ranks.forks().Process(target=ranks.sum_then_leave, args=(rank, 3 + rank.index, shared_memory))
+        for rank in places
+    ]
     for process in pair:
         process.start()
     for process in pair:

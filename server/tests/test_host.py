@@ -1,6 +1,7 @@
 """Memory and cores, read from a made-up /proc and /sys; and the dtype that follows from the device."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 
 from shardline.backends.cpu import abi
 from shardline.backends.selection import choose_dtype
-from shardline.hardware import host
+from shardline.hardware import host, numa
 from shardline.hardware.host import free_memory, usable_cores
+from shardline.hardware.memory import LocalRank
 
 GIB = 2**30
 
@@ -95,3 +97,41 @@ def test_the_default_vector_level_is_the_one_that_the_cpu_is_fastest_at(monkeypa
     monkeypatch.setattr(host, "is_intel", partial(host.is_intel, tmp_path))
     monkeypatch.setattr(abi, "available_levels", lambda: levels)
     assert abi.fastest_level() == fastest
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "nodes"),
+    [
+        (range(16), "max", [range(8), range(8, 16)]),
+        (range(4, 12), "max", [range(4, 8), range(8, 12)]),
+        (range(8), "max", [range(8)]),
+        (range(12), "max", [range(12)]),  # the smaller share would hold the larger one up
+        (range(6, 10), "max", [range(6, 10)]),
+        (range(16), "800000", [range(16)]),
+    ],
+)
+def test_numa_nodes_count_if_we_have_equal_shares_of_them(monkeypatch, tmp_path, allowed, quota, nodes):
+    files = {f"devices/system/node/node{cpu // 8}/cpu{cpu}": "" for cpu in range(16)}
+    files |= {"devices/system/node/node2/cpulist": "", "fs/cgroup/cpu.max": f"{quota} 100000"}  # memory without CPUs
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
+    assert numa.nodes(machine(tmp_path, "0::/", files)) == list(map(set, nodes))
+
+
+@pytest.mark.parametrize(
+    "expected", [[{0, 1, 2, 3}], [{0, 1}, {2, 3}], [{0, 1, 2, 3}] * 3, [{index // 2} for index in range(8)]]
+)
+def test_ranks_divide_the_numa_nodes_where_that_comes_out_even(expected):
+    ranks = [LocalRank(index, len(expected)) for index in range(len(expected))]
+    assert [numa.cpus_of(rank, [{0}, {1}, {2}, {3}]) for rank in ranks] == expected
+
+
+def test_pinning_confines_threads_that_already_run(monkeypatch):
+    allowed = os.sched_getaffinity(0)
+    monkeypatch.setattr(numa, "nodes", lambda: [{min(allowed)}, {max(allowed)}])
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(os.sched_getaffinity, 0).result() == allowed
+        numa.pin(LocalRank(1, 2))
+        pinned = other.submit(os.sched_getaffinity, 0).result()
+        monkeypatch.setattr(numa, "nodes", lambda: [allowed])
+        numa.pin(LocalRank(0, 1))
+    assert pinned == {max(allowed)}

@@ -23,14 +23,21 @@ QWEN_7B = ModelSpec(
 )
 
 
-def choose(gpus, spec=QWEN_7B, **asked):
+def choose(gpus, spec=QWEN_7B, nodes=1, **asked):
     gpus = Gpus(tuple(Gpu(index, f"GPU-{index}", "card", 2**35, (9, 0)) for index in range(gpus)))
-    return choose_rank(pb.Rank(**asked), "qwen2", spec, gpus)
+    return choose_rank(pb.Rank(**asked), "qwen2", spec, gpus, nodes)
 
 
 @pytest.mark.parametrize(("gpus", "hosts", "count"), [(0, 1, 1), (0, 2, 2), (1, 1, 1), (3, 1, 2), (8, 1, 4), (2, 2, 4)])
 def test_the_default_is_the_most_cards_that_divide_the_model(gpus, hosts, count):
     assert choose(gpus, hosts=hosts).count == count
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nodes", "hosts", "count"), [(0, 2, 1, 2), (0, 2, 2, 4), (0, 3, 1, 1), (0, 8, 1, 4), (1, 2, 1, 1)]
+)
+def test_on_cpus_the_default_is_a_rank_for_each_numa_node(gpus, nodes, hosts, count):
+    assert choose(gpus, nodes=nodes, hosts=hosts).count == count
 
 
 def test_a_rank_knows_its_place_on_its_host():

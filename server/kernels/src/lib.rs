@@ -14,6 +14,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 mod arithmetic;
+mod barrier;
 mod engine;
 mod ffi;
 mod format;
@@ -88,6 +89,11 @@ c_functions! {
         for (index, op) in slice::from_raw_parts(ops, count).iter().enumerate() {
             *tasks.add(index) = op.tasks();
         }
+    }
+
+    /// As [`barrier::wait`], for `count` processes with a zeroed cache line each at `all`.
+    unsafe fn shardline_barrier(all: *const u8, count: usize, own: usize, number: usize) -> bool {
+        barrier::wait(slice::from_raw_parts(all.cast(), count), own, number)
     }
 
     /// Runs the `count` operations at `ops`, each after the one before it has finished.

@@ -10,7 +10,7 @@ from shardline.backends.cpu.backend import CpuBackend
 from shardline.backends.interface import Backend, EagerBackend
 from shardline.backends.reference import ReferenceBackend
 from shardline.errors import Problem
-from shardline.hardware import host
+from shardline.hardware import host, numa
 from shardline.hardware.gpus import BFLOAT16_CAPABILITY, Gpus, find_gpus
 from shardline.hardware.memory import ONLY_RANK, LocalRank
 
@@ -52,6 +52,7 @@ def choose_backend(
         return _on_gpu(options, stored, kernels and native, gpus, local_rank)
     if options.cuda_memory_fraction is not None:
         logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
+    numa.pin(local_rank)
     _without_cuda_kernels(options, "the CPU is in use", invariant=kernels and native)
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
     if not kernels:

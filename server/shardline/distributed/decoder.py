@@ -33,7 +33,7 @@ class _ShardedDecoder(Decoder[Weight]):
     _elsewhere: Tensor  # [tokens, 1]: which of the step's tokens another rank embeds. A graph holds its address.
 
     def __init__(self, plan: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool) -> None:
-        self._group = ProcessGroup(plan.rank, backend.device, deterministic)
+        self._group = ProcessGroup(plan.rank, backend.device, deterministic, backend.cpu_level is not None)
         super().__init__(plan.spec, plan.weights(whole), backend)
         self._plan = plan
         self._whole = whole

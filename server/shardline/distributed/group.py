@@ -1,4 +1,4 @@
-"""The ranks' connection: gloo between CPUs, NCCL between GPUs."""
+"""The ranks' connection: NCCL between GPUs, shared memory between the CPU ranks of one host, or else gloo."""
 
 import os
 import re
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from shardline.distributed.rank import Rank
+from shardline.distributed.shared_memory import SharedMemory
 from shardline.errors import Problem, describe
 
 # The status of a rank that stops only because another has: the launcher looks elsewhere for the cause.
@@ -34,13 +35,20 @@ _PEER_LOST = re.compile(
 class ProcessGroup:
     """Joins on creation, which a process does once. Only the steps' thread may use it."""
 
-    def __init__(self, rank: Rank, device: torch.device, deterministic: bool) -> None:
+    def __init__(self, rank: Rank, device: torch.device, deterministic: bool, cpu_kernels: bool) -> None:
+        """`cpu_kernels` says whether the cpu back end runs, whose library has the barrier for shared memory."""
         self._count = rank.count
         # A library's order of summing depends on the tensor's size, and so on the batch. Two terms have no order.
         self._in_order = rank.count > 2 and (deterministic or device.type == "cpu")
+        self._all_gather: Callable[[Tensor, Tensor], object]
         try:
-            _join(rank, device)
-        except (OSError, RuntimeError) as error:
+            store = _meet(rank)
+            if cpu_kernels and rank.hosts == 1:
+                self._all_gather, self._in_order = SharedMemory(rank, store).all_gather, True
+            else:
+                _join(rank, device, store)
+                self._all_gather = lambda x, parts: dist.all_gather_into_tensor(parts.flatten(0, 1), x.contiguous())
+        except (OSError, RuntimeError, psutil.Error) as error:
             # If the reason is another rank's end, the launcher stops this one meanwhile.
             time.sleep(_GRACE_SECONDS)
             hint = "NCCL_DEBUG=INFO tells more" if device.type == "cuda" else "Or pass --num-shard 1"
@@ -66,7 +74,7 @@ class ProcessGroup:
     def all_gather(self, x: Tensor) -> Tensor:
         """[ranks, *x.shape]"""
         parts = x.new_empty(self._count, *x.shape)
-        _collective(dist.all_gather_into_tensor, parts.flatten(0, 1), x.contiguous())
+        _collective(self._all_gather, x, parts)
         return parts
 
 
@@ -75,16 +83,17 @@ def _collective(call: Callable[..., object], *tensors: Tensor) -> None:
         return  # a step without logits, on all ranks alike
     try:
         call(*tensors)
-    except RuntimeError as error:
-        if _PEER_LOST.search(str(error)):
+    except (RuntimeError, ConnectionError) as error:
+        if isinstance(error, ConnectionError) or _PEER_LOST.search(str(error)):
             os._exit(PEER_LOST_STATUS)
         raise
 
 
-def _join(rank: Rank, device: torch.device) -> None:
+def _meet(rank: Rank) -> Store:
     store: Store
     if rank.hosts == 1:
         store = FileStore(rank.rendezvous.removeprefix("file://"), rank.count)
+        store.set_timeout(_MEETING_TIME)
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     else:
         address = urlsplit(rank.rendezvous)
@@ -97,6 +106,10 @@ def _join(rank: Rank, device: torch.device) -> None:
         if interface := _interface_toward(family, master):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    return store
+
+
+def _join(rank: Rank, device: torch.device, store: Store) -> None:
     # NCCL's diagnostics would open a fixed port; its watchdog would abort this rank for another's fault.
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")

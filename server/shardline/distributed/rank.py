@@ -24,7 +24,7 @@ class Rank:
         return LocalRank(self.index % on_host, on_host)
 
 
-def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, gpus: Gpus) -> Rank:
+def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, gpus: Gpus, numa_nodes: int) -> Rank:
     """Checks the count, or chooses it if none is asked for. `spec` is None for a model that transformers runs."""
     hosts = asked.hosts or 1
     if spec is None:
@@ -40,7 +40,8 @@ def choose_rank(asked: pb.Rank, family: str, spec: ModelSpec | None, gpus: Gpus)
     if not counts:
         raise Problem(f"{hosts} hosts cannot divide the model's {heads}", f"Pass --nnodes {_either(_counts(spec))}")
     fitting = [count for count in counts if count <= hosts * len(gpus.usable)]
-    count = asked.count or max(fitting, default=counts[0])
+    on_nodes = [] if gpus.usable else [count for count in counts if numa_nodes % (count // hosts) == 0]
+    count = asked.count or max(fitting + on_nodes, default=counts[0])
     if count not in counts:
         among = f" and be spread evenly over {hosts} hosts" * (hosts > 1)
         raise Problem(

@@ -23,10 +23,14 @@ def free_memory(root: Path = Path("/")) -> int:
     return max(free, 0)
 
 
+def physical_cores(cpus: set[int], root: Path = Path("/")) -> int:
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
+
+
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores: a second thread on one shares its multipliers and its path to memory."""
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    cores = physical_cores(os.sched_getaffinity(0), root)
     for group in _cgroups(root, "cpu"):
         quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if all(number.isdigit() for number in quota):

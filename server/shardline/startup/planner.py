@@ -23,6 +23,7 @@ from shardline.distributed.decoder import load_decoder
 from shardline.distributed.rank import Rank, choose_rank
 from shardline.distributed.shard_plan import ShardPlan
 from shardline.errors import Problem, size
+from shardline.hardware import numa
 from shardline.hardware.gpus import find_gpus
 from shardline.hardware.memory import free_memory
 from shardline.models import decoder
@@ -70,7 +71,7 @@ def make_plan(
                 f"{source.name} is a variant of {model.family} that is not native, which a GGUF model must be",
                 "Serve the checkpoint that it was made from",
             )
-        rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device))
+        rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device), len(numa.nodes()))
         model.shards = rank.count
         split = partial(split_head, source=source, headers_only=request.headers_only or not known.tokens)
         if known.native is None and known.config.task:

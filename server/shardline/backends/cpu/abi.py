@@ -20,6 +20,7 @@ if bindings.PAGE_TOKENS != PAGE_TOKENS:
 # As --cpu-level names them.
 _LEVELS = {level.name.lower().replace("_", "-"): level for level in bindings.Level}
 DTYPES: dict[torch.dtype, bindings.Dtype] = {getattr(torch, dtype.name.lower()): dtype for dtype in bindings.Dtype}
+BARRIER_BYTES = 64  # for each process
 
 
 def padded(width: int) -> int:
@@ -68,6 +69,11 @@ def fastest_level() -> str:
     Intel's bfloat16 dot product does half the operations a second of its float32 multiply-add; AMD's does more.
     """
     return [level for level in available_levels() if not (level == "avx512-bf16" and host.is_intel())][-1]
+
+
+def barrier(address: int, count: int, own: int, number: int) -> bool:
+    """Whether all `count` processes reached the barrier with that `number` soon. If not, call again."""
+    return _library().shardline_barrier(address, count, own, number)
 
 
 class Engine:

@@ -552,6 +552,9 @@ class Library:
         self.shardline_count_tasks: Callable[[Pointer, int, Pointer], None] = function(
             library.shardline_count_tasks, None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
         )
+        self.shardline_barrier: Callable[[Pointer, int, int, int], bool] = function(
+            library.shardline_barrier, ctypes.c_bool, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t
+        )
         self.shardline_run: Callable[[Pointer, Pointer, int], None] = function(
             library.shardline_run, None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
         )
