@@ -26,14 +26,14 @@ def svg(comparisons: list[Comparison]) -> str:
 def _panel(axes: Axes, rows: list[Comparison]) -> None:
     sides = (
         ("Shardline", "#1f6fb2", -_BAR / 2, [row.ours for row in rows]),
-        ("llama.cpp", "#a0a6ad", _BAR / 2, [row.peer for row in rows]),
+        ("The faster of llama.cpp and OpenVINO GenAI", "#a0a6ad", _BAR / 2, [row.faster_peer for row in rows]),
     )
     for name, colour, offset, rounds in sides:
         shares = [row.share(speeds) for row, speeds in zip(rows, rounds, strict=True)]
         bars = axes.barh([index + offset for index in range(len(rows))], shares, _BAR, color=colour, label=name)
         axes.bar_label(bars, [three_digits(median(speeds)) for speeds in rounds], padding=3)
     axes.axvline(1, color="#888", linestyle=":")
-    axes.set_title(f"{WEIGHTS[rows[0].weights]} beside {rows[0].peer_format}")
+    axes.set_title(WEIGHTS[rows[0].weights])
     axes.set_yticks(range(len(rows)), [f"{row.workload}\n{row.ratio:.2f}x" for row in rows])
     axes.set_xticks([0, 0.5, 1], ["0", "50%", "roofline"])
     axes.invert_yaxis()

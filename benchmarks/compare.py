@@ -1,6 +1,6 @@
-"""Shardline beside llama.cpp: the same weights and threads, in alternating rounds.
+"""Shardline beside llama.cpp and OpenVINO GenAI: the same weights and threads, in alternating rounds.
 
-With no options it builds the peer, makes every comparison, and runs `serving.py`. Options pick some, whose results
+With no options it builds the peers, makes every comparison, and runs `serving.py`. Options pick some, whose results
 replace the same rows in the results file. Either way it prints the tables and draws the chart.
 """
 
@@ -21,6 +21,7 @@ import results
 import roofline
 import workloads
 from checkpoints import checkpoint
+from openvino_peer import OpenVino
 from peer import Peer
 from servers import serving, shardline
 from shardline.backends.cpu.abi import fastest_level
@@ -57,12 +58,13 @@ class Level(StrEnum):
 
 # What each model is compared on, unless the options say otherwise.
 WEIGHTS_OF = {model: [Weights.SIXTEEN, Weights.INT8] for model in Model} | {Model.SMALL: list(Weights)}
-WORKLOADS_OF = {model: [WorkloadName.SINGLE, WorkloadName.BATCH] for model in Model} | {Model.SMALL: list(WorkloadName)}
+WORKLOADS_OF = {model: [WorkloadName.SINGLE, WorkloadName.BATCH] for model in Model}
+WORKLOADS_OF |= {model: list(WorkloadName) for model in (Model.SMALL, Model.DENSE)}
 
 
 @dataclass(frozen=True)
 class Session:
-    """The comparisons that one Shardline server takes part in. It is idle during the peer's turns."""
+    """The comparisons that one Shardline server takes part in. It is idle during the peers' turns."""
 
     peer: Peer
     model: Model
@@ -73,22 +75,30 @@ class Session:
     def level(self) -> str:
         return "avx2" if self.peer.force_avx2 else fastest_level()
 
+    @property
+    def openvino(self) -> OpenVino | None:
+        peer = self.peer
+        return OpenVino(peer.folder, peer.threads, peer.force_avx2) if OpenVino.runs(self.model, self.weights) else None
+
     def run(self, rounds: int) -> Iterator[results.Comparison]:
         peer, peer_format = self.peer, self.peer.format_for(self.weights)
         folder, machine = checkpoint(self.model, peer.folder), describe(self.level, peer.threads)
         flags = ["--cpu-threads", peer.threads, "--cpu-level", self.level, "--max-total-tokens", 4096]
+        flags += ["--speculate", 0]
         flags += [] if self.weights == Weights.SIXTEEN else ["--quantize", self.weights]
         sizes = roofline.Sizes.of(folder)
         with serving(shardline(str(folder), *flags), peer.folder / "shardline.log") as port:
             for name in self.workload_names:
-                work, ours, theirs = workloads.WORKLOADS[name], [], []
+                work, ours, theirs, openvinos = workloads.WORKLOADS[name], [], [], []
                 rates = roofline.measure(peer.folder, peer.threads, peer.force_avx2)
                 for _ in range(rounds):
                     ours.append(round(workloads.run(port, work).tokens_per_second, 2))
                     theirs.append(round(peer.speed(self.model, peer_format, work), 2))
-                    print(f"{self.model}, {self.weights}, {name}: {ours[-1]} beside {theirs[-1]}", file=sys.stderr)
+                    if self.openvino:
+                        openvinos.append(round(self.openvino.speed(self.model, self.weights, work), 2))
+                    print(self.model, self.weights, name, ours[-1], theirs[-1], *openvinos[-1:], file=sys.stderr)
                 yield results.Comparison(
-                    machine, self.model, self.weights, name, peer_format, ours, theirs, sizes, rates
+                    machine, self.model, self.weights, name, peer_format, ours, theirs, sizes, rates, openvino=openvinos
                 )
 
 
@@ -107,7 +117,7 @@ def main(
     level: Annotated[list[Level] | None, typer.Option(help="By default both, if the CPU has more than AVX2")] = None,
     rounds: Annotated[int, typer.Option(min=0, help="0 only prepares, and redraws")] = 3,
     threads: Annotated[int | None, typer.Option(min=1, help="For both servers; by default, the usable cores")] = None,
-    peer_folder: Annotated[Path, typer.Option(help="For llama.cpp and weights")] = Path("~/.cache/shardline-peer"),
+    peer_folder: Annotated[Path, typer.Option(help="For the peers and weights")] = Path("~/.cache/shardline-peer"),
     results_file: Annotated[Path, typer.Option()] = HERE / "results.jsonl",
     chart_file: Annotated[Path, typer.Option()] = HERE.parent / "docs/images/performance.svg",
 ) -> None:
@@ -126,6 +136,8 @@ def main(
     for session in sessions:
         session.peer.build()
         session.peer.gguf(session.model, session.peer.format_for(session.weights))
+        if session.openvino:
+            session.openvino.export(session.model, session.weights)
     for session in sessions if rounds else ():
         for comparison in session.run(rounds):
             results.merge(results_file, comparison)

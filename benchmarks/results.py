@@ -1,7 +1,7 @@
 """The comparisons made so far: one file, to which each part of a run adds its own."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from statistics import median
@@ -25,6 +25,7 @@ class Comparison:
     sizes: roofline.Sizes
     rates: dict[str, float]  # of the machine, just before the rounds
     limit: float = 0  # the roofline in tokens a second, which `merge` works out
+    openvino: list[float] = field(default_factory=list)  # `peer` is llama.cpp
 
     @property
     def key(self) -> tuple[str, int, int, int]:
@@ -33,7 +34,11 @@ class Comparison:
 
     @property
     def ratio(self) -> float:
-        return median(self.ours) / median(self.peer)
+        return median(self.ours) / median(self.faster_peer)
+
+    @property
+    def faster_peer(self) -> list[float]:
+        return max(filter(None, (self.peer, self.openvino)), key=median)
 
     def share(self, rounds: list[float]) -> float:
         return median(rounds) / self.limit
@@ -61,23 +66,28 @@ def three_digits(value: float) -> str:
 
 def tables(comparisons: list[Comparison]) -> str:
     """Markdown: a table for each machine and model."""
-
-    def speed(rounds: list[float]) -> str:
-        return three_digits(median(rounds)) + f" ({three_digits(min(rounds))} to {three_digits(max(rounds))})" * (
-            len(rounds) > 1
-        )
-
     lines = []
-    for (machine, model), rows in groupby(comparisons, lambda row: (row.machine, row.model)):
-        lines += [f"\n{TITLES[model]} on {machine}:\n"]
-        lines += [
-            "| Weights | Workload | Shardline | llama.cpp | Ratio | Roofline | Share of roofline |",
-            "|---" * 7 + "|",
-        ]
-        lines += [
-            f"| {WEIGHTS[row.weights]}, {row.peer_format} | `{row.workload}` | {speed(row.ours)} | {speed(row.peer)} "
-            f"| **{row.ratio:.2f}x** | {three_digits(row.limit)} "
-            f"| {row.share(row.ours):.0%}, {row.share(row.peer):.0%} |"
-            for row in rows
-        ]
+    for (machine, model), grouped in groupby(comparisons, lambda row: (row.machine, row.model)):
+        rows = [_cells(row) for row in grouped]
+        columns = [column for column in rows[0] if any(row[column] for row in rows)]
+        lines += [f"\n{TITLES[model]} on {machine}:\n", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
+        lines += [f"| {' | '.join(row[column] for column in columns)} |" for row in rows]
     return "\n".join(lines)
+
+
+def _cells(row: Comparison) -> dict[str, str]:
+    return {
+        "Weights": f"{WEIGHTS[row.weights]}, {row.peer_format}",
+        "Workload": f"`{row.workload}`",
+        "Shardline": _speed(row.ours),
+        "llama.cpp": _speed(row.peer),
+        "OpenVINO": _speed(row.openvino) if row.openvino else "",
+        "Ratio": f"**{row.ratio:.2f}x**",
+        "Roofline": three_digits(row.limit),
+        "Share of roofline": f"{row.share(row.ours):.0%}, {row.share(row.faster_peer):.0%}",
+    }
+
+
+def _speed(rounds: list[float]) -> str:
+    spread = f" ({three_digits(min(rounds))} to {three_digits(max(rounds))})"
+    return three_digits(median(rounds)) + spread * (len(rounds) > 1)
