@@ -48,6 +48,14 @@ PASSAGE = (
 )
 EDIT = f'Copy this text, but replace "six" with "seven".\n\nText: {PASSAGE}\n\nCopy: The harbour opens at seven,'
 OPEN_ENDED = ["Once upon a time", "The three main causes of inflation are", "To brew good coffee, you should"]
+CHAT = [
+    "Explain in simple terms why the sky is blue.",
+    "Write a Python function that merges two sorted lists.",
+    "Write a short email that asks a landlord to repair the heating.",
+    "What should I see on a first visit to Rome?",
+    "Give me a recipe for pancakes.",
+    "What are the differences between a virus and a bacterium?",
+]
 
 Results = dict[str, float]
 
@@ -161,6 +169,27 @@ class Bench:
                 "batch": self._ratio(partial(batch, ports[0]), partial(batch, ports[1])),
             }
 
+    def drafts(self) -> Results:
+        """Tokens a second with `--draft-model self` on chat prompts, over those without."""
+
+        def speed(port: int, prompts: Iterator[str], clients: int, extra: dict[str, object]) -> float:
+            chats = (f"<|im_start|>user\n{next(prompts)}<|im_end|>\n<|im_start|>assistant\n" for _ in range(clients))
+            bodies = [workloads.body(chat, 100, extra=extra) for chat in chats]
+            return workloads.send(port, bodies, clients)[0].tokens_per_second
+
+        def ratio(clients: int, extra: dict[str, object]) -> float:
+            drafting, plain = (partial(speed, port, cycle(CHAT), clients, extra) for port in ports)
+            return self._ratio(drafting, plain, turns_per_round=len(CHAT) // min(clients, 3))
+
+        with self._server("--draft-model", "self") as first, self._server() as second:
+            ports = first, second
+            return {
+                "greedy": ratio(1, {}),
+                "sampled": ratio(1, {"temperature": 0.7, "seed": 1}),
+                "four_streams": ratio(4, {}),
+                "sixteen_streams": ratio(16, {}),
+            }
+
     def scaling(self) -> Results:
         """Milliseconds to take in a request of a usual size and of ten times that, and the router's peak MiB after."""
 
@@ -218,7 +247,16 @@ def _stream_to_many(port: int, clients: int, tokens: int) -> float:
     return clients * tokens / (time.perf_counter() - began)
 
 
-PARTS = (Bench.overhead, Bench.router, Bench.long_prompt, Bench.start, Bench.grammar, Bench.speculation, Bench.scaling)
+PARTS = (
+    Bench.overhead,
+    Bench.router,
+    Bench.long_prompt,
+    Bench.start,
+    Bench.grammar,
+    Bench.speculation,
+    Bench.drafts,
+    Bench.scaling,
+)
 
 
 def main(

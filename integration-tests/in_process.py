@@ -52,15 +52,16 @@ class InProcess:
         spare_tokens=0,
         length=PAGE_TOKENS * PAGES_A_TABLE,
         prompts=MAX_PROMPTS,
+        draft_model=None,
         **device,
     ):
         device = DeviceOptions(**{"device": "cpu", "cpu_threads": 1} | device)
         self._scratch = tempfile.TemporaryDirectory()
-        self.shard = Shard(
-            CheckpointOptions(str(folder), quantize=quantize, quantize_vision=quantize_vision),
-            device,
-            Path(self._scratch.name),
+        draft_model = draft_model and str(draft_model)
+        options = CheckpointOptions(
+            str(folder), quantize=quantize, quantize_vision=quantize_vision, draft_model=draft_model
         )
+        self.shard = Shard(options, device, Path(self._scratch.name))
         self._last_id = 0
         with torch.no_grad():
             found = self.shard.describe(pb.DescribeRequest(max_rows=MAX_PROMPTS, rank=rank, spare_tokens=spare_tokens))
@@ -99,7 +100,7 @@ class InProcess:
         If `warm`, each starts after its last whole page, as from the prefix cache that the last call left.
         `drafts` has up to two tokens for each prompt, which follow its last chunk.
         """
-        starts = [self._start(prompt) for prompt in prompts]
+        starts = [self.start(prompt) for prompt in prompts]
         cached = [self._boundary(prompt, (len(prompt.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS) for prompt in prompts]
         positions = [position * warm for position in cached]
         slots = [{position: number * SLOTS_A_PROMPT} for number, position in enumerate(cached)]
@@ -112,7 +113,7 @@ class InProcess:
                 row = step.rows.add(sequence=number, position=position, tokens=tokens[position:end])
                 if starts[number] is not None:
                     row.new_sequence.CopyFrom(starts[number])
-                    row.pages.extend(self._page_tables(number))
+                    row.pages.extend(self.page_tables(number))
                     starts[number] = None
                 positions[number] += len(row.tokens) or 1
                 row.sample = positions[number] >= len(tokens)
@@ -138,9 +139,9 @@ class InProcess:
                     row = step.rows.add(sequence=number, position=position, tokens=tokens)
                     row.sample = position + size >= len(prompt.tokens)
                     if not position:
-                        row.new_sequence.CopyFrom(self._start(prompt))
+                        row.new_sequence.CopyFrom(self.start(prompt))
                         row.new_sequence.pooled.CopyFrom(pb.PooledInput(**prompt.pooled))
-                        row.pages.extend(self._page_tables(number))
+                        row.pages.extend(self.page_tables(number))
             for output in self.shard.step(pb.StepInput(step=step), iter(())).outputs:
                 results[output.sequence] = np.frombuffer(output.pooled, "<f4")
             step.Clear()
@@ -151,11 +152,11 @@ class InProcess:
         spans = [span for _, own in prompt.images for span in own if self.model.vision.bidirectional_tokens]
         return next((span.stop for span in spans if position in span[1:]), position)
 
-    def _page_tables(self, number):
+    def page_tables(self, number):
         tables = range(number * len(self.cache.groups), (number + 1) * len(self.cache.groups))
         return [pb.PageIds(ids=range(table * self._pages, (table + 1) * self._pages)) for table in tables]
 
-    def _start(self, prompt):
+    def start(self, prompt):
         start, assets = pb.NewSequence(sampling=pb.SamplingParams(top_n=self.model.vocab_size)), self.shard.assets
         if prompt.adapter:
             start.adapter, source = self._new_id(), pb.AdapterSource(path=str(prompt.adapter))

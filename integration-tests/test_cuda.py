@@ -9,11 +9,13 @@ from cuda_rig import runtime
 import in_process
 import tiny
 import tiny_vision
+from drafting import generate
 from harness import Server
 from shardline.backends.cuda.backend import CudaBackend
 from shardline.backends.cuda.program import Program
 from shardline.multimodal import encoder
 from shardline.startup import planner
+from test_drafts import add_head, build, head_draft, needs_mtp
 from test_families import FAMILIES, KEYS_AS_VALUES
 from test_hybrids import hybrid
 from tiny_vision import picture
@@ -86,6 +88,22 @@ def test_gemma_4s_pages_of_two_shapes_and_shared_kv_match_in_graphs(tmp_path, mo
     shard, prompts = in_process.InProcess(tiny.save(model, tmp_path)), [in_process.random_prompt(40)]
     assert backend.name == "cuda (Triton attention, graphs)"
     in_process.assert_logprobs(shard.logprobs(prompts), prompts, model)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize("draft_model", ["self", pytest.param(None, marks=needs_mtp)])
+@torch.no_grad()
+def test_a_draft_model_drafts_in_graphs(draft_model, tmp_path, monkeypatch, one_torch_thread):
+    small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "hidden_size": 32}
+    model, prompt = build("llama", tmp_path, **small), in_process.random_prompt(5)
+    head = None if draft_model else add_head(model, tmp_path)
+    backend = CudaBackend(runtime(), torch.float32, graphs=(3,))
+    monkeypatch.setattr(planner, "choose_backend", lambda *_, **__: backend)
+    shard = in_process.InProcess(tmp_path, draft_model=draft_model)
+    (answer,) = generate(shard, [prompt], room=2, cost=-1, new_tokens=3)
+    tokens = prompt.tokens + answer.tokens
+    assert model(torch.tensor([tokens[:-1]])).logits[0, 4:].argmax(-1).tolist() == answer.tokens
+    assert answer.drafts[0] == (1, head_draft(model, head, tokens[:6], 2) if head else answer.tokens[1:3])
 
 
 @pytest.mark.skipif(DOUBLES is not None, reason="a recurrence is slow under Triton's interpreter")

@@ -225,10 +225,14 @@ pub struct Flags {
     #[arg(long, env, help_heading = "Shards", value_name = "PORT", default_value = "29500")]
     pub master_port: u16,
 
-    /// Draft up to so many tokens a step from a request's own text. The answers stay the same
-    #[arg(long, env, help_heading = "Generation", value_name = "N", default_value = "0")]
+    /// Draft up to so many tokens a step; 0 turns all drafts off. The answers stay the same [default: 8 with
+    /// --draft-model, 3 if the checkpoint has a multi-token prediction head, else 0]
+    #[arg(long, env, help_heading = "Generation", value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=32))]
-    speculate: usize,
+    speculate: Option<usize>,
+    /// Draft with a smaller model of the same tokenizer, by folder or hub id; or `self`, for a 4-bit copy of the model
+    #[arg(long, env = "SHARDLINE_DRAFT_MODEL", help_heading = "Generation", value_name = "MODEL")]
+    draft_model: Option<String>,
     /// Reuse the keys and values of prompts that start alike
     #[arg(long, env, help_heading = "Generation", default_value = "true", action = ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new())]
@@ -547,6 +551,7 @@ impl Flags {
             ("cpu-threads", self.cpu_threads.map(|threads| threads.to_string())),
             ("quantize", self.quantize.clone()),
             ("quantize-vision", self.quantize_vision.clone()),
+            ("draft-model", self.draft_model.clone()),
             ("kv-cache-dtype", self.kv_cache_dtype.clone()),
             ("cuda-memory-fraction", self.cuda_memory_fraction.map(|fraction| fraction.to_string())),
             ("cuda-graphs", (!graphs.is_empty()).then(|| graphs.join(","))),
@@ -555,6 +560,7 @@ impl Flags {
             ("--trust-remote-code", self.trust_remote_code),
             ("--disable-custom-kernels", self.disable_custom_kernels),
             ("--deterministic", self.deterministic),
+            ("--no-drafts", self.speculate == Some(0)),
         ];
         let options = options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
         options.chain(switches.into_iter().filter(|(_, on)| *on).map(|(name, _)| name.into())).collect()

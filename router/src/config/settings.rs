@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use super::budget;
 use super::limits::{ImageLimits, Limits};
-use crate::types::proto::{AdapterSource, SamplingDefaults, Watermark};
+use crate::types::proto::{AdapterSource, Model, SamplingDefaults, Watermark};
 
 /// Formats by name, in the place of those that are found.
 #[derive(Clone, Default)]
@@ -49,7 +49,7 @@ pub struct Settings {
     pub limits: Limits,
     pub validation_workers: usize,
     pub token_gap: TokenGap,
-    pub speculate: usize,
+    pub speculate: Option<usize>,
     pub prefix_caching: bool,
     pub parsers: ParserFlags,
     /// Whether the checkpoint's sampling values are the defaults on the `/v1` routes.
@@ -90,6 +90,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// The most tokens in a draft.
+    pub fn longest_draft(&self, model: &Model) -> usize {
+        self.speculate.or(model.draft_model.as_ref().map(|draft| draft.longest as usize)).unwrap_or(0)
+    }
+
     /// What requests may call the base model. Never empty, and responses give the first.
     pub fn model_names(&self) -> &[String] {
         if self.served_model_names.is_empty() { std::slice::from_ref(&self.model_id) } else { &self.served_model_names }

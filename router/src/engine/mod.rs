@@ -226,7 +226,7 @@ impl EngineLoop {
         let began = Instant::now();
         if let Some(kind) = self.in_flight.pop_front().and_then(|sent| sent.kind) {
             metrics::step_done(kind, &result);
-            self.scheduler.complete(result.outputs, result.forward_seconds + result.sample_seconds);
+            self.scheduler.complete(result);
             metrics::results_processed(kind, began.elapsed());
         }
     }

@@ -100,7 +100,8 @@ impl Server {
             token_gap: settings.token_gap,
             max_rows: budgets.rows,
             extra_logits,
-            speculate: settings.speculate,
+            speculate: settings.longest_draft(&model),
+            has_draft_model: model.draft_model.is_some(),
             rope_switch: model.rope_switch,
         };
         let validator = Validator {
@@ -284,6 +285,7 @@ fn log_model(model: &Model, tokenizer: &Tokenizer, template_source: Option<Strin
     info!("Model: {}, {} implementation; {}", model.family, model.implementation, model.layout);
     info!("Device {}, back end {}, dtype {}", model.device, model.backend, model.dtype);
     model.quantization.iter().for_each(|how| info!("Quantization: {how}"));
+    model.draft_model.iter().for_each(|draft| info!("Draft model: {}", draft.description));
     if model.shards > 1 {
         info!("Split over {} shards", model.shards);
     }

@@ -86,6 +86,8 @@ struct Info<'a> {
     backend: &'a str,
     num_shard: u32,
     speculate: usize,
+    /// In words; null if there is none.
+    draft_model: Option<&'a str>,
     takes_images: bool,
     /// The formats that were found or given; null if there is none.
     tool_call_parser: Option<&'a str>,
@@ -157,7 +159,8 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         quantization: model.quantization.as_deref(),
         backend: &model.backend,
         num_shard: model.shards,
-        speculate: settings.speculate,
+        speculate: settings.longest_draft(model),
+        draft_model: model.draft_model.as_ref().map(|draft| draft.description.as_str()),
         tool_call_parser: app.generator.preprocessor.tokenizer.chat.tool_call_parser(),
         reasoning_parser: app.generator.preprocessor.tokenizer.chat.reasoning_parser(),
         task: Task::of(model.pooling.as_ref()).name(),

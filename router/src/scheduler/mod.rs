@@ -7,6 +7,7 @@
 mod admission;
 mod branch_points;
 mod config;
+mod draft_cost;
 mod ngram;
 mod pace;
 mod page_pool;
@@ -23,6 +24,7 @@ mod step_plan;
 use std::collections::{BTreeMap, VecDeque};
 
 pub use config::SchedulerConfig;
+use draft_cost::DraftCost;
 use page_pool::PagePool;
 use queue::Queue;
 use running::RunningSequence;
@@ -30,7 +32,7 @@ use sequence::Sequence;
 use states::StateCache;
 use step_plan::StepPlanner;
 
-use crate::types::proto::{Output, Step, Token};
+use crate::types::proto::{Step, StepResult, Token};
 use crate::types::{FinishReason, Job, RequestId, SchedulerStats};
 
 /// After a crash, each request that was in flight is a suspect, and generates so many tokens alone. A crash while
@@ -59,6 +61,8 @@ pub enum Event {
 struct SentStep {
     tokens: usize,
     samples: bool,
+    /// Whether it leaves drafts to the shard, so that `tokens` is only a bound.
+    leaves_drafts: bool,
 }
 
 pub struct Scheduler {
@@ -66,6 +70,7 @@ pub struct Scheduler {
     pages: PagePool,
     states: Option<StateCache>,
     planner: StepPlanner,
+    draft_cost: DraftCost,
     waiting: Queue,
     /// Waiting too, and ahead of all others.
     suspects: BTreeMap<RequestId, Sequence>,
@@ -89,6 +94,7 @@ impl Scheduler {
             pages: PagePool::new(config.pages),
             states: config.empty_state_cache(),
             planner: StepPlanner::new(&config),
+            draft_cost: DraftCost::default(),
             config,
             waiting: Queue::default(),
             suspects: BTreeMap::new(),
@@ -198,10 +204,11 @@ impl Scheduler {
     /// Gives each running sequence a row of its planned tokens. The oldest get their pages first.
     fn fill_step(&mut self, plan: &[usize]) -> Step {
         let (mut step, mut draft_tokens, mut index) = (Step::default(), self.draft_budget(), 0);
+        let share = self.draft_model_share(draft_tokens);
         while let Some(run) = self.running.get_mut(index) {
             if plan[index] > 0 {
                 if run.allocate(plan[index], &mut self.pages, self.states.as_mut()) {
-                    self.add_row(index, plan[index], &mut draft_tokens, &mut step);
+                    self.add_row(index, plan[index], &mut draft_tokens, share, &mut step);
                 } else if self.preempt_for(index) {
                     continue;
                 }
@@ -211,11 +218,14 @@ impl Scheduler {
         step
     }
 
-    /// Processes the result of a step with rows, which took so many `seconds`. What it holds for runs that have ended
-    /// since is dropped.
-    pub fn complete(&mut self, outputs: Vec<Output>, seconds: f64) {
-        self.in_flight.pop_front().inspect(|step| self.planner.pace.step_done(step.tokens, seconds));
-        for output in outputs {
+    /// Processes the result of a step with rows. What it holds for runs that have ended since is dropped.
+    pub fn complete(&mut self, result: StepResult) {
+        match self.in_flight.pop_front() {
+            Some(step) if step.leaves_drafts => self.draft_cost.step_done(result.draft_cost),
+            Some(step) => self.planner.pace.step_done(step.tokens, result.forward_seconds + result.sample_seconds),
+            None => {}
+        }
+        for output in result.outputs {
             let Some(index) = self.running.iter().position(|run| run.id == output.sequence) else { continue };
             let run = &mut self.running[index];
             let id = run.sequence.id;
@@ -285,7 +295,10 @@ impl Scheduler {
     /// A draft starts from the last token, so a sequence that has one is worth waiting for.
     fn waits_to_draft(&self) -> bool {
         let draft_tokens = self.draft_budget();
-        let has_draft = |run: &RunningSequence| !run.sequence.draft(draft_tokens, self.config.rope_switch).is_empty();
+        let (share, switch) = (self.draft_model_share(draft_tokens), self.config.rope_switch);
+        let has_draft = |run: &RunningSequence| {
+            run.room_for_draft_model(share, switch) > 0 || !run.sequence.draft(draft_tokens, switch).is_empty()
+        };
         self.running.iter().any(|run| run.in_flight > 0 && has_draft(run))
     }
 
@@ -305,13 +318,25 @@ impl Scheduler {
         if speculate == 0 || busy { 0 } else { cheap.saturating_sub(self.running.len()).min(extra_logits) }
     }
 
+    /// Each row's part of the budget. A draft model's pass costs much the same for one row as for all.
+    fn draft_model_share(&self, budget: usize) -> usize {
+        let share = self.config.speculate.min(budget / self.running.len().max(1));
+        if self.config.has_draft_model { share } else { 0 }
+    }
+
     /// Gives the sequence at `index` its row, with a draft if the budget and the free pages allow one.
-    fn add_row(&mut self, index: usize, tokens: usize, draft_tokens: &mut usize, step: &mut Step) {
+    fn add_row(&mut self, index: usize, tokens: usize, draft_tokens: &mut usize, share: usize, step: &mut Step) {
         let SchedulerConfig { layout, speculate, rope_switch, .. } = &self.config;
         let run = &mut self.running[index];
         let may_draft = run.is_decoding() && run.in_flight == 0;
         let max_draft = if may_draft { *speculate.min(draft_tokens) } else { 0 };
         let mut draft = run.sequence.draft(max_draft, *rope_switch).to_vec();
+        // N-grams cost nothing, but only a long match is as reliable as a draft model.
+        let room = run.room_for_draft_model(share.min(max_draft), *rope_switch);
+        let leaves_draft = draft.len() < room;
+        if leaves_draft {
+            draft = vec![0; room];
+        }
         if !run.tables.grow(run.computed + tokens + draft.len(), &mut self.pages) {
             draft.clear();
         }
@@ -319,7 +344,10 @@ impl Scheduler {
             self.events.push((run.sequence.id, Event::Admitted { cached_tokens: run.computed }));
         }
         self.waiting.charge(run.sequence.caller.key, tokens);
-        let row = run.advance(tokens, draft, self.sent + 1, self.states.as_mut());
+        let mut row = run.advance(tokens, draft, self.sent + 1, self.states.as_mut());
+        if leaves_draft && !row.draft.is_empty() {
+            (row.leaves_draft, step.draft_cost) = (true, self.draft_cost.get());
+        }
         *draft_tokens -= row.draft.len();
         step.awaits_masks |= row.sample && run.sequence.constrained;
         step.rows.push(row);
@@ -330,7 +358,9 @@ impl Scheduler {
     fn finish_step(&mut self, mut step: Step) -> Option<Step> {
         if !step.rows.is_empty() {
             let tokens = step.rows.iter().map(|row| row.tokens.len().max(1) + row.draft.len()).sum();
-            self.in_flight.push_back(SentStep { tokens, samples: step.rows.iter().any(|row| row.sample) });
+            let samples = step.rows.iter().any(|row| row.sample);
+            let leaves_drafts = step.rows.iter().any(|row| row.leaves_draft);
+            self.in_flight.push_back(SentStep { tokens, samples, leaves_drafts });
             self.sent += 1;
         }
         if let Some(states) = self.states.as_mut().filter(|_| !step.rows.is_empty()) {

@@ -4,7 +4,7 @@ use super::page_pool::PagePool;
 use super::page_tables::PageTables;
 use super::sequence::Sequence;
 use super::states::{SequenceStates, StateCache};
-use crate::types::proto::{Row, Token};
+use crate::types::proto::{RopeSwitch, Row, Token};
 
 /// A sequence from its admission until it ends or is preempted.
 pub struct RunningSequence {
@@ -62,6 +62,11 @@ impl RunningSequence {
 
     pub fn is_decoding(&self) -> bool {
         self.remaining() == 1
+    }
+
+    /// Up to `max`. A grammar's masks are computed from a draft's tokens, so there the router has to know them.
+    pub fn room_for_draft_model(&self, max: usize, switch: Option<RopeSwitch>) -> usize {
+        if self.started && !self.sequence.constrained { self.sequence.draft_room(max, switch) } else { 0 }
     }
 
     /// Whether its next page is one that `other` needs beyond its `cached` tokens. A much shorter prompt does not wait

@@ -90,11 +90,15 @@ impl Sequence {
         self.wants_prompt_logprobs
     }
 
-    /// Up to `max` guesses at its next tokens, short of its last and of a change of rope.
-    pub fn draft(&self, max: usize, switch: Option<RopeSwitch>) -> &[u32] {
+    /// How long a draft can be: up to `max`, and short of its last token and of a change of rope.
+    pub fn draft_room(&self, max: usize, switch: Option<RopeSwitch>) -> usize {
         let max = max.min(self.max_length - 1 - self.tokens.len());
-        let proposer = self.proposer.as_ref().filter(|_| !self.crosses_rope_switch(self.tokens.len() + max, switch));
-        proposer.map_or(&[], |proposer| proposer.draft(&self.tokens, max))
+        if self.crosses_rope_switch(self.tokens.len() + max, switch) { 0 } else { max }
+    }
+
+    /// Up to `max` guesses at its next tokens, from its own text.
+    pub fn draft(&self, max: usize, switch: Option<RopeSwitch>) -> &[u32] {
+        self.proposer.as_ref().map_or(&[], |proposer| proposer.draft(&self.tokens, self.draft_room(max, switch)))
     }
 
     /// Whether a sequence of `length` needs other rope frequencies than this one's keys were computed with.

@@ -349,6 +349,12 @@ class Backend(Protocol[Weight]):
     ) -> Forward:
         """Allocates the cache and the state slots, without touching them."""
 
+    def for_draft(self, shares_cache: bool) -> "Backend[Weight]":
+        """A back end for a second model, whose passes take turns with this one's on the same threads or stream.
+
+        If it `shares_cache`, its `compile` takes the cache and the state slots that this one's has last allocated.
+        """
+
     def adapter(self, adapter_weights: AdapterWeights[Weight]) -> Any:
         """What `Row.adapter` takes. Like `image_kv`, it is called after `compile`, while steps run."""
 

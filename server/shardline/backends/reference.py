@@ -78,10 +78,12 @@ class ReferenceBackend:
     name = "reference"
     cpu_level: str | None = None
     prefill_tokens = 512
+    _memory: tuple[Tensor, StatePool]
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, cache_owner: "ReferenceBackend | None" = None) -> None:
         self.dtype = dtype
         self.device = device
+        self._cache_owner = cache_owner
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
         packed: list[Tensor | PackedMatrix] = []
@@ -108,9 +110,14 @@ class ReferenceBackend:
     def compile(
         self, forward: Callable[[Ops[Tensor, Matrix]], Tensor], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        memory = torch.empty(cache_size(cache, pages), dtype=self.dtype, device=self.device)
-        states = StatePool.of(cache.state, limits.state_slots, self.device)
+        if self._cache_owner is None:
+            memory = torch.empty(cache_size(cache, pages), dtype=self.dtype, device=self.device)
+            self._memory = memory, StatePool.of(cache.state, limits.state_slots, self.device)
+        memory, states = (self._cache_owner or self)._memory
         return lambda batch: forward(ReferenceOps(batch, cache, memory, states))
+
+    def for_draft(self, shares_cache: bool) -> "ReferenceBackend":
+        return ReferenceBackend(self.dtype, self.device, self if shares_cache else None)
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> AdapterWeights[Matrix]:
         return adapter_weights

@@ -21,3 +21,5 @@ class CheckpointOptions:
     rope_factor: float | None = None
     quantize: str | None = None
     quantize_vision: Literal["int8", "int4"] | None = None
+    draft_model: str | None = None
+    drafts: bool = True  # whether the router will ask for any

@@ -16,25 +16,43 @@ from shardline.distributed.lora import slice_adapter
 from shardline.distributed.shard_plan import ShardPlan
 from shardline.lora.module import ModuleAdapter
 from shardline.models.decoder import Decoder, with_spare_tokens
+from shardline.models.interface import Model
 
 
 def load_decoder(
-    plan: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool, spare_tokens: int = 0
+    plan: ShardPlan,
+    whole: Weights,
+    backend: Backend[Weight],
+    deterministic: bool,
+    spare_tokens: int = 0,
+    target: Model | None = None,
 ) -> Decoder[Weight]:
+    """A draft model names its `target`, whose connection to the other ranks it uses."""
     if spare_tokens:
         spec, whole = with_spare_tokens(plan.whole, whole, spare_tokens)
         plan = ShardPlan(spec, plan.rank)
+    tied_to = target if plan.spec.is_prediction_head and isinstance(target, Decoder) else None
     if plan.rank.count == 1:
-        return Decoder(plan.spec, whole, backend)
-    return _ShardedDecoder(plan, whole, backend, deterministic)
+        return Decoder(plan.spec, whole, backend, tied_to)
+    if isinstance(target, _ShardedDecoder):
+        return _ShardedDecoder(plan, whole, backend, target.group, tied_to)
+    group = ProcessGroup(plan.rank, backend.device, deterministic, backend.cpu_level is not None)
+    return _ShardedDecoder(plan, whole, backend, group, tied_to)
 
 
 class _ShardedDecoder(Decoder[Weight]):
     _elsewhere: Tensor  # [tokens, 1]: which of the step's tokens another rank embeds. A graph holds its address.
 
-    def __init__(self, plan: ShardPlan, whole: Weights, backend: Backend[Weight], deterministic: bool) -> None:
-        self._group = ProcessGroup(plan.rank, backend.device, deterministic, backend.cpu_level is not None)
-        super().__init__(plan.spec, plan.weights(whole), backend)
+    def __init__(
+        self,
+        plan: ShardPlan,
+        whole: Weights,
+        backend: Backend[Weight],
+        group: ProcessGroup,
+        tied_to: Decoder[Weight] | None,
+    ) -> None:
+        self.group = group
+        super().__init__(plan.spec, plan.weights(whole), backend, tied_to)
         self._plan = plan
         self._whole = whole
 
@@ -66,19 +84,19 @@ class _ShardedDecoder(Decoder[Weight]):
 
     def _embed_tokens(self, ops: Ops[Value, Weight], table: Weight, scale: float, width: int) -> Value:
         def sum_owned(rows: Tensor, result: Tensor) -> None:
-            self._group.all_reduce(rows.masked_fill(self._elsewhere[: len(rows)], 0), result)
+            self.group.all_reduce(rows.masked_fill(self._elsewhere[: len(rows)], 0), result)
 
         return ops.collective(super()._embed_tokens(ops, table, scale, width), width, sum_owned)
 
     def _all_reduce(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
-        return ops.collective(x, width, self._group.all_reduce)
+        return ops.collective(x, width, self.group.all_reduce)
 
     def _all_gather(self, ops: Ops[Value, Weight], x: Value, width: int) -> Value:
         def side_by_side(own: Tensor, result: Tensor) -> None:
-            result.copy_(self._group.all_gather(own).transpose(0, 1).flatten(1))
+            result.copy_(self.group.all_gather(own).transpose(0, 1).flatten(1))
 
         return ops.collective(x, width * self._plan.rank.count, side_by_side)
 
     def _gather_logits(self, own: Tensor, logits: Tensor) -> None:
-        for tokens, part in zip(self._plan.predicted, self._group.all_gather(own), strict=True):
+        for tokens, part in zip(self._plan.predicted, self.group.all_gather(own), strict=True):
             logits[:, tokens.start : tokens.stop] = part

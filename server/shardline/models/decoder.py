@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
+import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -59,9 +60,15 @@ def cache_needs(spec: ModelSpec, backend: Backend[Weight]) -> CacheNeeds:
 
 class Decoder(Generic[Weight]):
     limitations: tuple[str, ...] = ()
+    # Around a prediction head, [tokens, hidden]: what the next pass reads, and what the last one gave.
+    hidden_in: Tensor
+    hidden_out: Tensor
 
-    def __init__(self, spec: ModelSpec, weights: Weights, backend: Backend[Weight]) -> None:
-        parameters = Parameters(weights.without_duplicate_head(), backend)
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, backend: Backend[Weight], tied_to: "Decoder[Weight] | None" = None
+    ) -> None:
+        """It uses the embedding and the output head of the model that it is `tied_to`."""
+        parameters = Parameters(weights if tied_to else weights.without_duplicate_head(), backend)
         self.cache = cache_needs(spec, backend)
         self._spec = spec
         self._ropes = spec.ropes
@@ -69,8 +76,11 @@ class Decoder(Generic[Weight]):
         self._backend = backend
         self._parameters = parameters
         with loading_weights(len(spec.layers), "layers") as progress:
-            self._embed = parameters.embedding("embed")
-            self._head = parameters.head() if spec.has_head else None
+            self._embed: Weight = tied_to._embed if tied_to else parameters.embedding("embed")
+            self._head: Weight | None = tied_to._head if tied_to else parameters.head() if spec.has_head else None
+            if spec.is_prediction_head and spec.final_norm:
+                self._mtp_norms = [parameters.norm(f"mtp.{name}_norm", spec.final_norm) for name in ("embed", "hidden")]
+                self._mtp_project = parameters.linear("mtp.project")
             self._positions = parameters.embedding("positions") if spec.learned_positions else None
             if spec.typed_positions:
                 self._positions = spec.typed_positions.table(parameters)
@@ -95,6 +105,9 @@ class Decoder(Generic[Weight]):
     def compile(self, pages: int, limits: Limits) -> Forward:
         if limits.length > (self._spec.max_positions or limits.length):
             raise ValueError(f"{limits} is beyond the {self._spec.max_positions} learned positions")
+        if self._spec.feeds_prediction_head or self._spec.is_prediction_head:
+            size = 2, limits.tokens, self._spec.hidden_size
+            self.hidden_in, self.hidden_out = torch.zeros(size, device=self._backend.device)
         forward, read_as = self._compile(pages, limits), dict(self._spec.read_as)
 
         def step(batch: Batch) -> Tensor:
@@ -118,6 +131,10 @@ class Decoder(Generic[Weight]):
         x = self._embed_tokens(ops, self._embed, spec.embed_scale, spec.embed_size or spec.hidden_size)
         if spec.embeds_images:
             x = ops.embed_images(x)
+        if spec.is_prediction_head:
+            hidden = ops.collective(x, spec.hidden_size, self._read_hidden)
+            both = (ops.norm(own, norm) for own, norm in zip((x, hidden), self._mtp_norms, strict=True))
+            x = ops.linear(ops.columns([(own, range(spec.hidden_size)) for own in both]), self._mtp_project)
         if self._project_in is not None:
             x = ops.linear(x, self._project_in)
         if self._positions is not None:
@@ -139,6 +156,9 @@ class Decoder(Generic[Weight]):
                 x = ops.embed_images(x, index + 1)
         if self._norm is not None:
             x = ops.norm(x, self._norm)
+        if spec.feeds_prediction_head or spec.is_prediction_head:
+            x = ops.collective(x, spec.hidden_size, self._keep_hidden)
+            x = ops.logit_tokens(x) if spec.feeds_prediction_head else x
         if self._project_out is not None:
             x = ops.linear(x, self._project_out)
         if self._head is None:
@@ -147,6 +167,12 @@ class Decoder(Generic[Weight]):
         if spec.logit_scale != 1:
             logits = ops.scale(logits, spec.logit_scale)
         return ops.soft_cap(logits, spec.logit_cap) if spec.logit_cap else logits
+
+    def _read_hidden(self, _: Tensor, result: Tensor) -> None:
+        result.copy_(self.hidden_in[: len(result)])
+
+    def _keep_hidden(self, x: Tensor, result: Tensor) -> None:
+        self.hidden_out[: len(x)] = result.copy_(x)
 
     def _embed_tokens(self, ops: Ops[Value, Weight], table: Weight, scale: float, width: int) -> Value:
         return ops.embed_tokens(table, scale)

@@ -25,7 +25,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     head_bias: bool = False
     logit_scale: float = 1
     logit_cap: float | None = None
-    prediction_layers: int = 0  # for multi-token prediction: a checkpoint may store them after the others, unused
+    prediction_layers: int = 0  # for multi-token prediction: a checkpoint may store them after the others
+    feeds_prediction_head: bool = False  # every token's last hidden state is needed, and not only the logit tokens'
+    is_prediction_head: bool = False  # it reads a hidden state beside each token
 
     embed_size: int | None = None  # if set, linear layers lead to the hidden size and back
     embed_scale: float = 1
@@ -79,7 +81,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def last_full_layer(self) -> int:
         """The last that needs every token. Those after it have shared KV, and take only the tokens with logits."""
-        if self.pooler and not self.pooler.reads_one_token:
+        if self.feeds_prediction_head or (self.pooler and not self.pooler.reads_one_token):
             return len(self.layers)
         return max(index for index, layer in enumerate(self.layers) if not isinstance(layer.cache(), SharedKV))
 
@@ -132,6 +134,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
             modules |= {f"layers.{index}.{name}": module for name, module in layer.modules(hidden).items()}
         if self.per_layer_embedding:
             modules |= self.per_layer_embedding.modules(self.vocab_size, hidden, len(self.layers))
+        if self.is_prediction_head and self.final_norm:
+            modules |= dict.fromkeys(("mtp.embed_norm", "mtp.hidden_norm"), self.final_norm.module(hidden))
+            modules["mtp.project"] = ModuleSpec((hidden, 2 * hidden))
         if self.layer_scales:
             modules |= {f"layers.{index}.scale": ModuleSpec((1,), adaptable=False) for index in range(len(self.layers))}
         return {f"text.{name}": module for name, module in modules.items()}

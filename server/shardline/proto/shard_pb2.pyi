@@ -85,7 +85,7 @@ class Problem(_message.Message):
     def __init__(self, cause: _Optional[str] = ..., remedy: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level", "limitations", "pooling")
+    __slots__ = ("family", "implementation", "layout", "device", "backend", "dtype", "sha", "vocab_size", "weight_bytes", "memory_bytes", "context", "rope_switch", "prefill_tokens", "pipeline_tag", "vision", "shards", "quantization", "cpu_level", "limitations", "pooling", "draft_model")
     FAMILY_FIELD_NUMBER: _ClassVar[int]
     IMPLEMENTATION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,7 @@ class Model(_message.Message):
     CPU_LEVEL_FIELD_NUMBER: _ClassVar[int]
     LIMITATIONS_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
     family: str
     implementation: str
     layout: str
@@ -126,7 +127,16 @@ class Model(_message.Message):
     cpu_level: str
     limitations: _containers.RepeatedScalarFieldContainer[str]
     pooling: Pooling
-    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ..., limitations: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    draft_model: DraftModel
+    def __init__(self, family: _Optional[str] = ..., implementation: _Optional[str] = ..., layout: _Optional[str] = ..., device: _Optional[str] = ..., backend: _Optional[str] = ..., dtype: _Optional[str] = ..., sha: _Optional[str] = ..., vocab_size: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., rope_switch: _Optional[_Union[RopeSwitch, _Mapping]] = ..., prefill_tokens: _Optional[int] = ..., pipeline_tag: _Optional[str] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., shards: _Optional[int] = ..., quantization: _Optional[str] = ..., cpu_level: _Optional[str] = ..., limitations: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., draft_model: _Optional[_Union[DraftModel, _Mapping]] = ...) -> None: ...
+
+class DraftModel(_message.Message):
+    __slots__ = ("description", "longest")
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FIELD_NUMBER: _ClassVar[int]
+    description: str
+    longest: int
+    def __init__(self, description: _Optional[str] = ..., longest: _Optional[int] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("description", "dimensions", "labels", "multi_label", "regression", "reports_logits", "normalized", "prompts", "default_prompt", "skips_prompt", "token_types", "whole_inputs", "trailing_padding", "chat")
@@ -459,21 +469,23 @@ class Mask(_message.Message):
     def __init__(self, allowed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("rows", "finished", "evicted_assets", "awaits_masks", "freed_states")
+    __slots__ = ("rows", "finished", "evicted_assets", "awaits_masks", "freed_states", "draft_cost")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_ASSETS_FIELD_NUMBER: _ClassVar[int]
     AWAITS_MASKS_FIELD_NUMBER: _ClassVar[int]
     FREED_STATES_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Row]
     finished: _containers.RepeatedScalarFieldContainer[int]
     evicted_assets: _containers.RepeatedScalarFieldContainer[int]
     awaits_masks: bool
     freed_states: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., evicted_assets: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ..., freed_states: _Optional[_Iterable[int]] = ...) -> None: ...
+    draft_cost: float
+    def __init__(self, rows: _Optional[_Iterable[_Union[Row, _Mapping]]] = ..., finished: _Optional[_Iterable[int]] = ..., evicted_assets: _Optional[_Iterable[int]] = ..., awaits_masks: _Optional[bool] = ..., freed_states: _Optional[_Iterable[int]] = ..., draft_cost: _Optional[float] = ...) -> None: ...
 
 class Row(_message.Message):
-    __slots__ = ("sequence", "new_sequence", "position", "tokens", "pages", "sample", "draft", "prompt_logprob_ids", "state_source", "state_saves")
+    __slots__ = ("sequence", "new_sequence", "position", "tokens", "pages", "sample", "draft", "leaves_draft", "prompt_logprob_ids", "state_source", "state_saves")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NEW_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -481,6 +493,7 @@ class Row(_message.Message):
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     DRAFT_FIELD_NUMBER: _ClassVar[int]
+    LEAVES_DRAFT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
     STATE_SOURCE_FIELD_NUMBER: _ClassVar[int]
     STATE_SAVES_FIELD_NUMBER: _ClassVar[int]
@@ -491,10 +504,11 @@ class Row(_message.Message):
     pages: _containers.RepeatedCompositeFieldContainer[PageIds]
     sample: bool
     draft: _containers.RepeatedScalarFieldContainer[int]
+    leaves_draft: bool
     prompt_logprob_ids: _containers.RepeatedScalarFieldContainer[int]
     state_source: int
     state_saves: _containers.RepeatedCompositeFieldContainer[StateSave]
-    def __init__(self, sequence: _Optional[int] = ..., new_sequence: _Optional[_Union[NewSequence, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[PageIds, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., state_source: _Optional[int] = ..., state_saves: _Optional[_Iterable[_Union[StateSave, _Mapping]]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., new_sequence: _Optional[_Union[NewSequence, _Mapping]] = ..., position: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., pages: _Optional[_Iterable[_Union[PageIds, _Mapping]]] = ..., sample: _Optional[bool] = ..., draft: _Optional[_Iterable[int]] = ..., leaves_draft: _Optional[bool] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., state_source: _Optional[int] = ..., state_saves: _Optional[_Iterable[_Union[StateSave, _Mapping]]] = ...) -> None: ...
 
 class StateSave(_message.Message):
     __slots__ = ("tokens", "slot")
@@ -606,14 +620,16 @@ class Watermark(_message.Message):
     def __init__(self, gamma: _Optional[float] = ..., delta: _Optional[float] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("outputs", "forward_seconds", "sample_seconds")
+    __slots__ = ("outputs", "forward_seconds", "sample_seconds", "draft_cost")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_COST_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     forward_seconds: float
     sample_seconds: float
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., forward_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ...) -> None: ...
+    draft_cost: float
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., forward_seconds: _Optional[float] = ..., sample_seconds: _Optional[float] = ..., draft_cost: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("sequence", "tokens", "error", "prompt_logprobs", "pooled")

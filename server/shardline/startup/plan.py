@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from shardline.backends.batch import PAGE_TOKENS, Limits
 from shardline.backends.interface import Backend
+from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.source import locate, pinned_revision
+from shardline.checkpoint.storage import Storage
+from shardline.checkpoint.weights import Weights
+from shardline.distributed.shard_plan import ShardPlan
 from shardline.hardware.memory import ONLY_RANK, LocalRank, free_memory
 from shardline.lora.saved import SavedAdapter, Targets, read_adapter
 from shardline.models.interface import CacheNeeds, Model
@@ -25,6 +29,16 @@ _BUFFERS_PER_ROW = 2
 
 
 @dataclass(frozen=True)
+class NativeWeights:
+    """What a native decoder is loaded from."""
+
+    shard_plan: ShardPlan
+    weights: Weights
+    names: TensorNames
+    storage: Storage
+
+
+@dataclass(frozen=True)
 class Plan:
     backend: Backend[Any]
     load: Callable[..., Model]  # takes `spare_tokens`, or nothing
@@ -38,6 +52,8 @@ class Plan:
     load_vision: "Callable[[Model], ImageEncoder] | None" = None
     local_rank: LocalRank = ONLY_RANK
     adapter_texts: AdapterTexts | None = None
+    native: NativeWeights | None = None
+    adapter_copies: int = 1
 
     @property
     def spare_tokens(self) -> int:
@@ -60,6 +76,7 @@ class Plan:
 
     def describe_adapter(self, saved: SavedAdapter) -> pb.AdapterInfo:
         size = sum(adapter.values for adapter in saved.modules.values()) * self.backend.dtype.itemsize
+        size *= self.adapter_copies
         return pb.AdapterInfo(bytes=size, changes_images=bool(saved.tower_modules), vocab_size=saved.vocab_size)
 
     def read_adapter(self, source: pb.AdapterSource, cache: Path | None) -> SavedAdapter:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,7 +33,8 @@ from shardline.proto import shard_pb2 as pb
 from shardline.startup import cache
 from shardline.startup.adapter_text import AdapterTexts, own_files
 from shardline.startup.cache import CachedStartup
-from shardline.startup.plan import Plan
+from shardline.startup.draft_plan import with_drafts
+from shardline.startup.plan import NativeWeights, Plan
 from shardline.startup.pooling import OWN_CLASSIFIER, split_head
 
 if TYPE_CHECKING:
@@ -107,8 +108,21 @@ def make_plan(
         plan = plan.with_spare_tokens(max(request.spare_tokens, *added))
         found.spare_tokens = plan.spare_tokens
         if not request.checks_weights:
+            plan_other = partial(_plan_draft_model, options, device, scratch / "draft", request, rank)
+            plan = with_drafts(plan, options, device.deterministic, plan_other, found)
             _check_memory(plan, request, found)
     return found, plan
+
+
+def _plan_draft_model(
+    options: CheckpointOptions, device: DeviceOptions, scratch: Path, request: pb.DescribeRequest, rank: Rank, name: str
+) -> tuple[pb.Description, Plan | None]:
+    scratch.mkdir(exist_ok=True)
+    own = CheckpointOptions(
+        name, hub_cache=options.hub_cache, trust_remote_code=options.trust_remote_code, drafts=False
+    )
+    asked = pb.DescribeRequest(headers_only=request.headers_only, max_rows=1, rank=pb.Rank(**asdict(rank)))
+    return make_plan(own, device, scratch, asked)
 
 
 def _device_for(device: DeviceOptions, request: pb.DescribeRequest) -> DeviceOptions:
@@ -182,6 +196,7 @@ def _plan_native(
         extra_activations=shard_plan.spec.extra_activations + spec.image_feature_layers * spec.hidden_size,
         rope_axes=spec.ropes[0].axes if spec.ropes else (),
         local_rank=rank.local_rank,
+        native=NativeWeights(shard_plan, weights, names, storage),
     )
     return vision.added_to(plan, kv_heads) if vision else plan
 

@@ -37,6 +37,8 @@ def shard(
     cpu_threads: int | None = None,
     quantize: str | None = None,
     quantize_vision: Literal["int8", "int4"] | None = None,
+    draft_model: str | None = None,
+    drafts: bool = True,
     kv_cache_dtype: str | None = None,
     cuda_memory_fraction: float | None = None,
     cuda_graphs: str | None = None,
@@ -60,6 +62,8 @@ def shard(
         rope_factor=rope_factor,
         quantize=quantize,
         quantize_vision=quantize_vision,
+        draft_model=draft_model,
+        drafts=drafts,
     )
     placement = DeviceOptions(
         device=device,

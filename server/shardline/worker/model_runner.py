@@ -13,10 +13,12 @@ from torch import Tensor
 
 from shardline.backends.batch import Batch, Limits, Row, RowState, StateSave
 from shardline.backends.interface import Backend, Forward
+from shardline.drafts.interface import DraftedForward
 from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
 from shardline.worker.assets import Assets
 from shardline.worker.device_sampling import DeviceSampling
+from shardline.worker.drafter import Drafter, Drafting
 from shardline.worker.pooled_outputs import PooledOutputs
 from shardline.worker.step_sampling import Collect, HostSampling, RowLogits, StepSampling
 
@@ -29,6 +31,7 @@ class _Sequence:
     adapter: Any
     placement: Placement | None
     vocab_size: int
+    drafting: Drafting | None
 
 
 _NO_STATE = RowState()
@@ -63,6 +66,7 @@ class ModelRunner:
         self._sampling: StepSampling = (
             DeviceSampling(sampler, limits.rows) if sampler else PooledOutputs() if pools else HostSampling(backend)
         )
+        self._drafter = Drafter(forward.draft, backend) if isinstance(forward, DraftedForward) else None
         self._sequences: dict[int, _Sequence] = {}
         self._collected = 0.0  # when the last result was
 
@@ -81,6 +85,8 @@ class ModelRunner:
         if not step.rows:
             return pb.StepResult
         started = time.perf_counter()
+        passes = self._draft(step, self._drafter) if self._drafter else 0
+        drafted = time.perf_counter()
         batch, wanted = self._batch(step)
         batch = self._sampling.fill_in(batch, wanted)
         logits = self._forward(batch)
@@ -94,9 +100,26 @@ class ModelRunner:
                 result.forward_seconds, self._collected = now - max(started, self._collected), now
             else:
                 result.forward_seconds, result.sample_seconds = forwarded - started, now - forwarded
+            if passes:
+                result.draft_cost = (drafted - started) / passes / (now - drafted)
             return result
 
         return collect
+
+    def _draft(self, step: pb.Step, drafter: Drafter) -> int:
+        """Fills in the drafts that the router has left to the draft model. Gives the number of its passes."""
+        rows = []
+        for row in step.rows:
+            if (sequence := self._sequences.get(row.sequence)) is None or sequence.drafting is None:
+                continue
+            sequence.drafting.settle(row.position)
+            if row.leaves_draft and row.draft:
+                for group, pages in enumerate(row.pages):
+                    sequence.tables[group].extend(pages.ids)
+                del row.pages[:]
+                last = Row(0, 1, row.position, sequence.tables, sequence.rope_length, sequence.adapter)
+                rows.append((row, last._replace(state=_row_state(row)), sequence.drafting))
+        return drafter.fill_in(rows, step.draft_cost) if rows else 0
 
     def _batch(self, step: pb.Step) -> tuple[Batch, list[RowLogits]]:
         rows: list[Row] = []
@@ -143,7 +166,8 @@ class ModelRunner:
         tables = [array("I") for _ in range(self._groups)]
         adapter, placement = self._assets.adapter_of(start), self._assets.placement_of(start)
         sampler, vocab_size = self._sampling.start(start), self._assets.vocab_size_of(start)
-        self._sequences[id_] = _Sequence(sampler, start.rope_length, tables, adapter, placement, vocab_size)
+        drafting = Drafting(start.sampling, placement, vocab_size) if self._drafter else None
+        self._sequences[id_] = _Sequence(sampler, start.rope_length, tables, adapter, placement, vocab_size, drafting)
 
     def _forget(self, id_: int) -> None:
         self._sampling.finish(self._sequences.pop(id_).sampler)

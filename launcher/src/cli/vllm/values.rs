@@ -144,8 +144,14 @@ pub fn media_limits(values: &[String]) -> Converted {
 
 pub fn speculation(values: &[String]) -> Converted {
     let config = Value::from(object(&values[0])?);
-    if config["method"] != "ngram" && config["model"] != "ngram" {
-        return Ok(Outcome::Needless("only the method ngram is run, and drafts change no answer"));
+    match (config["method"].as_str(), config["model"].as_str()) {
+        (Some("ngram"), _) | (_, Some("ngram")) => {
+            one(config["num_speculative_tokens"].as_u64().ok_or("num_speculative_tokens in it")?)
+        }
+        (Some("draft_model"), Some(model)) => Ok(Outcome::Other("draft-model", vec![model.into()])),
+        (Some(method), _) if method.ends_with("mtp") => {
+            Ok(Outcome::Needless("a checkpoint's multi-token prediction head is used with no flag"))
+        }
+        _ => Ok(Outcome::Needless("only the methods ngram, draft_model and mtp are run, and drafts change no answer")),
     }
-    one(config["num_speculative_tokens"].as_u64().ok_or("num_speculative_tokens in it")?)
 }

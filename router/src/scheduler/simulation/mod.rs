@@ -12,7 +12,7 @@ use rand::{RngExt, SeedableRng};
 use self::shard::{EOS, PAGE, Shard, VOCABULARY, keys, next_token};
 use super::{Event, Scheduler, SchedulerConfig};
 use crate::config::{StateBudget, TokenGap};
-use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, Token};
+use crate::types::proto::{CacheGroup, CacheLayout, Output, RopeSwitch, Row, Span, Step, StepResult, Token};
 use crate::types::{Caller, Job, JobImage, RequestId};
 
 /// What a request gets when it is served alone and without a cache.
@@ -85,7 +85,8 @@ impl Simulation {
         } else {
             let seconds = step_seconds(step.rows.iter().map(|row| row.tokens.len().max(1)).sum());
             self.seconds += seconds;
-            self.scheduler.complete(self.shard.run(step), seconds);
+            let outputs = self.shard.run(step);
+            self.scheduler.complete(StepResult { outputs, forward_seconds: seconds, ..StepResult::default() });
         }
         for (id, event) in self.scheduler.events() {
             match event {
@@ -128,6 +129,7 @@ fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> Sched
         max_rows: 8,
         extra_logits: 6,
         speculate: 0,
+        has_draft_model: false,
         rope_switch,
         token_gap,
     }
@@ -147,6 +149,7 @@ fn simulate(seed: u64, has_states: bool) -> Simulation {
     config.pages = config.layout.peak_pages(MAX_LENGTH, config.prefill_tokens) + random.random_range(0..3) * 20;
     config.max_rows = random.random_range(1..10);
     config.speculate = random.random_range(0..2) * random.random_range(1..8);
+    config.has_draft_model = seed.is_multiple_of(3);
     config.rope_switch = random.random_bool(0.3).then(|| RopeSwitch { length: 25, is_dynamic: random.random() });
     config.token_gap = if random.random() { TokenGap::Auto } else { TokenGap::Unlimited };
     let api_keys = random.random_range(1..4);
@@ -224,6 +227,7 @@ fn every_request_ends_as_it_would_alone_and_no_page_leaks() {
     assert!(sims.iter().filter(|sim| sim.preemptions > 0).count() > 100);
     assert!(sims.iter().filter(|sim| sim.cached_tokens > 0).count() > 300);
     assert!(sims.iter().filter(|sim| sim.shard.accepted_drafts > 0).count() > 30);
+    assert!(sims.iter().filter(|sim| sim.shard.own_drafts > 0).count() > 10);
     assert!(sims.iter().map(|sim| sim.failed.len()).sum::<usize>() < 10);
 }
 

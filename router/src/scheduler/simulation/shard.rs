@@ -47,12 +47,13 @@ pub struct Shard {
     pub sequences: HashMap<u64, ShardSequence>,
     pub computed_tokens: usize,
     pub accepted_drafts: usize,
+    pub own_drafts: usize,
 }
 
 impl Shard {
     pub fn new(config: SchedulerConfig) -> Self {
         let (cache, (states, sequences)) = (vec![Default::default(); config.pages * PAGE], Default::default());
-        Self { config, cache, states, sequences, computed_tokens: 0, accepted_drafts: 0 }
+        Self { config, cache, states, sequences, computed_tokens: 0, accepted_drafts: 0, own_drafts: 0 }
     }
 
     pub fn crash(&mut self) {
@@ -61,7 +62,7 @@ impl Shard {
         self.cache.fill(Default::default());
     }
 
-    pub fn run(&mut self, step: Step) -> Vec<Output> {
+    pub fn run(&mut self, mut step: Step) -> Vec<Output> {
         for id in step.finished {
             self.sequences.remove(&id).expect("only known sequences finish");
         }
@@ -73,6 +74,7 @@ impl Shard {
         assert!(logits.sum::<usize>() <= self.config.max_rows + self.config.extra_logits);
         self.states.retain(|slot, _| !step.freed_states.contains(slot));
         self.check_slots(&step.rows);
+        step.rows.iter_mut().filter(|row| row.leaves_draft).for_each(|row| self.draft(row));
         // As on the real shard, all rows write before any reads.
         let written: Vec<Vec<u64>> = step.rows.iter().map(|row| self.write(row)).collect();
         let state_tokens = self.states.values().map(|state| state.0).sum::<usize>();
@@ -93,6 +95,30 @@ impl Shard {
         }
     }
 
+    /// As a draft model that is mostly right, and that often stops early.
+    fn draft(&mut self, row: &mut Row) {
+        assert!(row.new_sequence.is_none() && row.tokens.len() == 1 && !row.draft.is_empty());
+        // A draft model keeps its state in the last slot meanwhile.
+        assert!(row.state_saves.last().is_none_or(|save| Some(save.slot) != row.state_source));
+        let mut key = hash((self.key_before(row), row.tokens[0]));
+        row.draft.truncate(hash(key) as usize % (row.draft.len() + 2));
+        row.state_saves.retain(|save| save.tokens as usize <= 1 + row.draft.len());
+        for token in &mut row.draft {
+            *token = if hash(key).is_multiple_of(5) { 1 } else { next_token(key) };
+            key = hash((key, *token));
+        }
+        self.own_drafts += 1;
+    }
+
+    fn key_before(&self, row: &Row) -> u64 {
+        let sequence = &self.sequences[&row.sequence];
+        match (row.position as usize, self.config.states) {
+            (0, _) => sequence.rope_length.into(),
+            (_, Some(_)) => self.states[&row.state_source.unwrap()].1,
+            (start, None) => self.cache[place(&sequence.tables[0], start - 1)].2,
+        }
+    }
+
     /// Gives the keys of the row's tokens.
     fn write(&mut self, row: &Row) -> Vec<u64> {
         if let Some(start) = &row.new_sequence {
@@ -104,13 +130,9 @@ impl Shard {
         for (table, pages) in sequence.tables.iter_mut().zip(&row.pages) {
             table.extend(&pages.ids);
         }
+        let (sequence, mut key) = (&self.sequences[&row.sequence], self.key_before(row));
         let tokens = if row.tokens.is_empty() { &[sequence.last_token][..] } else { &row.tokens };
         let start = row.position as usize;
-        let mut key = match (start, self.config.states) {
-            (0, _) => sequence.rope_length.into(),
-            (_, Some(_)) => self.states[&row.state_source.unwrap()].1,
-            (_, None) => self.cache[place(&sequence.tables[0], start - 1)].2,
-        };
         assert!(start > 0 || row.state_source.is_none());
         let mut keys = Vec::new();
         for (position, token) in (start..).zip(tokens.iter().chain(&row.draft)) {

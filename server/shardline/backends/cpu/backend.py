@@ -1,6 +1,7 @@
 """Packs weights for the kernels, and replays recordings on them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from ctypes import addressof
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.adapter import ModuleIds, PackedAdapter
+from shardline.backends.cpu.arena import Arena
 from shardline.backends.cpu.bindings import ALIGN
 from shardline.backends.cpu.eager import EagerMatmuls, attend
 from shardline.backends.cpu.inputs import Inputs
@@ -27,6 +29,7 @@ class CpuBackend:
     device = torch.device("cpu")
     # Matmuls are at full speed well before this, and a longer chunk would only stall the other streams.
     prefill_tokens = 256
+    _memory: tuple[Tensor, Tensor]  # the KV cache, and the state slots
 
     def __init__(self, dtype: torch.dtype, level: str | None, threads: int, many_rows: bool = False) -> None:
         level = level or abi.fastest_level()
@@ -39,6 +42,7 @@ class CpuBackend:
         self._modules = ModuleIds()
         self._sampler = Sampler(self._engine)
         self._eager = EagerMatmuls(self._engine)
+        self._cache_owner: CpuBackend | None = None
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
         return self._packer.pack(parts, shape, bias)
@@ -52,8 +56,17 @@ class CpuBackend:
     def compile(
         self, forward: Callable[[Ops[Buffer, PackedWeight]], Buffer], cache: CacheShape, pages: int, limits: Limits
     ) -> Forward:
-        inputs = Inputs(limits, cache.state)
-        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._modules, cache, pages, self._engine))
+        if self._cache_owner is None:
+            take, slots = Arena(chunk_bytes=0).take, limits.state_slots * state_bytes(cache.state)
+            self._memory = take(pages * self.page_bytes(cache), torch.uint8), take(slots, torch.uint8)
+        memory, states = (self._cache_owner or self)._memory
+        inputs = Inputs(limits, cache.state, states)
+        return _Replay(self._engine, forward, inputs, Recorder(inputs, self._modules, cache, memory, self._engine))
+
+    def for_draft(self, shares_cache: bool) -> "CpuBackend":
+        other = copy(self)
+        other._modules, other._cache_owner = ModuleIds(), self if shares_cache else None
+        return other
 
     def adapter(self, adapter_weights: AdapterWeights[PackedWeight]) -> PackedAdapter:
         return PackedAdapter(adapter_weights, self._modules)

@@ -44,14 +44,14 @@ class Rows:
 
 
 class Inputs:
-    def __init__(self, limits: Limits, state: StateShape) -> None:
+    def __init__(self, limits: Limits, state: StateShape, state_memory: torch.Tensor) -> None:
         self.limits = limits
         self.token_rows, self.logit_rows = Rows(limits.tokens), Rows(limits.rows)
         self.tokens = np.zeros(limits.tokens, np.uint32)
         self.positions = np.zeros(limits.tokens, np.uint32)
         self.logit_tokens = np.zeros(limits.tokens, np.uint32)
         self.cross_spans = Spans(limits.tokens)
-        self.states = StateSlots(state, limits)
+        self.states = StateSlots(state, limits, state_memory)
         self.flags = np.zeros(limits.tokens, np.uint8)
         # Each cross-attention span has a token, and sees an image at most once.
         self.images = np.zeros(limits.tokens * _MAX_IMAGES, np.dtype(bindings.ImageKV))

@@ -89,7 +89,9 @@ def _runs(columns: Sequence[int], width: int) -> NDArray[np.uint32]:
 class Recorder:
     """Owns all that its operations point to, except the packed weights."""
 
-    def __init__(self, inputs: Inputs, modules: ModuleIds, cache: CacheShape, pages: int, engine: abi.Engine) -> None:
+    def __init__(
+        self, inputs: Inputs, modules: ModuleIds, cache: CacheShape, memory: Tensor, engine: abi.Engine
+    ) -> None:
         self._segments: list[abi.Program | Callable[[], None]] = []
         self._operations: list[Structure] = []  # since the last segment
         self._fused: list[tuple[Structure, Rows, int]] = []  # row operations after those, with their widths
@@ -103,7 +105,7 @@ class Recorder:
         self._slots: dict[tuple[Rows, int, int, bool], Slots] = {}
         self._last_linear: bindings.Linear | None = None
         self._shape = cache
-        self._cache = self._arena.take(pages * engine.page_bytes(cache), torch.uint8)
+        self._cache = memory
         self._partials = self._arena.take(_PARTIAL_WORDS, torch.float32)
 
     def segments(self) -> list[abi.Program | Callable[[], None]]:

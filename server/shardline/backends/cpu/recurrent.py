@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from shardline.backends.batch import Batch, Limits
 from shardline.backends.cpu import abi, bindings, ffi
-from shardline.backends.cpu.arena import Arena
 from shardline.backends.interface import ConvSettings, Decay, DeltaSettings, ScanSettings, StateShape
 
 ffi.check_fields(bindings.StateRow, ("first", "tokens", "source"))
@@ -28,10 +27,10 @@ def _layer_values(shape: StateShape) -> tuple[int, int]:
 class StateSlots:
     """Owns all that its operations point to, except their activations. A slot is resident only once it is used."""
 
-    def __init__(self, shape: StateShape, limits: Limits) -> None:
+    def __init__(self, shape: StateShape, limits: Limits, memory: Tensor) -> None:
         self.shape = shape
         self._count = limits.state_slots
-        self._memory = Arena(chunk_bytes=0).take(limits.state_slots * state_bytes(shape), torch.uint8)
+        self._memory = memory
         self._rows, self._row_count = (bindings.StateRow * limits.tokens)(), c_size_t()
         self._saves = np.zeros(limits.tokens, np.int32)
         self._kept: list[Tensor] = []

@@ -14,7 +14,7 @@ from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.graphs import LONGEST_DECODED_ROW, Graphs, Shape, graph_sizes, prompt_graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
-from shardline.backends.cuda.program import Program
+from shardline.backends.cuda.program import CacheMemory, Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.sampler import CudaSampler
 from shardline.backends.cuda.self_check import (
@@ -44,6 +44,7 @@ class CudaBackend:
 
     prefill_tokens = 4096
     _trace: ShapeTrace
+    _memory: CacheMemory
 
     def __init__(
         self,
@@ -70,6 +71,7 @@ class CudaBackend:
             fp8=runtime.capability >= (8, 9),
         )
         self._checked = False
+        self._cache_owner: CudaBackend | None = None
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Matrix:
         matrix = weights.pack(parts, bias, self.dtype, self.device)
@@ -88,7 +90,9 @@ class CudaBackend:
         with self._runtime.current():
             if not self._checked:
                 self._settings, self._checked = self._check(), True
-            program = Program(forward, self._trace, pages, self._settings, self._runtime, limits.state_slots)
+            shared = self._cache_owner._memory if self._cache_owner else None
+            program = Program(forward, self._trace, pages, self._settings, self._runtime, limits.state_slots, shared)
+            self._memory = program.cache, program.states
             graphs = self._capture(program, limits)
         self.name = _name(self._settings, graphs is not None)
         run = graphs or program
@@ -98,6 +102,13 @@ class CudaBackend:
                 return run(batch)
 
         return step
+
+    def for_draft(self, shares_cache: bool) -> "CudaBackend":
+        settings = self._settings
+        other = CudaBackend(self._runtime, self.dtype, settings.cache_dtype, self._graphs, settings.deterministic)
+        other._cache_owner = self if shares_cache else None
+        other._prompt_graphs = not shares_cache  # it then reads no prompt
+        return other
 
     def adapter(self, adapter_weights: AdapterWeights[Matrix]) -> PackedAdapter:
         return PackedAdapter(adapter_weights, self._trace.modules, self.device)

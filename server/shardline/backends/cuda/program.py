@@ -15,10 +15,19 @@ from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.paged import cache_size
 from shardline.backends.recurrent import StatePool
 
+CacheMemory = tuple[Tensor, StatePool]
+
 
 class Program:
     def __init__(
-        self, model: Model, trace: ShapeTrace, pages: int, settings: Settings, runtime: Runtime, state_slots: int
+        self,
+        model: Model,
+        trace: ShapeTrace,
+        pages: int,
+        settings: Settings,
+        runtime: Runtime,
+        state_slots: int,
+        shared: CacheMemory | None = None,
     ) -> None:
         self.trace = trace
         self.settings = settings
@@ -30,9 +39,11 @@ class Program:
             )
         self._model = model
         self._spare_page = pages  # where padding writes
-        self.cache = torch.empty(cache_size(trace.cache, pages + 1), dtype=settings.cache_dtype, device=runtime.device)
-        # A row without a source reads slot 0, and ignores it.
-        self.states = StatePool.of(trace.cache.state, max(state_slots, 1), runtime.device)
+        self.cache, self.states = shared or (
+            torch.empty(cache_size(trace.cache, pages + 1), dtype=settings.cache_dtype, device=runtime.device),
+            # A row without a source reads slot 0, and ignores it.
+            StatePool.of(trace.cache.state, max(state_slots, 1), runtime.device),
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         layout = self.lay_out(batch)

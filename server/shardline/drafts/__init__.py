@@ -1,0 +1,1 @@
+"""Draft models for speculative decoding. They change how fast an answer comes, and never the answer."""
