@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Problem;
+use super::problem::Problem;
 use super::proto::Pooling;
 
 /// What a model is served for.
