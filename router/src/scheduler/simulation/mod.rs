@@ -341,7 +341,7 @@ fn an_indivisible_input_waits_for_a_step_that_holds_it_whole_and_ends_with_its_v
     assert_eq!(sizes, [vec![7, 6, 2], vec![16]]);
     for step in steps {
         let vector = |row: &Row| Output { sequence: row.sequence, pooled: Some(vec![]), ..Output::default() };
-        scheduler.complete(step.rows.iter().map(vector).collect(), 0.0);
+        scheduler.complete(StepResult { outputs: step.rows.iter().map(vector).collect(), ..StepResult::default() });
     }
     let ended = scheduler.events().filter_map(|(id, event)| matches!(event, Event::Pooled(_)).then_some(id));
     assert_eq!(ended.collect::<Vec<_>>(), [0, 1, 3, 2]);
