@@ -14,7 +14,8 @@ impl<D: Dot<Codes = Int8>, const BITS: usize> Dot for IntBytes<D, BITS> {
     const DEPTH: usize = D::DEPTH;
     const TILE_ROWS: usize = D::TILE_ROWS;
     const WIDE_SUMS: bool = D::WIDE_SUMS;
-    const UNROLLS: bool = D::UNROLLS;
+    // With AVX-512's taller tiles the loop is faster.
+    const UNROLLS: bool = D::Vector::LANES <= 8;
 
     #[inline(always)]
     unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
