@@ -86,15 +86,19 @@ def _layer_shapes(config: dict[str, int]) -> dict[str, tuple[int, int]]:
     return {f"{block}.{name}_proj": shape for block, shapes in blocks.items() for name, shape in shapes.items()}
 
 
-def _random_weights(config: dict[str, int]) -> dict[str, torch.Tensor]:
-    generator, hidden = torch.Generator().manual_seed(0), config["hidden_size"]
+def weight_shapes(config: dict[str, int]) -> dict[str, tuple[int, ...]]:
+    """Of a Llama with a tied head."""
+    hidden = config["hidden_size"]
     shapes: dict[str, tuple[int, ...]] = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
     for layer in range(config["num_hidden_layers"]):
         own = {**_layer_shapes(config), "input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
         shapes |= {f"layers.{layer}.{name}": shape for name, shape in own.items()}
+    return {f"model.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _random_weights(config: dict[str, int]) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
     return {
-        f"model.{name}.weight": (
-            torch.randn(shape, generator=generator).mul_(0.02) if len(shape) == 2 else torch.ones(shape)
-        ).bfloat16()
-        for name, shape in shapes.items()
+        name: (torch.randn(shape, generator=generator).mul_(0.02) if len(shape) == 2 else torch.ones(shape)).bfloat16()
+        for name, shape in weight_shapes(config).items()
     }

@@ -13,7 +13,7 @@ from rig import PAGES, Comparison, Rig, linear
 from shardline.backends.batch import PAGE_TOKENS, Batch, Row
 from shardline.backends.cpu.abi import available_levels
 from shardline.backends.cpu.backend import CpuBackend
-from shardline.backends.cpu.bindings import FoldAttention, WeightType
+from shardline.backends.cpu.bindings import ActivateAndPack, FoldAttention, WeightType
 from shardline.backends.cpu.spans import SpanRule, prefix_groups
 from shardline.backends.interface import AttentionSettings, CacheShape
 
@@ -127,6 +127,24 @@ def test_keys_that_are_split_over_threads_give_the_same_bits_as_in_one_task(leve
     for parts in ([(0, 510, 513)], [(0, 513, 514)], [(1, 9, 11), (0, 514, 515)]):
         assert torch.equal(split.step(parts), whole.step(parts))
         assert (folds(whole), folds(split)) == (0, len(parts) * ATTENTIONS[name]["heads"])
+
+
+@levels
+@pytest.mark.parametrize("code", [None, "int4"])
+def test_a_wide_activation_that_is_cut_into_tasks_gives_the_same_bits_as_in_one(level, code):
+    def body(ops, x, weight):
+        return ops.linear(ops.activate(ops.collective(x, 8400, lambda x, out: out.copy_(x)), "silu", True), weight)
+
+    weight = quantized(code, 5, 4200) if code else randn(5, 4200) / 65
+    backends = [CpuBackend(torch.float16, level, threads) for threads in (1, 9)]
+    comparison = Comparison(backends, body=body, weight=[weight], table=[randn(3, 8400)])
+    for count in (1, 3):
+        assert torch.equal(*comparison.assert_close([(0, 0, count)], 0.1 if code else 1e-4, tokens=range(count)))
+        programs = [rig.forward.segments[-1] for rig in comparison.rigs]
+        assert [(type(program.operations[0]), program.tasks()[0]) for program in programs] == [
+            (ActivateAndPack, count),
+            (ActivateAndPack, 3 * count),
+        ]
 
 
 def attend(settings):

@@ -1,8 +1,10 @@
 //! Element-wise functions, fused with a gate's multiplication.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::ops::Range;
 
-use super::{Matrix, RowKernel};
+use super::linear::PackInput;
+use super::{Kernel, Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
 use crate::ffi::{c_enum, c_struct};
 use crate::pool::Worker;
@@ -38,9 +40,16 @@ c_struct! {
 impl RowKernel for Activate {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, _: &mut Worker) {
+        self.apply::<A>(row, 0..self.out.width);
+    }
+}
+
+impl Activate {
+    #[inline(always)]
+    unsafe fn apply<A: Arithmetic>(&self, row: usize, columns: Range<usize>) {
         let (from, to, width) = (self.x.start(row), self.out.start(row), self.out.width);
         let (function, cap, gated) = (self.function, self.cap, self.x.width > width);
-        for at in (0..width).step_by(A::Vector::LANES) {
+        for at in columns.step_by(A::Vector::LANES) {
             let x = A::Vector::load(from.add(at));
             let y = match function {
                 Activation::Silu => x.gated_by(x),
@@ -58,6 +67,41 @@ impl RowKernel for Activate {
             };
             if gated { y.mul(A::Vector::load(from.add(width + at))) } else { y }.store(to.add(at));
         }
+    }
+}
+
+c_struct! {
+    /// Both in one stage, as in `FusedRows`. But these rows are a model's widest, so a few are cut into several tasks.
+    pub struct ActivateAndPack {
+        activate: Activate,
+        /// Of the activation's output, for a weight that has no order.
+        pack: PackInput,
+        threads: usize,
+    }
+}
+
+impl ActivateAndPack {
+    /// A multiple of every format's block, and enough to be worth handing to another core.
+    const TASK_COLUMNS: usize = 2048;
+
+    #[inline(always)]
+    unsafe fn task_columns(&self) -> usize {
+        let out = &self.activate.out;
+        out.width.div_ceil(self.threads.div_ceil(out.count().max(1))).next_multiple_of(Self::TASK_COLUMNS)
+    }
+}
+
+impl Kernel for ActivateAndPack {
+    unsafe fn tasks(&self) -> usize {
+        self.activate.out.count() * self.activate.out.width.div_ceil(self.task_columns())
+    }
+
+    #[inline(always)]
+    unsafe fn run<A: Arithmetic>(&self, task: usize, _: &mut Worker) {
+        let (width, size) = (self.activate.out.width, self.task_columns());
+        let (row, first) = (task / width.div_ceil(size), task % width.div_ceil(size) * size);
+        self.activate.apply::<A>(row, first..width.min(first + size));
+        self.pack.columns(row, first..width.min(first + size));
     }
 }
 

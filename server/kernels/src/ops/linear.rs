@@ -136,6 +136,18 @@ c_struct! {
     }
 }
 
+impl PackInput {
+    /// Some `columns` of a row, from the start of a block on. The weight must have no order.
+    #[inline(always)]
+    pub unsafe fn columns(&self, row: usize, columns: Range<usize>) {
+        let (weight, format) = (&self.weight, self.weight.format());
+        let tile = Tiling::new(self.x.count(), format.tile_rows()).around(row);
+        let to = self.packed_input.add(tile.start * weight.row_words + tile.len() * format.row_words(columns.start));
+        let values = slice::from_raw_parts(self.x.start(row).add(columns.start), columns.len());
+        format.pack_input(weight, values, to, tile.len(), row - tile.start);
+    }
+}
+
 impl RowKernel for PackInput {
     #[inline(always)]
     unsafe fn row<A: Arithmetic>(&self, row: usize, worker: &mut Worker) {

@@ -108,6 +108,7 @@ macro_rules! operations {
 operations! {
     Kernel: [
         self::FusedRows,
+        activation::ActivateAndPack,
         linear::BuildCodebooks,
         linear::PackWeight,
         linear::Linear,

@@ -24,26 +24,34 @@ class FusedRows(ctypes.Structure):
     rows_per_task: int = field(ctypes.c_size_t, offset=24)
 
 
-@struct(size=32)
-class BuildCodebooks(ctypes.Structure):
+@struct(size=24)
+class Matrix(ctypes.Structure):
     __slots__ = ()
-    values: Pointer = field(ctypes.c_void_p, offset=0)
-    n_blocks: int = field(ctypes.c_size_t, offset=8)
-    columns: int = field(ctypes.c_size_t, offset=16)
-    codebooks: Pointer = field(ctypes.c_void_p, offset=24)
+    data: Pointer = field(ctypes.c_void_p, offset=0)
+    rows: Pointer = field(ctypes.c_void_p, offset=8)
+    width: int = field(ctypes.c_size_t, offset=16)
+
+
+class Activation(IntEnum):
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+    RELU2 = 4
+    SIGMOID = 5
+    IDENTITY = 6
+    SOFT_CAP = 7
+    CLAMPED_SWIGLU = 8
 
 
 @struct(size=64)
-class SourceRows(ctypes.Structure):
+class Activate(ctypes.Structure):
     __slots__ = ()
-    values: Pointer = field(ctypes.c_void_p, offset=0)
-    scales: Pointer = field(ctypes.c_void_p, offset=8)
-    zeros: Pointer = field(ctypes.c_void_p, offset=16)
-    minimum_scales: Pointer = field(ctypes.c_void_p, offset=24)
-    block_scales: Pointer = field(ctypes.c_void_p, offset=32)
-    minimums: Pointer = field(ctypes.c_void_p, offset=40)
-    first: int = field(ctypes.c_size_t, offset=48)
-    rows: int = field(ctypes.c_size_t, offset=56)
+    x: Matrix = field(Matrix, offset=0)
+    function: int = field(ctypes.c_uint32, offset=24)
+    cap: float = field(ctypes.c_float, offset=28)
+    alpha: float = field(ctypes.c_float, offset=32)
+    out: Matrix = field(Matrix, offset=40)
 
 
 class WeightType(IntEnum):
@@ -87,6 +95,44 @@ class Weight(ctypes.Structure):
     factor: float = field(ctypes.c_float, offset=124)
 
 
+@struct(size=160)
+class PackInput(ctypes.Structure):
+    __slots__ = ()
+    x: Matrix = field(Matrix, offset=0)
+    weight: Weight = field(Weight, offset=24)
+    packed_input: Pointer = field(ctypes.c_void_p, offset=152)
+
+
+@struct(size=232)
+class ActivateAndPack(ctypes.Structure):
+    __slots__ = ()
+    activate: Activate = field(Activate, offset=0)
+    pack: PackInput = field(PackInput, offset=64)
+    threads: int = field(ctypes.c_size_t, offset=224)
+
+
+@struct(size=32)
+class BuildCodebooks(ctypes.Structure):
+    __slots__ = ()
+    values: Pointer = field(ctypes.c_void_p, offset=0)
+    n_blocks: int = field(ctypes.c_size_t, offset=8)
+    columns: int = field(ctypes.c_size_t, offset=16)
+    codebooks: Pointer = field(ctypes.c_void_p, offset=24)
+
+
+@struct(size=64)
+class SourceRows(ctypes.Structure):
+    __slots__ = ()
+    values: Pointer = field(ctypes.c_void_p, offset=0)
+    scales: Pointer = field(ctypes.c_void_p, offset=8)
+    zeros: Pointer = field(ctypes.c_void_p, offset=16)
+    minimum_scales: Pointer = field(ctypes.c_void_p, offset=24)
+    block_scales: Pointer = field(ctypes.c_void_p, offset=32)
+    minimums: Pointer = field(ctypes.c_void_p, offset=40)
+    first: int = field(ctypes.c_size_t, offset=48)
+    rows: int = field(ctypes.c_size_t, offset=56)
+
+
 @struct(size=192)
 class PackWeight(ctypes.Structure):
     __slots__ = ()
@@ -100,14 +146,6 @@ class Band(ctypes.Structure):
     weight: Weight = field(Weight, offset=0)
     bias: Pointer = field(ctypes.c_void_p, offset=128)
     first: int = field(ctypes.c_size_t, offset=136)
-
-
-@struct(size=24)
-class Matrix(ctypes.Structure):
-    __slots__ = ()
-    data: Pointer = field(ctypes.c_void_p, offset=0)
-    rows: Pointer = field(ctypes.c_void_p, offset=8)
-    width: int = field(ctypes.c_size_t, offset=16)
 
 
 @struct(size=184)
@@ -332,14 +370,6 @@ class Embed(ctypes.Structure):
     out: Matrix = field(Matrix, offset=168)
 
 
-@struct(size=160)
-class PackInput(ctypes.Structure):
-    __slots__ = ()
-    x: Matrix = field(Matrix, offset=0)
-    weight: Weight = field(Weight, offset=24)
-    packed_input: Pointer = field(ctypes.c_void_p, offset=152)
-
-
 @struct(size=72)
 class Add(ctypes.Structure):
     __slots__ = ()
@@ -392,28 +422,6 @@ class Norm(ctypes.Structure):
     x: Matrix = field(Matrix, offset=0)
     weights: Pointer = field(ctypes.c_void_p, offset=24)
     group_size: int = field(ctypes.c_size_t, offset=32)
-    out: Matrix = field(Matrix, offset=40)
-
-
-class Activation(IntEnum):
-    SILU = 0
-    GELU = 1
-    GELU_TANH = 2
-    RELU = 3
-    RELU2 = 4
-    SIGMOID = 5
-    IDENTITY = 6
-    SOFT_CAP = 7
-    CLAMPED_SWIGLU = 8
-
-
-@struct(size=64)
-class Activate(ctypes.Structure):
-    __slots__ = ()
-    x: Matrix = field(Matrix, offset=0)
-    function: int = field(ctypes.c_uint32, offset=24)
-    cap: float = field(ctypes.c_float, offset=28)
-    alpha: float = field(ctypes.c_float, offset=32)
     out: Matrix = field(Matrix, offset=40)
 
 
@@ -478,6 +486,7 @@ class GatedNorm(ctypes.Structure):
 
 OPERATIONS = (
     FusedRows,
+    ActivateAndPack,
     BuildCodebooks,
     PackWeight,
     Linear,

@@ -399,16 +399,22 @@ class Recorder:
         return out
 
     def _end_fusion(self) -> None:
-        if self._fused:
-            operations, rows, widths = zip(*self._fused, strict=True)
-            self._fused = []
-            self._kept.append(program := abi.Program(operations, bindings.ROW_OPERATIONS))
-            per_task = -(-_VALUES_PER_TASK // sum(widths))
-            self._operations.append(
-                bindings.FusedRows(
+        if not self._fused:
+            return
+        operations, rows, widths = zip(*self._fused, strict=True)
+        self._fused = []
+        match operations:
+            case (bindings.Activate() as activate, bindings.PackInput() as pack) if (
+                pack.x.data == activate.out.data and sum(widths) >= _VALUES_PER_TASK and not pack.weight.order
+            ):
+                stage: Structure = bindings.ActivateAndPack(activate=activate, pack=pack, threads=self._engine.threads)
+            case _:
+                self._kept.append(program := abi.Program(operations, bindings.ROW_OPERATIONS))
+                per_task = -(-_VALUES_PER_TASK // sum(widths))
+                stage = bindings.FusedRows(
                     ops=program.address, count=len(operations), rows=addressof(rows[0].struct), rows_per_task=per_task
                 )
-            )
+        self._operations.append(stage)
 
     def _packed_input(self, rows: Rows, columns: int) -> int:
         """Never a `Buffer`'s memory, whose rows fused operations may still be reading."""
