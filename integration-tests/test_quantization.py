@@ -332,6 +332,11 @@ def round_in_place(model, code, native=True):
             weight = module.weight.T if isinstance(module, Conv1D) else module.weight
             tensor = StoredTensor(name, weight.shape, weight.dtype, weight.clone)
             sensitive = module in ends or name.endswith("v_proj")
+            if native:
+                sensitive |= name.endswith("k_proj") and len(weight) < len(
+                    model.get_submodule(name[:-6] + "q_proj").weight
+                )
+                sensitive |= model.config.num_hidden_layers == 16 and (".0.mlp." in name or ".15.mlp." in name)
             weight.copy_(rounded(tensor, code, sensitive).unpack(range(len(weight))).dequantize())
     return model
 
@@ -340,6 +345,7 @@ def round_in_place(model, code, native=True):
     ("model_type", "code", "settings"),
     [
         ("llama", "int4", {"tie_word_embeddings": True}),
+        ("llama", "int4", {"num_hidden_layers": 16}),
         ("phi3", "int8", {}),
         ("gpt2", "int4", {"intermediate_size": ...}),
         ("olmo2", "int4", {}),

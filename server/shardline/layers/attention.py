@@ -57,9 +57,10 @@ class Attention(Kind, frozen=True, kw_only=True):
         return {"q": queries, "k": keys} | ({} if self.keys_as_values else {"v": keys})
 
     def modules(self, hidden_size: int) -> dict[str, ModuleSpec]:
-        values = "k" if self.keys_as_values else "v"
+        # Quantization errors cost most in values, and in keys that several heads share.
+        sensitive = ("k", "v") if self.keys_as_values or self.kv_heads < self.heads else ("v",)
         modules = {
-            f"attn.{name}": ModuleSpec((size, hidden_size), self.qkv_bias, "high" if name == values else "any")
+            f"attn.{name}": ModuleSpec((size, hidden_size), self.qkv_bias, "high" if name in sensitive else "any")
             for name, size in self.projections.items()
         }
         modules["attn.o"] = ModuleSpec((hidden_size, self.heads * self.head_size), self.out_bias)

@@ -17,6 +17,8 @@ from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredTensor
 
 _HEAD_BIAS, _PER_LAYER_EMBED = "text.head.bias", "text.per_layer.embed.weight"
+# Quantization errors cost most in the first and the last MLP. With fewer layers, 8 bits there would take too much room.
+_MANY_LAYERS = 16
 
 
 def match_weights(
@@ -63,10 +65,13 @@ def match_weights(
 def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -> dict[str, StoredTensor]:
     """Quantizes the language model's matrices."""
     result, is_wide = dict(tensors), code == "int8" and spec.is_encoder
+    ends = (0, len(spec.layers) - 1) if len(spec.layers) >= _MANY_LAYERS else ()
+    sensitive_mlps = tuple(f"text.layers.{index}.mlp." for index in ends)
     for name, module in spec.modules().items():
         if len(module.shape) == 2 and module.precision != "full" and (weight := f"{name}.weight") in tensors:
             group = WIDE_GROUP if is_wide and module.shape[1] % WIDE_GROUP == 0 else BLOCK
-            result[weight] = rounded(tensors[weight], code, sensitive=module.precision == "high", group=group)
+            sensitive = module.precision == "high" or name.startswith(sensitive_mlps)
+            result[weight] = rounded(tensors[weight], code, sensitive=sensitive, group=group)
     return result
 
 
