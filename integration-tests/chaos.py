@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import count
 from pathlib import Path
 
 import httpx
@@ -26,6 +27,7 @@ from test_hybrids import hybrid
 
 CLIENTS = 16
 DRAFTS = ("--speculate", 3)
+DRAFTED = "tgi_request_skipped_tokens_sum"
 AT_REST = ("shardline_cache_pages_held", "shardline_state_slots_held", "shardline_request_memory_bytes")
 AT_REST += ("tgi_queue_size", "tgi_batch_current_size")
 
@@ -53,13 +55,13 @@ def leave(server, request, patience):
     """Hangs up on a stream after `patience` events, or on a whole answer after that many milliseconds."""
     events = iter(range(patience))
 
-    def count():
+    def on_event():
         if next(events, None) is None:
             raise Left
 
     with suppress(Left, httpx.ReadTimeout):
         if request.streamed:
-            traffic.ask(server, request, count)
+            traffic.ask(server, request, on_event)
         else:
             server.http.post(request.route, json=request.body, timeout=httpx.Timeout(PATIENCE, read=patience / 1000))
         return False
@@ -83,6 +85,21 @@ def strike(server, kill, faults):
         time.sleep(0.2)
 
     wait_for(back, "the restart")
+
+
+def strike_while_drafting(server, pool, faults):
+    """A crowd leaves no room for drafts, so this stream runs alone. Of only two tokens, it often repeats itself."""
+    request, kill, events = long_stream(0), Kill(), count()
+    request.body["logit_bias"] = dict.fromkeys(("5", "6"), 100)
+    expected = traffic.ask(server, request)
+    before = server.metric(DRAFTED)
+    answer = pool.submit(traffic.ask, server, request, lambda: next(events) == 100 and kill.due.set())
+    strike(server, kill, faults)
+    if answer.result() != expected:
+        faults.append(f"the stream with drafts ended {answer.result().content[-300:]}, not {expected.content[-300:]}")
+    if not (accepted := server.metric(DRAFTED) - before):
+        faults.append("no draft was accepted")
+    return accepted
 
 
 def run(server, requests, kills, seed):
@@ -116,7 +133,6 @@ def run(server, requests, kills, seed):
             each for each in expected if each.status != 200 or each.error_type or b"event: error" in each.content
         ]
         assert not spoiled, f"even undisturbed: {spoiled[0]}"
-        drafted = server.metric("tgi_request_skipped_tokens_sum")
         answers = pool.map(client, range(requests))
         try:
             for kill in plan.values():
@@ -125,6 +141,7 @@ def run(server, requests, kills, seed):
             for kill in plan.values():
                 kill.armed.set()
         stayed = {index: answer for index, answer in enumerate(answers) if index not in leavers}
+        drafted = strike_while_drafting(server, pool, faults)
 
     changed = [index for index, answer in stayed.items() if answer != expected[index]]
     faults += [f"request {i} ended {stayed[i].content[-300:]}, not {expected[i].content[-300:]}" for i in changed[:5]]
@@ -143,7 +160,7 @@ def run(server, requests, kills, seed):
         "streams that a restart interrupted": sum(
             any(first <= kill.at < kill.down_until < last for kill in plan.values()) for first, last in spans.values()
         ),
-        "draft tokens accepted": server.metric("tgi_request_skipped_tokens_sum") - drafted,
+        "draft tokens accepted in a lone stream across one more kill": drafted,
         "preemptions in both runs": server.metric("shardline_preemptions_total"),
         "afterwards": at_rest,
         "faults": faults,
