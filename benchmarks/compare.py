@@ -42,6 +42,7 @@ class Weights(StrEnum):
     SIXTEEN = "16"
     INT8 = "int8"
     INT4 = "int4"
+    Q4_K_M = "Q4_K_M"  # both servers read llama.cpp's file
 
 
 class WorkloadName(StrEnum):
@@ -57,7 +58,9 @@ class Level(StrEnum):
 
 
 # What each model is compared on, unless the options say otherwise.
-WEIGHTS_OF = {model: [Weights.SIXTEEN, Weights.INT8] for model in Model} | {Model.SMALL: list(Weights)}
+WEIGHTS_OF = {model: [Weights.SIXTEEN, Weights.INT8] for model in Model}
+WEIGHTS_OF[Model.SMALL].append(Weights.INT4)
+WEIGHTS_OF[Model.DENSE].append(Weights.Q4_K_M)
 WORKLOADS_OF = {model: [WorkloadName.SINGLE, WorkloadName.BATCH] for model in Model}
 WORKLOADS_OF |= {model: list(WorkloadName) for model in (Model.SMALL, Model.DENSE)}
 
@@ -85,9 +88,10 @@ class Session:
         folder, machine = checkpoint(self.model, peer.folder), describe(self.level, peer.threads)
         flags = ["--cpu-threads", peer.threads, "--cpu-level", self.level, "--max-total-tokens", 4096]
         flags += ["--speculate", 0]
-        flags += [] if self.weights == Weights.SIXTEEN else ["--quantize", self.weights]
+        flags += ["--quantize", self.weights] if self.weights in (Weights.INT8, Weights.INT4) else []
+        served = peer.gguf(self.model, peer_format) if self.weights == Weights.Q4_K_M else folder
         sizes = roofline.Sizes.of(folder)
-        with serving(shardline(str(folder), *flags), peer.folder / "shardline.log") as port:
+        with serving(shardline(str(served), *flags), peer.folder / "shardline.log") as port:
             for name in self.workload_names:
                 work, ours, theirs, openvinos = workloads.WORKLOADS[name], [], [], []
                 rates = roofline.measure(peer.folder, peer.threads, peer.force_avx2)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import to_gguf
 import workloads
-from checkpoints import SHAPES, checkpoint
+from checkpoints import checkpoint
 from servers import serving
 
-QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0"}
+QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0", "Q4_K_M": "Q4_K_M"}
 # Some prefill and some decoding, to tell which of F16 and BF16 this CPU runs faster.
 _TRIAL = workloads.Workload(clients=4, requests=4, shared_words=0, own_words=128, new_tokens=64)
 
@@ -41,7 +41,7 @@ class Peer:
     def gguf(self, model: str, name: str) -> Path:
         path, unfinished = self.folder / f"{model}-{name}.gguf", self.folder / f"{model}-{name}.part"
         if not path.exists():
-            if name == "F16" and model in SHAPES:
+            if name == "F16" and model != "large":
                 command = [*self.converter(), checkpoint(model, self.folder), "--outfile", unfinished]
                 # The checkpoint has no weights for multi-token prediction, which the converter expects of its type.
                 command += ["--outtype", "f16", *["--no-mtp"] * (model == "hybrid")]

@@ -32,15 +32,15 @@ class Result(NamedTuple):
     weight_bytes: int
 
 
-def ours(text: str, quantize: str | None, threads: int) -> Result:
+def ours(text: str, quantize: str | None, threads: int, model_id: str = MODEL) -> Result:
     with tempfile.TemporaryDirectory() as scratch:
-        options = CheckpointOptions(MODEL, quantize=quantize), DeviceOptions(device="cpu", cpu_threads=threads)
+        options = CheckpointOptions(model_id, quantize=quantize), DeviceOptions(device="cpu", cpu_threads=threads)
         description, plan = make_plan(*options, Path(scratch), DescribeRequest())
         if plan is None or description.problems:
             raise SystemExit(description.problems[0].cause)
         start, model = time.process_time(), plan.load()
-    typer.echo(f"{quantize or '16 bits'}: {time.process_time() - start:.1f} CPU seconds to load", err=True)
-    ids = Tokenizer.from_pretrained(MODEL).encode(text).ids
+    typer.echo(f"{quantize or Path(model_id).name}: {time.process_time() - start:.1f} CPU seconds to load", err=True)
+    ids = Tokenizer.from_str(description.text.tokenizer).encode(text).ids
     pages, scored = array("I", range(CHUNK // PAGE_TOKENS)), range(CHUNK // 2, CHUNK - 1)
     forward = model.compile(len(pages), Limits(CHUNK, CHUNK, CHUNK))
     losses = []

@@ -10,7 +10,7 @@ import roofline
 from checkpoints import TITLES
 from workloads import WORKLOADS
 
-WEIGHTS = {"16": "16 bits", "int8": "int8", "int4": "int4"}
+WEIGHTS = {"16": "16 bits", "int8": "int8", "int4": "int4", "Q4_K_M": "the same file"}
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from safetensors import safe_open
 
 from workloads import Workload
 
-# With a 16-bit scale for every 32 quantized weights.
-_BYTES_PER_WEIGHT = {"16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8}
+# With a 16-bit scale for every 32 quantized weights. Q4_K_M counts as its narrowest type.
+_BYTES_PER_WEIGHT = {"16": 2, "int8": 8.5 / 8, "int4": 4.5 / 8, "Q4_K_M": 4.5 / 8}
 # The delta rule's three multiply-adds: to read the state with the key, to update it, and to read it with the query.
 _OPERATIONS_PER_STATE = 6
 
@@ -64,6 +64,7 @@ class Sizes:
 
 def tokens_per_second(sizes: Sizes, weights: str, work: Workload, rates: dict[str, float]) -> float:
     """All clients' prompts in one step, then all their tokens together. A shared prefix is computed and read once."""
+    operands = "int4" if weights == "Q4_K_M" else weights
 
     def step(tokens: int, logits: int, keys_read: int, keys_attended: float) -> float:
         # An expert is read if any token chooses it, and tokens choose at random.
@@ -72,7 +73,7 @@ def tokens_per_second(sizes: Sizes, weights: str, work: Workload, rates: dict[st
         reading = (read * _BYTES_PER_WEIGHT[weights] + caches) / rates["bandwidth"]
         matmuls = 2 * (tokens * (sizes.body + sizes.experts * sizes.active) + logits * sizes.head)
         mixing = keys_attended * 4 * sizes.queries + tokens * _OPERATIONS_PER_STATE * sizes.state
-        return max(reading, matmuls / rates.get(weights, rates["float"]) + mixing / rates["float"])
+        return max(reading, matmuls / rates.get(operands, rates["float"]) + mixing / rates["float"])
 
     clients, shared, own = work.clients, work.shared_words, work.own_words
     wave = step(clients * own, clients, shared, clients * own * (shared + own / 2))
