@@ -39,7 +39,7 @@ class Weights:
         """A matrix as `Backend.pack` takes it."""
         tensor = self.tensors[name]
         if isinstance(tensor, StoredQuantized):
-            yield tensor.unpack(range(tensor.shape[0]))
+            yield from tensor.parts()
         else:
             yield from tensor.pieces(range(tensor.shape[0]))
 

@@ -96,12 +96,16 @@ class StoredQuantized(StoredTensor):
 
     unpack: Callable[[range], Quantized]  # those rows
     packed_bytes: int
+    rows_stand_alone: bool = False  # their scales lie among them, so a few are unpacked as cheaply as many
 
     def held_bytes(self, dtype: torch.dtype) -> int:
         return self.packed_bytes
 
     def parts(self) -> Iterator[Tensor | Quantized]:
-        yield self.unpack(range(self.shape[0]))
+        rows = range(self.shape[0])
+        # A code is a byte, where a plain value has up to four.
+        step = 32 * -(-4 * _PIECE_VALUES // (32 * self.shape[1])) if self.rows_stand_alone else len(rows)
+        return (self.unpack(rows[first : first + step]) for first in range(0, len(rows), step))
 
     def unpack_block(self, rows: range, inputs: range) -> Quantized:
         if isinstance(self.unpack, BlockUnpacker):

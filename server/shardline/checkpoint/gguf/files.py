@@ -14,6 +14,7 @@ _PART = re.compile(r"(.+)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 # Vision towers, layers for multi-token prediction and calibration data come in files of the same kind.
 _NO_MODEL = re.compile(r"mmproj|imatrix[^-]*\.gguf$|^mtp-", re.IGNORECASE)
 _IN_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+\.gguf)", re.IGNORECASE)
+_TAGGED = re.compile(r"(.+):(\w[^:]*)")
 _DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp and Ollama
 _OTHER_WEIGHTS = re.compile(r"[^/]*(\.safetensors|model[^/]*\.bin)(/.*)?")
 
@@ -47,9 +48,8 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _split_tag(name: str, path: Path) -> tuple[str, str | None]:
-    place, _, tag = name.rpartition(":")
-    if place and tag:
-        return place, tag
+    if tagged := _TAGGED.fullmatch(name):
+        return tagged[1], tagged[2]
     if path.suffix.lower() != ".gguf":
         return name, None
     if (found := _IN_REPOSITORY.fullmatch(name)) and not os.path.isdir(path.parts[0]):  # noqa: PTH112

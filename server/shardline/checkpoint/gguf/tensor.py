@@ -19,8 +19,6 @@ from shardline.quantization.stored import Shape, StoredQuantized, StoredTensor
 
 FETCH_AGAIN = "Download or copy that file again"
 PLAIN = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16, Type.F64: torch.float64}
-# Unpacking makes several copies of what it is given.
-_UNPACKED_VALUES = 1 << 20
 
 
 def corrupt(path: object, what: str) -> Problem:
@@ -99,14 +97,20 @@ class GgufTensor:
             return StoredTensor(name, self.shape, dtype, self.read, None if self.compute else self.read, True)
         size = int(self.count * PACKED[self.type.name].bits / 8)
         return StoredQuantized(
-            name, self.shape, dtype, self.read, self.read, True, unpack=self._unpack, packed_bytes=size
+            name,
+            self.shape,
+            dtype,
+            self.read,
+            self.read,
+            True,
+            unpack=self._unpack,
+            packed_bytes=size,
+            rows_stand_alone=True,
         )
 
     def _unpack(self, rows: range) -> Quantized:
-        step, block_bytes = -(-_UNPACKED_VALUES // self.shape[1]), gguf.GGML_QUANT_SIZES[self.type][1]
-        pieces = (self._read_bytes(rows[first : first + step]) for first in range(0, len(rows), step))
-        unpack = PACKED[self.type.name].unpack
-        matrix = Quantized.joined([unpack(piece.unflatten(1, (-1, block_bytes))) for piece in pieces])
+        blocks = self._read_bytes(rows).unflatten(1, (-1, gguf.GGML_QUANT_SIZES[self.type][1]))
+        matrix = PACKED[self.type.name].unpack(blocks)
         for scales in (matrix.scales, matrix.minimum_scales):
             if scales is not None:
                 self._finite(scales)
