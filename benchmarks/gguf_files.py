@@ -1,11 +1,13 @@
 """Shardline and llama.cpp on the same GGUF files, which llama.cpp's own tools make: token ids, perplexity, memory."""
 
+import json
 import multiprocessing
+import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import httpx
 import psutil
@@ -43,21 +45,15 @@ TEXTS = (
 )
 
 
-def post_each(port: int, route: str, bodies: list[dict[str, Any]]) -> list[Any]:
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=300) as client:
-        return [client.post(route, json=body).raise_for_status().json() for body in bodies]
-
-
 def equal_texts(peer: Peer, path: Path) -> int:
-    """How many of the texts both servers turn into the same ids."""
+    """How many of the texts a running Shardline and llama-tokenize turn into the same ids."""
     flags = ("--cpu-threads", peer.threads, "--max-total-tokens", 512)
+    command = [peer.folder / "llama/bin/llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape"]
     with serving(shardline(str(path), *flags), peer.folder / "shardline.log") as port:
-        answers = post_each(port, "/tokenize", [{"inputs": text} for text in TEXTS])
-    ours = [[token["id"] for token in tokens] for tokens in answers]
-    command = [peer.folder / "llama/bin/llama-server", "-m", path, "--host", "127.0.0.1", "-t", peer.threads, "-c", 512]
-    with serving(command, peer.folder / "peer.log") as port:
-        answers = post_each(port, "/tokenize", [{"content": text, "add_special": True} for text in TEXTS])
-    return sum(ids == answer["tokens"] for ids, answer in zip(ours, answers, strict=True))
+        url = f"http://127.0.0.1:{port}/tokenize"
+        ours = [httpx.post(url, json={"inputs": text}, trust_env=False).raise_for_status().json() for text in TEXTS]
+    theirs = (subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout for text in TEXTS)
+    return sum([token["id"] for token in one] == json.loads(other) for one, other in zip(ours, theirs, strict=True))
 
 
 def resident_bytes(path: Path, threads: int) -> int:
@@ -72,13 +68,14 @@ def resident_bytes(path: Path, threads: int) -> int:
 
 
 def main(
-    peer_folder: Annotated[Path, typer.Argument(help="Where build-peer has built llama.cpp")],
+    peer_folder: Annotated[Path, typer.Argument(help="For llama.cpp and weights")],
     model: Annotated[list[str] | None, typer.Option(help="As in compare.py; by default small and dense")] = None,
     kind: Annotated[list[str] | None, typer.Option("--type", help="By default Q8_0, Q6_K and Q4_K_M")] = None,
     text: Path = Path("/usr/share/common-licenses/GPL-3"),
     threads: int = 2,
 ) -> None:
     peer = Peer(peer_folder.expanduser().absolute(), threads, force_avx2=False)
+    peer.build()
     print("| Model | Type | Texts with equal ids | File | Resident | Perplexity | llama.cpp's | Difference |")
     print("|---" * 8 + "|")
     for name, own in product(model or ("small", "dense"), kind or ("Q8_0", "Q6_K", "Q4_K_M")):

@@ -82,6 +82,42 @@ def test_embedding_gemmas_dense_layers_follow_its_pooling(tmp_path, log):
     assert sum("lacks EmbeddingGemma's dense layers" in line for line in log) == 1
 
 
+def with_fused_delta_input(tensors):
+    qkv, z = (tensors.pop(f"blk.0.{name}.weight")[0] for name in ("attn_qkv", "attn_gate"))
+    by_key_head = [part.reshape(2, -1, z.shape[1]) for part in (*np.split(qkv, [28, 56]), z)]
+    tensors["blk.0.ssm_in.weight"] = np.concatenate(by_key_head, 1).reshape(-1, z.shape[1]), Type.Q8_0
+
+
+def with_whole_kv_b(tensors):
+    for layer, own in enumerate(tiny_gguf.model("deepseek-v3").model.layers):
+        del tensors[f"blk.{layer}.attn_k_b.weight"], tensors[f"blk.{layer}.attn_v_b.weight"]
+        tensors[f"blk.{layer}.attn_kv_b.weight"] = (
+            gguf.quantize(own.self_attn.kv_b_proj.weight.detach().numpy(), Type.Q8_0),
+            Type.Q8_0,
+        )
+
+
+def with_prediction_layer(tensors):
+    tensors.update({key.replace("blk.1.", "blk.2."): value for key, value in tensors.items()})
+    tensors["blk.2.nextn.enorm.weight"] = tensors["output_norm.weight"]
+
+
+WITHOUT_MLA = {"key_length": 16, "value_length": 8, "key_length_mla": ..., "value_length_mla": ...}
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata", "change"),
+    [
+        ("qwen3-next", {}, with_fused_delta_input),
+        ("deepseek-v3", {f"deepseek2.attention.{key}": size for key, size in WITHOUT_MLA.items()}, with_whole_kv_b),
+        ("glm4-moe", {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1}, with_prediction_layer),
+    ],
+)
+def test_older_layouts_and_layers_for_multi_token_prediction_change_nothing(name, metadata, change, tmp_path):
+    shard = InProcess(rewrite(tiny_gguf.path(name), tmp_path / "model.gguf", metadata, change), dtype="float32")
+    assert_logprobs(shard.logprobs(PROMPTS), PROMPTS, tiny_gguf.model(name))
+
+
 def test_longrope_keeps_its_switch(tmp_path):
     found = plan_for(shutil.copy(tiny_gguf.path("phi3"), tmp_path / "phi3.gguf"))[0].model
     assert (found.rope_switch.length, found.context.length) == (250, 400)

@@ -88,6 +88,7 @@ def test_a_tag_chooses_among_a_folders_files(ending, chosen, many):
         (":Q5_0", "has several GGUF files for Q5_0; it has a-Q5_0.gguf, b-Q5_0.gguf. "),
         (":Q6_K", "lacks Tiny-Q6_K-00002-of-00002.gguf, of a GGUF model in 2 parts"),
         ("/other.gguf", "No such file: "),
+        ("://org/tiny", "No such folder: "),
     ],
 )
 def test_a_tag_that_does_not_name_one_whole_model_is_refused(ending, words, many):
