@@ -70,7 +70,7 @@ fn sampling_values(text: &str) -> Result<SamplingDefaults, String> {
 
 #[derive(Args)]
 pub struct Flags {
-    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder; of a whole model or a LoRA adapter
+    /// A hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, a folder or a GGUF file; of a model or a LoRA adapter
     #[arg(long, env, help_heading = "Model", value_name = "MODEL")]
     pub model_id: Option<String>,
     /// What requests call the model; any other `model` then gets a 404; repeatable [default: --model-id]
