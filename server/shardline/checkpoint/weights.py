@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.checkpoint.slicing import TensorSlice
 from shardline.quantization.matrix import Quantized
-from shardline.quantization.stored import StoredQuantized, StoredTensor
+from shardline.quantization.stored import StoredTensor
 
 EMBED, HEAD = "text.embed.weight", "text.head.weight"
 
@@ -37,11 +37,7 @@ class Weights:
 
     def parts(self, name: str) -> Iterator[Tensor | Quantized]:
         """A matrix as `Backend.pack` takes it."""
-        tensor = self.tensors[name]
-        if isinstance(tensor, StoredQuantized):
-            yield from tensor.parts()
-        else:
-            yield from tensor.pieces(range(tensor.shape[0]))
+        return self.tensors[name].parts()
 
     def sliced(self, slices: Mapping[str, TensorSlice]) -> "Weights":
         tensors = {name: slices[name].of(tensor) if name in slices else tensor for name, tensor in self.tensors.items()}
