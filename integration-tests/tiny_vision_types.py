@@ -127,7 +127,10 @@ SETTINGS = {
         "text_config": {"qk_rope_head_dim": 0, "index_kpool": 4} | DEEPER["text_config"],
         "tokens": GLM["tokens"],
     },
-    "gemma3": GEMMA | {"vision_config": {"image_size": 64, "patch_size": 8}, "mm_tokens_per_image": 16},
+    # Its processor's `image_token_id` is that of the token before an image.
+    "gemma3": GEMMA
+    | {"vision_config": {"image_size": 64, "patch_size": 8}, "mm_tokens_per_image": 16}
+    | {"tokens": {"image_token": "<|image_token|>"}},
     "gemma4": GEMMA4,
     "gemma4_unified": GEMMA4 | {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}},
     "llama4": {"vision_config": LLAMA4_TOWER, "tokens": {"image_token": "<|patch|>"}},
