@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -185,7 +185,8 @@ def measure(process: psutil.Process, port: int, case: Case, size: int) -> str:
     body = json.dumps(case.body(size), separators=(",", ":")).encode()
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
     before = resident(process, "VmRSS")
-    with stream_beside(port) if case in IMAGES else nullcontext([]) as gaps:
+    with ExitStack() as stack:
+        gaps = stack.enter_context(stream_beside(port)) if case in IMAGES else []
         statuses = send(port, case, body)
     rise = max(0, resident(process, "VmHWM") - before)
     answers = ", ".join(

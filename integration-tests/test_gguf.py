@@ -237,4 +237,4 @@ def test_an_adapter_is_served_on_a_gguf_base(tmp_path):
     options = CheckpointOptions(str(tmp_path / "lora"), base_model=str(tiny_gguf.path("qwen3")))
     found, _ = make_plan(options, DeviceOptions(cpu_threads=1), tmp_path / "scratch", DescribeRequest())
     assert (list(found.problems), found.base_model) == ([], str(tiny_gguf.path("qwen3")))
-    assert found.default_adapter.bytes > 0
+    assert found.default_adapter.held_bytes > 0

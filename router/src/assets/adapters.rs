@@ -152,7 +152,7 @@ impl Adapters {
     }
 
     pub async fn load(&self, AdapterHandle { adapter, guard }: AdapterHandle) -> Result<LoadedAdapter, Error> {
-        let pin = self.cache.pin(&[(adapter.key, adapter.info.bytes)]).await.remove(0);
+        let pin = self.cache.pin(&[(adapter.key, adapter.info.held_bytes)]).await.remove(0);
         let (source, checked) = (adapter.info.source.clone(), Some(adapter.info.clone()));
         let request = LoadAdapterRequest { id: pin.id, source, checked, digest: Vec::new() };
         let asset = LoadedAsset::new(pin, AssetSource::Adapter(request.into(), adapter.digest.clone()));

@@ -348,7 +348,7 @@ async fn register(
     }
     let mut total = 0;
     for (index, ((name, _), info)) in settings.adapters.iter().zip(checked).enumerate() {
-        total += info.bytes;
+        total += info.held_bytes;
         let preload = async {
             let handle = adapters.register(Some(name), info)?;
             if index < PRELOADED_ADAPTERS && total <= budget {

@@ -26,7 +26,7 @@ def layer_cache(memory: Tensor, cache: CacheShape, settings: AttentionSettings) 
     if not cache.by_group:
         return memory[settings.slot]
     size = _token_size(cache.of_group(settings.group))
-    return memory[0, 0, :, :, 0, : size.numel()].unflatten(2, size)[:, :, settings.slot].movedim(2, 0)
+    return torch.unflatten(memory[0, 0, :, :, 0, : size.numel()], 2, size)[:, :, settings.slot].movedim(2, 0)
 
 
 def _token_size(shape: CacheShape) -> torch.Size:

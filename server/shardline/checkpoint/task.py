@@ -36,7 +36,7 @@ def find_task(whole: PreTrainedConfig, folder: Path, name: str) -> Task | None:
         width, settings = len(labels) or modules.width, (modules.transformer, modules.settings)
         return Task(modules.pooler, width, labels, modules.normalized, modules.skips_prompt, *settings)
     if architecture.endswith("ForSequenceClassification"):
-        return Task(None, whole.num_labels, _labels(whole))
+        return Task(None, len(labels := _labels(whole)), labels)
     if architecture.endswith(_OTHER_HEADS):
         raise Problem(
             f"{name} is a {architecture}, whose task is not supported",
@@ -64,8 +64,12 @@ def is_encoder(whole: PreTrainedConfig) -> bool:
     )
 
 
+def label_count(config: PreTrainedConfig) -> int:
+    return config.num_labels or 0
+
+
 def _labels(config: PreTrainedConfig) -> tuple[str, ...]:
-    names = config.id2label or {}
-    if missing := [label for label in range(config.num_labels) if label not in names]:
+    names, labels = config.id2label or {}, range(label_count(config))
+    if missing := [label for label in labels if label not in names]:
         raise Problem(f"id2label in config.json has no name for the label {missing[0]}", "Number its labels from 0")
-    return tuple(str(names[label]) for label in range(config.num_labels))  # type: ignore[index]
+    return tuple(str(names[label]) for label in labels)  # type: ignore[index]

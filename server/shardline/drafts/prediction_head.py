@@ -67,8 +67,8 @@ def find_head(
         is_prediction_head=True,
     )
     names = replace(names, outer={**names.outer, **_MODULES})
-    head, own = match_weights(head, names, replace(storage, tensors=tensors), 0, {})
-    return head, Weights({**own.tensors, **shared})
+    head, matched = match_weights(head, names, replace(storage, tensors=tensors), 0)
+    return head, Weights({**matched.tensors, **shared})
 
 
 def _as_first_layer(tensor: StoredTensor, layers: int) -> StoredTensor | None:

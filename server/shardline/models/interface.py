@@ -19,7 +19,10 @@ class CacheNeeds:
 
 class Model(Protocol):
     cache: CacheNeeds
-    limitations: tuple[str, ...]  # what it lacks beside a native model, in words
+
+    @property
+    def limitations(self) -> tuple[str, ...]:
+        """What it lacks beside a native model, in words."""
 
     def compile(self, pages: int, limits: Limits) -> Forward: ...
 

@@ -56,8 +56,9 @@ def find_processor(config: Config, text: Text, options: CheckpointOptions, scrat
 
 def _build(config: PreTrainedConfig, text: Text, settings: Settings, source: str, scratch: Path) -> Any:
     """With the tokenizer that is served, so that both spell an image alike."""
-    kind: Any = processor_class_from_name(settings.get("processor_class") or "")
-    if (kind := kind or PROCESSOR_MAPPING.get(type(config), None)) is None:
+    named = processor_class_from_name(settings.get("processor_class") or "")
+    kind: Any = named or PROCESSOR_MAPPING.get(type(config), None)
+    if kind is None:
         raise Unsupported("transformers has no processor for it")
     _name_tokens(config, text)
     parts = {}

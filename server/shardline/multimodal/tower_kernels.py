@@ -31,7 +31,7 @@ class TowerLinear(PackedLinear):
         super().__init__(stored, matmul, bias, torch.float32, torch.device("cpu"))
 
     @cached_property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         """Towers ask for its dtype, and never change it."""
         return self._read()
 
@@ -40,7 +40,7 @@ class TowerLinear(PackedLinear):
         return result
 
 
-@wrap_torch_function(lambda matmul, x: (x,))  # type: ignore[untyped-decorator]
+@wrap_torch_function(lambda matmul, x: (x,))
 def _multiply(matmul: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`OnKernels` sees this as one call, and is spared those inside it."""
     return matmul(x)
@@ -48,7 +48,7 @@ def _multiply(matmul: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def speed_up(module: nn.Module, kernels: TowerKernels) -> None:
     """If it is a convolution, an encoder layer or an MLP. Its values are loaded, and its linear layers swapped."""
-    if type(module) in (nn.Conv2d, nn.Conv3d) and _is_matmul(module):
+    if (type(module) is nn.Conv2d or type(module) is nn.Conv3d) and _is_matmul(module):
         matrix = module.weight.detach().flatten(1)
         matmul = kernels.linear([matrix], (matrix.shape[0], matrix.shape[1]), module.bias)
         module.forward = partial(_convolve, module, module.weight, module.bias, matmul)
@@ -79,7 +79,7 @@ class OnKernels(TorchFunctionMode):
         }
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         self._kernels.memory.release()
         self._last_mask = None
 
@@ -126,7 +126,7 @@ class OnKernels(TorchFunctionMode):
             return None
         q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         result = self._kernels.attend(q, k, v, length, keys, size**-0.5 if scale is None else scale)
-        return result.unflatten(0, (batch, length)).transpose(1, 2)
+        return torch.unflatten(result, 0, (batch, length)).transpose(1, 2)
 
 
 def _leading_keys(mask: Tensor, batch: int, length: int) -> list[int] | None:
@@ -172,7 +172,7 @@ def _takes_rows_alone(module: nn.Module) -> bool:
 def _by_rows(forward: Callable[..., Tensor], kernels: TowerKernels, *args: Any, **kwargs: Any) -> Tensor:
     if kwargs or len(args) != 1 or (x := args[0]).shape[:-1].numel() <= _CHUNK_ROWS:
         return forward(*args, **kwargs)
-    return _in_chunks(forward, kernels, x.flatten(0, -2), _CHUNK_ROWS).unflatten(0, x.shape[:-1])
+    return torch.unflatten(_in_chunks(forward, kernels, x.flatten(0, -2), _CHUNK_ROWS), 0, x.shape[:-1])
 
 
 def _by_tiles(forward: Callable[..., Tensor], kernels: TowerKernels, *args: Any, **kwargs: Any) -> Tensor:

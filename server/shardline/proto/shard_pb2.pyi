@@ -228,22 +228,22 @@ class AdapterSource(_message.Message):
     def __init__(self, path: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class AdapterInfo(_message.Message):
-    __slots__ = ("problem", "bytes", "changes_images", "vocab_size", "source", "text_key", "text")
+    __slots__ = ("problem", "held_bytes", "changes_images", "vocab_size", "source", "text_key", "text")
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
-    BYTES_FIELD_NUMBER: _ClassVar[int]
+    HELD_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHANGES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TEXT_KEY_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     problem: Problem
-    bytes: int
+    held_bytes: int
     changes_images: bool
     vocab_size: int
     source: AdapterSource
     text_key: bytes
     text: TokenizerConfig
-    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., bytes: _Optional[int] = ..., changes_images: _Optional[bool] = ..., vocab_size: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., text_key: _Optional[bytes] = ..., text: _Optional[_Union[TokenizerConfig, _Mapping]] = ...) -> None: ...
+    def __init__(self, problem: _Optional[_Union[Problem, _Mapping]] = ..., held_bytes: _Optional[int] = ..., changes_images: _Optional[bool] = ..., vocab_size: _Optional[int] = ..., source: _Optional[_Union[AdapterSource, _Mapping]] = ..., text_key: _Optional[bytes] = ..., text: _Optional[_Union[TokenizerConfig, _Mapping]] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
     __slots__ = ("id", "source", "checked", "digest")

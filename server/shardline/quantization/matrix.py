@@ -116,7 +116,7 @@ class Quantized:
             values: Tensor = getattr(self, name)
             if name in ("scales", "zeros", "minimum_scales"):
                 return _columns(values, groups[::size])
-            return values.unflatten(1, (len(runs), -1)).index_select(1, kept).flatten(1)
+            return torch.unflatten(values, 1, (len(runs), -1)).index_select(1, kept).flatten(1)
 
         in_order = torch.equal(order, torch.arange(inputs).to(order.dtype))
         return replace(

@@ -77,7 +77,7 @@ class Plan:
     def describe_adapter(self, saved: SavedAdapter) -> pb.AdapterInfo:
         size = sum(adapter.values for adapter in saved.modules.values()) * self.backend.dtype.itemsize
         size *= self.adapter_copies
-        return pb.AdapterInfo(bytes=size, changes_images=bool(saved.tower_modules), vocab_size=saved.vocab_size)
+        return pb.AdapterInfo(held_bytes=size, changes_images=bool(saved.tower_modules), vocab_size=saved.vocab_size)
 
     def read_adapter(self, source: pb.AdapterSource, cache: Path | None) -> SavedAdapter:
         return read_adapter(locate(source.path, source.revision or None, cache), self.targets)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from shardline.multimodal.encoder import ImageEncoder
 
 # What the router has planned with.
-_KIND = ("bytes", "changes_images", "vocab_size")
+_KIND = ("held_bytes", "changes_images", "vocab_size")
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
         gc.enable()
         return response
 
+    executor = ThreadPoolExecutor(_THREADS, initializer=torch.set_grad_enabled, initargs=(False,))
     methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "Describe": grpc.unary_unary_rpc_method_handler(guarded(shard.describe, pb.DescribeRequest)),
         "Load": grpc.unary_unary_rpc_method_handler(guarded(shard.load, pb.StepLimits)),
@@ -159,7 +160,6 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
     }
     # The steps keep their threads. They wait for the interpreter whenever another has it, so its turns are short.
     sys.setswitchinterval(0.0005)
-    executor = ThreadPoolExecutor(_THREADS, initializer=torch.set_grad_enabled, initargs=(False,))
     handlers = [grpc.method_handlers_generic_handler("shardline.Shard", methods)]
     server = grpc.server(executor, handlers, options=[("grpc.max_receive_message_length", -1)])
     try:

@@ -115,7 +115,7 @@ def attend(
         bindings.Matrix(data=result.data_ptr(), rows=addressof(rows), width=heads * size),
     )
     engine.run(abi.Program([operation]))
-    return result[:, : heads * size].unflatten(1, (heads, size)).to(q.dtype)
+    return torch.unflatten(result[:, : heads * size], 1, (heads, size)).to(q.dtype)
 
 
 def _new_buffer(arena: Arena, _role: str, width: int) -> Tensor:

@@ -4,6 +4,7 @@ from transformers import PreTrainedConfig
 
 from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.pooler import Linear, Pooler
+from shardline.checkpoint.task import label_count
 from shardline.layers.bidirectional_attention import BidirectionalAttention
 from shardline.layers.decoder_layer import LayerSpec, Norms
 from shardline.layers.dense import Dense
@@ -55,4 +56,4 @@ def spec(config: PreTrainedConfig) -> ModelSpec:
 def classifier(config: PreTrainedConfig) -> Pooler:
     is_bert, size = config.model_type == "bert", config.hidden_size
     dense, out = ("pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
-    return Pooler(("cls",), (Linear(dense, size, size, activation="tanh"), Linear(out, size, config.num_labels)))
+    return Pooler(("cls",), (Linear(dense, size, size, activation="tanh"), Linear(out, size, label_count(config))))

@@ -4,6 +4,7 @@ from transformers import PreTrainedConfig
 
 from shardline.checkpoint.names import TensorNames
 from shardline.checkpoint.pooler import LayerNorm, Linear, Pooler
+from shardline.checkpoint.task import label_count
 from shardline.layers.bidirectional_attention import BidirectionalAttention
 from shardline.layers.decoder_layer import LayerSpec, Norms
 from shardline.layers.dense import Dense
@@ -53,6 +54,6 @@ def classifier(config: PreTrainedConfig) -> Pooler:
     head = (
         Linear("head.dense", size, size, config.classifier_bias, activation(config.classifier_activation)),
         LayerNorm("head.norm", size, config.norm_eps, config.norm_bias),
-        Linear("classifier", size, config.num_labels),
+        Linear("classifier", size, label_count(config)),
     )
     return Pooler((config.classifier_pooling,), head)

@@ -40,7 +40,8 @@ def pooling_spec(family: ModuleType, config: Config, task: Task) -> ModelSpec:
             spec = structs.replace(spec, layers=tuple(_bidirectional(layer, config) for layer in spec.layers))
         elif pooler.modes != ("lasttoken",):  # a long prompt comes in chunks, and may start in the prefix cache
             raise NotNative("pooling of other tokens than the last")
-    return structs.replace(spec, pooler=pooler, tied_head=spec.tied_head and pooler.reads_logits)
+    pooling: ModelSpec = structs.replace(spec, pooler=pooler, tied_head=spec.tied_head and pooler.reads_logits)
+    return pooling
 
 
 def _bidirectional(layer: LayerSpec, config: Config) -> LayerSpec:
@@ -50,10 +51,10 @@ def _bidirectional(layer: LayerSpec, config: Config) -> LayerSpec:
     ):
         raise NotNative("bidirectional attention with such a window")
     window = mixer.window and mixer.window - _own_tokens_in_window(config)
-    return structs.replace(layer, mixer=BidirectionalAttention(**structs.asdict(mixer) | {"window": window}))
+    return structs.replace(layer, mixer=BidirectionalAttention(**structs.asdict(structs.replace(mixer, window=window))))
 
 
 def _own_tokens_in_window(config: Config) -> int:
     """Gemma 3's config halves a bidirectional window. Some versions of transformers then add the token itself."""
-    halved: int = type(config.text)(sliding_window=2, use_bidirectional_attention=True).sliding_window
+    halved: int = config.text.from_dict({"sliding_window": 2, "use_bidirectional_attention": True}).sliding_window
     return halved - 1
