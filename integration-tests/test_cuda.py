@@ -57,6 +57,8 @@ def test_a_vision_model_matches_with_and_without_an_adapter_in_graphs(family, tm
 def test_experts_match_with_and_without_an_adapter_in_graphs(name, modules, tmp_path, monkeypatch, one_torch_thread):
     model_type, settings = FAMILIES[name]
     small = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 22}
+    if "swiglu_limit" in settings:
+        small["swiglu_limit"] = 7.0  # transformers 5.17 obeys no other
     model = tiny.model(model_type, **settings | small)
     parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     adapted = tiny.adapter(model, tmp_path / "adapter", target_modules=modules, target_parameters=parameters)

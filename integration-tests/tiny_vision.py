@@ -4,7 +4,6 @@ import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 
-import av
 import numpy as np
 import pytest
 import tokenizers
@@ -133,6 +132,8 @@ def clip(count=8, width=64, height=48, seed=0):
 
 def video_file(frames, container="matroska", codec="ffv1", pixels="bgr0", fps=4):
     """Lossless, unless told otherwise."""
+    import av  # the GPU tests use this module on hosts without it
+
     file = io.BytesIO()
     with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, fps, width=frames.shape[2], height=frames.shape[1], pix_fmt=pixels)

@@ -1,5 +1,6 @@
 """Finds transformers' processor, whose files a merge often leaves behind."""
 
+import inspect
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,8 +75,10 @@ def _build(config: PreTrainedConfig, text: Text, settings: Settings, source: str
             cause = f"The image processor from {source} is unusable: {describe(error)}"
             raise Problem(cause, f"Correct {FILE}") from error
     own = {name: value for name, value in settings.items() if value is not None and name != "audio_tokenizer"}
+    own, accepted = processor_defaults.of_processor(config) | own, inspect.getfullargspec(kind.__init__).args
     try:
-        return kind.from_dict(processor_defaults.of_processor(config) | own | parts)
+        # As `from_dict` does, which transformers 5.17 lacks.
+        return kind(**{name: value for name, value in own.items() if name in accepted} | parts)
     except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
         raise Unsupported(f"{kind.__name__} cannot be built with this tokenizer ({describe(error, 200)})") from error
 
