@@ -68,7 +68,7 @@ def measure(shape: Shape, small: bool, flags: list[str]) -> dict[str, str]:
             gap = latency.p50 / 1000
             ours = statistics.median(workloads.run(port, many).tokens_per_second for _ in range(ROUNDS))
             images = range(1 + ROUNDS) if shape == Shape.QWEN else ()
-            first_token = [ask_server(port, fractal(number), QUESTIONS[0]) for number in images][1:]
+            first_token = [ask_server(port, fractal(number), QUESTIONS[0]).seconds for number in images][1:]
             name = backend(port)
     share = "no GPU"
     if DEVICE.type == "cuda":
