@@ -1,6 +1,7 @@
 """Draft models: they draft what transformers would, and change no byte of an answer."""
 
 import copy
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -189,7 +190,7 @@ def test_load_preemption_grammars_and_a_kill_change_no_byte(draft_model, tmp_pat
         ]
 
     build("hybrid", tmp_path)
-    draft_model = tmp_path if draft_model == "separate" else draft_model
+    draft_model = shutil.copytree(tmp_path, tmp_path / "draft") if draft_model == "separate" else draft_model
     with Server(tmp_path, "--draft-model", draft_model, "--speculate", 0) as plain:
         assert (plain.info["draft_model"], plain.info["speculate"]) == (None, 0)
         expected = [ask(plain, number) for number in range(5)]
@@ -201,6 +202,7 @@ def test_load_preemption_grammars_and_a_kill_change_no_byte(draft_model, tmp_pat
         shard, generated = server.shard, server.metric("shardline_generated_tokens_total")
         answers = pool.map(ask, [server] * 10, [*range(5)] * 2)
         wait_for(lambda: server.metric("shardline_generated_tokens_total") > generated + 50, "some tokens")
+        shutil.rmtree(tmp_path / "draft", ignore_errors=True)  # a restart then goes on without it
         shard.kill()
         assert list(answers) == expected * 2
         assert server.metric("shardline_preemptions_total") > 0

@@ -187,7 +187,7 @@ pub struct Flags {
     /// The share of each GPU's memory to use [default: 1]
     #[arg(long, env, help_heading = "Device", value_name = "SHARE", value_parser = fraction)]
     cuda_memory_fraction: Option<f64>,
-    /// The batch sizes to capture CUDA graphs for, as a comma list; 0 for none [default: up to 256]
+    /// The tokens per step to capture CUDA graphs for, as a comma list; 0 for none [default: up to the largest step]
     #[arg(long, env, help_heading = "Device", value_name = "SIZES", value_delimiter = ',')]
     cuda_graphs: Vec<u16>,
     /// On a GPU, give up some speed so that an answer depends on its request alone, as it always does on the CPU
@@ -205,7 +205,7 @@ pub struct Flags {
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     cpu_threads: Option<usize>,
 
-    /// Split the model over so many devices, on all hosts together [default: the usable GPUs that divide it]
+    /// Split the model over so many devices, on all hosts together [default: the GPUs or NUMA nodes that divide it]
     #[arg(long, env, help_heading = "Shards", value_name = "N", value_parser = value_parser!(u32).range(1..1000))]
     pub num_shard: Option<u32>,
     /// `false` is the same as --num-shard 1

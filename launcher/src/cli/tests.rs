@@ -43,6 +43,8 @@ fn vllms_flags_mean_what_ours_do() {
         ("--limit-mm-per-prompt image=3,audio=0", "--max-images 3"),
         ("--limit-mm-per-prompt.image 3 --limit_mm_per_prompt.video=0", "--max-images 3 --max-videos 0"),
         ("--speculative-config.method ngram -sc.num_speculative_tokens 4", "--speculate 4"),
+        ("-sc.model small -sc.num_speculative_tokens 5", "--draft-model small"),
+        ("-sc.model org/EAGLE-8B", ""),
         ("-sc.method draft_model -sc.model small", "--draft-model small"),
         (r#"--speculative-config {"method":"mtp","num_speculative_tokens":2}"#, ""),
         (

@@ -29,8 +29,14 @@ _LARGEST_COPY = 0.7
 
 
 def with_drafts(
-    plan: Plan, options: CheckpointOptions, deterministic: bool, plan_other: PlanOther, found: pb.Description
+    plan: Plan,
+    options: CheckpointOptions,
+    deterministic: bool,
+    plan_other: PlanOther,
+    found: pb.Description,
+    optional: bool,
 ) -> Plan:
+    """If a named draft model is `optional`, a problem with it is only logged."""
     name = options.draft_model
     if not options.drafts:
         if name is not None:
@@ -50,6 +56,9 @@ def with_drafts(
         else:
             plan = _with_other(plan, deterministic, *plan_other(name), found.text)
     except Problem as problem:
+        if optional:
+            logger.warning(f"Going on without the draft model: {problem.cause}")
+            return plan
         raise Problem(f"--draft-model {options.draft_model}: {problem.cause}", problem.remedy) from problem
     found.model.draft_model.CopyFrom(pb.DraftModel(description=name, longest=_LONGEST_DRAFT))
     return plan

@@ -109,7 +109,8 @@ def make_plan(
         found.spare_tokens = plan.spare_tokens
         if not request.checks_weights:
             plan_other = partial(_plan_draft_model, options, device, scratch / "draft", request, rank)
-            plan = with_drafts(plan, options, device.deterministic, plan_other, found)
+            is_restart = request.HasField("pinned") and rank.hosts == 1  # other hosts might decide otherwise
+            plan = with_drafts(plan, options, device.deterministic, plan_other, found, optional=is_restart)
             _check_memory(plan, request, found)
     return found, plan
 
@@ -281,6 +282,7 @@ def _check_memory(plan: Plan, request: pb.DescribeRequest, found: pb.Description
     if needed > free:
         narrower = "pass --dtype bfloat16 to halve the weights, " if backend.dtype.itemsize > 2 else ""
         narrower = "" if found.model.quantization else f"{narrower}pass --quantize int8 or int4, "
+        narrower += "pass --speculate 0 to leave the draft model out, " * found.model.HasField("draft_model")
         raise Problem(
             f"Too little memory: the weights need {size(needed)} and {size(free)} is free on {backend.device}"
             + f", for each of {found.model.shards} shards" * (found.model.shards > 1),

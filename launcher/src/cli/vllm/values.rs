@@ -148,7 +148,12 @@ pub fn speculation(values: &[String]) -> Converted {
         (Some("ngram"), _) | (_, Some("ngram")) => {
             one(config["num_speculative_tokens"].as_u64().ok_or("num_speculative_tokens in it")?)
         }
-        (Some("draft_model"), Some(model)) => Ok(Outcome::Other("draft-model", vec![model.into()])),
+        // Without a method, vLLM tells an EAGLE or Medusa head from a draft model by its name.
+        (Some("draft_model") | None, Some(model))
+            if !["eagle", "medusa"].iter().any(|head| model.to_lowercase().contains(head)) =>
+        {
+            Ok(Outcome::Other("draft-model", vec![model.into()]))
+        }
         (Some(method), _) if method.ends_with("mtp") => {
             Ok(Outcome::Needless("a checkpoint's multi-token prediction head is used with no flag"))
         }

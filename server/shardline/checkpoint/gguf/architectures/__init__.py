@@ -36,5 +36,7 @@ ARCHITECTURES: dict[str, Callable[[GgufModel], Config]] = {
     "qwen35moe": hybrids.qwen3_5,
     "qwen3moe": experts.qwen3_moe,
     "qwen3next": hybrids.qwen3_next,
+    "qwen3vl": dense.qwen3,
+    "qwen3vlmoe": experts.qwen3_moe,
     "smollm3": dense.smollm3,
 }
