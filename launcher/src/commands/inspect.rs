@@ -67,7 +67,7 @@ fn to_json(model_id: &str, checked: &Preflight) -> Value {
         "reasoning_parser": checked.parsers()[1],
         "image_processor": model.vision.as_ref().and_then(|vision| known(&vision.processor_source)),
         "image_fault": model.vision.as_ref().and_then(|vision| MediaKind::Image.of(Some(vision)).err()),
-        "adapter_bytes": description.adapters.iter().map(|adapter| adapter.bytes).collect::<Value>(),
+        "adapter_bytes": description.adapters.iter().map(|adapter| adapter.held_bytes).collect::<Value>(),
         "weight_bytes": measured(model.weight_bytes),
         "context_cache_bytes": checked.budgets.as_ref().map(|budgets| budgets.context_bytes),
         "state_bytes": description.cache.as_ref().map(|cache| cache.state_bytes),
@@ -106,7 +106,7 @@ fn to_text(model_id: &str, checked: &Preflight) -> String {
             }
         }
         if !description.adapters.is_empty() {
-            let bytes = description.adapters.iter().map(|adapter| adapter.bytes).sum();
+            let bytes = description.adapters.iter().map(|adapter| adapter.held_bytes).sum();
             rows.push((
                 "Adapters",
                 format!("{} that fit the model, of {}", description.adapters.len(), format_bytes(bytes)),
