@@ -4,8 +4,10 @@ import shutil
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
+from PIL import Image
 
 import ranks
 import tiny
@@ -18,7 +20,19 @@ from tiny_vision import clip, for_shard, largest_error, picture
 A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(12, 64, 64), " the cat sat on the mat" * 6
 IMAGES, VIDEO = ["<s>the", A, WORDS, B, "of"], ["<s>the", CLIP, WORDS, B, "of"]
 SIZE = {"length": 1024, "prompts": 2}
-NATIVE = ["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma4", "gemma4_unified", "mistral3", "kimi_k25", "llava", "ovis2_5"]
+NATIVE = [
+    "gemma3",
+    "idefics2",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "gemma4",
+    "gemma4_unified",
+    "mistral3",
+    "kimi_k25",
+    "llava",
+    "ovis2_5",
+]
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +132,35 @@ def test_a_model_whose_mask_depends_on_where_the_prompt_ends_is_refused(model_ty
 
 def test_a_model_whose_image_positions_do_not_move_with_the_text_serves_text_only(built):
     assert "positions for an image depend" in InProcess(built("hunyuan_vl")[0]).model.vision.image.error
+
+
+@pytest.mark.parametrize("model_type", ["fuyu", "blip-2"])
+def test_a_model_that_takes_an_image_only_before_its_prompt_says_so(model_type, built):
+    assert "before the whole prompt" in InProcess(built(model_type)[0]).model.vision.image.error
+
+
+def test_idefics2_gets_its_processors_tokens_whatever_follows_an_image(built):
+    folder, _, processor = built("idefics2")
+    shard = InProcess(folder, **SIZE)
+    for after in ([], ["the"], [" the"], ["\nthe"], ["é"], ["<b>"], ["<end_of_utterance>"], [B, B, "the"]):
+        parts = ["<s>", A, *after]
+        text = "".join(part if isinstance(part, str) else processor.image_token for part in parts)
+        assert prompt_of(shard, parts).tokens == processor(text=text, add_special_tokens=False).input_ids[0]
+
+
+def test_a_processors_copies_of_an_image_count_towards_the_bound_on_decoding(built):
+    image = for_shard(Image.new("1", (8000, 8000)))
+    image.max_pixels = 8000**2
+    with pytest.raises(Problem, match="Decoding would take"):
+        InProcess(built("idefics2")[0]).shard.assets.inspect_image(image)
+
+
+def test_idefics2_with_a_normalizer_of_its_own_serves_text_only(built, tmp_path):
+    shutil.copytree(built("idefics2")[0], tmp_path, dirs_exist_ok=True)
+    tokenizer = tokenizers.Tokenizer.from_file(file := str(tmp_path / "tokenizer.json"))
+    tokenizer.normalizer = tokenizers.normalizers.Prepend(" ")
+    tokenizer.save(file)
+    assert "has a normalizer" in InProcess(tmp_path).model.vision.image.error
 
 
 def test_a_tower_that_lacks_a_tensor_is_named_at_the_start(built, tmp_path):

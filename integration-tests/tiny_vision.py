@@ -174,6 +174,11 @@ def logprobs(model, inputs, ids):
     return model(**inputs, use_cache=False).logits[0, -len(ids) :].log_softmax(-1)
 
 
+def batch_of(processor, images):
+    """Of one prompt. GOT-OCR2 would take a nested list for the pages of one document."""
+    return images if isinstance(processor, transformers.GotOcr2Processor) else [images]
+
+
 def largest_error(shard, processor, model, parts, adapter=None, chunk=37, drafts=False):
     """Of an in-process shard's logprobs for texts, pictures and clips: cold, warm and in chunks."""
     vision, media = shard.model.vision, [part for part in parts if not isinstance(part, str)]
@@ -181,11 +186,13 @@ def largest_error(shard, processor, model, parts, adapter=None, chunk=37, drafts
     text = "".join(markup.get(type(part), part) for part in parts)
     prompt = shard.prompt_with(text, list(map(for_shard, media)), adapter=adapter)
     images, clips = ([medium for medium in media if isinstance(medium, kind)] for kind in markup)
-    given = {"images": [images]} if images else {}
+    given = {"images": batch_of(processor, images)} if images else {}
     if clips:
         metadata = [VideoMetadata(len(c), 4, c.shape[2], c.shape[1], len(c) / 4, None, [*range(len(c))]) for c in clips]
         given |= {"videos": [clips], "video_metadata": metadata}
-    inputs = processor(text=[text], **given, add_special_tokens=False, return_tensors="pt")
+    inputs = (processor if media else processor.tokenizer)(
+        text=[text], **given, add_special_tokens=False, return_tensors="pt"
+    )
     inputs = {name: x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for name, x in inputs.items()}
     assert prompt.tokens == inputs["input_ids"][0].tolist(), "the processor gives other tokens"
     found = [shard.logprobs([prompt], **how)[0] for how in ({"chunk": 10**6}, {"warm": True}, {"chunk": chunk})]

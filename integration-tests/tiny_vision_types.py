@@ -139,6 +139,17 @@ SETTINGS = {
     "llava_onevision": ONEVISION,
     **dict.fromkeys(("video_llava", "vipllava"), LLAVA_NEXT | {"vision_feature_layers": [-1, -2]}),
     "llava_onevision1_5": {"processor": _both(temporal_patch_size=1)},
+    "idefics2": {
+        "vision_config": {"image_size": 64, "patch_size": 8},
+        "perceiver_config": {"resampler_n_latents": 6, "resampler_n_heads": 4, "resampler_head_dim": 16},
+        "processor": {
+            "image_processor": {"size": {"shortest_edge": 32, "longest_edge": 64}, "do_image_splitting": True}
+        },
+    },
+    "got_ocr2": {
+        "vision_config": {"global_attn_indexes": [1], "output_channels": 16, "num_attention_heads": 1},
+        "processor": {"image_processor": {"size": {"height": 1024, "width": 1024}}},
+    },
     **dict.fromkeys(("idefics3", "smolvlm"), IDEFICS),
     "granite_docling": {"processor": {"image_seq_len": 16, "image_processor": {"size": {"height": 64, "width": 64}}}}
     | {"vision_config": {"image_size": 64, "patch_size": 8, "scale_factor": 2, "deepstack_visual_indexes": [0]}},
@@ -218,6 +229,8 @@ def _tokenizer(kind):
     spelled = re.findall(r"""(?<=["'>}])(<[^\s"'{}<>]+>|\[[A-Z_]+\]|\]<\][a-z ]+\[>\[|\|[A-Z]+\|)(?=["'<{])""", source)
     asked = {*re.findall(r"""tokenizer(?:\.|, ["'])(?!add_)(\w+_token)(?:_id)?\b""", source)}
     fixed = dict(re.findall(r'self\.(\w+_token) = "([^"]+)"', source))
+    if "self.image_token.content" in source:  # BLIP-2 fails with a tokenizer that names the token
+        asked.remove("image_token")
     usual = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     named = {name: fixed.get(name, f"<|{name}|>") for name in sorted(asked - {*usual, "unk_token"})}
     backend = tokenizers.Tokenizer.from_str(tiny.tokenizer().backend_tokenizer.to_str())
@@ -272,6 +285,8 @@ def build(model_type, folder, saving=None, **settings):
     config = config_class(**copy.deepcopy(_merged(_small(config_class()), settings)))
     processor = _processor(config, CONFIG_MAPPING[like]() if like else config, of_processor)
     _name_tokens(config, processor, aliases)
+    if model_type == "cosmos3_edge":
+        processor.return_mm_token_type_ids, processor.videos_kwargs = True, {"return_metadata": True}
     if markup:
         processor.chat_template = tiny_vision.template({"image": markup.format(processor.image_token)})
     with torch.device("meta"):

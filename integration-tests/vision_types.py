@@ -34,8 +34,8 @@ A, B, CLIP, WORDS = picture(120, 90), picture(64, 100, seed=1), clip(32, 112, 11
 def check_reference(model, processor, markup):
     """A checkpoint that transformers itself cannot run shows nothing, and neither does one that ignores its image."""
     prompts = (
-        processor(text=[f"the {markup} of"], images=[[image]], return_tensors="pt").to(torch.float32)
-        for image in (A, Image.new("RGB", A.size))
+        processor(text=[f"the {markup} of"], images=images, return_tensors="pt").to(torch.float32)
+        for images in (tiny_vision.batch_of(processor, [image]) for image in (A, Image.new("RGB", A.size)))
     )
     first, second = (model(**inputs, use_cache=False).logits[0, -1].log_softmax(-1) for inputs in prompts)
     if not (first - second).nan_to_num().abs().max() > 5 * TOLERANCE:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from shardline.checkpoint import config_files
+from shardline.checkpoint import config_files, image_boundaries
 from shardline.checkpoint.chat_template import ChatTemplates, find_chat_templates
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
@@ -50,8 +50,8 @@ def read_text(config: Config, options: CheckpointOptions, scratch: Path) -> Text
     added = {id_: token.content for id_, token in tokenizer.added_tokens_decoder.items()}
     declared = json.dumps(tokenizer.response_template) if tokenizer.response_template else None
     inputs = int(tokenizer.model_max_length), "token_type_ids" in tokenizer.model_input_names
-    eos_ids = _eos_ids(config, tokenizer)
-    return Text(backend.to_str(), vocab_size, special_tokens, eos_ids, chat, added, declared, *inputs, tokenizer)
+    eos_ids, serialized = _eos_ids(config, tokenizer), image_boundaries.serialize(tokenizer, config.whole)
+    return Text(serialized, vocab_size, special_tokens, eos_ids, chat, added, declared, *inputs, tokenizer)
 
 
 def _load(name: str, folder: Path, config: Config, trust_remote_code: bool) -> PreTrainedTokenizerFast:

@@ -163,7 +163,8 @@ class ImageEncoder:
             limits = VideoLimits(image.video.max_frames, image.max_pixels, image.video.max_pixels)
             with video_decoding.decoded(image.data, limits, self._vision.expander.sample_frames, self._memory) as video:
                 return self._expand(video)
-        with image_decoding.decoded(image.data, image.max_pixels, self._memory) as picture:
+        copies = self._vision.expander.copied_pixel_bytes
+        with image_decoding.decoded(image.data, image.max_pixels, self._memory, copies) as picture:
             return self._expand(picture)
 
     def _expand(self, medium: Medium) -> Expanded:

@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from PIL import Image
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.video_utils import VideoMetadata
@@ -19,7 +21,11 @@ Modality = Literal["image", "video"]
 Medium = Tensor | Video  # an image is [3, height, width]
 
 # The text around each image. It shows whether a processor leaves text alone, and where positions go on.
-_BEFORE, _AFTER = "Before:", ":after."
+_BEFORE, _AFTER = "Before:", " after."
+# These processors take one flat list of Pillow's images. The others take tensors, which spares them a copy.
+_FLAT_PILLOW = ("GotOcr2Processor", "Idefics2Processor")
+# Pillow has four bytes a pixel, and those processors copy its image twice.
+_PILLOW_PIXEL_BYTES = 12
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ def modality_of(medium: Medium) -> Modality:
 class Expander:
     def __init__(self, processor: Any, config: PreTrainedConfig, text: Text) -> None:
         self.processor = processor
+        self._takes_pillow = type(processor).__name__ in _FLAT_PILLOW
+        self.copied_pixel_bytes = _PILLOW_PIXEL_BYTES * self._takes_pillow
         self._bos = text.special_tokens.get("bos_token", "")
         ids = [getattr(config, f"{modality}_token_id", None) for modality in ("image", "video")]
         # Ovis embeds the tokens around an image with it.
@@ -71,7 +79,7 @@ class Expander:
         spellings = [self.spellings[modality_of(medium)] for medium in media]
         images = [medium for medium in media if not isinstance(medium, Video)]
         videos = [medium for medium in media if isinstance(medium, Video)]
-        arguments: dict[str, Any] = {"images": [images]} if images else {}
+        arguments: dict[str, Any] = {"images": self._batch(images)} if images else {}
         if videos:
             metadata = [copy.deepcopy(video.metadata) for video in videos]
             arguments |= {"videos": [[video.frames for video in videos]], "video_metadata": metadata}
@@ -95,6 +103,16 @@ class Expander:
             raise Unsupported("the processor writes no token with the image_token_id of config.json")
         return Expanded(expansions, {name: inputs[name] for name in inputs.keys() - {"labels"}}, spans, replaces_markup)
 
+    def prepends(self, image: Medium) -> bool:
+        """Whether the processor starts a prompt with an image's tokens, wherever its placeholder stands."""
+        processor = copy.copy(self.processor)
+        processor.tokenizer = tokenizer = _RecordingTokenizer(processor.tokenizer)
+        with suppress(Exception):  # each processor refuses a text in its own way
+            return self.expand([image]).spans[0].start == 0
+        with suppress(Exception):
+            processor(text=[_BEFORE], images=self._batch([image]))
+        return any(text.startswith(self.spellings["image"].placeholder) for text in tokenizer.texts)
+
     def settle_markup(self, medium: Medium) -> None:
         """Without a chat template to go by, drops the start and end tokens if the processor writes them itself."""
         spelling = self.spellings[modality := modality_of(medium)]
@@ -114,20 +132,30 @@ class Expander:
         except ValueError:
             return None
 
+    def _batch(self, images: Sequence[Any]) -> list[Any]:
+        """Those of one prompt."""
+        if self._takes_pillow:
+            return [Image.merge("RGB", [Image.fromarray(plane) for plane in image.numpy()]) for image in images]
+        return [images]
+
 
 class _RecordingTokenizer:
     """Not every processor reports what it has replaced, but each gives its tokenizer the result."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self.text = ""
+        self.texts: list[str] = []
+
+    @property
+    def text(self) -> str:
+        """The prompt."""
+        return next((text for text in reversed(self.texts) if _BEFORE in text), "")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
 
     def __call__(self, text: Any, *args: Any, **kwargs: Any) -> Any:
-        if _BEFORE in (whole := text if isinstance(text, str) else "".join(text)):
-            self.text = whole
+        self.texts.append(text if isinstance(text, str) else "".join(text))
         return self._tokenizer(text, *args, **kwargs)
 
 

@@ -72,10 +72,11 @@ class DecodingMemory:
 
 
 @contextmanager
-def decoded(data: bytes, max_pixels: int, memory: DecodingMemory) -> Iterator[torch.Tensor]:
+def decoded(data: bytes, max_pixels: int, memory: DecodingMemory, more_pixel_bytes: int = 0) -> Iterator[torch.Tensor]:
     """`[3, height, width]` in 8-bit RGB, upright, and white where transparent. Of an animation, the first frame.
 
     The memory stays reserved for the block, which is to scale the image and keep no reference to it.
+    `more_pixel_bytes` is for the copies that it makes first.
     """
     with _explained():
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -85,7 +86,7 @@ def decoded(data: bytes, max_pixels: int, memory: DecodingMemory) -> Iterator[to
             "Send a smaller one, or raise --max-image-pixels",
         )
     kind = "progressive" if image.info.get("progressive") else image.format or ""
-    pixel_bytes = image.width * image.height * _BUFFERED_PIXEL_BYTES.get(kind, _PIXEL_BYTES)
+    pixel_bytes = image.width * image.height * (_BUFFERED_PIXEL_BYTES.get(kind, _PIXEL_BYTES) + more_pixel_bytes)
     with memory.reserve(pixel_bytes + (image.width + image.height) * LINE_BYTES, max_pixels):
         with _explained():
             pixels = _upright_rgb(image)

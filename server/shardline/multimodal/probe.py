@@ -47,6 +47,15 @@ class Probe:
         self._expander, self._tower, self._vocab_size = expander, tower, vocab_size
         self._alone: dict[int, tuple[Medium, tuple[Expanded, dict[str, Any]]]] = {}  # by id, which holding it keeps
 
+    def first_behaviour(self, image: Medium) -> Behaviour:
+        """Of one image, with the likeliest cause if there is none."""
+        try:
+            return self.behaviour([image])
+        except Unsupported as cause:
+            if self._expander.prepends(image):
+                raise Unsupported("its processor puts an image before the whole prompt, not in its place") from cause
+            raise
+
     def behaviour(self, media: Sequence[Medium]) -> Behaviour:
         """Of a prompt with those images. Raises `Unsupported` unless it is the sum of its parts."""
         with _explained():

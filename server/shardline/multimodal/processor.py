@@ -78,9 +78,12 @@ def _build(config: PreTrainedConfig, text: Text, settings: Settings, source: str
     own, accepted = processor_defaults.of_processor(config) | own, inspect.getfullargspec(kind.__init__).args
     try:
         # As `from_dict` does, which transformers 5.17 lacks.
-        return kind(**{name: value for name, value in own.items() if name in accepted} | parts)
+        processor = kind(**{name: value for name, value in own.items() if name in accepted} | parts)
     except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
         raise Unsupported(f"{kind.__name__} cannot be built with this tokenizer ({describe(error, 200)})") from error
+    if config.model_type == "cosmos3_edge":  # transformers lacks these defaults, and no file can set them
+        processor.return_mm_token_type_ids, processor.videos_kwargs = True, {"return_metadata": True}
+    return processor
 
 
 def _build_part(name: str, settings: Settings, config: PreTrainedConfig, scratch: Path) -> Any:

@@ -14,8 +14,12 @@ def of_processor(config: PreTrainedConfig) -> Settings:
     """Those with which the processor itself counts an image's tokens. Older checkpoints do not store them."""
     vision: Any = getattr(config, "vision_config", None)
     match config.model_type:
+        case "blip-2" | "instructblip":
+            return {"num_query_tokens": config.num_query_tokens}
         case "gemma3":
             return {"image_seq_length": config.mm_tokens_per_image}
+        case "idefics2":
+            return {"image_seq_len": config.perceiver_config.resampler_n_latents}
         case "idefics3" | "smolvlm":
             return {"image_seq_len": (vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2}
         case "llama4":

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from shardline.checkpoint import image_boundaries
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.options import CheckpointOptions
 from shardline.checkpoint.tokenizer import Text
@@ -40,8 +41,10 @@ def plan_vision(
         expander = Expander(found.processor, config.whole, text)
         if "image" not in expander.spellings:
             raise Unsupported("its processor has no token that stands for an image in a text")
+        if image_boundaries.conflicts(text.loaded, config.whole):
+            raise Unsupported("its processor edits the text around an image, and its tokenizer has a normalizer too")
         probe, image = Probe(expander, None if uses_cross_attention else tower, text.vocab_size), sample("image")
-        behaviour = probe.behaviour([image])
+        behaviour = probe.first_behaviour(image)
         if spec and behaviour.rope_axes and not all(rope.axes for rope in spec.ropes):
             raise Unsupported("it gives M-RoPE positions to a language model that has none")
         if spec is None and behaviour.bidirectional == Bidirectional.IN_WINDOWS:
