@@ -138,7 +138,9 @@ SETTINGS = {
     **dict.fromkeys(("llava_next", "llava_next_video"), LLAVA_NEXT),
     "llava_onevision": ONEVISION,
     **dict.fromkeys(("video_llava", "vipllava"), LLAVA_NEXT | {"vision_feature_layers": [-1, -2]}),
-    "llava_onevision1_5": {"processor": _both(temporal_patch_size=1)},
+    "llava_onevision1_5": {
+        "processor": _both(temporal_patch_size=1, size={"shortest_edge": 3136, "longest_edge": 65536})
+    },
     "idefics2": {
         "vision_config": {"image_size": 64, "patch_size": 8},
         "perceiver_config": {"resampler_n_latents": 6, "resampler_n_heads": 4, "resampler_head_dim": 16},
@@ -285,8 +287,7 @@ def build(model_type, folder, saving=None, **settings):
     config = config_class(**copy.deepcopy(_merged(_small(config_class()), settings)))
     processor = _processor(config, CONFIG_MAPPING[like]() if like else config, of_processor)
     _name_tokens(config, processor, aliases)
-    if model_type == "cosmos3_edge":
-        processor.return_mm_token_type_ids, processor.videos_kwargs = True, {"return_metadata": True}
+    vars(processor).update(processor_defaults.of_calls(config))
     if markup:
         processor.chat_template = tiny_vision.template({"image": markup.format(processor.image_token)})
     with torch.device("meta"):

@@ -127,8 +127,9 @@ class Expander:
         videos = self.processor.video_processor
         if not getattr(self.processor, "videos_kwargs", {}).get("do_sample_frames", videos.do_sample_frames):
             return None
+        grouping = getattr(videos, "temporal_patch_size", None)  # Muse's method does not look it up itself
         try:
-            return [int(index) for index in videos.sample_frames(metadata=metadata)]
+            return [int(index) for index in videos.sample_frames(metadata=metadata, temporal_patch_size=grouping)]
         except ValueError:
             return None
 

@@ -81,8 +81,7 @@ def _build(config: PreTrainedConfig, text: Text, settings: Settings, source: str
         processor = kind(**{name: value for name, value in own.items() if name in accepted} | parts)
     except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
         raise Unsupported(f"{kind.__name__} cannot be built with this tokenizer ({describe(error, 200)})") from error
-    if config.model_type == "cosmos3_edge":  # transformers lacks these defaults, and no file can set them
-        processor.return_mm_token_type_ids, processor.videos_kwargs = True, {"return_metadata": True}
+    vars(processor).update(processor_defaults.of_calls(config))
     return processor
 
 

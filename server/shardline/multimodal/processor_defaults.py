@@ -33,6 +33,17 @@ def of_processor(config: PreTrainedConfig) -> Settings:
     return {}
 
 
+def of_calls(config: PreTrainedConfig) -> Settings:
+    """Attributes without which transformers fails. It reads them from no file."""
+    timestamps: Settings = {"videos_kwargs": {"return_metadata": True}}
+    match config.model_type:
+        case "cosmos3_edge":
+            return timestamps | {"return_mm_token_type_ids": True}
+        case "muse_glimmer" | "muse_spark":
+            return timestamps
+    return {}
+
+
 def of_parts(config: PreTrainedConfig) -> dict[str, Settings]:
     """Of the image and the video processor, where they differ from transformers' defaults. Empty if unknown."""
     vision: Any = getattr(config, "vision_config", None)
