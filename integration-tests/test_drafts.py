@@ -14,6 +14,7 @@ from drafting import NEW_TOKENS, generate, generate_on_two_ranks
 from harness import Server, wait_for
 from in_process import InProcess, random_prompt
 from shardline.errors import Problem
+from shardline.proto import shard_pb2 as pb
 from test_families import FAMILIES
 from test_hybrids import HYBRIDS
 from test_quantization import edit_tensors
@@ -135,7 +136,13 @@ needs_mtp = pytest.mark.skipif(not hasattr(modeling_layers, "MtpLayer"), reason=
 @pytest.mark.parametrize("kind", ["hybrid", "latent"])
 def test_a_prediction_head_is_used_and_drafts_as_transformers_does(kind, tmp_path):
     model = build(kind, tmp_path)
-    plain, head = generate(InProcess(tmp_path), PROMPTS, 0), add_head(model, tmp_path)
+    plain = generate(headless := InProcess(tmp_path), PROMPTS, 0)
+    # As after a swap for weights without a head: the router still leaves room for drafts.
+    assert generate(headless, PROMPTS) == plain
+    pinned = headless.shard.describe(pb.DescribeRequest()).pinned
+    head = add_head(model, tmp_path)
+    swapped_in = headless.shard.describe(pb.DescribeRequest(pinned=pinned))
+    assert (swapped_in.cache.page_bytes, swapped_in.model.HasField("draft_model")) == (headless.cache.page_bytes, False)
     shard = InProcess(tmp_path)
     assert "prediction head" in shard.model.draft_model.description
     assert_same_answers(found := generate(shard, PROMPTS, cost=-1), plain)

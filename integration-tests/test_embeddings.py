@@ -1,5 +1,6 @@
 """Embedding models and rerankers behind a server, through real clients, against sentence-transformers."""
 
+import copy
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -221,3 +222,28 @@ def test_a_decoder_reranks_from_python_through_its_chat_template(tmp_path):
         assert_close([one.outputs.score for one in llm.score(query, documents, truncate_prompt_tokens=-1)], expected)
         with pytest.raises(ValueError, match=r"`inputs\[2\]` must have at most 100 tokens"):
             llm.score(query, documents)
+
+
+def test_a_swap_keeps_the_pooling_and_no_answer_mixes_two_models(server, minilm, tmp_path):
+    """Last, because it changes the server's weights."""
+    newer = copy.deepcopy(minilm)
+    newer[0].auto_model.embeddings.LayerNorm.weight.data *= 0.5
+    for name, prompts in {"prompted": {"query": "query: "}, "newer": {"query": ""}}.items():
+        newer.prompts = prompts
+        newer.save(str(tmp_path / name), create_model_card=False)
+    refused = server.post("/update_weights_from_disk", 422, model_path=str(tmp_path / "prompted"))
+    assert "its prompts are different" in refused["error"]
+
+    texts = [f"Stone {number} lies by the river." for number in range(200)]
+    (shard := server.shard).suspend()
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(embed, server, texts)
+        wait_for(lambda: server.metric("tgi_batch_current_size"), "a step")
+        paused = pool.submit(server.post, "/pause")
+        wait_for(lambda: server.http.get("/is_paused").json()["is_paused"], "the pause")
+        shard.resume()
+        paused.result()
+        assert not answer.done()
+        server.post("/update_weights_from_disk", model_path=str(tmp_path / "newer"))
+        server.post("/resume")
+        assert_close(answer.result()[::33], newer.encode(texts[::33]))

@@ -8,6 +8,7 @@ import socket
 import zlib
 from contextlib import ExitStack, contextmanager
 
+import httpx
 import psutil
 import pytest
 
@@ -130,6 +131,19 @@ def test_what_a_small_body_would_multiply_is_refused(server):
     scored = {"input": "the", "top_logprobs": 20, "stream": True, "temperature": 0}
     stream = server.http.post("/v1/responses", json=scored).text
     assert re.search(r"event: response.failed\n.*--max-request-memory", stream)
+    wait_for(lambda: server.metric(MEMORY) == server.metric("tgi_batch_current_size") == 0, "all to be given back")
+
+
+def test_open_requests_leave_connections_for_the_other_routes(server):
+    body = json.dumps({"inputs": "the", "parameters": {"max_new_tokens": 1}}).encode()
+    (shard := server.shard).suspend()
+    try:
+        with connections(server, OPEN_FILES // 2, head(len(body)) + body) as clients:
+            assert b" 429 " in select.select(clients, [], [], PATIENCE)[0][0].recv(100)
+            assert httpx.get(f"{server.url}/live", timeout=PATIENCE).status_code == 200
+    finally:
+        shard.resume()
+    assert "The limit on open files allows only 112 open requests" in server.log
     wait_for(lambda: server.metric(MEMORY) == server.metric("tgi_batch_current_size") == 0, "all to be given back")
 
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
@@ -156,6 +157,24 @@ def test_an_embedder_takes_an_adapter_that_also_reaches_its_unused_pooler_and_qu
     rounded = InProcess(tmp_path / "model", quantize="int8").vectors(prompts)
     errors = np.linalg.norm(rounded - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert 1e-4 < errors.min() <= errors.max() < 0.1 * np.linalg.norm(expected[0] - expected[1])
+
+
+def test_an_adapter_that_sentence_transformers_saved_has_its_own_dense_layer_or_is_refused(tmp_path):
+    theirs = save_embedder(build(AutoModel, "bert", {}), tmp_path, modules.Pooling(60), modules.Dense(60, 8))
+    tokens, tuned = theirs.tokenizer.encode("a cat"), tmp_path / "tuned"
+    before = theirs.encode(["a cat"])
+    theirs.add_adapter(LoraConfig(target_modules=["query"], init_lora_weights=False))
+    theirs[2].linear.reset_parameters()
+    theirs.save(str(tuned), create_model_card=False)
+    after, prompts = theirs.encode(["a cat"]), [Prompt(tokens), Prompt(tokens, adapter=tuned)]
+    shard = InProcess(tmp_path / "model")
+    assert_close(shard.vectors(prompts), [*before, *after])
+    for base in ("model", "base"):  # the second has no Dense layer
+        tiny.edit_json(tuned / "adapter_config.json", base_model_name_or_path=str(tmp_path / base))
+        assert_close(InProcess(tuned).vectors(prompts[1:]), after)
+    tiny.edit_json(tuned / "2_Dense/config.json", activation_function="torch.nn.ReLU")
+    with pytest.raises(Problem, match="other pooling, modules or prompts"):
+        shard.vectors(prompts[1:])
 
 
 def test_an_encoder_is_split_over_shards(tmp_path):

@@ -88,8 +88,10 @@ def test_an_adapter_has_its_own_tokens_template_and_ending_and_the_base_none_of_
     beside = run.pool.submit(complete, server, **flat)
     assert_speaks_with_own_tokens(server, model, tokenizer, model="tokens")
     assert max(max(choice["token_ids"]) for choice in beside.result()["choices"]) == size - 1
-    assert server.post("/tokenize", model="tokens", prompt="<ask>")["tokens"] == [size]
-    assert server.post("/detokenize", model="tokens", tokens=[size])["prompt"] == "<ask>"
+    for named in ({"model": "tokens"}, {"adapter_id": "tokens"}):
+        assert server.post("/tokenize", **named, prompt="<ask>")["tokens"] == [size]
+        assert server.post("/detokenize", **named, tokens=[size])["prompt"] == "<ask>"
+        assert server.post("/chat_tokenize", **named, messages=QUESTION)["templated_text"] == "<ask>the cat<done>"
     assert len(server.token_ids("<ask>")) > 1
     assert f"ends at {size - 1}" in server.post("/v1/completions", 422, prompt=[size])["error"]
 
@@ -152,6 +154,10 @@ def test_an_adapter_as_the_model_answers_every_request_and_can_be_replaced(tmp_p
         assert len(server.post("/tokenize", model="early", prompt="<ask>")["tokens"]) > 1
         assert "load_inplace" in load(server, str(out), out / "checkpoint-3", 422)["error"]
         load(server, str(out), out / "checkpoint-3", load_inplace=True)
+        tiny.assert_matches(server, plain, lengths=[9])
+        shutil.rmtree(out / "checkpoint-20")
+        (shard := server.shard).kill()
+        wait_for(lambda: is_gone(shard), "the shard's end")
         tiny.assert_matches(server, plain, lengths=[9])
 
 

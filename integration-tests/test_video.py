@@ -19,7 +19,7 @@ from shardline.multimodal.video_decoding import VideoLimits, decoded
 from test_images import host  # noqa: F401
 from tiny_vision import clip, data_url, picture, video_file
 
-CLIP, IMAGE, LIMITS = clip(12, 64, 64), picture(64, 96), VideoLimits(100, 10**5, 10**6)
+CLIP, IMAGE, LIMITS = clip(12, 64, 64), picture(64, 96), VideoLimits(100, 10**5, 10**7)
 MARKUP = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
 TEMPLATE = tiny_vision.template(MARKUP)
 
@@ -90,6 +90,18 @@ def test_the_python_apis_frames_arrive_with_their_metadata():
 def test_a_bad_video_gets_its_cause(data, limits, cause):
     with pytest.raises(Problem, match=cause):
         frames_of(data, limits)
+
+
+def test_tiny_frames_count_as_scaled_up_and_frames_that_are_passed_over_as_decoded():
+    given = np.zeros((18_000, 2, 2, 3), np.uint8), {"frames_indices": list(range(18_000))}
+    sent = prompt_fields({"prompt": "a", "multi_modal_data": {"video": given}})["videos"][0]
+    with pytest.raises(Problem, match="18000 frames are taken from the video, more than 813"):
+        frames_of(sent, VideoLimits(18_000, 10**8, 120 * 10**6))
+    long = video_file(np.zeros((160, 384, 384, 3), np.uint8), "mp4", "mpeg4", "yuv420p")
+    one_frame = VideoLimits(1000, 10**6, 384**2)
+    assert len(frames_of(long, one_frame, lambda _: [149])[0]) == 1
+    with pytest.raises(Problem, match="must be decoded"):
+        frames_of(long, one_frame, lambda _: [150])
 
 
 def test_a_video_shares_the_bound_on_decoding_memory(monkeypatch):

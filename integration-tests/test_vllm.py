@@ -35,6 +35,7 @@ def model():
 def server(model, tmp_path_factory):
     folder = tiny.save(tiny.model(rope_parameters=THETA), tmp_path_factory.mktemp("model"))
     tiny.adapter(model, folder / "lora", target_modules=["q_proj"])
+    (folder / "lora/generation_config.json").write_text('{"top_k": 50}')
     flags = ["--served-model-name", "first", "second", "--max-model-len", "0.7k", "--dtype", "auto", "-tp", 1]
     flags += ["--enable-lora", "--lora-modules", f"tuned={folder / 'lora'}", "--max_num_seqs", 4, "--enforce-eager"]
     flags += ["--hf-overrides", json.dumps({"rope_scaling": YARN}), "--override-generation-config.top_k", 1]
@@ -56,7 +57,8 @@ def test_the_flags_take_effect_and_the_log_says_how(server, model):
     assert listed == [("first", None, 700), ("second", None, 700), ("tuned", "first", 700)]
     assert server.http.get("/version").json() == {"version": version("shardline")}
     body = {"prompt": "the", "max_tokens": 8, "n": 4, "temperature": 5}
-    assert len({choice["text"] for choice in server.post("/v1/completions", **body)["choices"]}) == 1
+    for name in ("first", "tuned"):
+        assert len({choice["text"] for choice in server.post("/v1/completions", **body, model=name)["choices"]}) == 1
     assert len({choice["text"] for choice in server.post("/v1/completions", **body, top_k=0)["choices"]}) > 1
 
 

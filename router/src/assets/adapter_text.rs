@@ -31,6 +31,7 @@ pub struct AdapterTexts {
     template_steps: u64,
     parsers: ParserFlags,
     generation_config: bool,
+    sampling_overrides: SamplingDefaults,
 }
 
 impl AdapterTexts {
@@ -41,6 +42,7 @@ impl AdapterTexts {
             template_steps: settings.limits.template_steps,
             parsers: settings.parsers.clone(),
             generation_config: settings.generation_config,
+            sampling_overrides: settings.sampling_overrides,
         }
     }
 
@@ -58,7 +60,8 @@ impl AdapterTexts {
             Some(other) => (other.tokenizer.clone(), other.defaults),
             None => (
                 Tokenizer::new(&config, self.template_steps, &self.parsers)?.into(),
-                config.sampling_defaults.filter(|_| self.generation_config).unwrap_or_default(),
+                self.sampling_overrides
+                    .or(config.sampling_defaults.filter(|_| self.generation_config).unwrap_or_default()),
             ),
         };
         let text = Arc::new(ModelText { key, ..ModelText::new(tokenizer, vocab_size, defaults) });

@@ -18,6 +18,8 @@ use crate::types::{Account, Digest, Error, JobImage, MediaKind, MediaUrl, Valida
 /// Calls to the shard at once. A fetch mostly waits; a decoded photo takes hundreds of megabytes.
 const MAX_FETCHES: usize = 32;
 const MAX_DECODES: usize = 2;
+/// Apart, so that no image waits for a long video.
+const MAX_VIDEO_DECODES: usize = 1;
 /// A file is charged to its request only once it has arrived, and a video's is large and slow.
 const MAX_VIDEO_FETCHES: usize = 4;
 /// One is kept for a restart, and one is on its way to the shard.
@@ -37,13 +39,15 @@ pub struct Images {
     fetches: Arc<Semaphore>,
     video_fetches: Arc<Semaphore>,
     decodes: Arc<Semaphore>,
+    video_decodes: Arc<Semaphore>,
 }
 
 impl Images {
     pub fn new(cache: Arc<AssetCache>, limits: ImageLimits) -> Self {
-        let [fetches, video_fetches, decodes] =
-            [MAX_FETCHES, MAX_VIDEO_FETCHES, MAX_DECODES].map(|permits| Arc::new(Semaphore::new(permits)));
-        Self { cache, limits, fetches, video_fetches, decodes }
+        let [fetches, video_fetches, decodes, video_decodes] =
+            [MAX_FETCHES, MAX_VIDEO_FETCHES, MAX_DECODES, MAX_VIDEO_DECODES]
+                .map(|permits| Arc::new(Semaphore::new(permits)));
+        Self { cache, limits, fetches, video_fetches, decodes, video_decodes }
     }
 
     pub async fn read(&self, urls: Vec<MediaUrl>) -> Result<Vec<Image>, Error> {
@@ -105,7 +109,8 @@ impl Images {
         let video = VideoLimits { max_frames: self.limits.max_video_frames, max_pixels: self.limits.max_video_pixels };
         let source = proto::Image { data, digest: digest.into(), max_pixels, video: is_video.then_some(video) };
         let inspect = |mut client: Client, image| async move { client.inspect_image(image).await };
-        let mut info = self.cache.connection.call_first(&self.decodes, source.clone(), inspect).await?;
+        let permits = if is_video { &self.video_decodes } else { &self.decodes };
+        let mut info = self.cache.connection.call_first(permits, source.clone(), inspect).await?;
         ValidationError::if_problem(info.problem.take())?;
         Ok(Image { kind, source, digest, info })
     }

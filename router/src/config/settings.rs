@@ -89,7 +89,31 @@ pub struct Settings {
     pub docker_label: Option<String>,
 }
 
+/// Beside one for each open request.
+const SPARE_CONNECTIONS: usize = 4096;
+
 impl Settings {
+    /// The open requests that the flags allow.
+    pub fn wanted_requests(&self) -> usize {
+        self.budgets.max_concurrent_requests.saturating_add(self.max_queued_requests)
+    }
+
+    /// As many of those as leave some connections free, so that held requests cannot lock out /resume and /health.
+    pub fn open_requests(&self) -> usize {
+        let spare = (self.max_connections / 8).min(SPARE_CONNECTIONS);
+        self.wanted_requests().min((self.max_connections - spare) / self.connections_per_place())
+    }
+
+    pub fn open_connections(&self) -> usize {
+        let requests = self.open_requests() * self.connections_per_place();
+        self.max_connections.min(requests.saturating_add(SPARE_CONNECTIONS))
+    }
+
+    /// Each API key gets its share of the places even if another has taken them all.
+    fn connections_per_place(&self) -> usize {
+        self.api_keys.len().clamp(1, 2)
+    }
+
     /// The most tokens in a draft.
     pub fn longest_draft(&self, model: &Model) -> usize {
         self.speculate.or(model.draft_model.as_ref().map(|draft| draft.longest as usize)).unwrap_or(0)

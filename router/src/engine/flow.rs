@@ -19,6 +19,8 @@ pub enum PauseMode {
 pub struct Flow {
     pub paused: Option<PauseMode>,
     pub swapping: bool,
+    /// Rises before any answer begins on new weights.
+    pub weight_version: u64,
 }
 
 impl Flow {

@@ -28,14 +28,11 @@ use crate::telemetry::{request_id, traces};
 
 const PLAYGROUND: &str = "/playground";
 const DOCUMENT: &str = "/api-doc/openapi.json";
-/// Beside one for each of `--max-concurrent-requests`.
-const SPARE_CONNECTIONS: usize = 4096;
 const METRICS_CONNECTIONS: usize = 16;
 
 pub async fn serve(app: Arc<AppState>, listener: impl Listener, shutdown: impl Future<Output = ()>) {
     let client_timeout = app.settings.limits.client_timeout;
-    let useful = app.settings.budgets.max_concurrent_requests.saturating_add(SPARE_CONNECTIONS);
-    let max_connections = app.settings.max_connections.min(useful);
+    let max_connections = app.settings.open_connections();
     listener::serve(routes(app), listener, client_timeout, max_connections, shutdown).await;
 }
 

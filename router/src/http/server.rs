@@ -150,8 +150,13 @@ impl Server {
             compilers: Workers::new(settings.validation_workers),
             workers: Workers::new(settings.validation_workers),
         };
-        let places = settings.budgets.max_concurrent_requests + settings.max_queued_requests;
-        let generator = Generator::new(engine, preprocessor, Places::new(places, settings.api_keys.len()));
+        let (wanted, places) = (settings.wanted_requests(), settings.open_requests());
+        if places < wanted {
+            warn!(
+                "The limit on open files allows only {places} open requests, not {wanted}; raise it with `ulimit -n`"
+            );
+        }
+        let generator = Generator::new(engine, preprocessor, Places::new(places, settings.api_keys.len()), wanted);
         let (swaps, swap_requests) = Swaps::new();
         let responses = ResponseStore::new(settings.max_response_bytes);
         Ok(Self {
@@ -242,7 +247,10 @@ impl Server {
                 Err(ValidationError::Refused(cause).into())
             }
         };
-        self.app.generator.engine.change_flow(|flow| flow.swapping = false);
+        self.app.generator.engine.change_flow(|flow| {
+            flow.swapping = false;
+            flow.weight_version += u64::from(result.is_ok());
+        });
         let _ = outcome.send(result);
     }
 

@@ -50,6 +50,8 @@ pub struct TextPrompt {
 #[derive(Deserialize, ToSchema)]
 pub struct VllmRequest<P> {
     model: Option<String>,
+    /// A LoRA adapter's name. It wins over `model`.
+    adapter_id: Option<String>,
     /// By default they are added to a text, and not to a conversation.
     add_special_tokens: Option<bool>,
     return_token_strs: Option<bool>,
@@ -77,6 +79,8 @@ pub enum Tokenized {
 #[derive(Deserialize, ToSchema)]
 pub struct ChatTokenizeRequest {
     model: Option<String>,
+    /// A LoRA adapter's name. It wins over `model`.
+    adapter_id: Option<String>,
     #[serde(flatten)]
     chat_prompt: ChatPrompt,
 }
@@ -84,6 +88,8 @@ pub struct ChatTokenizeRequest {
 #[derive(Deserialize, ToSchema)]
 pub struct DetokenizeRequest {
     model: Option<String>,
+    /// A LoRA adapter's name. It wins over `model`.
+    adapter_id: Option<String>,
     tokens: Vec<u32>,
 }
 
@@ -131,8 +137,8 @@ async fn spans(
 }
 
 /// An adapter may have a tokenizer and a template of its own.
-fn preprocessor_of(app: &AppState, model: Option<&str>) -> Result<Arc<Preprocessor>, Error> {
-    Ok(app.generator.preprocessor.for_adapter(ServedModel::of(app, model, None)?.adapter.as_deref())?)
+fn preprocessor_of(app: &AppState, model: Option<&str>, adapter_id: Option<&str>) -> Result<Arc<Preprocessor>, Error> {
+    Ok(app.generator.preprocessor.for_adapter(ServedModel::of(app, model, adapter_id)?.adapter.as_deref())?)
 }
 
 fn conversation(app: &AppState, chat: ChatPrompt) -> Result<Prompt, Error> {
@@ -145,7 +151,7 @@ impl<P> VllmRequest<P> {
         app: &AppState,
         to_prompt: impl FnOnce(P) -> Result<Prompt, Error>,
     ) -> Result<Tokenized, Error> {
-        let preprocessor = preprocessor_of(app, self.model.as_deref())?;
+        let preprocessor = preprocessor_of(app, self.model.as_deref(), self.adapter_id.as_deref())?;
         self.other.check(false, &app.logged_fields)?;
         let spans =
             spans(app, &preprocessor, to_prompt(self.prompt)?, self.add_special_tokens, None).await?.tokenize_response;
@@ -184,9 +190,9 @@ pub async fn tokenize(State(app): State<Arc<AppState>>, Body(body): Body<Tokeniz
     responses((status = 200, body = Detokenized), ErrorResponses))]
 pub async fn detokenize(
     State(app): State<Arc<AppState>>,
-    Body(DetokenizeRequest { model, tokens }): Body<DetokenizeRequest>,
+    Body(DetokenizeRequest { model, adapter_id, tokens }): Body<DetokenizeRequest>,
 ) -> Result<Json<Detokenized>, Error> {
-    let preprocessor = preprocessor_of(&app, model.as_deref())?;
+    let preprocessor = preprocessor_of(&app, model.as_deref(), adapter_id.as_deref())?;
     let work = move |Preprocessor { tokenizer, validator, .. }: &Preprocessor| {
         validator.check_tokens("tokens", tokens.iter().copied())?;
         Ok(Detokenized { prompt: tokenizer.detokenize(&tokens, validator.max_input_tokens)? })
@@ -199,9 +205,9 @@ pub async fn detokenize(
     responses((status = 200, body = TokenizedChat), ErrorResponses))]
 pub async fn chat_tokenize(
     State(app): State<Arc<AppState>>,
-    Body(ChatTokenizeRequest { model, chat_prompt }): Body<ChatTokenizeRequest>,
+    Body(ChatTokenizeRequest { model, adapter_id, chat_prompt }): Body<ChatTokenizeRequest>,
 ) -> Result<Response, Error> {
-    let preprocessor = preprocessor_of(&app, model.as_deref())?;
+    let preprocessor = preprocessor_of(&app, model.as_deref(), adapter_id.as_deref())?;
     let tokenized = spans(&app, &preprocessor, conversation(&app, chat_prompt)?, None, None).await?;
     Ok(run_blocking(tokenized.tokenize_response.len(), || Json(tokenized).into_response()))
 }

@@ -21,6 +21,8 @@ pub struct Generator {
     pub engine: Arc<Engine>,
     pub preprocessor: Arc<Preprocessor>,
     places: Arc<Places>,
+    /// For one request.
+    max_answers: usize,
 }
 
 /// One generated token.
@@ -70,8 +72,8 @@ impl GenerationOutput {
 }
 
 impl Generator {
-    pub fn new(engine: Arc<Engine>, preprocessor: Preprocessor, places: Arc<Places>) -> Self {
-        Self { engine, preprocessor: Arc::new(preprocessor), places }
+    pub fn new(engine: Arc<Engine>, preprocessor: Preprocessor, places: Arc<Places>, max_answers: usize) -> Self {
+        Self { engine, preprocessor: Arc::new(preprocessor), places, max_answers }
     }
 
     /// The current HTTP request's place among those of `--max-concurrent-requests`.
@@ -81,7 +83,7 @@ impl Generator {
 
     /// More than could ever fit is a validation error: after a 429, the client would retry forever.
     pub fn check_capacity(&self, answers: usize) -> Result<(), ValidationError> {
-        let limit = Limit { max: self.places.max, flag: "--max-concurrent-requests" };
+        let limit = Limit { max: self.max_answers, flag: "--max-concurrent-requests" };
         limit.check("the number of answers", answers)
     }
 

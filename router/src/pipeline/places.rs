@@ -7,7 +7,7 @@ use crate::telemetry::metrics;
 use crate::types::{Caller, Error, lock};
 
 pub struct Places {
-    pub max: usize,
+    max: usize,
     /// By API key and then by HTTP request.
     open: Mutex<Vec<HashMap<u64, Weak<Place>>>>,
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::stream::{self, FuturesUnordered};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::generation::Generator;
 use super::preprocessor::{PoolingConfig, Preprocessor};
-use crate::assets::AdapterHandle;
+use crate::assets::{AdapterHandle, LoadedAdapter};
 use crate::engine::RequestHandle;
 use crate::scheduler::Event;
 use crate::telemetry::{RequestRecorder, metrics};
@@ -25,6 +26,8 @@ const TOKENIZED_TOGETHER: usize = 64;
 /// A request keeps the tokens of so many steps in the queue: two run, and one is ready. Whoever comes later waits
 /// for those alone, however many inputs the request has.
 const QUEUED_STEPS: usize = 3;
+/// A request starts over so often if the weights are swapped while it is open.
+const MAX_RERUNS: usize = 3;
 /// Of an answer: each value as a float and as JSON in a buffer that grows by doubling, and what surrounds a label or
 /// an input's result.
 const VALUE_BYTES: usize = 32;
@@ -62,7 +65,7 @@ impl Generator {
         let (preprocessor, (sender, receiver)) =
             (self.preprocessor.with_text_of(adapter.as_ref()), unbounded_channel());
         let tokenized = preprocessor.tokenize_all(Arc::new(request), config.workers, sender);
-        let (lengths, progress) = tokio::try_join!(tokenized, self.run_jobs(receiver, adapter, config))?;
+        let (lengths, progress) = tokio::try_join!(tokenized, self.run_on_one_model(receiver, adapter, config))?;
         metrics::pooling_accepted(&lengths, label);
         let (now, queued) = (Instant::now(), progress.queued.unwrap_or(received));
         let admitted = progress.admitted.unwrap_or(queued);
@@ -81,9 +84,10 @@ impl Generator {
         Ok(PoolingOutput { vectors: progress.vectors, stats })
     }
 
-    async fn run_jobs(
+    /// A swap waits only for the inputs that have begun, and two models' results cannot be compared.
+    async fn run_on_one_model(
         &self,
-        mut jobs: UnboundedReceiver<Job>,
+        jobs: UnboundedReceiver<Job>,
         adapter: Option<AdapterHandle>,
         config: &PoolingConfig,
     ) -> Result<Progress, Error> {
@@ -91,11 +95,36 @@ impl Generator {
             Some(handle) => Some(self.preprocessor.adapters.load(handle).await?),
             None => None,
         };
+        let (mut version, mut kept) = (self.engine.flow().weight_version, Vec::new());
+        let keep = |job: Job| {
+            kept.push(job.clone());
+            job
+        };
+        let mut progress =
+            self.run_jobs(UnboundedReceiverStream::new(jobs).map(keep), adapter.as_ref(), config).await?;
+        let mut reruns = 0;
+        while self.engine.flow().weight_version != version {
+            if reruns == MAX_RERUNS {
+                let cause = "the weights are swapped more often than this request can finish; send fewer inputs";
+                return Err(Error::Overloaded(cause.into()));
+            }
+            (version, reruns) = (self.engine.flow().weight_version, reruns + 1);
+            progress = self.run_jobs(stream::iter(kept.iter().cloned()), adapter.as_ref(), config).await?;
+        }
+        Ok(progress)
+    }
+
+    async fn run_jobs(
+        &self,
+        mut jobs: impl Stream<Item = Job> + Unpin,
+        adapter: Option<&LoadedAdapter>,
+        config: &PoolingConfig,
+    ) -> Result<Progress, Error> {
         // Short inputs are served first, so results come in any order.
         let (mut progress, mut open, mut open_tokens) = (Progress::default(), FuturesUnordered::new(), 0);
-        while let Some(mut job) = jobs.recv().await {
+        while let Some(mut job) = jobs.next().await {
             progress.queued.get_or_insert_with(Instant::now);
-            self.preprocessor.bind(&mut job, adapter.as_ref());
+            self.preprocessor.bind(&mut job, adapter);
             let (index, tokens) = (progress.vectors.len(), job.prompt.len());
             let assets = adapter.iter().map(|loaded| loaded.asset.clone()).collect();
             open.push(receive(index, tokens, self.engine.submit(job, assets, None)));

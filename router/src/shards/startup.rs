@@ -148,7 +148,12 @@ pub async fn describe(
             return Err(ShardError::Problems(problems));
         }
         files.check(index as usize, fingerprint, settings)?;
-        let (found, served) = (identity(&found.unwrap_or_default()), identity(model));
+        let found = found.unwrap_or_default();
+        if let Some(difference) = pooling_difference(&found, model) {
+            let cause = format!("Shard {index} finds another model than the one being served: {difference}");
+            return Err(Problem::new(cause, "Keep the model's files as they were, on every host").into());
+        }
+        let (found, served) = (identity(&found), identity(model));
         if found != served {
             let cause = format!("Shard {index} finds another model than the one being served: {found}, not {served}");
             return Err(Problem::new(cause, "Give every host the same checkpoint and flags").into());
@@ -168,6 +173,23 @@ pub(super) fn identity(
     };
     let (bits, length) = (quantization.as_ref().unwrap_or(dtype), context.as_ref().map_or(0, |context| context.length));
     format!("{family} in {bits}, with {vocab_size} tokens and {length} positions, on {kernels}")
+}
+
+/// The router goes on reading inputs and results as the first model's `Pooling` says.
+pub(super) fn pooling_difference(found: &Model, served: &Model) -> Option<&'static str> {
+    let [found, served] = [found, served].map(|model| {
+        let mut pooling = model.pooling.clone().unwrap_or_default();
+        // sentence-transformers adds empty prompts to whatever it saves.
+        pooling.prompts.retain(|_, prompt| !prompt.is_empty());
+        pooling
+    });
+    if found.labels != served.labels {
+        Some("its labels are different")
+    } else if (&found.prompts, &found.default_prompt) != (&served.prompts, &served.default_prompt) {
+        Some("its prompts are different")
+    } else {
+        (found != served).then_some("it reads its inputs, pools or normalizes differently")
+    }
 }
 
 /// The cache's layout, with the memory of the rank that has least.

@@ -1,7 +1,7 @@
 //! Checks that a checkpoint can take the place of the served weights, under the same budgets and tokenizer.
 
 use super::client::{Client, ShardError};
-use super::startup::{ServedFiles, identity};
+use super::startup::{ServedFiles, identity, pooling_difference};
 use crate::config::Settings;
 use crate::text::Tokenizer;
 use crate::types::proto::{AdapterSource, DescribeRequest, Model, Rank};
@@ -31,6 +31,8 @@ pub async fn check_weights(
         "its rope scaling is different".into()
     } else if media(&found) != media(model) {
         "it reads images differently".into()
+    } else if let Some(difference) = pooling_difference(&found, model) {
+        difference.into()
     } else if !Tokenizer::new(text, settings.limits.template_steps, &settings.parsers)?.has_vocabulary_of(tokenizer) {
         "its tokenizer has another vocabulary".into()
     } else {

@@ -1,5 +1,7 @@
 """How a model that does not generate turns its tokens' outputs into one vector: an embedding, or a logit a label."""
 
+import re
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
@@ -8,6 +10,13 @@ from shardline.quantization.stored import Shape
 
 # By sentence-transformers' names.
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+def module_weights(files: Collection[str]) -> dict[str, str]:
+    """The weight file of each of sentence-transformers' modules that has one, such as 2_Dense, by its folder."""
+    names = ("pytorch_model.bin", "model.safetensors")  # the later one wins
+    found = (re.fullmatch(rf"([0-9]+_[^/]+)/{re.escape(name)}", file) for name in names for file in sorted(files))
+    return {match[1]: match[0] for match in found if match and "modules.json" in files}
 
 
 class Linear(Struct, frozen=True, tag=True):

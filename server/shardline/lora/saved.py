@@ -13,6 +13,7 @@ from typing import Any
 from shardline.checkpoint import config_files
 from shardline.checkpoint.experts import split_gate_up, unstack
 from shardline.checkpoint.names import unwrap
+from shardline.checkpoint.pooler import module_weights
 from shardline.checkpoint.source import Source
 from shardline.checkpoint.storage import tensors_in
 from shardline.errors import Problem, some
@@ -77,7 +78,7 @@ class Targets:
 @dataclass(frozen=True)
 class SavedAdapter:
     modules: dict[str, ModuleAdapter]  # by canonical module
-    files: tuple[Path, Path]
+    files: tuple[Path, ...]
     vocab_size: int | None  # if it is not the model's
 
     @property
@@ -99,7 +100,10 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
             f"The adapter {source.name} lacks {_CONFIG if weights else _WEIGHTS[0]}",
             "Give the folder that peft saved, such as a trainer's checkpoint-N",
         )
-    folder = source.fetch([_CONFIG] if headers_only else [_CONFIG, weights])
+    # sentence-transformers trains the modules after the transformer in full, and saves them beside the adapter.
+    heads = module_weights(source.files)
+    files = [_CONFIG, weights, *heads.values()]
+    folder = source.fetch([_CONFIG] if headers_only else files)
     if not headers_only:
         source.keep_for_offline()
     config = config_files.parse_json(folder / _CONFIG)
@@ -108,7 +112,10 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
     grouped: defaultdict[str, dict[str, StoredTensor]] = defaultdict(dict)
     stored_names, mismatches = {}, []
     parameters = [str(target) for target in config.get("target_parameters") or ()]
-    for name, tensor, parameter in _by_module(tensors_in(source, folder, weights), parameters, targets):
+    saved = tensors_in(source, folder, weights)
+    for module, file in heads.items():
+        saved += [replace(tensor, name=f"{module}.{tensor.name}") for tensor in tensors_in(source, folder, file)]
+    for name, tensor, parameter in _by_module(saved, parameters, targets):
         # A parameter that is neither a weight nor a bias can only be replaced, and counts as a module of its own.
         stored, role = (found[1], _ROLES[found[2]]) if (found := _NAME.fullmatch(name)) else (name, "weight")
         canonical = targets.canonical(f"{stored}.weight" if found else stored)
@@ -155,7 +162,7 @@ def read_adapter(source: Source, targets: Targets, headers_only: bool = False) -
             f"The adapter {source.name} does not fit the model: {some(mismatches, 2) or 'it holds no tensors'}",
             "Serve it on the model that it was trained on; after ZeRO-3, save it with its weights gathered",
         )
-    return SavedAdapter(modules, (folder / _CONFIG, folder / weights), vocab_size)
+    return SavedAdapter(modules, tuple(folder / file for file in files), vocab_size)
 
 
 def _by_module(

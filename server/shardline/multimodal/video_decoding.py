@@ -23,6 +23,10 @@ _CONTAINERS = {"mov": "MP4, MOV", "matroska": "WebM, MKV", "avi": "AVI", "mpegts
 _DEFAULT_FRAMES = 32
 # Each frame that is taken is held twice until it is scaled. A decoder keeps up to sixteen frames to refer to.
 _PIXEL_BYTES, _DECODER_PIXEL_BYTES = 6, 32
+# A processor may scale each frame up to a fixed size, so a smaller one counts as this.
+_LEAST_SIDE = 384
+# All frames up to the last one that is taken are decoded. They may have so many times the pixels of those taken.
+_DECODED_OVER_TAKEN = 150
 # How the Python API sends frames: this, a line of JSON with their metadata, and a safetensors file.
 _FRAMES = b"shardline frames\n"
 
@@ -53,7 +57,8 @@ def decoded(data: bytes, limits: VideoLimits, sample: Sampler, memory: DecodingM
     with _explained():
         metadata, read = (_open_frames if data.startswith(_FRAMES) else _open_file)(data, limits, sample)
     count, width, height = len(metadata.frames_indices or ()), metadata.width or 0, metadata.height or 0
-    needed = width * height * (count * _PIXEL_BYTES + _DECODER_PIXEL_BYTES) + (width + height) * LINE_BYTES
+    needed = count * max(width * height, _LEAST_SIDE**2) * _PIXEL_BYTES
+    needed += width * height * _DECODER_PIXEL_BYTES + (width + height) * LINE_BYTES
     with memory.reserve(needed, max(limits.pixels, limits.frame_pixels)):
         with _explained():
             frames = read()
@@ -99,11 +104,14 @@ def _open_file(data: bytes, limits: VideoLimits, sample: Sampler) -> tuple[Video
         fps, width, height = float(stream.average_rate or stream.guessed_rate or 0) or None, stream.width, stream.height
     metadata = VideoMetadata(count, fps, width, height, count / fps if fps else None)
     indices = np.array(_choose(metadata, limits, sample))
+    _check_decoded((int(indices.max()) + 1) * width * height, limits)
 
     def read() -> Tensor:
-        frames = np.empty((len(indices), 3, height, width), np.uint8)
+        frames, pixels = np.empty((len(indices), 3, height, width), np.uint8), 0
         with _first_stream(data, limits) as stream:
             for index, frame in enumerate(stream.container.decode(stream)):
+                pixels += frame.width * frame.height  # which may change midway
+                _check_decoded(pixels, limits)
                 if (wanted := indices == index).any():
                     frames[wanted] = frame.to_ndarray(width=width, height=height, format="rgb24").transpose(2, 0, 1)
                 if index == indices.max():
@@ -111,6 +119,14 @@ def _open_file(data: bytes, limits: VideoLimits, sample: Sampler) -> tuple[Video
         raise ValueError(f"fewer than its {count} frames can be decoded")
 
     return metadata, read
+
+
+def _check_decoded(pixels: int, limits: VideoLimits) -> None:
+    if pixels > (most := _DECODED_OVER_TAKEN * limits.pixels):
+        raise Problem(
+            f"The frames that must be decoded from the video have more than {most} pixels together",
+            "Send a smaller or shorter one, or raise --max-video-pixels",
+        )
 
 
 @contextmanager
@@ -149,6 +165,12 @@ def _choose(metadata: VideoMetadata, limits: VideoLimits, sample: Sampler) -> li
             f"The {len(indices)} frames that are taken from the video have {width} x {height} pixels each, together "
             f"more than {limits.pixels}",
             "Send a smaller or shorter one, or raise --max-video-pixels",
+        )
+    if len(indices) > (most := limits.pixels // _LEAST_SIDE**2):
+        raise Problem(
+            f"{len(indices)} frames are taken from the video, more than {most}: each counts as at least "
+            f"{_LEAST_SIDE} x {_LEAST_SIDE} pixels",
+            "Send fewer frames, or raise --max-video-pixels",
         )
     metadata.frames_indices = indices
     return indices

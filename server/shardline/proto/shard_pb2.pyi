@@ -27,16 +27,29 @@ class DescribeRequest(_message.Message):
     def __init__(self, headers_only: _Optional[bool] = ..., max_rows: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., adapters: _Optional[_Iterable[_Union[AdapterSource, _Mapping]]] = ..., rank: _Optional[_Union[Rank, _Mapping]] = ..., pinned: _Optional[_Union[Pinned, _Mapping]] = ..., spare_tokens: _Optional[int] = ..., checks_weights: _Optional[bool] = ...) -> None: ...
 
 class Pinned(_message.Message):
-    __slots__ = ("revision", "base_revision", "weights", "dtype")
+    __slots__ = ("revision", "base_revision", "weights", "dtype", "base", "adapter_files", "no_draft_model")
+    class AdapterFilesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     REVISION_FIELD_NUMBER: _ClassVar[int]
     BASE_REVISION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FILES_FIELD_NUMBER: _ClassVar[int]
+    NO_DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
     revision: str
     base_revision: str
     weights: AdapterSource
     dtype: str
-    def __init__(self, revision: _Optional[str] = ..., base_revision: _Optional[str] = ..., weights: _Optional[_Union[AdapterSource, _Mapping]] = ..., dtype: _Optional[str] = ...) -> None: ...
+    base: str
+    adapter_files: _containers.ScalarMap[str, bytes]
+    no_draft_model: bool
+    def __init__(self, revision: _Optional[str] = ..., base_revision: _Optional[str] = ..., weights: _Optional[_Union[AdapterSource, _Mapping]] = ..., dtype: _Optional[str] = ..., base: _Optional[str] = ..., adapter_files: _Optional[_Mapping[str, bytes]] = ..., no_draft_model: _Optional[bool] = ...) -> None: ...
 
 class Rank(_message.Message):
     __slots__ = ("index", "count", "hosts", "rendezvous")
@@ -139,7 +152,7 @@ class DraftModel(_message.Message):
     def __init__(self, description: _Optional[str] = ..., longest: _Optional[int] = ...) -> None: ...
 
 class Pooling(_message.Message):
-    __slots__ = ("description", "dimensions", "labels", "multi_label", "regression", "reports_logits", "normalized", "prompts", "default_prompt", "skips_prompt", "token_types", "whole_inputs", "trailing_padding", "chat")
+    __slots__ = ("description", "dimensions", "labels", "multi_label", "regression", "reports_logits", "normalized", "prompts", "default_prompt", "skips_prompt", "token_types", "whole_inputs", "trailing_padding", "chat", "pooler_digest")
     class PromptsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +174,7 @@ class Pooling(_message.Message):
     WHOLE_INPUTS_FIELD_NUMBER: _ClassVar[int]
     TRAILING_PADDING_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
+    POOLER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     description: str
     dimensions: int
     labels: _containers.RepeatedScalarFieldContainer[str]
@@ -175,7 +189,8 @@ class Pooling(_message.Message):
     whole_inputs: bool
     trailing_padding: int
     chat: ChatInputs
-    def __init__(self, description: _Optional[str] = ..., dimensions: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., multi_label: _Optional[bool] = ..., regression: _Optional[bool] = ..., reports_logits: _Optional[bool] = ..., normalized: _Optional[bool] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt: _Optional[str] = ..., skips_prompt: _Optional[bool] = ..., token_types: _Optional[bool] = ..., whole_inputs: _Optional[bool] = ..., trailing_padding: _Optional[int] = ..., chat: _Optional[_Union[ChatInputs, _Mapping]] = ...) -> None: ...
+    pooler_digest: bytes
+    def __init__(self, description: _Optional[str] = ..., dimensions: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., multi_label: _Optional[bool] = ..., regression: _Optional[bool] = ..., reports_logits: _Optional[bool] = ..., normalized: _Optional[bool] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt: _Optional[str] = ..., skips_prompt: _Optional[bool] = ..., token_types: _Optional[bool] = ..., whole_inputs: _Optional[bool] = ..., trailing_padding: _Optional[int] = ..., chat: _Optional[_Union[ChatInputs, _Mapping]] = ..., pooler_digest: _Optional[bytes] = ...) -> None: ...
 
 class ChatInputs(_message.Message):
     __slots__ = ("content_parts", "variables")

@@ -1,5 +1,6 @@
 """An adapter's own tokenizer, chat template, end tokens and sampling values, where they are not the model's."""
 
+import copy
 import hashlib
 import tempfile
 import threading
@@ -26,16 +27,16 @@ def own_files(adapter: Source | None, options: CheckpointOptions) -> dict[str, P
 
 class AdapterTexts:
     def __init__(
-        self, model: ModelFiles, served: pb.TokenizerConfig, options: CheckpointOptions, learn: Learn, scratch: Path
+        self, model: ModelFiles, served: pb.Description, options: CheckpointOptions, learn: Learn, scratch: Path
     ) -> None:
         self._base_files = model.base_files
-        self._served = served
+        self._served, self._pooling = served.text, served.model.pooling
         self._served_key = _key(own_files(model.adapter, options))
         self._options = options
         self._learn = learn
         self._scratch = scratch
         # A trainer saves the same files into every checkpoint.
-        self._last: tuple[bytes, pb.TokenizerConfig] = self._served_key, served
+        self._last: tuple[bytes, pb.TokenizerConfig] = self._served_key, served.text
         self._lock = threading.Lock()
 
     def describe(self, adapter: Source, info: pb.AdapterInfo) -> None:
@@ -62,7 +63,20 @@ class AdapterTexts:
                 f"The tokenizer files in the adapter {name} cannot be used. {problem.cause}",
                 "Save them again, or remove them to use the model's",
             )
+        if _without_empty_prompts(found.model.pooling) != _without_empty_prompts(self._pooling):
+            raise Problem(
+                f"The adapter {name} has other pooling, modules or prompts than the model that is being served",
+                "Start a server with it as --model-id",
+            )
         return found.text
+
+
+def _without_empty_prompts(pooling: pb.Pooling) -> pb.Pooling:
+    """sentence-transformers adds some to whatever it saves."""
+    plain = copy.deepcopy(pooling)
+    for name in [name for name, prompt in pooling.prompts.items() if not prompt]:
+        del plain.prompts[name]
+    return plain
 
 
 def _key(files: Mapping[str, Path]) -> bytes:

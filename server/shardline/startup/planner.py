@@ -74,7 +74,8 @@ def make_plan(
             )
         rank = choose_rank(request.rank, model.family, spec, find_gpus(device.device), len(numa.nodes()))
         model.shards = rank.count
-        split = partial(split_head, source=source, headers_only=request.headers_only or not known.tokens)
+        sources = [source, located.adapter] if located.adapter else [source]
+        split = partial(split_head, sources=sources, headers_only=request.headers_only or not known.tokens)
         if known.native is None and known.config.task:
             head, storage = split(known.config.task.pooler or OWN_CLASSIFIER, fetch())
             plan = head.apply_to(_plan_transformers_encoder(known, head.pooler, storage, device, model))
@@ -96,7 +97,7 @@ def make_plan(
             )
         _describe_plan(plan, storage, model)
         _describe_files(located, storage, plan, found)
-        plan = replace(plan, adapter_texts=AdapterTexts(located, found.text, options, partial(_learn, source), scratch))
+        plan = replace(plan, adapter_texts=AdapterTexts(located, found, options, partial(_learn, source), scratch))
         check = partial(plan.check_adapter, cache=options.hub_cache, headers_only=request.headers_only)
         if located.adapter and not request.HasField("pinned"):
             own = pb.AdapterSource(path=options.model_id, revision=found.pinned.revision or None)
@@ -110,8 +111,11 @@ def make_plan(
         if not request.checks_weights:
             plan_other = partial(_plan_draft_model, options, device, scratch / "draft", request, rank)
             is_restart = request.HasField("pinned") and rank.hosts == 1  # other hosts might decide otherwise
-            plan = with_drafts(plan, options, device.deterministic, plan_other, found, optional=is_restart)
+            if not request.pinned.no_draft_model:
+                plan = with_drafts(plan, options, device.deterministic, plan_other, found, optional=is_restart)
             _check_memory(plan, request, found)
+        is_first = not request.HasField("pinned")
+        found.pinned.no_draft_model = not model.HasField("draft_model") if is_first else request.pinned.no_draft_model
     return found, plan
 
 

@@ -1,7 +1,7 @@
 """The plan for an embedding model or a classifier: its head is set apart from its transformer."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -68,14 +68,18 @@ class Head:
 OWN_CLASSIFIER = Pooler(("lasttoken",))
 
 
-def split_head(pooler: Pooler, storage: Storage, source: Source, headers_only: bool) -> tuple[Head, Storage]:
-    """The head's tensors, and the storage without those and without the heads that are not used."""
+def split_head(pooler: Pooler, storage: Storage, sources: Sequence[Source], headers_only: bool) -> tuple[Head, Storage]:
+    """The head's tensors, and the storage without those and without the heads that are not used.
+
+    A module with a folder of its own is read from the first of `sources` that has it.
+    """
     expected = pooler.tensor_shapes()
     head = Head(pooler, {name: t for t in storage.tensors if (name := unprefixed(t.name)) in expected})
-    fetch: Callable[[list[str]], Path] = (lambda _: Path(source.name)) if headers_only else source.fetch
     for folder in pooler.folders:
-        for file in [file for name in _WEIGHT_FILES if (file := f"{folder}/{name}") in source.files][:1]:
-            head.tensors.update({f"{folder}.{t.name}": t for t in tensors_in(source, fetch([file]), file)})
+        files = [f"{folder}/{name}" for name in _WEIGHT_FILES]
+        for source, file in [(source, file) for source in sources for file in files if file in source.files][:1]:
+            root = Path(source.name) if headers_only else source.fetch([file])
+            head.tensors.update({f"{folder}.{t.name}": t for t in tensors_in(source, root, file)})
     found = head.tensors
     mismatch.check_fit(
         missing=expected.keys() - found.keys(),

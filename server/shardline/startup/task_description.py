@@ -1,5 +1,7 @@
 """Tells the router how an embedding model or a classifier takes its inputs, and what its vectors mean."""
 
+import hashlib
+
 from shardline.checkpoint.config import Config
 from shardline.checkpoint.pooler import LayerNorm, Linear, Pooler
 from shardline.checkpoint.task import Task
@@ -32,8 +34,10 @@ def describe_task(
             "Add it to prompts, or remove default_prompt_name",
         )
     whole_inputs, problem_type = spec is None or spec.is_encoder, getattr(whole, "problem_type", None)
+    pooler = spec.pooler if spec else task.pooler
     pooling = pb.Pooling(
-        description=_in_words(task, spec.pooler if spec else task.pooler),
+        description=_in_words(task, pooler),
+        pooler_digest=hashlib.sha256(repr(pooler).encode()).digest(),
         dimensions=task.width,
         labels=task.labels,
         multi_label=problem_type == "multi_label_classification",

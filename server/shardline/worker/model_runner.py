@@ -146,6 +146,9 @@ class ModelRunner:
             sequence = self._sequences[id_]
             for group, pages in enumerate(row.pages):
                 sequence.tables[group].extend(pages.ids)
+            if row.leaves_draft and not self._drafter:  # swapped-in weights may lack the prediction head
+                del row.state_saves[len(row.state_saves) - len(row.draft) :]
+                del row.draft[:]
             draft, scored, first, position = row.draft[:], row.prompt_logprob_ids[:], len(tokens), row.position
             tokens += (row.tokens[:] or [sequence.sampler.last_token]) + draft
             size, sampled = len(tokens) - first, row.sample + len(draft)
