@@ -538,7 +538,7 @@ def test_each_api_takes_the_key_in_its_own_way(server):
     refused = post("/v1/responses", **{"x-api-key": KEY})
     assert (refused.status_code, refused.json()["error"]["code"]) == (401, "invalid_api_key")
     refused = post("/v1/chat/completions")
-    assert (refused.status_code, refused.content) == (401, b"")
+    assert (refused.status_code, refused.json()["error_type"]) == (401, "unauthorized")
 
 
 def test_a_full_server_and_a_lost_shard_raise_each_packages_own_errors(server, gpt, claude):

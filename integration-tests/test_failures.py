@@ -50,7 +50,7 @@ def missing_part(folder):
 def adapter(folder):
     (folder / "config.json").unlink()
     (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "org/base-7b"}))
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "/scratch/elsewhere/base"}))
 
 
 def enormous(folder):
@@ -108,7 +108,7 @@ FAILURES = {
         with_tensors(lambda tensors: {name: torch.empty(0) for name in tensors}),
         "ZeRO-3 save does before its merge. Merge the checkpoint with the zero_to_fp32.py",
     ),
-    "adapter": (adapter, "Run `shardline --model-id org/base-7b --lora-adapters /"),
+    "adapter": (adapter, "Pass --base-model"),
     "invalid json": (lambda folder: (folder / "config.json").write_text('{"a": 1,}'), "config.json is invalid JSON"),
     "too little memory": (enormous, "Too little memory: the weights need 1920.0 GiB"),
     "unknown rope": (with_config(rope_parameters={"rope_type": "spiral"}), "unknown rope type spiral"),

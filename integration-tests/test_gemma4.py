@@ -55,8 +55,7 @@ def test_a_quantized_model_gives_the_logprobs_of_its_rounded_weights_on_two_shar
     model, prompts = model_of(name), [random_prompt(70)]
     folder, tensors = tiny.save(model, tmp_path), dict(model.named_parameters())
     for key, weight in tensors.items():
-        gives_values = key.replace("k_proj", "v_proj") not in tensors or "v_proj" in key
-        sensitive = gives_values or "embed" in key or "per_layer" in key
+        sensitive = any(part in key for part in ("k_proj", "v_proj", "embed", "per_layer"))
         for matrix in weight.detach().view(-1, *weight.shape[-2:]) if weight.dim() > 1 and "router" not in key else ():
             stored = StoredTensor(key, tuple(matrix.shape), matrix.dtype, matrix.clone)
             matrix.copy_(rounded(stored, code, sensitive).unpack(range(len(matrix))).dequantize())

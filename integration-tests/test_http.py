@@ -184,7 +184,8 @@ def test_the_log_starts_before_the_shard_and_ends_with_the_version_and_the_playg
     lines, version = server.log.splitlines(), server.info["version"]
     assert f"Starting Shardline {version} with " in lines[0]
     ready = next(number for number, line in enumerate(lines) if line.endswith(f"Ready on {server.url}"))
-    assert lines[ready + 1].endswith(f"Shardline {version} has its playground at {server.url}/playground")
+    assert lines[ready + 1].endswith("Connected")
+    assert lines[ready + 2].endswith(f"Shardline {version} has its playground at {server.url}/playground")
 
 
 def test_a_failures_line_names_the_adapter_as_text(server):

@@ -37,7 +37,9 @@ def promtool(*words, text=None):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with traffic.serving(tmp_path_factory.mktemp("monitored"), "--max-concurrent-requests", 2) as server:
+    with traffic.serving(
+        tmp_path_factory.mktemp("monitored"), "--max-concurrent-requests", 2, "--max-queued-requests", 0
+    ) as server:
         yield server
 
 

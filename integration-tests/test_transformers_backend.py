@@ -105,7 +105,7 @@ def test_wrong_positions_are_found_even_where_they_matter_less_than_rounding_may
         parameter.data *= 0.05 if "position" in name else 1
     shard = in_process.InProcess(tiny.save(model, tmp_path), dtype="bfloat16")
     assert model_types.path_of(shard) == model_types.STATES
-    assert model_types.largest_error(shard, model) < 0.08
+    assert model_types.largest_error(shard, model, model_types.prompts_of(model_types.SEEDS[0])) < 0.08
 
 
 def test_a_vision_checkpoint_serves_text_and_its_windows_have_their_own_pages(tmp_path, monkeypatch):

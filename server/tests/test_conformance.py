@@ -67,6 +67,7 @@ def test_every_operation_has_a_case(kind):
         target for test in globals().values() if inspect.isfunction(test) for target in vars(test).get("targets", ())
     ]
     covered = {name for target in targets if target.kind == kind for name in target.operations}
+    covered.add("for_draft")  # it takes whole models, so test_drafts.py and test_cuda.py have its cases
     assert covered == {name for name in methods if not name.startswith("_")}
 
 

@@ -1,5 +1,6 @@
 """Chooses what runs a model on a GPU, checks that it works there, and says what is left."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ from shardline.backends.cuda import flash, weights
 from shardline.backends.cuda.adapter import PackedAdapter
 from shardline.backends.cuda.graphs import LONGEST_DECODED_ROW, Graphs, Shape, graph_sizes, prompt_graph_sizes
 from shardline.backends.cuda.kernels.sampling import sample
-from shardline.backends.cuda.program import CacheMemory, Program
+from shardline.backends.cuda.program import Program
 from shardline.backends.cuda.runtime import Runtime
 from shardline.backends.cuda.sampler import CudaSampler
 from shardline.backends.cuda.self_check import (
@@ -44,7 +45,7 @@ class CudaBackend:
 
     prefill_tokens = 4096
     _trace: ShapeTrace
-    _memory: CacheMemory
+    _program: "weakref.ref[Program]"  # weak, so that the one that was profiled is freed
 
     def __init__(
         self,
@@ -90,9 +91,9 @@ class CudaBackend:
         with self._runtime.current():
             if not self._checked:
                 self._settings, self._checked = self._check(), True
-            shared = self._cache_owner._memory if self._cache_owner else None
+            shared = self._cache_owner._program() if self._cache_owner else None
             program = Program(forward, self._trace, pages, self._settings, self._runtime, limits.state_slots, shared)
-            self._memory = program.cache, program.states
+            self._program = weakref.ref(program)
             graphs = self._capture(program, limits)
         self.name = _name(self._settings, graphs is not None)
         run = graphs or program

@@ -15,10 +15,11 @@ from shardline.backends.cuda.trace import Model, ShapeTrace
 from shardline.backends.paged import cache_size
 from shardline.backends.recurrent import StatePool
 
-CacheMemory = tuple[Tensor, StatePool]
-
 
 class Program:
+    cache: Tensor
+    states: StatePool
+
     def __init__(
         self,
         model: Model,
@@ -27,7 +28,7 @@ class Program:
         settings: Settings,
         runtime: Runtime,
         state_slots: int,
-        shared: CacheMemory | None = None,
+        shared: "Program | None" = None,
     ) -> None:
         self.trace = trace
         self.settings = settings
@@ -39,11 +40,13 @@ class Program:
             )
         self._model = model
         self._spare_page = pages  # where padding writes
-        self.cache, self.states = shared or (
-            torch.empty(cache_size(trace.cache, pages + 1), dtype=settings.cache_dtype, device=runtime.device),
+        if shared is None:
+            size = cache_size(trace.cache, pages + 1)
+            self.cache = torch.empty(size, dtype=settings.cache_dtype, device=runtime.device)
             # A row without a source reads slot 0, and ignores it.
-            StatePool.of(trace.cache.state, max(state_slots, 1), runtime.device),
-        )
+            self.states = StatePool.of(trace.cache.state, max(state_slots, 1), runtime.device)
+        else:
+            self.cache, self.states = shared.cache, shared.states
 
     def __call__(self, batch: Batch) -> Tensor:
         layout = self.lay_out(batch)
