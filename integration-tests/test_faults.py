@@ -177,7 +177,7 @@ def test_a_shard_restarts_while_idle_connections_abound_and_nobody_reads_the_log
                     answers += client.recv(1 << 16)
         assert server.metric("shardline_log_lines_dropped_total") > 0
 
-        events = server.events("/v1/completions", prompt="the", stream=True)
+        events = server.events("/v1/completions", prompt="the", stream=True, temperature=0)
         next(events)
         with connections(server, OPEN_FILES), connections(server, OPEN_FILES, head(2) + b"{"):
             server.http.headers["connection"] = "close"
