@@ -4,7 +4,6 @@ A real shard's model runner, graphs and sampler run over FlashInfer's real Pytho
 result's. Whatever would launch a kernel or a graph is a stub that only counts. Times are the thread's CPU time.
 """
 
-import gc
 import statistics
 import time
 from collections import Counter
@@ -36,6 +35,7 @@ from shardline.models.spec import ModelSpec
 from shardline.proto import shard_pb2 as pb
 from shardline.quantization.stored import StoredTensor
 from shardline.worker.model_runner import ModelRunner
+from shardline.worker.service import collect_garbage_rarely
 
 STREAMS, CONTEXT, CHUNK = 256, 1000, 2048
 LIMITS = Limits(tokens=4096 + STREAMS, rows=STREAMS, length=8192)
@@ -163,7 +163,7 @@ def measure(runner: ModelRunner, launches: Launches, work: Iterator[pb.Step], co
     return 1000 * statistics.median(seconds), ", ".join(f"{kind}: {n}" for kind, n in sorted(launches.items()))
 
 
-def main(count: int = 200) -> None:
+def main(count: int = 1000) -> None:
     """Prints the median of so many steps for each case."""
     cases = {
         "1 stream": (steps(1, pb.SamplingParams(), 0), 2),
@@ -178,7 +178,7 @@ def main(count: int = 200) -> None:
     with ExitStack() as stack, torch.no_grad():
         stub_the_gpu(stack, launches)
         runner = start_runner(spec)
-        gc.freeze()  # as a shard does
+        collect_garbage_rarely()
         print("| Step | Host's work | Goal | Launches |\n|---|---|---|---|")
         for name, (work, goal) in cases.items():
             milliseconds, launched = measure(runner, launches, work, count)

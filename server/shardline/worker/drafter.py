@@ -18,7 +18,7 @@ _PRIOR_ACCEPTANCE, _PRIOR_TOKENS = (0.55, 0.75, 0.9, 0.98), 3
 # What a count is worth one step later. So a sequence whose drafts have failed tries again after a while.
 _DECAY = 0.98
 # The time of a whole prefill chunk, in steps of one token. It gives the cost of verifying a further token.
-_CHUNK_OVER_STEP = 8
+_CHUNK_OVER_STEP = 16
 
 
 class Drafting:
@@ -71,6 +71,8 @@ class Drafter:
         """
         chances, drafts = [1.0] * len(rows), [[row.tokens[0]] for row, _, _ in rows]
         passes, tokens, cost = 0, float(len(rows)), 1.0
+        # It was measured against steps that verified drafts, of about two tokens a row.
+        pass_cost *= 1 + self._token_cost * 2 * len(rows)
         while going := [index for index, (row, _, _) in enumerate(rows) if passes < len(row.draft)]:
             extra = pass_cost + self._token_cost * len(going)
             gain = sum(chances[index] * rows[index][2].acceptance for index in going)

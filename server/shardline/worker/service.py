@@ -32,6 +32,8 @@ from shardline.worker.step_sampling import Collect
 
 # More than the calls that the router makes at once.
 _THREADS = 64
+# More than two steps hold at once.
+_YOUNG_OBJECTS = 10_000
 
 # Wraps a function, so that it runs on the shard's device and an error in it is reported.
 Guard = Callable[[Callable[[Any], Any]], Callable[[Any], Any]]
@@ -95,6 +97,13 @@ class Shard:
         return self._runner.launch(work.step, lambda: pb.StepInput.FromString(next(following)).masks)
 
 
+def collect_garbage_rarely() -> None:
+    """A full collection over the libraries' objects would stall a step. Nor should a step's rows start a small one."""
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.enable()
+
+
 def _fetch_image(request: pb.FetchImageRequest) -> pb.FetchedImage:
     kind = "video" if request.is_video else "image"
     return pb.FetchedImage(data=fetch(request.url, request.max_bytes, request.allow_private, kind))
@@ -137,9 +146,7 @@ def serve(socket: Path, checkpoint: CheckpointOptions, device: DeviceOptions, re
 
     def warmup(request: pb.WarmupRequest) -> pb.WarmupResponse:
         response = shard.warmup(request)
-        # A full collection over the libraries' objects would stall a step.
-        gc.freeze()
-        gc.enable()
+        collect_garbage_rarely()
         return response
 
     executor = ThreadPoolExecutor(_THREADS, initializer=torch.set_grad_enabled, initargs=(False,))
