@@ -57,7 +57,8 @@ def _header(number: int, lengths: _Integers) -> _Bytes:
 
 
 def _varint(number: int, values: _Integers, size: int = 5, wire_type: int = _VARINT) -> _Bytes:
-    digits = (values.astype(np.uint64)[..., None] >> np.arange(0, 7 * size, 7, dtype=np.uint64)).astype(np.uint8) | 128
+    digits = (values.astype(np.uint64)[..., None] >> np.arange(0, 7 * size, 7, dtype=np.uint64)).astype(np.uint8)
+    digits |= 128
     digits[..., -1] &= 127
     return _tagged(number, wire_type, digits)
 

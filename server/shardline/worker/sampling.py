@@ -37,7 +37,8 @@ def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> NDArra
     for data in inputs:
         (state := empty.copy()).update(data)
         digests.append(state.digest())
-    return (np.frombuffer(b"".join(digests), "<u8") >> np.uint64(11)).astype(np.float64) / 2.0**53
+    numbers: NDArray[np.float64] = (np.frombuffer(b"".join(digests), "<u8") >> np.uint64(11)) / 2.0**53
+    return numbers
 
 
 def watermarked_ids(before: int, gamma: float, width: int) -> Tensor:
