@@ -52,7 +52,8 @@ def equal_texts(peer: Peer, path: Path) -> int:
     with serving(shardline(str(path), *flags), peer.folder / "shardline.log") as port:
         url = f"http://127.0.0.1:{port}/tokenize"
         ours = [httpx.post(url, json={"inputs": text}, trust_env=False).raise_for_status().json() for text in TEXTS]
-    theirs = (subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout for text in TEXTS)
+    words = list(map(str, command))
+    theirs = (subprocess.run(words, input=text.encode(), capture_output=True, check=True).stdout for text in TEXTS)
     return sum([token["id"] for token in one] == json.loads(other) for one, other in zip(ours, theirs, strict=True))
 
 

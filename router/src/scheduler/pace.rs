@@ -8,7 +8,7 @@ use crate::config::TokenGap;
 /// By default, prompts may make a step take so many times as long as its decoding alone would.
 const PREFILL_SLOWDOWN: f64 = 3.4;
 /// Likewise for what other keys add to the tokens of the key that asks for the fewest.
-const KEY_SLOWDOWN: f64 = 1.9;
+const KEY_SLOWDOWN: f64 = 2.1;
 /// However small the gap, prompts advance by so many tokens a step.
 const MIN_PREFILL_TOKENS: usize = 8;
 /// A step of up to so many tokens is light.

@@ -51,7 +51,7 @@ def speed_up(module: nn.Module, kernels: TowerKernels) -> None:
     if (type(module) is nn.Conv2d or type(module) is nn.Conv3d) and _is_matmul(module):
         matrix = module.weight.detach().flatten(1)
         matmul = kernels.linear([matrix], (matrix.shape[0], matrix.shape[1]), module.bias)
-        module.forward = partial(_convolve, module, module.weight, module.bias, matmul)
+        module.forward = partial(_convolve, module, module.weight, module.bias, matmul)  # type: ignore[method-assign]
     elif type(module).__name__.upper().endswith("MLP") and _takes_rows_alone(module):
         module.forward = partial(_by_rows, module.forward, kernels)
     elif type(module).__name__ in _TILE_LAYERS:
