@@ -62,7 +62,8 @@ def head(length):
 
 
 def refusal(server, route, status, body):
-    response = server.http.post(route, content=json.dumps(body, separators=(",", ":")))
+    # The server may close a connection on which it has answered before the body came.
+    response = server.http.post(route, content=json.dumps(body, separators=(",", ":")), headers={"connection": "close"})
     assert response.status_code == status, response.text[:1000]
     assert len(response.text) < 1000
     return response.text

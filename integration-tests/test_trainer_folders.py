@@ -172,7 +172,8 @@ def test_an_adapter_as_the_model_finds_its_base_or_asks_for_it(folder, tmp_path)
     assert describe(out, scratch).pinned.revision == "checkpoint-6"
     assert describe(out, scratch, first.pinned).pinned == first.pinned, "a restart keeps to its checkpoint"
     shutil.rmtree(out / "checkpoint-5")
-    assert "has no checkpoint-5" in describe(out, scratch, first.pinned).problems[0].cause
+    again = describe(out, scratch, first.pinned)
+    assert (list(again.problems), again.pinned) == ([], first.pinned), "nor does it need that folder to find the base"
 
 
 def test_an_adapter_has_its_own_text_files_and_the_bases_for_the_rest(folder, tmp_path):
