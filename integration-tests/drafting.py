@@ -1,14 +1,12 @@
 """Plays the router's part for a shard with a draft model, which fills in the drafts that it is given room for."""
 
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
 
 import torch
 
 from in_process import CHUNK, MAX_PROMPTS, SLOTS_A_PROMPT, InProcess
-from ranks import forks
+from ranks import on_ranks
 from shardline.proto import shard_pb2 as pb
 
 NEW_TOKENS = 45
@@ -60,9 +58,7 @@ def generate(shard, prompts, room=3, cost=0.0, new_tokens=NEW_TOKENS, **sampling
 
 def generate_on_two_ranks(folder, prompts, **options):
     """Both ranks' answers."""
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(2, forks(), max_tasks_per_child=1) as pool:
-        ranks = [{"index": index, "count": 2, "rendezvous": f"file://{scratch}/meet"} for index in range(2)]
-        return [job.result() for job in [pool.submit(_play, folder, rank, prompts, options) for rank in ranks]]
+    return on_ranks(2, _play, folder, prompts, options)
 
 
 def _play(folder, rank, prompts, options):

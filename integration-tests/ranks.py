@@ -31,14 +31,19 @@ def sum_then_leave(rank, sums, cpu_kernels):
         assert total.equal(x * sum(range(1, rank.count + 1)))
 
 
+def on_ranks(count, play, folder, prompts, options):
+    """What `play(folder, rank, prompts, options)` gives in each rank's process."""
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(count, forks(), max_tasks_per_child=1) as pool:
+        ranks = [{"index": index, "count": count, "rendezvous": f"file://{scratch}/meet"} for index in range(count)]
+        jobs = [pool.submit(play, folder, rank, prompts, options) for rank in ranks]
+        return [job.result() for job in jobs]
+
+
 def logprobs(folder, count, prompts, **options):
     """[prompts, new tokens, vocabulary], on which all ranks have agreed bit for bit."""
     if count == 1:
         return _play(folder, {"count": 1}, prompts, options)
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(count, forks(), max_tasks_per_child=1) as pool:
-        ranks = [{"index": index, "count": count, "rendezvous": f"file://{scratch}/meet"} for index in range(count)]
-        jobs = [pool.submit(_play, folder, rank, prompts, options) for rank in ranks]
-        first, *others = [job.result() for job in jobs]
+    first, *others = on_ranks(count, _play, folder, prompts, options)
     assert all(np.array_equal(first, other) for other in others)
     return first
 

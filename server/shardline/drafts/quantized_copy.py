@@ -45,7 +45,7 @@ class WithQuantizedCopy:
 
 def _with_adapters(forward: Forward, index: int) -> Forward:
     def run(batch: Batch) -> torch.Tensor:
-        if all(row.adapter is None for row in batch.rows):
+        if not batch.adapted_rows:
             return forward(batch)
         rows = [row._replace(adapter=row.adapter and row.adapter[index]) for row in batch.rows]
         return forward(replace(batch, rows=rows))

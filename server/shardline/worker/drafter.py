@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardline.backends.batch import Batch, Row, RowState, StateSave
-from shardline.backends.interface import Backend, Draw, Forward
+from shardline.backends.interface import Backend, Forward
 from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
-from shardline.worker.sampling import uniform
+from shardline.worker.sampling import Draws
 
 # Drafted tokens are counted in bins, by the draft model's own probability for them.
 _BIN_ENDS = (0.25, 0.5, 0.8)
@@ -21,20 +21,22 @@ _DECAY = 0.98
 _CHUNK_OVER_STEP = 16
 
 
+def set_draft(row: pb.Row, draft: Sequence[int]) -> None:
+    """In the places that the router has left. Those that stay empty lose their state saves."""
+    del row.state_saves[len(row.state_saves) - len(row.draft) + len(draft) :]
+    row.draft[:] = draft
+
+
 class Drafting:
     """One sequence's drafts: how they are drawn, and how often they have been accepted."""
 
     def __init__(self, sampling: pb.SamplingParams, placement: Placement | None, vocab_size: int) -> None:
         self.placement, self.vocab_size = placement, vocab_size
-        self._seed = sampling.seed
-        self._draw = Draw(sampling.temperature, sampling.top_k, sampling.top_p, sampling.typical_p, 0)
+        # With the random numbers of the model's own draws, similar distributions give the same token.
+        self.draw = Draws(sampling).at
         self._tried, self._accepted = [0.0] * len(_PRIOR_ACCEPTANCE), [0.0] * len(_PRIOR_ACCEPTANCE)
         self._bins: list[int] = []  # of the tokens of its latest draft
         self._position = 0  # of the first of those
-
-    def draw(self, position: int) -> Draw:
-        """With the random number of the model's own draw, so that similar distributions give the same token."""
-        return self._draw._replace(uniform=uniform(self._seed, position)) if self._draw.temperature else self._draw
 
     def settle(self, position: int) -> None:
         """For each of its rows, whose position tells how much of the last draft was accepted."""
@@ -87,8 +89,7 @@ class Drafter:
             passes, cost = passes + 1, cost + extra
         self._speedup += (1 - _DECAY) * (max(1, tokens / len(rows) / cost) - self._speedup)
         for (row, _, _), (_, *draft) in zip(rows, drafts, strict=True):
-            del row.state_saves[len(row.state_saves) - len(row.draft) + len(draft) :]
-            row.draft[:] = draft
+            set_draft(row, draft)
         return passes
 
     def _pass(

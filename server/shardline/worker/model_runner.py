@@ -18,7 +18,7 @@ from shardline.multimodal.placement import Placement
 from shardline.proto import shard_pb2 as pb
 from shardline.worker.assets import Assets
 from shardline.worker.device_sampling import DeviceSampling
-from shardline.worker.drafter import Drafter, Drafting
+from shardline.worker.drafter import Drafter, Drafting, set_draft
 from shardline.worker.pooled_outputs import PooledOutputs
 from shardline.worker.step_sampling import Collect, HostSampling, RowLogits, StepSampling
 
@@ -147,8 +147,7 @@ class ModelRunner:
             for group, pages in enumerate(row.pages):
                 sequence.tables[group].extend(pages.ids)
             if row.leaves_draft and not self._drafter:  # swapped-in weights may lack the prediction head
-                del row.state_saves[len(row.state_saves) - len(row.draft) :]
-                del row.draft[:]
+                set_draft(row, [])
             draft, scored, first, position = row.draft[:], row.prompt_logprob_ids[:], len(tokens), row.position
             tokens += (row.tokens[:] or [sequence.sampler.last_token]) + draft
             size, sampled = len(tokens) - first, row.sample + len(draft)

@@ -46,6 +46,19 @@ def watermarked_ids(before: int, gamma: float, width: int) -> Tensor:
     return torch.randperm(width, generator=torch.Generator().manual_seed(_WATERMARK_KEY * before))[: int(width * gamma)]
 
 
+class Draws:
+    """How each of a sequence's tokens is drawn."""
+
+    def __init__(self, settings: pb.SamplingParams) -> None:
+        self._seed = settings.seed
+        self._draw = Draw(settings.temperature, settings.top_k, settings.top_p, settings.typical_p, 0)
+
+    def at(self, position: int) -> Draw:
+        if self._draw.temperature == 0:
+            return self._draw
+        return self._draw._replace(uniform=uniform(self._seed, position))
+
+
 class Sampler:
     def __init__(self, start: pb.NewSequence, upload: Upload) -> None:
         settings = self._settings = start.sampling
@@ -56,17 +69,12 @@ class Sampler:
         self._watermarked = settings.HasField("watermark")
         self.has_processors = self._penalized or self._watermarked or bool(settings.logit_bias or settings.min_tokens)
         self.min_p = settings.min_p
-        self._draw = Draw(settings.temperature, settings.top_k, settings.top_p, settings.typical_p, 0)
+        self.draw = Draws(settings).at
         self._seen = set(start.history)
         self._generated = Counter(start.history[start.prompt_length :])
         self._bias: tuple[Tensor, Tensor] | None = None
         self._first_end = start.prompt_length + settings.min_tokens
         self.last_token = 0
-
-    def draw(self, position: int) -> Draw:
-        if self._draw.temperature == 0:
-            return self._draw
-        return self._draw._replace(uniform=uniform(self._settings.seed, position))
 
     def process(self, logits: Tensor, position: int, before: int, drafted: Sequence[int] = ()) -> None:
         """For the token at `position`, after the token `before`, as if the `drafted` ones had been accepted."""
@@ -93,7 +101,7 @@ class Sampler:
 
     def apply_min_p(self, logits: Tensor) -> None:
         """min-p, of the distribution that the temperature will give."""
-        floor = logits.max() + self._draw.temperature * math.log(self.min_p)
+        floor = logits.max() + self._settings.temperature * math.log(self.min_p)
         logits.masked_fill_(logits < floor, -math.inf)
 
     def accept(self, token: int) -> None:
