@@ -21,8 +21,8 @@ CHAT = {"messages": [HELLO], "max_tokens": 2, "temperature": 0}
 # Each route's smallest body, and its name for the answer's length.
 ROUTES = {
     "/v1/chat/completions": (CHAT, "max_tokens"),
-    "/v1/completions": ({"prompt": "the", "max_tokens": 2}, "max_tokens"),
-    "/v1/responses": ({"input": "the", "max_output_tokens": 2}, "max_output_tokens"),
+    "/v1/completions": ({"prompt": "the", "max_tokens": 2, "temperature": 0}, "max_tokens"),
+    "/v1/responses": ({"input": "the", "max_output_tokens": 2, "temperature": 0}, "max_output_tokens"),
     "/v1/messages": (CHAT, "max_tokens"),
     "/invocations": (CHAT, "max_tokens"),
 }
@@ -33,7 +33,7 @@ MEMORY = "shardline_request_memory_bytes"
 def server(tmp_path_factory):
     """Its log goes through `cat`, and its trace collector never answers."""
     model = tiny.model("mistral", max_position_embeddings=100_000, sliding_window=40)
-    model.lm_head.weight.data[:4] = 0  # so that no answer ends by itself
+    model.lm_head.weight.data[:4] = 0  # so that no greedy answer ends by itself
     folder = tiny.save(model, tmp_path_factory.mktemp("model"))
     command = ("bash", "-c", f'ulimit -n {OPEN_FILES}; exec "$@" &> >(exec cat)', "bash", SHARDLINE)
     with socket.create_server(("127.0.0.1", 0)) as collector:
