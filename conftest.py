@@ -1,12 +1,23 @@
-"""Without a GPU, Triton's interpreter runs its kernels. Triton reads the switch once, whoever imports it first."""
+"""What all tests share: a seed for torch, and without a GPU, Triton's interpreter."""
 
 import os
 
 import pytest
 import torch
 
+# Triton reads the switch once, whoever imports it first.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup():
+    """torch's seed differs in each process, and even a tiny model keeps part of its random initialization."""
+    torch.manual_seed(0)
+
+
+def pytest_runtest_call():
+    """Again, so that a test draws the same values whether or not it was the one to build a shared fixture."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture

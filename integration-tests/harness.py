@@ -71,7 +71,9 @@ class Server:
             self.process = subprocess.Popen(
                 list(map(str, words)), env=environment(env), cwd=cwd, stdout=log, stderr=log, start_new_session=True
             )
-        self.http = httpx.Client(timeout=PATIENCE, trust_env=False)
+        # The server closes a connection that is idle, or on which it has answered before the body came. A request that
+        # reused one at that moment would fail.
+        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, headers={"connection": "close"})
         if wait:
             try:
                 self.wait_until_ready()

@@ -154,7 +154,7 @@ def test_a_budget_closes_the_thoughts_and_usage_counts_them(server, body, reason
 
 
 def post(server, script, status=200, **body):
-    body = {"messages": [{"role": "user", "content": "?"}], "max_tokens": 20} | body
+    body = {"messages": [{"role": "user", "content": "?"}], "max_tokens": 20, "seed": 0} | body
     return server.post("/v1/chat/completions", status, chat_template_kwargs={"script": script}, **body)
 
 

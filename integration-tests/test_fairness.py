@@ -65,7 +65,7 @@ def test_priority_orders_a_keys_requests_on_every_route_that_takes_it(server):
     # Each decodes for long enough that the log has them in the order in which they ran.
     length = {"logit_bias": {"20": 100}, "max_tokens": 40}
     with paused(server) as queue:
-        sent = [queue("batch", "/v1/responses", priority=3)]
+        sent = [queue("batch", "/v1/responses", priority=3, max_output_tokens=40, temperature=0)]
         sent += [queue("batch", priority=1, **length), queue("batch", "/v1/chat/completions", priority=0, **length)]
         sent += [queue("batch", "/v1/messages", priority=-2)]
     ids = [each.result().raise_for_status().headers["x-request-id"] for each in sent]

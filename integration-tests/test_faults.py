@@ -62,8 +62,7 @@ def head(length):
 
 
 def refusal(server, route, status, body):
-    # The server may close a connection on which it has answered before the body came.
-    response = server.http.post(route, content=json.dumps(body, separators=(",", ":")), headers={"connection": "close"})
+    response = server.http.post(route, content=json.dumps(body, separators=(",", ":")))
     assert response.status_code == status, response.text[:1000]
     assert len(response.text) < 1000
     return response.text
@@ -149,8 +148,11 @@ def test_open_requests_leave_connections_for_the_other_routes(server):
 
 
 def test_large_bodies_share_the_bound_and_small_requests_still_pass(server):
-    with connections(server, 20, head(1_000_000) + b" " * 999_999) as clients:
-        wait_for(lambda: server.metric(MEMORY) > 26 << 20, "the bodies to arrive")
+    almost_whole = head(1_000_000) + b" " * 999_999
+    with connections(server, 15, almost_whole), ExitStack() as later:
+        # These fill the bound, each counted twice. Of bodies that arrive together, any might be the ones refused.
+        wait_for(lambda: server.metric(MEMORY) >= 15 * 2 * 999_999, "the bodies to arrive")
+        clients = later.enter_context(connections(server, 5, almost_whole))
         assert server.generate("the", max_new_tokens=1)["details"]["generated_tokens"] == 1
         assert server.metric(MEMORY) <= 32 << 20
         clients[-1].sendall(b" ")
@@ -181,7 +183,6 @@ def test_a_shard_restarts_while_idle_connections_abound_and_nobody_reads_the_log
         events = server.events("/v1/completions", prompt="the", stream=True, temperature=0)
         next(events)
         with connections(server, OPEN_FILES), connections(server, OPEN_FILES, head(2) + b"{"):
-            server.http.headers["connection"] = "close"
             assert server.http.get("/live").status_code == 200
             server.shard.kill()
             wait_for(lambda: server.metric("shardline_shard_restarts_total") == 1, "the restart")

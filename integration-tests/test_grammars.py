@@ -185,7 +185,7 @@ def test_vllms_fields_for_structured_output_are_obeyed(server):
         {"structured_outputs": {"choice": ["1.5"], "disable_fallback": False}},
     ]:
         assert chat(server, **body)["choices"][0]["message"]["content"] == "1.5"
-        assert server.post("/v1/completions", prompt="the", **body)["choices"][0]["text"] == "1.5"
+        assert server.post("/v1/completions", prompt="the", seed=0, **body)["choices"][0]["text"] == "1.5"
     assert "one format" in chat(server, 422, guided_regex="a", response_format=as_format(PERSON))["error"]
     assert "structured_outputs.grammar" in chat(server, 422, structured_outputs={"grammar": "a"})["error"]
 

@@ -21,7 +21,7 @@ CONTEXT = 100_000
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = tiny.model("mistral", max_position_embeddings=CONTEXT, sliding_window=40)
-    model.lm_head.weight.data[:4] = 0  # so that no answer ends by itself
+    model.lm_head.weight.data[:4] = 0  # so that no greedy answer ends by itself
     with Server(tiny.save(model, tmp_path_factory.mktemp("model")), "--payload-limit", 1_000_000) as running:
         yield running
 
@@ -110,7 +110,7 @@ def test_what_would_crash_a_step_never_reaches_one(server):
     assert "cannot be empty" in server.post("/v1/completions", 422, prompt=[[]])["error"]
     for extreme in (1e-300, 1e300):
         answer = server.generate(
-            "the cat", temperature=extreme, repetition_penalty=extreme, top_k=2**62, max_new_tokens=3
+            "the cat", temperature=extreme, repetition_penalty=extreme, top_k=2**62, max_new_tokens=3, seed=0
         )
         assert answer["details"]["generated_tokens"] >= 1
 
@@ -143,7 +143,7 @@ def test_the_hubs_client_generates_streams_and_chats(server):
     text = server.generate("the", max_new_tokens=5)["generated_text"]
     assert hub.text_generation("the", max_new_tokens=5, return_full_text=False) == text
     assert "".join(hub.text_generation("the", max_new_tokens=5, stream=True)) == text
-    assert hub.chat_completion(HELLO, max_tokens=2).usage.completion_tokens == 2
+    assert hub.chat_completion(HELLO, max_tokens=2, temperature=0).usage.completion_tokens == 2
     with pytest.raises(ValidationError, match="temperature"):
         hub.text_generation("the", temperature=-1)
 
@@ -169,7 +169,7 @@ def test_openais_client_streams_chat_with_usage(client):
 
 
 def test_max_completion_tokens_alone_limits_chat(server):
-    answer = server.post("/v1/chat/completions", messages=HELLO, max_completion_tokens=1)
+    answer = server.post("/v1/chat/completions", messages=HELLO, max_completion_tokens=1, temperature=0)
     assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (1, "length")
 
 

@@ -53,8 +53,7 @@ def server(collector, tmp_path_factory):
     env = {"OTEL_BSP_SCHEDULE_DELAY": "50", "PREFIX_CACHING": "0", "ATTENTION": "paged"}
     env["HF_MODEL_ID"] = str(tiny.save(model, tmp_path_factory.mktemp("model")))
     with Server(None, *flags, env=env, command=[SHARDLINE.with_name("text-generation-launcher")]) as running:
-        # The server closes idle connections, and must not do so under a request.
-        running.http.headers.update(KEY | {"connection": "close"})
+        running.http.headers.update(KEY)
         yield running
 
 

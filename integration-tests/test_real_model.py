@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tiny
-from harness import SMOLLM, Server
+from harness import SMOLLM, Server, wait_for
 
 PROMPTS = [
     "The capital of France is",
@@ -119,8 +119,9 @@ def among_others(server, others):
     """The seeded request, sent last so that it is the first to be preempted."""
     with ThreadPoolExecutor(others + 1) as pool:
         body = {"max_tokens": 70, "ignore_eos": True}
+        before = server.metric("tgi_request_count")
         crowd = [pool.submit(server.post, "/v1/completions", prompt=tiny.text(3 + n, n), **body) for n in range(others)]
-        time.sleep(0.1)
+        wait_for(lambda: server.metric("tgi_request_count") == before + others, "the others to arrive")
         answer = server.generate(STORY, **SEEDED)
         assert [other.result()["usage"]["completion_tokens"] for other in crowd] == [70] * others
     return answer

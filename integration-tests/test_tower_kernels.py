@@ -108,6 +108,7 @@ def test_tiles_and_rows_in_chunks_change_no_bit(tmp_path, monkeypatch):
     ],
 )
 def test_a_convolution_as_a_matmul(conv, shape):
+    conv.reset_parameters()  # it was made at import, before torch was seeded
     expected = conv(x := torch.randn(shape))
     speed_up(conv, kernels_of())
     assert "forward" in vars(conv)
