@@ -71,9 +71,8 @@ class Server:
             self.process = subprocess.Popen(
                 list(map(str, words)), env=environment(env), cwd=cwd, stdout=log, stderr=log, start_new_session=True
             )
-        # The server closes a connection that is idle, or on which it has answered before the body came. A request that
-        # reused one at that moment would fail.
-        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, headers={"connection": "close"})
+        # An idle connection is given up before the shortest --client-timeout of any test would close it.
+        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, limits=httpx.Limits(keepalive_expiry=1))
         if wait:
             try:
                 self.wait_until_ready()

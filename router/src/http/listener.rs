@@ -1,11 +1,13 @@
 //! Accepts connections, and sees to it that no client can hold one without making progress.
 
+use std::convert::Infallible;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use futures_util::TryFutureExt;
+use axum::http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -14,10 +16,12 @@ use hyper_util::server::graceful::GracefulShutdown;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::time::Instant;
 use tower::ServiceExt;
 use tracing::warn;
 
-use super::connections::Connections;
+use super::connections::{Connection, Connections};
+use super::drain::Drain;
 
 /// After a failure to accept, most likely for want of file descriptors.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(500);
@@ -71,12 +75,8 @@ pub async fn serve(
             accepted = accept => match accepted {
                 Ok((stream, connection)) => {
                     let (routes, watched) = (routes.clone(), connection.clone());
-                    let service = service_fn(move |request: hyper::Request<Incoming>| {
-                        let request = request.map(|body| watched.watch_request(Body::new(body)));
-                        let watched = watched.clone();
-                        let answer = routes.clone().oneshot(request);
-                        answer.map_ok(|response| response.map(|body| watched.watch_response(body)))
-                    });
+                    let service =
+                        service_fn(move |request| answer(routes.clone(), watched.clone(), request, client_timeout));
                     let serving = open.watch(http.serve_connection(TokioIo::new(stream), service));
                     tokio::spawn(async move {
                         tokio::select! {
@@ -95,4 +95,16 @@ pub async fn serve(
     }
     drop(listener);
     open.shutdown().await;
+}
+
+async fn answer(
+    routes: Router,
+    connection: Arc<Connection>,
+    request: Request<Incoming>,
+    client_timeout: Duration,
+) -> Result<Response<Body>, Infallible> {
+    let (request, drain) = Drain::new(request, Instant::now() + client_timeout);
+    let mut response = routes.oneshot(request.map(|body| connection.watch_request(body))).await?;
+    drain.finish(&mut response).await;
+    Ok(response.map(|body| connection.watch_response(body)))
 }

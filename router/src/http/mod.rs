@@ -7,6 +7,7 @@ mod app;
 mod body;
 mod connections;
 mod dialect;
+mod drain;
 mod errors;
 mod lenient_json;
 mod listener;
