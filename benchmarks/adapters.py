@@ -14,7 +14,7 @@ import typer
 from transformers import AutoModelForCausalLM
 
 import workloads
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USED, REGISTERED, RANK = 16, 1000, 16
@@ -44,7 +44,8 @@ def main(rounds: Annotated[int, typer.Option(min=1)] = 7) -> None:
         for name, count in setups.items():
             # The used ones come last, so that among the many they are not loaded until they are asked for.
             listed = ",".join(f"{number}={folder / str(number)}" for number in reversed(range(count)))
-            ports[name] = stack.enter_context(serving(shardline(MODEL, "--lora-adapters", listed), folder / "log"))
+            command = shardline(MODEL, *NO_DRAFTS, "--lora-adapters", listed)
+            ports[name] = stack.enter_context(serving(command, folder / "log"))
         speeds: dict[str, list[float]] = {name: [] for name in setups}
         for _ in range(1 + rounds):
             for name, port in ports.items():

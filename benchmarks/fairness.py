@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 import workloads
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 from shardline.bench.stats import Timing
 from shardline.bench.target import Target
 
@@ -119,7 +119,7 @@ def main(
     if unknown := set(parts or ()) - set(PARTS):
         raise typer.BadParameter(f"there is no part {', '.join(unknown)}")
     keys = ",".join(f"{label}={key}" for label, key in KEYS.items())
-    command = shardline(MODEL, "--api-keys", keys, "--target-token-gap", token_gap)
+    command = shardline(MODEL, *NO_DRAFTS, "--api-keys", keys, "--target-token-gap", token_gap)
     with serving(command, Path(gettempdir(), "shardline-fairness.log")) as port:
         asyncio.run(Client(port, "few").complete(300, 20))
         for name in parts or PARTS:

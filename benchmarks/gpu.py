@@ -17,7 +17,7 @@ import typer
 
 import workloads
 from gpu_models import DEVICE, SPECIAL, Shape, write
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 from vision import QUESTIONS, ask_server, fractal
 
 STREAMS = 64
@@ -62,7 +62,7 @@ def measure(shape: Shape, small: bool, flags: list[str]) -> dict[str, str]:
         gc.collect()
         torch.cuda.empty_cache()
         log = Path(tempfile.gettempdir(), f"shardline-{shape}.log")
-        with serving(shardline(f"{scratch}/model", "--num-shard", 1, *flags), log) as port:
+        with serving(shardline(f"{scratch}/model", "--num-shard", 1, *NO_DRAFTS, *flags), log) as port:
             latency = workloads.run(port, single).token_gap_ms
             assert latency is not None
             gap = latency.p50 / 1000

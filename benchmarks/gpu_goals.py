@@ -14,7 +14,7 @@ import typer
 import workloads
 from gpu import backend
 from gpu_models import DEVICE, Shape, write, write_fp8
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 from workloads import Workload
 
 STREAMS = 256
@@ -54,7 +54,7 @@ def stream_speed(port: int, small: bool) -> float:
 
 
 def server(folder: Path, *flags: object) -> AbstractContextManager[int]:
-    command = shardline(str(folder), "--num-shard", 1, "--max-concurrent-requests", STREAMS, *flags)
+    command = shardline(str(folder), "--num-shard", 1, "--max-concurrent-requests", STREAMS, *NO_DRAFTS, *flags)
     return serving(command, Path(tempfile.gettempdir(), "shardline-goals.log"))
 
 

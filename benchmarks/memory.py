@@ -27,7 +27,7 @@ import psutil
 import typer
 from PIL import Image
 
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 
 CAP_BYTES = 1536 << 20
 MB = 10**6
@@ -209,7 +209,8 @@ def main(
     kind: Kind, flags: Annotated[list[str] | None, typer.Argument(help="For the server, after --")] = None
 ) -> None:
     model, cases, warm_up = RUNS[kind]
-    with TemporaryDirectory() as folder, serving(shardline(model, *flags or ()), Path(folder) / "log") as port:
+    command = shardline(model, *NO_DRAFTS, *flags or ())
+    with TemporaryDirectory() as folder, serving(command, Path(folder) / "log") as port:
         (router,), done = psutil.Process().children(), threading.Event()
         process = router.children()[0] if kind == Kind.IMAGES else router
         send(port, cases[0], json.dumps(warm_up).encode())

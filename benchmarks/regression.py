@@ -18,7 +18,7 @@ import httpx
 import typer
 
 import workloads
-from servers import serving
+from servers import NO_DRAFTS, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WEIGHT_FLAGS = {"16 bits": [], "int8": ["--quantize", "int8"]}
@@ -126,7 +126,7 @@ def main(
     faults: list[str] = []
     for weights, flags in WEIGHT_FLAGS.items():
         # Both get the same KV cache size, whatever memory the first leaves to the second.
-        words = ["--model-id", MODEL, "--hostname", "127.0.0.1", "--max-batch-total-tokens", 16384, *flags]
+        words = ["--model-id", MODEL, "--hostname", "127.0.0.1", "--max-batch-total-tokens", 16384, *NO_DRAFTS, *flags]
         with TemporaryDirectory() as logs, ExitStack() as stack:
             sides = {"old": old, "new": new}.items()
             ports = [stack.enter_context(serving([command, *words], Path(logs, side))) for side, command in sides]

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 START_SECONDS = 300
+# For a figure that stands for one token a step. With drafts it would depend on how much the answers repeat.
+NO_DRAFTS = ("--speculate", 0)
 
 
 def shardline(model: str, *flags: object) -> list[object]:

@@ -28,7 +28,7 @@ import psutil
 import typer
 
 import workloads
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH = workloads.WORKLOADS["batch"]
@@ -70,8 +70,8 @@ class Bench:
         self._model = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
     @contextmanager
-    def _server(self, *flags: object, probe: object = None) -> Iterator[int]:
-        command = shardline(self._model, *flags)
+    def _server(self, *flags: object, probe: object = None, drafts: bool = False) -> Iterator[int]:
+        command = shardline(self._model, *(() if drafts else NO_DRAFTS), *flags)
         if probe is not None:
             script = Path(__file__).with_name("probed_shard.py").read_text()
             (self._folder / "shardline-shard").write_text(f"#!{sys.executable}\n{script}")
@@ -147,7 +147,7 @@ class Bench:
         return {"with_grammar": ratio}
 
     def speculation(self) -> Results:
-        """Tokens a second with `--speculate 7`, over those without."""
+        """Tokens a second with the default n-gram drafts, over those with `--speculate 0`."""
 
         def speed(port: int, prompts: Iterator[str], extra: dict[str, object]) -> float:
             return 1 / workloads.complete(port, next(prompts), 100, extra).total
@@ -162,7 +162,7 @@ class Bench:
 
         with ExitStack() as stack:
             # Or later rounds would skip the prompt, which drafts do not speed up.
-            ports = [stack.enter_context(self._server("--speculate", n, "--prefix-caching=false")) for n in (7, 0)]
+            ports = [stack.enter_context(self._server("--prefix-caching=false", drafts=on)) for on in (True, False)]
             return {
                 "editing": one_stream([EDIT], {}),
                 "open_ended": one_stream(OPEN_ENDED, {"temperature": 0.8, "seed": 1}),
@@ -170,7 +170,7 @@ class Bench:
             }
 
     def drafts(self) -> Results:
-        """Tokens a second with `--draft-model self` on chat prompts, over those without."""
+        """Tokens a second with `--draft-model self` on chat prompts, over those with `--speculate 0`."""
 
         def speed(port: int, prompts: Iterator[str], clients: int, extra: dict[str, object]) -> float:
             chats = (f"<|im_start|>user\n{next(prompts)}<|im_end|>\n<|im_start|>assistant\n" for _ in range(clients))
@@ -181,7 +181,7 @@ class Bench:
             drafting, plain = (partial(speed, port, cycle(CHAT), clients, extra) for port in ports)
             return self._ratio(drafting, plain, turns_per_round=len(CHAT) // min(clients, 3))
 
-        with self._server("--draft-model", "self") as first, self._server() as second:
+        with self._server("--draft-model", "self", drafts=True) as first, self._server() as second:
             ports = first, second
             return {
                 "greedy": ratio(1, {}),

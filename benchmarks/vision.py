@@ -25,7 +25,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 import roofline
 from peer import Peer
-from servers import serving, shardline
+from servers import NO_DRAFTS, serving, shardline
 from shardline.hardware.host import usable_cores
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -162,7 +162,7 @@ def main(
             with serving(command, log) as port:
                 print_row(f"llama.cpp, {name}", [ask_server(port, image) for image in images], exact)
         for name, (flags, tower, decoder) in SERVERS.items():
-            with serving(shardline(MODEL, *flags), log) as port:
+            with serving(shardline(MODEL, *NO_DRAFTS, *flags), log) as port:
                 answers = [ask_server(port, image) for image in images]
                 again = ask_server(port, images[-1], QUESTIONS[1]).seconds
                 gap = f"{longest_gap_meanwhile(port, fractal(rounds)):.2f}" if gaps else ""

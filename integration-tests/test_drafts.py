@@ -1,4 +1,4 @@
-"""Draft models: they draft what transformers would, and change no byte of an answer."""
+"""Drafts change no byte of an answer, and draft models draft what transformers would."""
 
 import copy
 import shutil
@@ -213,3 +213,31 @@ def test_load_preemption_grammars_and_a_kill_change_no_byte(draft_model, tmp_pat
         shard.kill()
         assert list(answers) == expected * 2
         assert server.metric("shardline_preemptions_total") > 0
+
+
+def test_ngrams_are_drafted_with_no_flag_but_not_under_a_grammar_and_change_no_byte_or_budget(llama_folder):
+    def ask(server, **body):
+        before = server.metric("tgi_request_skipped_tokens_sum")
+        answer = server.post("/v1/completions", prompt=tiny.text(20), max_tokens=100, logprobs=2, **body)
+        return answer["choices"], server.metric("tgi_request_skipped_tokens_sum") > before
+
+    # With so few tokens to choose from, the text repeats itself, and drafts both hit and miss.
+    few = {"logit_bias": {"40": 14, "41": 12, "42": 11}, "ignore_eos": True}
+    grammar = {"temperature": 0, "response_format": {"type": "regex", "value": "(one, two; ){9}"}}
+    with Server(llama_folder, "--speculate", 0) as plain, Server(llama_folder) as default:
+        assert (plain.info["speculate"], default.info) == (0, plain.info | {"speculate": 7})
+        for body, drafts in ((few | {"temperature": 0}, True), (few | {"seed": 1}, True), (grammar, False)):
+            expected, drafted = ask(plain, **body)
+            assert not drafted
+            assert ask(default, **body) == (expected, drafts)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "flags"),
+    [("hybrid", {}, ()), ("llama", {"hidden_act": "tanh"}, ()), ("llama", {}, ("--disable-custom-kernels",))],
+    ids=["recurrent layers", "transformers back end", "reference back end"],
+)
+def test_nothing_is_drafted_by_default_where_that_takes_state_slots_or_changes_bits(kind, settings, flags, tmp_path):
+    build(kind, tmp_path, **settings)
+    with Server(tmp_path, *flags) as server:
+        assert server.info["speculate"] == 0

@@ -77,6 +77,7 @@ def assert_matches(server, theirs):
 def test_minilm_matches_sentence_transformers(server, minilm):
     assert_matches(server, minilm)
     assert (server.info["task"], server.info["max_input_tokens"]) == ("embed", 256)
+    assert server.info["speculate"] == 0
 
 
 @pytest.mark.parametrize("name", OTHER_EMBEDDERS)

@@ -206,7 +206,7 @@ def test_a_server_gives_the_same_bytes_warm_with_drafts_and_across_a_kill(tmp_pa
                 server.shard.kill()
             yield event["token"]
 
-    with Server(tmp_path) as server:
+    with Server(tmp_path, "--speculate", 0) as server:
         alone = [list(stream(server, prompt)) for prompt in prompts]
         assert (server.info["model_implementation"], server.info["backend"][:3]) == ("native", "cpu")
     with Server(tmp_path, "--speculate", 3, *tiny.SMALL_CHUNKS) as server, ThreadPoolExecutor() as pool:

@@ -38,6 +38,7 @@ def server(tmp_path_factory):
     command = ("bash", "-c", f'ulimit -n {OPEN_FILES}; exec "$@" &> >(exec cat)', "bash", SHARDLINE)
     with socket.create_server(("127.0.0.1", 0)) as collector:
         flags = ("--payload-limit", 1_000_000, "--max-request-memory", 32)
+        flags += ("--speculate", 0)  # a greedy stream, which repeats itself, has to outlast a restart
         flags += ("--otlp-endpoint", f"127.0.0.1:{collector.getsockname()[1]}")
         # The last has each shard print to the log as it starts.
         env = {"OTEL_BSP_SCHEDULE_DELAY": "10", "OTEL_BSP_MAX_QUEUE_SIZE": "16", "PYTHONPROFILEIMPORTTIME": "1"}

@@ -38,7 +38,7 @@ def flags(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(flags):
-    with Server(*flags) as running:
+    with Server(*flags, "--speculate", 0) as running:
         yield running
 
 

@@ -20,7 +20,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plain(folder):
-    with Server(folder) as server:
+    with Server(folder, "--speculate", 0) as server:
         yield server
 
 

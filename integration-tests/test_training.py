@@ -41,6 +41,7 @@ def run(tmp_path_factory):
     """The last two tests swap the weights, and then end the server."""
     folder, base = tmp_path_factory.mktemp("run"), base_model()
     flags = ("--enable-adapter-api", "--api-key", "key", "--max-concurrent-requests", 8, "--max-shard-restarts", 1)
+    flags += ("--speculate", 0)  # or a greedy stream, which repeats itself, might end before it is paused
     with Server(tiny.save(base, folder / "base"), *flags) as server, ThreadPoolExecutor(16) as pool:
         server.http.headers["Authorization"] = "Bearer key"
         yield SimpleNamespace(server=server, folder=folder, base=base, pool=pool)

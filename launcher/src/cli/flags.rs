@@ -226,7 +226,8 @@ pub struct Flags {
     pub master_port: u16,
 
     /// Draft up to so many tokens a step; 0 turns all drafts off. The answers stay the same [default: 8 with
-    /// --draft-model, 3 if the checkpoint has a multi-token prediction head, else 0]
+    /// --draft-model, 3 if the checkpoint has a multi-token prediction head, else 7 for a native family without
+    /// recurrent layers on the CPU kernels, else 0]
     #[arg(long, env, help_heading = "Generation", value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=32))]
     speculate: Option<usize>,

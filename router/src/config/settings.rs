@@ -91,6 +91,8 @@ pub struct Settings {
 
 /// Beside one for each open request.
 const SPARE_CONNECTIONS: usize = 4096;
+/// The longest draft, with no flag and no draft model.
+const DEFAULT_NGRAM_DRAFT: usize = 7;
 
 impl Settings {
     /// The open requests that the flags allow.
@@ -115,8 +117,22 @@ impl Settings {
     }
 
     /// The most tokens in a draft.
-    pub fn longest_draft(&self, model: &Model) -> usize {
-        self.speculate.or(model.draft_model.as_ref().map(|draft| draft.longest as usize)).unwrap_or(0)
+    pub fn longest_draft(&self, model: &Model, budgets: &budget::Budgets) -> usize {
+        // Only the CPU kernels give the same bits whatever a step holds, and on a GPU a draft also keeps the next step
+        // from being launched early. With recurrent layers, each drafted token takes a state slot.
+        let is_invariant = model.implementation == "native" && model.cpu_level.is_some();
+        let is_harmless = is_invariant && model.pooling.is_none() && budgets.states.is_none();
+        self.chosen_draft(model).unwrap_or(if is_harmless { DEFAULT_NGRAM_DRAFT } else { 0 })
+    }
+
+    /// Not by default: a drafted token can reach one of a grammar's limits, which fails the request.
+    pub fn drafts_under_grammars(&self, model: &Model) -> bool {
+        self.chosen_draft(model).is_some()
+    }
+
+    /// The longest draft, if the flag or a draft model sets it.
+    fn chosen_draft(&self, model: &Model) -> Option<usize> {
+        self.speculate.or(model.draft_model.as_ref().map(|draft| draft.longest as usize))
     }
 
     /// What requests may call the base model. Never empty, and responses give the first.

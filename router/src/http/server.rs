@@ -100,7 +100,8 @@ impl Server {
             token_gap: settings.token_gap,
             max_rows: budgets.rows,
             extra_logits,
-            speculate: settings.longest_draft(&model),
+            speculate: settings.longest_draft(&model, &budgets),
+            drafts_under_grammars: settings.drafts_under_grammars(&model),
             has_draft_model: model.draft_model.is_some(),
             rope_switch: model.rope_switch,
         };

@@ -159,7 +159,7 @@ pub async fn info(State(app): State<Arc<AppState>>) -> Response {
         quantization: model.quantization.as_deref(),
         backend: &model.backend,
         num_shard: model.shards,
-        speculate: settings.longest_draft(model),
+        speculate: settings.longest_draft(model, budgets),
         draft_model: model.draft_model.as_ref().map(|draft| draft.description.as_str()),
         tool_call_parser: app.generator.preprocessor.tokenizer.chat.tool_call_parser(),
         reasoning_parser: app.generator.preprocessor.tokenizer.chat.reasoning_parser(),

@@ -18,6 +18,8 @@ pub struct SchedulerConfig {
     pub extra_logits: usize,
     /// The longest draft.
     pub speculate: usize,
+    /// Whether constrained sequences get n-gram drafts.
+    pub drafts_under_grammars: bool,
     /// Whether the shard can draft too.
     pub has_draft_model: bool,
     pub rope_switch: Option<RopeSwitch>,

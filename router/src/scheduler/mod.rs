@@ -110,7 +110,7 @@ impl Scheduler {
     }
 
     pub fn add(&mut self, id: RequestId, job: Job) {
-        self.receive(Sequence::new(id, job, self.config.speculate > 0));
+        self.receive(Sequence::new(id, job));
     }
 
     /// While `holding`, only the sequences that run, are suspects or have generated a token go on.
@@ -186,6 +186,7 @@ impl Scheduler {
 
     /// The next step, which may be asked for before the last one's result is in.
     pub fn schedule(&mut self) -> Option<Step> {
+        self.start_proposers();
         if self.waits_to_draft() || self.waits_for_arrivals() {
             return None;
         }
@@ -290,6 +291,15 @@ impl Scheduler {
 
     pub fn has_suspects(&self) -> bool {
         !self.suspects.is_empty() || self.running.iter().any(|run| run.sequence.is_suspect())
+    }
+
+    /// An n-gram index takes time and memory for each token, so only the few sequences that may draft get one.
+    fn start_proposers(&mut self) {
+        if self.draft_budget() > 0 {
+            let sequences = self.running.iter_mut().map(|run| &mut run.sequence);
+            let may_draft = |sequence: &&mut Sequence| self.config.drafts_under_grammars || !sequence.constrained;
+            sequences.filter(may_draft).for_each(Sequence::start_proposer);
+        }
     }
 
     /// A draft starts from the last token, so a sequence that has one is worth waiting for.

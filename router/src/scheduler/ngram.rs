@@ -21,7 +21,7 @@ pub struct NgramProposer {
 }
 
 impl NgramProposer {
-    /// For the prompt, and then after each token. It learns from its guesses whether or not they were sent.
+    /// For the tokens so far, and then after each token. It learns from its guesses whether or not they were sent.
     pub fn update(&mut self, tokens: &[u32]) {
         if self.matched > 0 && tokens.last() == Some(&tokens[self.source]) {
             (self.source, self.matched) = (self.source + 1, self.matched + 1);

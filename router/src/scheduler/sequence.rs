@@ -36,9 +36,7 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: RequestId, job: Job, speculate: bool) -> Self {
-        let mut proposer = speculate.then(NgramProposer::default);
-        proposer.iter_mut().for_each(|proposer| proposer.update(&job.prompt));
+    pub fn new(id: RequestId, job: Job) -> Self {
         Self {
             id,
             caller: job.caller,
@@ -58,7 +56,7 @@ impl Sequence {
             page_hashes: Vec::new(),
             wants_prompt_logprobs: job.wants_prompt_logprobs,
             constrained: job.constrained,
-            proposer,
+            proposer: None,
             isolated_tokens: 0,
             crash_score: 0,
         }
@@ -94,6 +92,13 @@ impl Sequence {
     pub fn draft_room(&self, max: usize, switch: Option<RopeSwitch>) -> usize {
         let max = max.min(self.max_length - 1 - self.tokens.len());
         if self.crosses_rope_switch(self.tokens.len() + max, switch) { 0 } else { max }
+    }
+
+    /// Until then it has no n-gram drafts.
+    pub fn start_proposer(&mut self) {
+        if self.proposer.is_none() {
+            self.proposer.insert(NgramProposer::default()).update(&self.tokens);
+        }
     }
 
     /// Up to `max` guesses at its next tokens, from its own text.

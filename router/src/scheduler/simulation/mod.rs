@@ -129,6 +129,7 @@ fn config(windows: &[Option<u32>], pages: usize, prefill_tokens: usize) -> Sched
         max_rows: 8,
         extra_logits: 6,
         speculate: 0,
+        drafts_under_grammars: true,
         has_draft_model: false,
         rope_switch,
         token_gap,
@@ -229,6 +230,18 @@ fn every_request_ends_as_it_would_alone_and_no_page_leaks() {
     assert!(sims.iter().filter(|sim| sim.shard.accepted_drafts > 0).count() > 30);
     assert!(sims.iter().filter(|sim| sim.shard.own_drafts > 0).count() > 10);
     assert!(sims.iter().map(|sim| sim.failed.len()).sum::<usize>() < 10);
+}
+
+#[test]
+fn only_sequences_that_may_draft_get_an_ngram_index() {
+    let indexed = |requests: RequestId, constrained: bool| {
+        let config = SchedulerConfig { speculate: 3, drafts_under_grammars: false, ..config(&[None], 200, 16) };
+        let mut sim = Simulation::new(config);
+        (0..requests).for_each(|id| sim.scheduler.add(id, Job { constrained, ..job(vec![7; 5], 30) }));
+        while sim.scheduler.schedule().is_some() && sim.scheduler.in_flight.len() < 4 {}
+        sim.scheduler.running.iter().filter(|run| !run.sequence.draft(3, None).is_empty()).count()
+    };
+    assert_eq!([indexed(2, false), indexed(2, true), indexed(8, false)], [2, 0, 0]);
 }
 
 #[test]
