@@ -5,6 +5,7 @@
 //! any one sequence. So the oldest always advances, and none starves.
 
 mod admission;
+mod average;
 mod branch_points;
 mod config;
 mod draft_cost;

@@ -3,6 +3,7 @@
 //! A step's time is taken to be a line: that of a light step, which mostly reads the weights, and a cost for each
 //! further token. Both follow the latest steps, so the cost rises as a long prompt's attention does.
 
+use super::average::Average;
 use crate::config::TokenGap;
 
 /// By default, prompts may make a step take so many times as long as its decoding alone would.
@@ -19,6 +20,8 @@ const LIGHT_STEP_PERIOD: usize = 32;
 const HEAVY_FACTOR: f64 = 1.5;
 /// Until both are measured, a light step counts as this share of a whole prefill chunk.
 const ASSUMED_LIGHT_SHARE: f64 = 1.0 / 32.0;
+/// The weight of the latest measurement.
+const WEIGHT: f64 = 0.25;
 
 pub struct Pace {
     gap: TokenGap,
@@ -29,21 +32,9 @@ pub struct Pace {
     steps_since_light: usize,
 }
 
-/// Of the latest samples. One that is over twice the average, as when the machine stalls, counts as twice.
-#[derive(Default)]
-struct Average(Option<f64>);
-
-impl Average {
-    const WEIGHT: f64 = 0.25;
-
-    fn add(&mut self, sample: f64) {
-        self.0 = Some(self.0.map_or(sample, |mean| mean + Self::WEIGHT * (sample.min(2.0 * mean) - mean)));
-    }
-}
-
 impl Pace {
     pub fn new(gap: TokenGap, prefill_tokens: usize) -> Self {
-        let (light_tokens, light_seconds, token_seconds) = Default::default();
+        let [light_tokens, light_seconds, token_seconds] = [Average::new(WEIGHT); 3];
         Self { gap, prefill_tokens, light_tokens, light_seconds, token_seconds, steps_since_light: LIGHT_STEP_PERIOD }
     }
 
@@ -59,9 +50,9 @@ impl Pace {
             self.light_tokens.add(tokens as f64);
             return self.light_seconds.add(seconds);
         }
-        let Some((light_tokens, light)) = self.light_tokens.0.zip(self.light_seconds.0) else { return };
+        let Some((light_tokens, light)) = self.light_tokens.get().zip(self.light_seconds.get()) else { return };
         let further = tokens as f64 - light_tokens;
-        let expected = light + further * self.token_seconds.0.unwrap_or(0.0);
+        let expected = light + further * self.token_seconds.get().unwrap_or(0.0);
         if seconds.max(expected) >= HEAVY_FACTOR * light {
             self.token_seconds.add((seconds - light).max(0.0) / further);
         }
@@ -74,7 +65,7 @@ impl Pace {
 
     /// The prompt tokens that may join `tokens` whose results are awaited.
     pub fn prefill_beside(&self, tokens: usize) -> usize {
-        let further = match (self.gap, self.token_seconds.0) {
+        let further = match (self.gap, self.token_seconds.get()) {
             (TokenGap::Unlimited, _) => return usize::MAX,
             (TokenGap::Target(gap), Some(each)) => gap.as_secs_f64() / each - self.cost(tokens),
             _ => (PREFILL_SLOWDOWN - 1.0) * self.cost(tokens),
@@ -89,10 +80,10 @@ impl Pace {
 
     /// The time of a step, in units of one further token's.
     fn cost(&self, tokens: usize) -> f64 {
-        let light = match (self.light_seconds.0, self.token_seconds.0) {
+        let light = match (self.light_seconds.get(), self.token_seconds.get()) {
             (Some(light), Some(each)) => light / each,
             _ => ASSUMED_LIGHT_SHARE * self.prefill_tokens as f64,
         };
-        light + (tokens as f64 - self.light_tokens.0.unwrap_or(1.0)).max(0.0)
+        light + (tokens as f64 - self.light_tokens.get().unwrap_or(1.0)).max(0.0)
     }
 }
