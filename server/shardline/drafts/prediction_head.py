@@ -5,7 +5,7 @@ and predicts the token at `p + 2`. For further drafts, its own hidden state stan
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -106,7 +106,7 @@ class WithPredictionHead:
 
         def keep(batch: Batch, states: Tensor) -> None:
             rows = (Row(row.first, row.size, row.position, self._pages.tables(row.tables)) for row in batch.rows)
-            latest = {_place(row, row.position + at): row.first + at for row in rows for at in range(row.size)}
+            latest = {_place(row, at): row.first + at - row.position for row in rows for at in _kept_positions(row)}
             kept[self._indices(latest)] = states[self._indices(latest.values())].to(kept.dtype)
 
         def step(batch: Batch) -> Tensor:
@@ -145,6 +145,14 @@ class WithPredictionHead:
 
     def _indices(self, values: Iterable[int]) -> Tensor:
         return self._backend.upload(torch.from_numpy(np.fromiter(values, np.int64)))
+
+
+def _kept_positions(row: Row) -> Iterator[int]:
+    """The row's last few in each page that it writes to."""
+    end = row.position + row.size
+    for page_start in range(row.position - row.position % PAGE_TOKENS, end, PAGE_TOKENS):
+        stop = min(page_start + PAGE_TOKENS, end)
+        yield from range(max(stop - _KEPT_STATES, page_start, row.position), stop)
 
 
 def _place(row: Row, position: int) -> int:
