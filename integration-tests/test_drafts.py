@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import modeling_layers
 
 import tiny
+import tiny_types
 from drafting import NEW_TOKENS, generate, generate_on_two_ranks
 from harness import Server, wait_for
 from in_process import InProcess, random_prompt
@@ -89,6 +90,25 @@ def test_a_separate_model_drafts_its_own_greedy_tokens(kind, draft_kind, options
                 torch.tensor([prompt.tokens + answer.tokens[:at] + draft[:-1]]), use_cache=False
             ).logits
             assert logits[0, -len(draft) :].argmax(-1).tolist() == draft
+
+
+def test_a_native_model_drafts_for_one_on_the_transformers_back_end(tmp_path):
+    # No native family has this activation, which is close to the draft model's.
+    build("llama", tmp_path / "model", hidden_act="mish"), build("llama", tmp_path / "draft")
+    shard = InProcess(tmp_path / "model", draft_model=tmp_path / "draft")
+    assert shard.model.implementation == "transformers"
+    found, expected = generate(shard, PROMPTS), generate(InProcess(tmp_path / "model"), PROMPTS, 0)
+    for answer, plain in zip(found, expected, strict=True):
+        assert answer.tokens[:NEW_TOKENS] == plain.tokens
+        # That back end is not batch invariant.
+        assert answer.logprobs[:NEW_TOKENS] == pytest.approx(plain.logprobs, abs=1e-4)
+        assert answer.acceptance > 0.3
+
+    with pytest.raises(Problem, match="only a native family can draft"):
+        InProcess(tmp_path / "model", draft_model="self")
+    tiny_types.build("mpt", tmp_path / "own cache")
+    with pytest.raises(Problem, match="keeps no KV cache in pages"):
+        InProcess(tmp_path / "own cache", draft_model=tmp_path / "draft")
 
 
 def test_drafts_stop_where_they_do_not_pay_and_are_tried_again(tmp_path):
