@@ -92,7 +92,7 @@ def test_a_cut_of_a_matrix_is_that_part_of_the_whole(code):
     weights = Weights({"text.w": rounded(matrix, code) if code else matrix})
 
     def read(weights):
-        return torch.cat([part.dequantize() if code else part for part in weights.parts("text.w")])
+        return torch.cat([part.dequantize() if code else part for part in weights.tensors["text.w"].parts()])
 
     whole = read(weights)
     by_outputs = weights.sliced({"text.w": TensorSlice(0, [range(33, 1000), range(1500, 1990)])})

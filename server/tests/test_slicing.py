@@ -46,7 +46,7 @@ def stored(folder, tensors, settings=None):
 
 def values_and_bytes(matrix, slices):
     before = psutil.Process().io_counters().read_chars
-    parts = list(Weights({"w": matrix}).sliced(slices).parts("w"))
+    parts = list(Weights({"w": matrix}).sliced(slices).tensors["w"].parts())
     read = psutil.Process().io_counters().read_chars - before
     return torch.cat([part.dequantize() if isinstance(part, Quantized) else part for part in parts]), read
 

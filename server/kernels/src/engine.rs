@@ -10,6 +10,7 @@ use crate::format::as_bytes::{Fp4Bytes, IntBytes};
 use crate::format::dense::{Dense, Plain};
 use crate::format::dot::{Dot, Floats, Fp4, Fp8, Int, Int4, Int8, Nf4};
 use crate::format::quantized::{Quantized, SCALES, SCALES_AND_MINIMUMS};
+use crate::format::rotated::{Precision, Rotated, int8};
 use crate::format::{Format, WeightType, packed_bf16::PackedBf16};
 use crate::ops::{self, Op};
 use crate::pool::Pool;
@@ -42,7 +43,7 @@ struct Kernels {
     run: unsafe fn(&mut Pool, &[Op]),
     head_bytes: fn(usize, bool) -> usize,
     /// For each `WeightType`.
-    formats: [Option<&'static dyn Format>; 13],
+    formats: [Option<&'static dyn Format>; 14],
 }
 
 fn quantized<D: Dot>() -> Option<&'static dyn Format> {
@@ -53,25 +54,35 @@ impl Kernels {
     fn of(level: Level, dtype: Dtype) -> Self {
         #[cfg(target_arch = "x86_64")]
         {
-            use crate::arithmetic::x86::{DotBf16, DotI16};
+            use crate::arithmetic::x86::{DotBf16, DotI16, DotI16Vnni};
             use crate::format::integer::{Bytes, Nibbles};
-            use crate::format::vnni::DotVnni;
+            use crate::format::{rotated::int12::Int12, vnni::DotVnni};
             use crate::vector::{avx2::Avx2, avx512::Avx512};
             type Vnni = Dots<DotVnni<Int4>, DotVnni<Int8>>;
             type NoVnni<V> = Dots<Nibbles<V>, Bytes<V>>;
+            let vnni = |kernels: Self| {
+                kernels.with_rotated_int8::<DotVnni<Int8>>().with_rotated::<Int12<DotI16Vnni>>(WeightType::RotatedInt12)
+            };
+            let avx2 = |kernels: Self| {
+                kernels.with_rotated_int8::<Bytes<Avx2>>().with_rotated::<Int12<DotI16>>(WeightType::RotatedInt12)
+            };
             match (level, dtype) {
-                (Level::Avx512Bf16, Dtype::Bfloat16) => {
-                    return Self::new::<DotBf16, Vnni>().with_packed_bf16::<DotBf16>();
+                (Level::Avx512Bf16, Dtype::Bfloat16) => return vnni(Self::new::<DotBf16, Vnni>()),
+                (Level::Avx512Vnni, Dtype::Bfloat16) => {
+                    return vnni(Self::with_cache::<Widening<Avx512, bf16>, DotI16Vnni, Vnni>());
                 }
-                (Level::Avx512Vnni | Level::Avx512Bf16, _) => return Self::packing::<Avx512, Vnni>(dtype),
-                (Level::Avx512, _) => return Self::packing::<Avx512, NoVnni<Avx512>>(dtype),
+                (Level::Avx512Vnni | Level::Avx512Bf16, Dtype::Float16) => {
+                    return vnni(Self::with_cache::<Widening<Avx512, f16>, DotI16Vnni, Vnni>());
+                }
+                (Level::Avx512 | Level::Avx512Vnni | Level::Avx512Bf16, _) => {
+                    return Self::packing::<Avx512, NoVnni<Avx512>>(dtype);
+                }
                 (Level::Avx2, Dtype::Float32) => return Self::new::<Widening<Avx2, f32>, Exact<Avx2>>(),
                 (Level::Avx2, Dtype::Float16) => {
-                    return Self::with_cache::<Widening<Avx2, f16>, DotI16, NoVnni<Avx2>>();
+                    return avx2(Self::with_cache::<Widening<Avx2, f16>, DotI16, NoVnni<Avx2>>());
                 }
                 (Level::Avx2, Dtype::Bfloat16) => {
-                    return Self::with_cache::<Widening<Avx2, bf16>, DotI16, NoVnni<Avx2>>()
-                        .with_packed_bf16::<Widening<Avx2, bf16>>();
+                    return avx2(Self::with_cache::<Widening<Avx2, bf16>, DotI16, NoVnni<Avx2>>());
                 }
                 (Level::Portable | Level::Neon, _) => {}
             }
@@ -85,16 +96,29 @@ impl Kernels {
         Self::widening::<Portable, Exact<Portable>>(dtype)
     }
 
-    fn packing<V: Shuffles, I: IntegerDots>(dtype: Dtype) -> Self {
+    /// For a level whose 16-bit integers are no faster than its floats.
+    fn packing<V: Shuffles, I: IntegerDots<Eight: Dot<Vector = V, Codes = Int8>>>(dtype: Dtype) -> Self {
+        let kernels = Self::widening::<V, I>(dtype);
         match dtype {
-            Dtype::Bfloat16 => Self::new::<Widening<V, bf16>, I>().with_packed_bf16::<Widening<V, bf16>>(),
-            _ => Self::widening::<V, I>(dtype),
+            Dtype::Float32 => kernels,
+            Dtype::Float16 => kernels.with_rotated_int8::<I::Eight>(),
+            Dtype::Bfloat16 => kernels
+                .with_rotated_int8::<I::Eight>()
+                .with(WeightType::PackedBf16, &Dense::<Widening<V, bf16>, PackedBf16<V>>(PhantomData)),
         }
     }
 
-    fn with_packed_bf16<A: Arithmetic<Vector: Shuffles, Stored = bf16>>(mut self) -> Self {
-        self.formats[WeightType::PackedBf16 as usize] = Some(&Dense::<A, PackedBf16<A::Vector>>(PhantomData));
+    fn with(mut self, weight_type: WeightType, format: &'static dyn Format) -> Self {
+        self.formats[weight_type as usize] = Some(format);
         self
+    }
+
+    fn with_rotated<P: Precision>(self, weight_type: WeightType) -> Self {
+        self.with(weight_type, &Rotated::<P>(PhantomData))
+    }
+
+    fn with_rotated_int8<D: Dot<Vector: Shuffles, Codes = Int8>>(self) -> Self {
+        self.with_rotated::<int8::Int8<D>>(WeightType::RotatedInt8)
     }
 
     /// Whoever asks for `f32` gets no rounded activations.
@@ -123,9 +147,8 @@ impl Kernels {
             &Quantized::<I::Six, 16, SCALES>(PhantomData),
         ]
         .map(Some);
-        let int8_128: Option<&dyn Format> = Some(&Quantized::<I::Eight, 128>(PhantomData));
         let formats =
-            [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16), int5, q4_k, q5_k, q6_k, int8_128];
+            [Some(dense), None, int4, int8, nf4, fp8, fp4, Some(fp4_group_16), int5, q4_k, q5_k, q6_k, None, None];
         Self { run: ops::run::<A, C>, head_bytes: ops::head_bytes::<C>, formats }
     }
 }

@@ -12,12 +12,18 @@ const MAX_VALUE: i32 = (1 << 13) - 1;
 /// Gives a query or a key the L2 norm `MAX_NORM`, and returns its scale. No dot product exceeds the norms' product.
 #[inline(always)]
 pub unsafe fn scale_by_norm<V: Vector>(values: &mut [f32]) -> f32 {
+    divide(values, norm::<V>(values) / MAX_NORM)
+}
+
+/// The L2 norm.
+#[inline(always)]
+pub unsafe fn norm<V: Vector>(values: &[f32]) -> f32 {
     let vectors = values.chunks_exact(V::LANES);
     let (mut squares, rest) = (V::splat(0.0), vectors.remainder().iter().map(|value| value * value).sum::<f32>());
     for lanes in vectors {
         squares = V::load(lanes.as_ptr()).mul_add(V::load(lanes.as_ptr()), squares);
     }
-    divide(values, (squares.lane_sum() + rest).sqrt() / MAX_NORM)
+    (squares.lane_sum() + rest).sqrt()
 }
 
 /// Brings a value within `MAX_VALUE`, and returns its scale. That is finite, since a stale one is multiplied by zero.

@@ -15,17 +15,22 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
+use crate::format::Upcoming;
+
 /// Long enough to bridge a forward pass and its sampling; short enough to leave the core to the router.
 const SPIN_BEFORE_PARKING: Duration = Duration::from_micros(50);
 const SPINS_BEFORE_YIELDING: usize = 400;
 /// So many partitions count their finished tasks together.
 const GROUP: usize = 8;
 
+#[derive(Default)]
 pub struct Worker {
     index: usize,
     count: usize,
-    ends_partition: bool,
+    starts_partition: bool,
     scratch: Vec<f32>,
+    /// What it prefetches while it waits for a stage to end.
+    pub upcoming: Upcoming,
 }
 
 impl Worker {
@@ -34,9 +39,9 @@ impl Worker {
         partition(tasks, self.index, self.count)
     }
 
-    /// Whether the task in hand is the last of a partition.
-    pub fn ends_partition(&self) -> bool {
-        self.ends_partition
+    /// Whether the task in hand is the first of its own partition.
+    pub fn starts_partition(&self) -> bool {
+        self.starts_partition
     }
 
     /// Buffers of the given lengths, each on a cache line, with arbitrary contents.
@@ -94,6 +99,7 @@ impl Job {
             while self.done.0.load(Ordering::Acquire) < due {
                 match owners.next() {
                     Some(owner) => self.drain(stage, owner, worker),
+                    None if worker.upcoming.fetch() => {}
                     None if spins < SPINS_BEFORE_YIELDING => {
                         spins += 1;
                         spin_loop();
@@ -101,6 +107,7 @@ impl Job {
                     None => thread::yield_now(),
                 }
             }
+            worker.upcoming.fetch_start();
         }
     }
 
@@ -109,7 +116,7 @@ impl Job {
         let (tasks, mut count) = (self.tasks[stage], 0);
         let own = partition(tasks, owner, worker.count);
         while let Some(claimed) = self.claim(stage, owner, own.len()) {
-            worker.ends_partition = claimed + 1 == own.len();
+            worker.starts_partition = claimed == 0 && owner == worker.index;
             // SAFETY: see `body`.
             unsafe { (*self.body)(stage, own.start + claimed, worker) };
             count += 1;
@@ -162,7 +169,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
-        let worker = |index| Worker { index, count: threads.max(1), ends_partition: false, scratch: Vec::new() };
+        let worker = |index| Worker { index, count: threads.max(1), ..Worker::default() };
         let mut pool = Self { slot: Arc::default(), caller: worker(0), threads: Vec::new() };
         for index in 1..threads {
             let (slot, worker) = (pool.slot.clone(), worker(index));

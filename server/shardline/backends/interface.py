@@ -1,6 +1,6 @@
 """What a back end provides. `Value` is its activations, [tokens, width]; `Weight` is its matrices."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardline.backends.batch import Batch, Frequencies, Limits
 from shardline.backends.batch_sampler import BatchSampler
-from shardline.quantization.matrix import Quantized
+from shardline.backends.packing import Packing
 
 Value = TypeVar("Value")
 Weight = TypeVar("Weight")
@@ -329,15 +329,12 @@ class Ops(Protocol[Value, Weight_contra]):
         """
 
 
-class Backend(Protocol[Weight]):
+class Backend(Packing[Weight], Protocol[Weight]):
     name: str  # for people to read
     cpu_level: str | None  # the vector level of the CPU kernels, on the back end that has them
     device: torch.device
     dtype: torch.dtype
     prefill_tokens: int
-
-    def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> Weight:
-        """A matrix of `shape`, [outputs, inputs], from `parts` of its rows. It holds one part at a time."""
 
     def page_bytes(self, cache: CacheShape) -> int: ...
 

@@ -78,6 +78,7 @@ class ReferenceBackend:
     name = "reference"
     cpu_level: str | None = None
     prefill_tokens = 512
+    pack_int8 = None
     _memory: tuple[Tensor, StatePool]
 
     def __init__(self, dtype: torch.dtype, device: torch.device, cache_owner: "ReferenceBackend | None" = None) -> None:

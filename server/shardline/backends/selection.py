@@ -38,9 +38,7 @@ def choose_backend(
     stored: torch.dtype,
     native: bool,
     local_rank: LocalRank = ONLY_RANK,
-    many_rows: bool = False,
 ) -> Backend[Any]:
-    """`many_rows` is for a model that never decodes."""
     gpus = find_gpus(options.device)
     threads = options.cpu_threads or max(1, host.usable_cores() // local_rank.ranks)
     torch.set_num_threads(threads)
@@ -57,7 +55,7 @@ def choose_backend(
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
     if not kernels:
         return ReferenceBackend(dtype, torch.device("cpu"))
-    return CpuBackend(dtype, options.cpu_level, threads, many_rows)
+    return CpuBackend(dtype, options.cpu_level, threads)
 
 
 def choose_eager_backend(options: DeviceOptions, stored: torch.dtype) -> EagerBackend[Any]:

@@ -1,6 +1,6 @@
 """A native model's tensors by canonical name, ready to be read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +8,6 @@ from loguru import logger
 from torch import Tensor
 
 from shardline.checkpoint.slicing import TensorSlice
-from shardline.quantization.matrix import Quantized
 from shardline.quantization.stored import StoredTensor
 
 EMBED, HEAD = "text.embed.weight", "text.head.weight"
@@ -34,10 +33,6 @@ class Weights:
         name = f"{module}.{parameter}"
         name = EMBED if name == HEAD and HEAD not in self.tensors else name
         return self.read(name) if name in self.tensors else None
-
-    def parts(self, name: str) -> Iterator[Tensor | Quantized]:
-        """A matrix as `Backend.pack` takes it."""
-        return self.tensors[name].parts()
 
     def sliced(self, slices: Mapping[str, TensorSlice]) -> "Weights":
         tensors = {name: slices[name].of(tensor) if name in slices else tensor for name, tensor in self.tensors.items()}

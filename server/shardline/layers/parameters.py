@@ -10,6 +10,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from shardline.backends.interface import AdapterWeights, Backend, Delta, Norm, Weight
+from shardline.backends.packing import pack_stored
 from shardline.checkpoint.weights import Weights
 from shardline.lora.module import ModuleAdapter
 from shardline.quantization.stored import Shape
@@ -128,13 +129,9 @@ class Parameters(Generic[Weight]):
         return f"{self.scope}.{module}"
 
     def _pack(self, names: Sequence[str]) -> Weight:
-        shapes = [self.weights.tensors[f"{name}.weight"].shape for name in names]
+        tensors = [self.weights.tensors[f"{name}.weight"] for name in names]
         biases = [self._floats(bias) for name in names if (bias := self.weights.parameter(name, "bias")) is not None]
-        return self.backend.pack(
-            (part for name in names for part in self.weights.parts(f"{name}.weight")),
-            (sum(shape[0] for shape in shapes), shapes[0][1]),
-            torch.cat(biases) if biases else None,
-        )
+        return pack_stored(self.backend, tensors, torch.cat(biases) if biases else None)
 
     def _as_norm(self, spec: NormSpec, weight: Tensor, bias: Tensor | None) -> Norm:
         bias = None if bias is None else self._floats(bias)

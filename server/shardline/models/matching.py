@@ -12,7 +12,7 @@ from shardline.checkpoint.names import TensorNames, is_derived, is_prediction_he
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.models.spec import ModelSpec
-from shardline.quantization.matrix import BLOCK, WIDE_GROUP, Code
+from shardline.quantization.matrix import Code
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredTensor
 
@@ -64,14 +64,13 @@ def match_weights(
 
 def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -> dict[str, StoredTensor]:
     """Quantizes the language model's matrices."""
-    result, is_wide = dict(tensors), code == "int8" and spec.is_encoder
+    result = dict(tensors)
     ends = (0, len(spec.layers) - 1) if len(spec.layers) >= _MANY_LAYERS else ()
     sensitive_mlps = tuple(f"text.layers.{index}.mlp." for index in ends)
     for name, module in spec.modules().items():
         if len(module.shape) == 2 and module.precision != "full" and (weight := f"{name}.weight") in tensors:
-            group = WIDE_GROUP if is_wide and module.shape[1] % WIDE_GROUP == 0 else BLOCK
             sensitive = module.precision == "high" or name.startswith(sensitive_mlps)
-            result[weight] = rounded(tensors[weight], code, sensitive=sensitive, group=group)
+            result[weight] = rounded(tensors[weight], code, sensitive=sensitive)
     return result
 
 

@@ -29,7 +29,7 @@ from shardline.multimodal import upcasting
 from shardline.multimodal.tower_kernels import OnKernels, TowerLinear, speed_up
 from shardline.multimodal.tower_weights import split_weights
 from shardline.quantization import linear
-from shardline.quantization.matrix import BLOCK, WIDE_GROUP, Code
+from shardline.quantization.matrix import Code
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import Shape, StoredQuantized, StoredTensor
 
@@ -61,8 +61,7 @@ class VisionTower:
         plain = [name for name in self._matrices() if not isinstance(tensors[name], StoredQuantized)]
         if not plain:
             raise Problem("--quantize-vision finds no plain linear layer in the vision tower", "Remove the flag")
-        group = WIDE_GROUP if code == "int8" else BLOCK
-        changed = {name: rounded(tensors[name], code, group=group) for name in plain}
+        changed = {name: rounded(tensors[name], code) for name in plain}
         self.weights = replace(self.weights, tensors=tensors | changed)
 
     def held_bytes(self, backend: Backend[Any]) -> int:

@@ -27,8 +27,7 @@ _TILE_LAYERS = tuple(f"{name}EncoderLayer" for name in ("CLIP", "Idefics2", "Ide
 
 class TowerLinear(PackedLinear):
     def __init__(self, stored: StoredTensor, bias: Tensor | None, kernels: TowerKernels) -> None:
-        matmul = kernels.linear(stored.parts(), (stored.shape[0], stored.shape[1]), bias)
-        super().__init__(stored, matmul, bias, torch.float32, torch.device("cpu"))
+        super().__init__(stored, kernels.stored_linear(stored, bias), bias, torch.float32, torch.device("cpu"))
 
     @cached_property
     def weight(self) -> Tensor:

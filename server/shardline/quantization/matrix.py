@@ -18,8 +18,6 @@ BITS: dict[Code, int] = {"int4": 4, "int5": 5, "int8": 8, "nf4": 4, "fp4": 4, "f
 
 # Groups are a multiple of this many inputs. Those of fp4 may also be half of it, as NVFP4's are.
 BLOCK = 32
-# int8 matmuls of many rows are fastest in groups of this size.
-WIDE_GROUP = 128
 
 _DEQUANTIZED_VALUES = 1 << 20
 # The fields of `Quantized` that, where they are tensors, have a row for each output.

@@ -7,19 +7,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline.quantization.matrix import BITS, BLOCK, Code, Quantized
-from shardline.quantization.stored import BlockUnpacker, StoredQuantized, StoredTensor
+from shardline.quantization.stored import BlockUnpacker, RoundedToInt8, StoredQuantized, StoredTensor
 
 # The codes, counted from the zero, at which a group's largest value is tried.
 _INT4_REACHES = (-7.4, -8.1)
 
 
-def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False, group: int = BLOCK) -> StoredQuantized:
+def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False) -> StoredQuantized:
     """A `sensitive` matrix keeps 8 bits under int4, and pays for some of them with one scale for a whole row."""
     outputs, inputs = tensor.shape
-    blocks = -(-inputs // BLOCK)
+    blocks, group = -(-inputs // BLOCK), BLOCK
     if sensitive and code == "int4":
         code, group = "int8", blocks * BLOCK
-    return StoredQuantized(
+    return (RoundedToInt8 if code == "int8" else StoredQuantized)(
         tensor.name,
         tensor.shape,
         tensor.dtype,

@@ -125,3 +125,7 @@ class StoredQuantized(StoredTensor):
 
         unpack = BlockUnpacker(lambda rows, inputs: checked().unpack_block(rows, inputs), self.shape[1])
         return replace(self, read=lambda: checked().read(), unpack=unpack)
+
+
+class RoundedToInt8(StoredQuantized):
+    """Plain in the checkpoint. `read` gives those values, so a back end may round them in its own way."""

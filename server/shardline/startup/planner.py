@@ -187,7 +187,7 @@ def _plan_native(
     vision = None if isinstance(known, CachedStartup) else _plan_vision(known, storage, options, scratch, model)
     text_storage = replace(storage, tensors=vision.text_tensors(names)) if vision else storage
     spec, weights = match_weights(spec, names, text_storage, known.tokens)
-    backend = choose_backend(device, storage.dtype, native=True, local_rank=rank.local_rank, many_rows=spec.is_encoder)
+    backend = choose_backend(device, storage.dtype, native=True, local_rank=rank.local_rank)
     shard_plan = ShardPlan(spec, rank)
     kv_heads = image_kv.kv_heads if (image_kv := shard_plan.spec.image_kv) else None
     plan = Plan(

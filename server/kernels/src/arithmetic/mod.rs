@@ -14,7 +14,7 @@ use std::marker::PhantomData;
 use half::{bf16, f16};
 
 use crate::ffi::c_enum;
-use crate::vector::{Vector, methods};
+use crate::vector::{Vector, methods, round};
 
 /// Every row and panel is padded to a multiple of this, the widest level's `WIDTH`.
 pub const ALIGN: usize = 32;
@@ -77,14 +77,21 @@ macro_rules! float {
 }
 float!(f32, f32::from, load, false);
 float!(f16, f16::from_f32, load_f16, false);
-float!(bf16, bf16::from_f32, load_bf16, true);
+float!(bf16, finite_bf16, load_bf16, true);
+
+/// As `bf16::from_f32`, whose branches would keep a loop from being vectorized.
+#[inline(always)]
+fn finite_bf16(value: f32) -> bf16 {
+    let bits = value.to_bits();
+    bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+}
 
 impl Stored for i16 {
     const PAIRED: bool = false;
 
     #[inline(always)]
     fn narrow(value: f32) -> Self {
-        value.round_ties_even() as Self
+        round(value.max(Self::MIN.into()).min(Self::MAX.into())) as Self
     }
 
     #[inline(always)]
@@ -121,7 +128,7 @@ pub trait Arithmetic: 'static {
         even
     }
 
-    /// `2^x` for `x` of at most zero, as precisely as `pack_pair` keeps it. Exactly 0 at minus infinity.
+    /// `2^x` for `x` of at most zero, about as precisely as packing keeps it. Exactly 0 at minus infinity.
     #[inline(always)]
     unsafe fn exp2_operand(x: Self::Vector) -> Self::Vector {
         x.exp2_below_128()

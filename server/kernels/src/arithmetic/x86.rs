@@ -1,5 +1,6 @@
 //! x86's instructions that multiply pairs of 16-bit numbers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -8,31 +9,59 @@ use half::bf16;
 use super::Arithmetic;
 use crate::vector::{Integers, Vector, avx2::Avx2, avx512::Avx512, methods};
 
-/// `vpmaddwd`: two `i16` products a lane at once. With its addition it still does half as much again as `vfmadd`.
-/// At 512 bits the two would share the same ports, and gain nothing.
+/// Two `i16` products a lane at once: `$multiply_add` adds them to an `i32`.
+macro_rules! dot_i16 {
+    ($name:ident, $vector:ident, $features:literal, $multiply_add:ident) => {
+        impl Arithmetic for $name {
+            type Vector = $vector;
+            type Stored = i16;
+            type Operand = $vector;
+            const DEPTH: usize = 2;
+            const INT16: bool = true;
+
+            #[target_feature(enable = $features)]
+            unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
+                body()
+            }
+
+            methods! {
+                fn pack_line(to: *mut f32, low: $vector, high: $vector) = low.to_i16(high).store(to);
+                fn exp2_operand(x: $vector) -> $vector = x.rough_exp2();
+                fn broadcast(word: *const f32) -> $vector = $vector::splat(*word);
+                fn load(from: *const i16) -> [$vector; 2] = from.cast::<[$vector; 2]>().read_unaligned();
+                fn multiply_add(sum: $vector, x: $vector, w: $vector) -> $vector = $multiply_add(sum, x, w);
+            }
+        }
+    };
+}
+
+/// `vpmaddwd`. With its addition it still does half as much again as `vfmadd`. At 512 bits the two would share the
+/// same ports, and gain nothing.
 pub struct DotI16;
+dot_i16!(DotI16, Avx2, "avx2,fma,f16c", multiply_then_add);
 
-impl Arithmetic for DotI16 {
-    type Vector = Avx2;
-    type Stored = i16;
-    type Operand = Avx2;
-    const DEPTH: usize = 2;
-    const INT16: bool = true;
+#[inline(always)]
+unsafe fn multiply_then_add(sum: Avx2, x: Avx2, w: Avx2) -> Avx2 {
+    sum.add_i32(w.dot_i16(x)).opaque()
+}
 
-    #[inline(always)]
-    unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {
-        Avx2::vectorize(body)
-    }
+/// `vpdpwssd`, which does twice as much as `vfmadd`.
+pub struct DotI16Vnni;
+dot_i16!(DotI16Vnni, Avx512, "avx512f,avx512bw,avx512vl,avx512vnni", vpdpwssd);
 
-    methods! {
-        fn pack_line(to: *mut f32, low: Avx2, high: Avx2) = {
-            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(low.0), _mm256_cvtps_epi32(high.0));
-            Avx2::from_bits(_mm256_permute4x64_epi64::<0b11_01_10_00>(words)).store(to);
-        };
-        fn broadcast(word: *const f32) -> Avx2 = Avx2::splat(*word);
-        fn load(from: *const i16) -> [Avx2; 2] = from.cast::<[Avx2; 2]>().read_unaligned();
-        fn multiply_add(sum: Avx2, x: Avx2, w: Avx2) -> Avx2 = sum.add_i32(w.dot_i16(x)).opaque();
-    }
+/// The compiler would split the intrinsic into a product and a sum.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+unsafe fn vpdpwssd(sum: Avx512, x: Avx512, w: Avx512) -> Avx512 {
+    let mut bits = sum.bits();
+    asm!(
+        "vpdpwssd {}, {}, {}",
+        inout(zmm_reg) bits,
+        in(zmm_reg) x.bits(),
+        in(zmm_reg) w.bits(),
+        options(nomem, nostack, preserves_flags),
+    );
+    Avx512::from_bits(bits)
 }
 
 /// `vdpbf16ps`: two `bf16` products a lane at once, summed in `f32`. Activations are rounded to `bf16` for it.
@@ -57,16 +86,7 @@ impl Arithmetic for DotBf16 {
             let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(odd.0, even.0));
             Avx512::from_bits(_mm512_permutexvar_epi16(order, halves))
         };
-        fn exp2_operand(x: Avx512) -> Avx512 = {
-            // A cubic is within 1e-4. Results stay normal or become zero, since subnormal ones are slow on some CPUs.
-            let fraction = Avx512(_mm512_sub_ps(x.0, _mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF }>(x.0)));
-            let mut power = Avx512::splat(0.077_068);
-            for coefficient in [0.227_644, 0.695_117, 1.0] {
-                power = power.mul_add(fraction, Avx512::splat(coefficient));
-            }
-            let normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x.0, _mm512_set1_ps(-126.0));
-            Avx512(_mm512_maskz_scalef_ps(normal, power.0, x.0))
-        };
+        fn exp2_operand(x: Avx512) -> Avx512 = x.rough_exp2();
         fn broadcast(word: *const f32) -> __m512bh = transmute::<__m512, __m512bh>(_mm512_set1_ps(*word));
         fn load(from: *const bf16) -> [__m512bh; 2] = from.cast::<[__m512bh; 2]>().read_unaligned();
         fn multiply_add(sum: Avx512, x: __m512bh, w: __m512bh) -> Avx512 = Avx512(_mm512_dpbf16_ps(sum.0, x, w));

@@ -34,7 +34,10 @@ pub trait Dot: 'static {
     type Codes: Codes;
     /// 1 keeps activations as they are. 4 rounds each block of them to bytes.
     const DEPTH: usize;
-    const TILE_ROWS: usize = Self::Vector::TILE_ROWS;
+    /// The rows of a tile whose registers `multiply_add` takes for itself.
+    const RESERVED_ROWS: usize = 0;
+    /// With a total beside each sum.
+    const TILE_ROWS: usize = Self::Vector::TILE_ROWS - Self::RESERVED_ROWS;
     /// Whether a sum is an `i32`, which may start from any value.
     const WIDE_SUMS: bool = false;
     /// Whether a block's steps are written out, because the compiler would leave a loop that works out their shifts.
@@ -181,7 +184,7 @@ impl<V: Vector, C: Codes> Dot for Floats<V, C> {
     type Codes = C;
     const DEPTH: usize = 1;
     // Widening needs registers too.
-    const TILE_ROWS: usize = V::TILE_ROWS - 1;
+    const RESERVED_ROWS: usize = 1;
 
     methods! {
         fn load(step: Step) -> [V; 2] = C::widen(step);

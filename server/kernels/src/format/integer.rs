@@ -5,7 +5,6 @@ use std::marker::PhantomData;
 use super::dot::{Dot, Int4, Int8, Step};
 use crate::vector::{Integers, absmax, methods};
 
-const MOST_BLOCK: usize = 128;
 /// Two `i16`, by which `dot_i16` adds neighbours up.
 const ONES: f32 = f32::from_bits(0x0001_0001);
 
@@ -17,18 +16,14 @@ impl<V: Integers> Dot for Bytes<V> {
     type Codes = Int8;
     const DEPTH: usize = 4;
     // One register holds the ones.
-    const TILE_ROWS: usize = V::TILE_ROWS - 1;
+    const RESERVED_ROWS: usize = 1;
     const WIDE_SUMS: bool = true;
 
     /// `dot_u8` saturates above 255 * 128, so no two neighbours may add up to more than 128.
     #[inline(always)]
     fn range(block: &[f32]) -> f32 {
-        let mut sums = [0.0; MOST_BLOCK / 2];
-        let (pairs, _) = block.as_chunks::<2>();
-        for (sum, [even, odd]) in sums[..pairs.len()].iter_mut().zip(pairs) {
-            *sum = even + odd;
-        }
-        absmax(&[absmax(block), absmax(&sums[..pairs.len()]) * (127.0 / 128.0)])
+        let sums = block.as_chunks().0.iter().map(|[even, odd]| (even + odd).abs().to_bits());
+        absmax(&[absmax(block), f32::from_bits(sums.fold(0, u32::max)) * (127.0 / 128.0)])
     }
 
     methods! {

@@ -13,6 +13,7 @@ pub mod dot;
 pub mod integer;
 pub mod packed_bf16;
 pub mod quantized;
+pub mod rotated;
 #[cfg(target_arch = "aarch64")]
 pub mod sdot;
 #[cfg(target_arch = "x86_64")]
@@ -31,6 +32,8 @@ pub const STREAMS: usize = 4;
 const PREFETCH_BYTES: usize = 4096;
 /// How much of each stream is fetched before a matmul starts. More would hold up the task that asks for it.
 const HEAD_START_BYTES: usize = 2048;
+/// And how much while a worker waits. All streams together take half of a small L2 cache.
+const MOST_UPCOMING_BYTES: usize = 64 << 10;
 
 pub trait Format: Sync {
     /// The most rows of a tile.
@@ -70,8 +73,9 @@ c_enum! {
         Q4K,
         Q5K,
         Q6K,
-        /// `Int8` in groups of 128, in which the activations are rounded too. That leaves less to scale.
-        Int8Group128,
+        /// These two are rounded by the kernels: see `rotated`.
+        RotatedInt8,
+        RotatedInt12,
     }
 }
 
@@ -86,6 +90,8 @@ c_struct! {
         pub streams: [*mut u8; STREAMS],
         /// For each N-block, if it is packed bfloat16.
         pub codebooks: *const packed_bf16::Codebook,
+        /// If it is rotated: a `bf16` for each group of each output, padded to whole N-blocks.
+        pub group_scales: *mut u16,
         pub outputs: usize,
         pub columns: usize,
         /// `[columns]`: the input that each multiplies, or -1 for none. Null if they are the inputs in order.
@@ -118,11 +124,33 @@ impl Weight {
         Chunks { next: from_fn(|ahead| at(n_block * self.chunks + first + ahead)), bytes: self.chunk_bytes }
     }
 
-    /// Prefetches the start of each stream from `n_block` on.
-    pub fn fetch(&self, n_block: usize) {
-        for start in self.chunks(n_block, 0).next {
-            (0..HEAD_START_BYTES).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+    pub fn upcoming(&self, n_blocks: Range<usize>) -> Upcoming {
+        let end = MOST_UPCOMING_BYTES.min(n_blocks.len() * self.chunks * self.chunk_bytes / STREAMS);
+        Upcoming { streams: self.chunks(n_blocks.start, 0).next.map(<*mut u8>::addr), at: 0, end }
+    }
+}
+
+/// The weights that a worker will read next. Without it, memory would be idle between matmuls.
+#[derive(Default)]
+pub struct Upcoming {
+    streams: [usize; STREAMS],
+    at: usize,
+    end: usize,
+}
+
+impl Upcoming {
+    pub fn fetch_start(&mut self) {
+        while self.at < HEAD_START_BYTES && self.fetch() {}
+    }
+
+    /// Prefetches a line of each stream, unless none is left.
+    pub fn fetch(&mut self) -> bool {
+        let is_left = self.at < self.end;
+        if is_left {
+            self.streams.iter().for_each(|start| prefetch(std::ptr::without_provenance(start + self.at)));
+            self.at += 64;
         }
+        is_left
     }
 }
 
@@ -151,7 +179,7 @@ impl Chunks {
 c_struct! {
     /// The outputs from `first` on, before they are packed.
     pub struct SourceRows {
-        /// `[rows, columns]`, in the engine's dtype or one code a byte.
+        /// `[rows, columns]`, in the engine's dtype or one code a byte; `f32` if they are to be rotated.
         pub values: *const u8,
         /// `[rows, groups]` each, where the weight has them. A zero is a byte.
         pub scales: *const u8,

@@ -20,7 +20,7 @@ use super::{Format, Matmul, PrefetchPlan, SourceRows, Weight};
 use crate::arithmetic::{ALIGN, Dtype};
 use crate::int16::inverse;
 use crate::tile::{Prefetch, with_height};
-use crate::vector::Vector;
+use crate::vector::{Vector, round};
 
 /// The values of `BLOCK_INTEGERS` for K-quants.
 pub const SCALES: usize = 1;
@@ -128,10 +128,8 @@ impl<D: Dot, const BLOCK: usize, const BLOCK_INTEGERS: usize> Quantized<D, BLOCK
             scale = D::range(&values) / f32::from(i8::MAX);
             let inverse = inverse(scale);
             for (column, value) in values.iter_mut().enumerate() {
-                // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the low bits.
-                let shifted = *value * inverse + 12_582_912.0;
-                *value = shifted - 12_582_912.0;
-                *to.cast::<u8>().add(column) = shifted.to_bits() as u8;
+                let code = round(*value * inverse);
+                (*value, *to.cast::<i8>().add(column)) = (code as f32, code as i8);
             }
         } else {
             *to.cast() = values;

@@ -227,7 +227,7 @@ impl GroupedLinear {
             let block_at = |at: usize| (at.saturating_sub(start).min(cost) * count).div_ceil(cost);
             let (wanted, mut before) = (block_at(costs.start)..block_at(costs.end), 0);
             if let Some(next) = groups.get(index + 1).filter(|_| wanted.contains(&(count - 1))) {
-                self.bands(next)[0].band.weight.fetch(0);
+                self.bands(next)[0].band.weight.upcoming(0..1).fetch_start();
             }
             for GroupedBand { band, packed_input } in bands {
                 let tiling = Tiling::new(group.slots as usize, band.weight.format().tile_rows());

@@ -7,6 +7,7 @@
 //!
 //! With a *latent*, a page holds no values: they are the last numbers of each key, which attention transposes.
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::slice;
 
@@ -212,14 +213,18 @@ impl CacheKernel for WriteKV {
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         let paged = &self.paged;
         let (prefix_group, kv_head) = paged.task(task);
-        let [key, value] = worker.scratch([paged.head_size; 2]);
+        let [keys, values] = worker.scratch([padded(paged.head_size); 2]);
+        keys.fill(0.0);
+        values.fill(0.0);
         for span in prefix_group {
             let pages = paged.pages_of(span, kv_head);
             for token in 0..span.tokens as usize {
                 let (row, position) = (span.row as usize + token, span.position as usize + token);
+                let (key, value) = (&mut keys[..paged.head_size], &mut values[..paged.head_size]);
                 paged.prepare::<A>(row, paged.heads + kv_head, self.key_norm, key);
                 if paged.latent_size > 0 {
-                    write_latent::<A>(&pages, position, key);
+                    scale_latent::<A>(&pages, position, key);
+                    write_key::<A>(&pages, position, keys);
                     continue;
                 }
                 let given = paged.head(row, paged.heads + paged.kv_heads + kv_head);
@@ -232,26 +237,51 @@ impl CacheKernel for WriteKV {
                     (*key_scale, *value_scale) =
                         (int16::scale_by_norm::<A::Vector>(key), int16::scale_by_absmax(value));
                 }
-                let (keys, values, slot) =
-                    (pages.keys::<A>(position), pages.values::<A>(position), position % A::WIDTH);
-                for (at, (&key, &value)) in key.iter().zip(&*value).enumerate() {
-                    *keys.add(A::panel_index(0, slot, at)) = Stored::narrow(key);
-                    *values.add(A::panel_index(A::WIDTH, at, slot)) = Stored::narrow(value);
-                }
+                write_key::<A>(&pages, position, keys);
+                write_value::<A>(&pages, position, values);
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn write_latent<A: Arithmetic>(pages: &HeadPages, position: usize, key: &mut [f32]) {
+unsafe fn scale_latent<A: Arithmetic>(pages: &HeadPages, position: usize, key: &mut [f32]) {
     if A::INT16 {
         let ([key_scale, value_scale], scale) = (pages.scales::<A>(position), int16::scale_latent::<A::Vector>(key));
         // A value's scale is finite: see `scale_by_absmax`.
         (*key_scale, *value_scale) = (scale, scale.min(f32::MAX));
     }
-    let keys = pages.keys::<A>(position);
-    for (at, &number) in key.iter().enumerate() {
-        *keys.add(A::panel_index(0, position % A::WIDTH, at)) = Stored::narrow(number);
+}
+
+/// Both take a padded head, and narrow `ALIGN` numbers at a time before they scatter them.
+#[inline(always)]
+unsafe fn write_key<A: Arithmetic>(pages: &HeadPages, position: usize, key: &[f32]) {
+    let start = pages.keys::<A>(position).add(A::panel_index(0, position % A::WIDTH, 0));
+    for (index, run) in key.as_chunks().0.iter().enumerate() {
+        let (to, run) = (start.add(index * ALIGN * A::WIDTH), narrow::<A::Stored>(run));
+        for at in (0..ALIGN).step_by(A::DEPTH) {
+            to.add(A::panel_index(0, 0, at)).copy_from_nonoverlapping(run.as_ptr().add(at), A::DEPTH);
+        }
     }
+}
+
+#[inline(always)]
+unsafe fn write_value<A: Arithmetic>(pages: &HeadPages, position: usize, value: &[f32]) {
+    let start = pages.values::<A>(position).add(A::panel_index(0, 0, position % A::WIDTH));
+    for (index, run) in value.as_chunks().0.iter().enumerate() {
+        let (to, run) = (start.add(index * ALIGN * A::WIDTH), narrow::<A::Stored>(run));
+        for (at, &number) in run.iter().enumerate() {
+            *to.add(A::panel_index(A::WIDTH, at, 0)) = number;
+        }
+    }
+}
+
+#[inline(always)]
+fn narrow<S: Stored>(run: &[f32; ALIGN]) -> [S; ALIGN] {
+    let mut narrowed = [S::narrow(0.0); ALIGN];
+    for (to, &number) in narrowed.iter_mut().zip(run) {
+        *to = S::narrow(number);
+    }
+    // Without this, the compiler would narrow them one by one as it scatters.
+    black_box(narrowed)
 }

@@ -253,9 +253,11 @@ impl Kernel for Linear {
     unsafe fn run<A: Arithmetic>(&self, task: usize, worker: &mut Worker) {
         self.multiply(task, worker);
         if let Some(next) = self.next.as_ref()
-            && worker.ends_partition()
+            && worker.starts_partition()
         {
-            next.band.weight.fetch(worker.partition(next.tasks()).start % next.band.n_blocks());
+            let tasks = worker.partition(next.tasks());
+            let first = tasks.start % next.band.n_blocks();
+            worker.upcoming = next.band.weight.upcoming(first..first + tasks.len());
         }
     }
 }

@@ -23,7 +23,7 @@ use std::slice;
 
 use crate::arithmetic::{ALIGN, Arithmetic, Float, padded};
 use crate::ffi::{Bindings, CType, c_struct, c_types};
-use crate::format::STREAMS;
+use crate::format::{STREAMS, rotated};
 use crate::pool::{Pool, Worker};
 use crate::vector::prefetch;
 
@@ -159,6 +159,7 @@ pub fn define(bindings: &mut Bindings) {
         ("BLOCK_KEYS", online_softmax::BLOCK_KEYS),
         ("PAGE_TOKENS", kv_cache::PAGE_TOKENS),
         ("RANK_BLOCK", lora::RANK_BLOCK),
+        ("ROTATED_GROUP", rotated::GROUP),
         ("STREAMS", STREAMS),
     ]);
     define_operations(bindings);

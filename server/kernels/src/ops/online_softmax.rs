@@ -398,8 +398,8 @@ impl<'a> OnlineSoftmax<'a> {
             for line in 0..count / A::WIDTH {
                 let (at, value_scales) =
                     (scores.add(row * BLOCK_KEYS + line * A::WIDTH), self.scales.as_ptr().add(line * A::WIDTH));
-                let low = load(at).sub(max_score).exp2_below_128();
-                let high = load(at.add(lanes)).sub(max_score).exp2_below_128();
+                let low = A::exp2_operand(load(at).sub(max_score));
+                let high = A::exp2_operand(load(at.add(lanes)).sub(max_score));
                 total = total.add(low.add(high));
                 if A::INT16 {
                     let (low, high) = (low.mul(load(value_scales)), high.mul(load(value_scales.add(lanes))));

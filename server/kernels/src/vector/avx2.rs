@@ -10,7 +10,9 @@ pub struct Avx2(pub __m256);
 impl Avx2 {
     methods! {
         fn bits(self) -> __m256i = _mm256_castps_si256(self.0);
-        pub fn from_bits(bits: __m256i) -> Self = Self(_mm256_castsi256_ps(bits));
+        fn from_bits(bits: __m256i) -> Self = Self(_mm256_castsi256_ps(bits));
+        // As `exp2`, for at most zero, and within 1e-4.
+        pub fn rough_exp2(self) -> Self = self.exp2_from([0.055_008_93, 0.242_210_96, 0.693_282_93, 1.0]);
         fn masked(self, mask: u32) -> Self = Self::from_bits(_mm256_and_si256(self.bits(), _mm256_set1_epi32(mask as i32)));
     }
 }
@@ -76,15 +78,20 @@ impl Vector for Avx2 {
             ((a + e) + (c + g)) + ((b + f) + (d + h))
         };
         fn lane_max(self) -> f32 = {
-            let halves = self.max(Self(_mm256_permute2f128_ps::<1>(self.0, self.0)));
-            let pairs = halves.max(Self(_mm256_permute_ps::<0b01_00_11_10>(halves.0)));
-            pairs.max(Self(_mm256_permute_ps::<0b10_11_00_01>(pairs.0))).first()
+            let halves = self.max(self.swap_lanes(2));
+            let pairs = halves.max(halves.swap_lanes(1));
+            pairs.max(pairs.swap_lanes(0)).first()
         };
     }
 }
 
 impl Shuffles for Avx2 {
     methods! {
+        fn swap_lanes(self, bit: usize) -> Self = Self(match bit {
+            0 => _mm256_permute_ps::<0b10_11_00_01>(self.0),
+            1 => _mm256_permute_ps::<0b01_00_11_10>(self.0),
+            _ => _mm256_permute2f128_ps::<1>(self.0, self.0),
+        });
         fn shuffle_bytes(self, indices: Self) -> Self = Self::from_bits(_mm256_shuffle_epi8(self.bits(), indices.bits()));
         fn interleave(self, high: Self) -> [Self; 2] = [
             Self::from_bits(_mm256_unpacklo_epi8(self.bits(), high.bits())),
@@ -104,5 +111,11 @@ impl Integers for Avx2 {
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm256_maddubs_epi16(self.bits(), signed.bits()));
         fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm256_add_epi16(self.bits(), other.bits()));
         fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm256_add_epi32(self.bits(), other.bits()));
+        fn shift_i16(self, bits: i32) -> Self = Self::from_bits(_mm256_sll_epi16(self.bits(), _mm_cvtsi32_si128(bits)));
+        fn xor(self, other: Self) -> Self = Self::from_bits(_mm256_xor_si256(self.bits(), other.bits()));
+        fn to_i16(self, second: Self) -> Self = {
+            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(self.0), _mm256_cvtps_epi32(second.0));
+            Self::from_bits(_mm256_permute4x64_epi64::<0b11_01_10_00>(words))
+        };
     }
 }

@@ -11,6 +11,12 @@ impl Avx512 {
     methods! {
         pub fn bits(self) -> __m512i = _mm512_castps_si512(self.0);
         pub fn from_bits(bits: __m512i) -> Self = Self(_mm512_castsi512_ps(bits));
+        // As `exp2`, for at most zero, and within 1e-4. Results are normal or zero: subnormal ones are slow on some CPUs.
+        pub fn rough_exp2(self) -> Self = {
+            let fraction = self.sub(Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF }>(self.0)));
+            let normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(self.0, _mm512_set1_ps(-126.0));
+            Self(_mm512_maskz_scalef_ps(normal, fraction.polynomial([0.077_068, 0.227_644, 0.695_117, 1.0]).0, self.0))
+        };
         fn masked(self, mask: u32) -> Self = Self::from_bits(_mm512_and_si512(self.bits(), _mm512_set1_epi32(mask as i32)));
     }
 }
@@ -72,6 +78,12 @@ impl Vector for Avx512 {
 
 impl Shuffles for Avx512 {
     methods! {
+        fn swap_lanes(self, bit: usize) -> Self = Self(match bit {
+            0 => _mm512_permute_ps::<0b10_11_00_01>(self.0),
+            1 => _mm512_permute_ps::<0b01_00_11_10>(self.0),
+            2 => _mm512_shuffle_f32x4::<0b10_11_00_01>(self.0, self.0),
+            _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(self.0, self.0),
+        });
         fn shuffle_bytes(self, indices: Self) -> Self = Self::from_bits(_mm512_shuffle_epi8(self.bits(), indices.bits()));
         fn interleave(self, high: Self) -> [Self; 2] = [
             Self::from_bits(_mm512_unpacklo_epi8(self.bits(), high.bits())),
@@ -91,5 +103,11 @@ impl Integers for Avx512 {
         fn dot_u8(self, signed: Self) -> Self = Self::from_bits(_mm512_maddubs_epi16(self.bits(), signed.bits()));
         fn add_i16(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi16(self.bits(), other.bits()));
         fn add_i32(self, other: Self) -> Self = Self::from_bits(_mm512_add_epi32(self.bits(), other.bits()));
+        fn shift_i16(self, bits: i32) -> Self = Self::from_bits(_mm512_sll_epi16(self.bits(), _mm_cvtsi32_si128(bits)));
+        fn xor(self, other: Self) -> Self = Self::from_bits(_mm512_xor_si512(self.bits(), other.bits()));
+        fn to_i16(self, second: Self) -> Self = {
+            let words = _mm512_packs_epi32(_mm512_cvtps_epi32(self.0), _mm512_cvtps_epi32(second.0));
+            Self::from_bits(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), words))
+        };
     }
 }

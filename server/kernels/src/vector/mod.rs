@@ -112,16 +112,27 @@ pub trait Vector: Copy + 'static {
 
     #[inline(always)]
     unsafe fn exp2_below_128(self) -> Self {
+        self.exp2_from([1.326_473e-3, 9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2 - 2.4e-7, 1.0])
+    }
+
+    /// With a `polynomial` that is close to `2^x` from -0.5 to 0.5.
+    #[inline(always)]
+    unsafe fn exp2_from<const N: usize>(self, coefficients: [f32; N]) -> Self {
         // Adding 1.5 * 2^23 rounds to a whole number and leaves it, with the exponent's bias, in the low bits.
         let rounder = Self::splat(12_582_912.0 + 127.0);
         let x = Self::splat(-127.0).max(self);
         let shifted = x.add(rounder);
-        let fraction = x.sub(shifted.sub(rounder));
-        let mut power = Self::splat(1.326_473e-3);
-        for coefficient in [9.671_513e-3, 5.550_733_6e-2, 0.240_222_42, LN_2 - 2.4e-7, 1.0] {
-            power = power.mul_add(fraction, Self::splat(coefficient));
+        x.sub(shifted.sub(rounder)).polynomial(coefficients).mul(shifted.shift_to_exponent())
+    }
+
+    /// The highest power's coefficient is first.
+    #[inline(always)]
+    unsafe fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
+        let mut sum = Self::splat(coefficients[0]);
+        for &coefficient in &coefficients[1..] {
+            sum = sum.mul_add(self, Self::splat(coefficient));
         }
-        power.mul(shifted.shift_to_exponent())
+        sum
     }
 
     #[inline(always)]
@@ -147,14 +158,37 @@ pub trait Vector: Copy + 'static {
     }
 }
 
-/// A register taken as bytes.
+/// A register whose lanes and bytes can be moved. It has eight lanes or sixteen.
 pub trait Shuffles: Vector {
+    /// Exchanges the lanes whose indices differ in `bit` alone.
+    unsafe fn swap_lanes(self, bit: usize) -> Self;
     /// For each of `indices`, that one of the sixteen bytes that `self` repeats.
     unsafe fn shuffle_bytes(self, indices: Self) -> Self;
     /// Pairs of a byte and one of `high`: from the first eight of every sixteen, and from the last eight.
     unsafe fn interleave(self, high: Self) -> [Self; 2];
     /// Undoes that.
     unsafe fn deinterleave(self, second: Self) -> [Self; 2];
+
+    /// The Walsh-Hadamard transform of the lanes, without its normalization.
+    #[inline(always)]
+    unsafe fn hadamard(self) -> Self {
+        let eight = self.butterflies::<0>().butterflies::<1>().butterflies::<2>();
+        if Self::LANES > 8 { eight.butterflies::<3>() } else { eight }
+    }
+
+    /// Replaces each pair of lanes that `swap_lanes` would exchange by their sum and their difference.
+    #[inline(always)]
+    unsafe fn butterflies<const BIT: usize>(self) -> Self {
+        let signs = const {
+            let (mut signs, mut lane) = ([1.0; 16], 0);
+            while lane < signs.len() {
+                signs[lane] -= (2 * (lane >> BIT & 1)) as f32;
+                lane += 1;
+            }
+            signs
+        };
+        self.mul_add(Self::load(signs.as_ptr()), self.swap_lanes(BIT))
+    }
 }
 
 /// A register taken as integers, with x86's instructions for them.
@@ -166,6 +200,11 @@ pub trait Integers: Shuffles {
     unsafe fn dot_u8(self, signed: Self) -> Self;
     unsafe fn add_i16(self, other: Self) -> Self;
     unsafe fn add_i32(self, other: Self) -> Self;
+    /// To the left.
+    unsafe fn shift_i16(self, bits: i32) -> Self;
+    unsafe fn xor(self, other: Self) -> Self;
+    /// The lanes of both, in order, each rounded to the nearest `i16`.
+    unsafe fn to_i16(self, second: Self) -> Self;
 }
 
 /// The value of a `float8_e4m3fn` over 256: its bits, moved. Its NaN becomes a number.
@@ -189,6 +228,13 @@ pub unsafe fn max_of<V: Vector>(values: &[f32]) -> f32 {
 #[inline(always)]
 pub fn absmax(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
+}
+
+/// The nearest whole number to a `value` below 2^22. Adding 1.5 * 2^23 leaves it in the low bits, and vectorizes well.
+#[inline(always)]
+pub fn round(value: f32) -> i32 {
+    const ROUNDER: f32 = 12_582_912.0;
+    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

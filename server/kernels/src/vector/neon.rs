@@ -117,6 +117,11 @@ impl Vector for Neon {
 
 impl Shuffles for Neon {
     methods! {
+        fn swap_lanes(self, bit: usize) -> Self = match bit {
+            0 => floats!(a = self => vrev64q_f32(a)),
+            1 => floats!(a = self => vextq_f32::<2>(a, a)),
+            _ => Self([self.0[1], self.0[0]]),
+        };
         fn shuffle_bytes(self, indices: Self) -> Self = {
             let table = vreinterpretq_u8_f32(self.0[0]);
             bytes!(a = indices => vqtbl1q_u8(table, a))

@@ -94,6 +94,9 @@ class Engine:
         self._library.shardline_lay_out(self._handle, ctypes.addressof(weight))
         return bool(weight.chunks)
 
+    def has(self, weight_type: bindings.WeightType) -> bool:
+        return self.lay_out(bindings.Weight(columns=bindings.ALIGN, group=bindings.ALIGN, weight_type=weight_type))
+
     def slot_bytes(self, cache: CacheShape) -> int:
         """What one layer takes of a page."""
         return cache.kv_heads * self._library.shardline_head_bytes(

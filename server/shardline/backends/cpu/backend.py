@@ -31,14 +31,15 @@ class CpuBackend:
     prefill_tokens = 256
     _memory: tuple[Tensor, Tensor]  # the KV cache, and the state slots
 
-    def __init__(self, dtype: torch.dtype, level: str | None, threads: int, many_rows: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, level: str | None, threads: int) -> None:
         level = level or abi.fastest_level()
         self.name = f"cpu ({level}, {threads} thread{'s' * (threads > 1)})"
         self.cpu_level: str | None = level
         self.dtype = dtype
         self._engine = abi.Engine(level, dtype, threads)
         self._level = level
-        self._packer = Packer(self._engine, dtype, many_rows)
+        self._packer = Packer(self._engine, dtype)
+        self.pack_int8 = self._packer.pack_int8
         self._modules = ModuleIds()
         self._sampler = Sampler(self._engine)
         self._eager = EagerMatmuls(self._engine)

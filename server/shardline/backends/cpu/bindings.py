@@ -12,6 +12,7 @@ ALIGN = 32
 BLOCK_KEYS = 256
 PAGE_TOKENS = 32
 RANK_BLOCK = 4
+ROTATED_GROUP = 256
 STREAMS = 4
 
 
@@ -67,7 +68,8 @@ class WeightType(IntEnum):
     Q4_K = 9
     Q5_K = 10
     Q6_K = 11
-    INT8_GROUP128 = 12
+    ROTATED_INT8 = 12
+    ROTATED_INT12 = 13
 
 
 class Dtype(IntEnum):
@@ -76,7 +78,7 @@ class Dtype(IntEnum):
     BFLOAT16 = 2
 
 
-@struct(size=128)
+@struct(size=136)
 class Weight(ctypes.Structure):
     __slots__ = ()
     format: Any = field(ctypes.c_void_p * 2, offset=0)
@@ -85,30 +87,31 @@ class Weight(ctypes.Structure):
     row_words: int = field(ctypes.c_size_t, offset=32)
     streams: ctypes.Array[Any] = field(ctypes.c_void_p * 4, offset=40)
     codebooks: Pointer = field(ctypes.c_void_p, offset=72)
-    outputs: int = field(ctypes.c_size_t, offset=80)
-    columns: int = field(ctypes.c_size_t, offset=88)
-    order: Pointer = field(ctypes.c_void_p, offset=96)
-    group: int = field(ctypes.c_size_t, offset=104)
-    weight_type: int = field(ctypes.c_uint32, offset=112)
-    scales: int = field(ctypes.c_uint32, offset=116)
-    zero: int = field(ctypes.c_int32, offset=120)
-    factor: float = field(ctypes.c_float, offset=124)
+    group_scales: Pointer = field(ctypes.c_void_p, offset=80)
+    outputs: int = field(ctypes.c_size_t, offset=88)
+    columns: int = field(ctypes.c_size_t, offset=96)
+    order: Pointer = field(ctypes.c_void_p, offset=104)
+    group: int = field(ctypes.c_size_t, offset=112)
+    weight_type: int = field(ctypes.c_uint32, offset=120)
+    scales: int = field(ctypes.c_uint32, offset=124)
+    zero: int = field(ctypes.c_int32, offset=128)
+    factor: float = field(ctypes.c_float, offset=132)
 
 
-@struct(size=160)
+@struct(size=168)
 class PackInput(ctypes.Structure):
     __slots__ = ()
     x: Matrix = field(Matrix, offset=0)
     weight: Weight = field(Weight, offset=24)
-    packed_input: Pointer = field(ctypes.c_void_p, offset=152)
+    packed_input: Pointer = field(ctypes.c_void_p, offset=160)
 
 
-@struct(size=232)
+@struct(size=240)
 class ActivateAndPack(ctypes.Structure):
     __slots__ = ()
     activate: Activate = field(Activate, offset=0)
     pack: PackInput = field(PackInput, offset=64)
-    threads: int = field(ctypes.c_size_t, offset=224)
+    threads: int = field(ctypes.c_size_t, offset=232)
 
 
 @struct(size=32)
@@ -133,28 +136,28 @@ class SourceRows(ctypes.Structure):
     rows: int = field(ctypes.c_size_t, offset=56)
 
 
-@struct(size=192)
+@struct(size=200)
 class PackWeight(ctypes.Structure):
     __slots__ = ()
     source: SourceRows = field(SourceRows, offset=0)
     weight: Weight = field(Weight, offset=64)
 
 
-@struct(size=144)
+@struct(size=152)
 class Band(ctypes.Structure):
     __slots__ = ()
     weight: Weight = field(Weight, offset=0)
-    bias: Pointer = field(ctypes.c_void_p, offset=128)
-    first: int = field(ctypes.c_size_t, offset=136)
+    bias: Pointer = field(ctypes.c_void_p, offset=136)
+    first: int = field(ctypes.c_size_t, offset=144)
 
 
-@struct(size=184)
+@struct(size=192)
 class Linear(ctypes.Structure):
     __slots__ = ()
     packed_input: Pointer = field(ctypes.c_void_p, offset=0)
     band: Band = field(Band, offset=8)
-    out: Matrix = field(Matrix, offset=152)
-    next: Pointer = field(ctypes.c_void_p, offset=176)
+    out: Matrix = field(Matrix, offset=160)
+    next: Pointer = field(ctypes.c_void_p, offset=184)
 
 
 @struct(size=56)
@@ -358,16 +361,16 @@ class FoldAttention(ctypes.Structure):
     attention: Pointer = field(ctypes.c_void_p, offset=0)
 
 
-@struct(size=192)
+@struct(size=200)
 class Embed(ctypes.Structure):
     __slots__ = ()
     table: Weight = field(Weight, offset=0)
-    first: int = field(ctypes.c_size_t, offset=128)
-    ids: Pointer = field(ctypes.c_void_p, offset=136)
-    offset: int = field(ctypes.c_size_t, offset=144)
-    module: int = field(ctypes.c_size_t, offset=152)
-    scale: float = field(ctypes.c_float, offset=160)
-    out: Matrix = field(Matrix, offset=168)
+    first: int = field(ctypes.c_size_t, offset=136)
+    ids: Pointer = field(ctypes.c_void_p, offset=144)
+    offset: int = field(ctypes.c_size_t, offset=152)
+    module: int = field(ctypes.c_size_t, offset=160)
+    scale: float = field(ctypes.c_float, offset=168)
+    out: Matrix = field(Matrix, offset=176)
 
 
 @struct(size=72)
@@ -701,8 +704,8 @@ class Group(ctypes.Structure):
     cost_before: int = field(ctypes.c_uint32, offset=12)
 
 
-@struct(size=152)
+@struct(size=160)
 class GroupedBand(ctypes.Structure):
     __slots__ = ()
     band: Band = field(Band, offset=0)
-    packed_input: Pointer = field(ctypes.c_void_p, offset=144)
+    packed_input: Pointer = field(ctypes.c_void_p, offset=152)

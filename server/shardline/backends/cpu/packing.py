@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,13 +12,14 @@ from torch.nn import functional
 
 from shardline.backends.cpu import abi, bindings
 from shardline.backends.cpu.arena import Arena
-from shardline.backends.cpu.bindings import ALIGN, STREAMS
-from shardline.quantization.matrix import BLOCK, K_BLOCKS, WIDE_GROUP, Quantized
+from shardline.backends.cpu.bindings import ALIGN, ROTATED_GROUP, STREAMS, WeightType
+from shardline.backends.packing import PackPlain
+from shardline.quantization.matrix import BLOCK, K_BLOCKS, Quantized
 
 # Rows are converted a slice at a time, so that no second copy of a large tensor exists.
 _SLICE_VALUES = 1 << 22
-_PACKED_BF16 = bindings.WeightType.PACKED_BF16
-# PackedWeight bfloat16 pays while fewer than one weight in so many is an outlier.
+_ROTATED = (WeightType.ROTATED_INT8, WeightType.ROTATED_INT12)
+# Packed bfloat16 pays while fewer than one weight in so many is an outlier.
 _WEIGHTS_PER_OUTLIER = 200
 # An outlier's index has 24 bits.
 _MAX_PACKED_BF16_COLUMNS = 2**24 // ALIGN
@@ -52,19 +54,25 @@ class PackedWeight:
 class Packer:
     """Owns the memory of all that it has packed."""
 
-    def __init__(self, engine: abi.Engine, dtype: torch.dtype, many_rows: bool = False) -> None:
-        """For `many_rows` at a time, arithmetic counts for more than bytes."""
+    def __init__(self, engine: abi.Engine, dtype: torch.dtype) -> None:
         self._engine = engine
         self._dtype = dtype
         # Without a skew, all would compete for the same sets of the cache.
         self._streams = [Arena(skew_lines=17 * index) for index in range(STREAMS)]
         self._kept: list[object] = []
-        self._has_packed_bf16 = not many_rows and engine.lay_out(
-            bindings.Weight(columns=ALIGN, weight_type=_PACKED_BF16)
-        )
-        self._many_rows = many_rows
+        self._scales = Arena()
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
+        return self._pack(WeightType.ROTATED_INT12, parts, shape, bias)
+
+    @property
+    def pack_int8(self) -> PackPlain[PackedWeight] | None:
+        return partial(self._pack, WeightType.ROTATED_INT8) if self._engine.has(WeightType.ROTATED_INT8) else None
+
+    def _pack(
+        self, rotated: WeightType, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None
+    ) -> PackedWeight:
+        """Plain parts get the type `rotated`, if the engine has it."""
         outputs, inputs = shape
         partitions: list[Partition] = []
         codebooks = np.zeros(outputs // ALIGN, np.dtype(bindings.Codebook))  # for each N-block in packed bfloat16
@@ -74,23 +82,21 @@ class Packer:
                 raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
             if isinstance(part, Quantized):
                 partition = _describe(part, first)
-                if self._many_rows and (part.code, part.group) == ("int8", WIDE_GROUP):
-                    partition.weight.weight_type = bindings.WeightType.INT8_GROUP128
+            elif self._engine.has(rotated):
+                partition = Partition(bindings.Weight(columns=inputs, weight_type=rotated), first, None)
             else:
                 own_codebooks = codebooks[first // ALIGN :]
                 # Once a part is plain, so are all later ones: each partition costs a barrier.
                 packs = all(
-                    partition.weight.weight_type == _PACKED_BF16 for partition in partitions
+                    partition.weight.weight_type == WeightType.PACKED_BF16 for partition in partitions
                 ) and self._build_codebooks(part, own_codebooks)
-                weight_type = _PACKED_BF16 if packs else bindings.WeightType.DENSE
+                weight_type = WeightType.PACKED_BF16 if packs else WeightType.DENSE
                 weight = bindings.Weight(columns=inputs, weight_type=weight_type, codebooks=own_codebooks.ctypes.data)
                 partition = Partition(weight, first, None)
             if not partitions or not _same_format(partition, partitions[-1]):
                 self._close(partitions)
-                self._engine.lay_out(partition.weight)
                 # Room for all later parts, which are nearly always like this one.
-                size = _stream_bytes(partition.weight, outputs - first)
-                partition.weight.streams[:] = [stream.reserve(size) for stream in self._streams]
+                self._open(partition.weight, outputs - first)
                 partitions.append(partition)
             self._append(partitions[-1].weight, part)
             first += part.shape[0]
@@ -105,7 +111,7 @@ class Packer:
         """Whether to keep `part` in packed bfloat16. If so, its leading `codebooks` are ready."""
         rows, columns = part.shape
         whole = rows % ALIGN == columns % ALIGN == 0 and columns <= _MAX_PACKED_BF16_COLUMNS
-        if not (self._has_packed_bf16 and whole):
+        if not (self._engine.has(WeightType.PACKED_BF16) and whole):
             return False
         codebooks = codebooks[: rows // ALIGN]
         build = bindings.BuildCodebooks(
@@ -119,6 +125,13 @@ class Packer:
         codebooks["outliers"] = outliers.ctypes.data + outliers.itemsize * (counts.cumsum() - counts)
         return True
 
+    def _open(self, weight: bindings.Weight, most_outputs: int) -> None:
+        self._engine.lay_out(weight)
+        weight.streams[:] = [stream.reserve(_stream_bytes(weight, most_outputs)) for stream in self._streams]
+        if weight.weight_type in _ROTATED:
+            groups = abi.padded(most_outputs) * -(-weight.columns // ROTATED_GROUP)
+            weight.group_scales = self._scales.take(groups, torch.bfloat16).data_ptr()
+
     def _close(self, partitions: list[Partition]) -> None:
         for stream in self._streams if partitions else ():
             stream.take(_stream_bytes(partitions[-1].weight, partitions[-1].weight.outputs), torch.uint8)
@@ -127,6 +140,8 @@ class Packer:
         given = {"values": part}
         if isinstance(part, Quantized):
             given = {"values": part.codes} | {name: getattr(part, name) for name in _ARRAYS}
+        elif weight.weight_type in _ROTATED:
+            given = {"values": part.float()}
         arrays = {name: array.contiguous() for name, array in given.items() if isinstance(array, Tensor)}
         source = bindings.SourceRows(first=weight.outputs, rows=part.shape[0])
         for name, array in arrays.items():
@@ -209,9 +224,7 @@ def _describe(part: Quantized, first: int) -> Partition:
         columns=part.codes.shape[1],
         order=None if order is None else order.data_ptr(),
         group=part.group,
-        weight_type=bindings.WeightType.FP4_GROUP16
-        if part.group == _NVFP4_GROUP
-        else bindings.WeightType[part.code.upper()],
+        weight_type=WeightType.FP4_GROUP16 if part.group == _NVFP4_GROUP else WeightType[part.code.upper()],
         scales=abi.DTYPES[part.scales.dtype],
         zero=-1 if isinstance(part.zeros, Tensor) else part.zeros,
         factor=part.factor,

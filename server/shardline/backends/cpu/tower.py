@@ -15,7 +15,9 @@ from shardline.backends.cpu.bindings import ALIGN
 from shardline.backends.cpu.eager import EagerMatmuls, attend
 from shardline.backends.cpu.packing import Packer
 from shardline.backends.interface import Activation, Norm
+from shardline.backends.packing import pack_stored
 from shardline.quantization.matrix import Quantized
+from shardline.quantization.stored import StoredTensor
 
 _VALUES_PER_TASK = 1 << 14
 
@@ -30,13 +32,16 @@ class TowerKernels:
         self.threads = threads
         self.memory = Recycler()
         self._engine = abi.Engine(level, dtype, threads)
-        self._packer = Packer(self._engine, dtype, many_rows=True)
+        self._packer = Packer(self._engine, dtype)
         self._matmuls = EagerMatmuls(self._engine, self.memory.empty)
 
     def linear(
         self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None
     ) -> Callable[[Tensor], Tensor]:
         return partial(self._multiply, self._matmuls.matmul(self._packer.pack(parts, shape, bias)))
+
+    def stored_linear(self, matrix: StoredTensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return partial(self._multiply, self._matmuls.matmul(pack_stored(self._packer, [matrix], bias)))
 
     def _multiply(self, matmul: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """A method, so that the packer's memory lives as long as the matmul."""

@@ -44,6 +44,7 @@ class CudaBackend:
     """Serves one model, which may be compiled again with another cache."""
 
     prefill_tokens = 4096
+    pack_int8 = None
     _trace: ShapeTrace
     _program: "weakref.ref[Program]"  # weak, so that the one that was profiled is freed
 

@@ -1,7 +1,7 @@
 """Puts a back end's matmuls in the place of a transformers model's linear layers and experts."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from shardline.backends.interface import EagerBackend
+from shardline.backends.packing import pack_stored
 from shardline.errors import Problem, some
 from shardline.models.transformers_backend.sources import Sources
 from shardline.quantization.linear import PackedLinear, is_linear
-from shardline.quantization.matrix import Code, Quantized
+from shardline.quantization.matrix import Code
 from shardline.quantization.rounding import rounded
 from shardline.quantization.stored import StoredQuantized, StoredTensor
 
@@ -134,12 +135,7 @@ def _round(tensor: StoredTensor, code: Code | None, sensitive: bool = False) -> 
 
 
 def _pack(parts: Parts, backend: EagerBackend[Any]) -> Matmul:
-    def pieces() -> Iterator[Tensor | Quantized]:
-        for part in parts:
-            rows = range(part.shape[0])
-            yield from [part.unpack(rows)] if isinstance(part, StoredQuantized) else part.pieces(rows)
-
-    return backend.matmul(backend.pack(pieces(), (sum(part.shape[0] for part in parts), parts[0].shape[1]), None))
+    return backend.matmul(pack_stored(backend, parts, None))
 
 
 def _run_experts(

@@ -11,7 +11,7 @@ from shardline.backends import selection
 from shardline.backends.cuda.backend import CudaBackend
 
 
-def choose_backend(options, stored, native, local_rank=None, many_rows=False):
+def choose_backend(options, stored, native, local_rank=None):
     dtype, cache_dtype = selection.DTYPES[options.dtype], selection.CACHE_DTYPES.get(options.kv_cache_dtype)
     return CudaBackend(FakeRuntime(), dtype, cache_dtype, options.cuda_graphs, options.deterministic)
 
