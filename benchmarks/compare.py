@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
@@ -28,6 +28,8 @@ from shardline.backends.cpu.abi import fastest_level
 from shardline.hardware.host import usable_cores
 
 HERE = Path(__file__).parent
+# llama.cpp is stopped if its first round falls below this share of OpenVINO's. It would take most of a run's time.
+SLOWER_PEER_SHARE = 0.7
 
 
 class Model(StrEnum):
@@ -93,17 +95,20 @@ class Session:
         sizes = roofline.Sizes.of(folder)
         with serving(shardline(str(served), *flags), peer.folder / "shardline.log") as port:
             for name in self.workload_names:
-                work, ours, theirs, openvinos = workloads.WORKLOADS[name], [], [], []
-                rates = roofline.measure(peer.folder, peer.threads, peer.force_avx2)
-                for _ in range(rounds):
-                    ours.append(round(workloads.run(port, work).tokens_per_second, 2))
-                    theirs.append(round(peer.speed(self.model, peer_format, work), 2))
+                work, rates = workloads.WORKLOADS[name], roofline.measure(peer.folder, peer.threads, peer.force_avx2)
+                row = results.Comparison(machine, self.model, self.weights, name, peer_format, [], [], sizes, rates)
+                for index in range(rounds):
+                    row.ours.append(round(workloads.run(port, work).tokens_per_second, 2))
                     if self.openvino:
-                        openvinos.append(round(self.openvino.speed(self.model, self.weights, work), 2))
-                    print(self.model, self.weights, name, ours[-1], theirs[-1], *openvinos[-1:], file=sys.stderr)
-                yield results.Comparison(
-                    machine, self.model, self.weights, name, peer_format, ours, theirs, sizes, rates, openvino=openvinos
-                )
+                        row.openvino.append(round(self.openvino.speed(self.model, self.weights, work), 2))
+                    least = round(SLOWER_PEER_SHARE * row.openvino[0], 2) if row.openvino and not index else 0
+                    try:
+                        if not row.peer_under:
+                            row.peer.append(round(peer.speed(self.model, peer_format, work, least), 2))
+                    except TimeoutError:
+                        row = replace(row, peer_under=least)
+                    print(self.model, self.weights, name, row.ours, row.peer, row.openvino, file=sys.stderr)
+                yield row
 
 
 def describe(level: str, threads: int) -> str:

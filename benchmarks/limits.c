@@ -50,8 +50,10 @@ LOOP(float32, "vfmadd231ps %2, %2, %0")
 LOOP(bfloat16, "vdpbf16ps %2, %2, %0")
 #endif
 #ifdef __AVX512VNNI__
+LOOP(int16, "vpdpwssd %2, %2, %0")
 LOOP(bytes, "vpdpbusd %2, %2, %0")
 #else
+LOOP(int16, "vpmaddwd %2, %2, %1; vpaddd %1, %0, %0")
 LOOP(bytes, "vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0")
 LOOP(widened, "vpmaddubsw %2, %2, %1; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0")
 #endif
@@ -86,8 +88,11 @@ int main(int count, char **arguments) {
 
     double operations = 2.0 * threads * ROUNDS * SUMS * BYTES;  // if each byte of an operand were a factor
     double bandwidth = rate(stream, STREAM_BYTES), floats = rate(float32, operations / 4), int4 = rate(bytes, operations);
+    // "float" is the fastest arithmetic that 16-bit weights allow.
+    double pairs = rate(int16, operations / 2);
+    if (pairs > floats) floats = pairs;
 #ifdef __AVX512BF16__
-    double pairs = rate(bfloat16, operations / 2);
+    pairs = rate(bfloat16, operations / 2);
     if (pairs > floats) floats = pairs;
 #endif
 #ifdef __AVX512VNNI__

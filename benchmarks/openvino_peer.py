@@ -1,13 +1,12 @@
 """OpenVINO GenAI, with the checkpoints in its format. Its exporter needs an environment with an older torch."""
 
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import workloads
 from checkpoints import checkpoint
-from servers import serving
+from servers import run_to_end, serving
 
 _PACKAGES = ("openvino-genai", "optimum-intel[openvino]", "nncf", "torch==2.13.0")
 _FORMATS = {"16": "fp16", "int8": "int8"}
@@ -29,7 +28,7 @@ class OpenVino:
         if not path.exists():
             command = [self._program("optimum-cli"), "export", "openvino", "-m", checkpoint(model, self.folder)]
             command += ["--task", "text-generation-with-past", "--weight-format", _FORMATS[weights]]
-            _run(*command, unfinished := path.with_suffix(".part"))
+            run_to_end(*command, unfinished := path.with_suffix(".part"))
             unfinished.rename(path)
         return path
 
@@ -43,12 +42,8 @@ class OpenVino:
     def _program(self, name: str) -> Path:
         environment, uv = self.folder / "openvino", Path(sys.executable).with_name("uv")
         if not (environment / "complete").exists():
-            _run(uv, "venv", "--clear", "--python", sys.executable, environment)
-            _run(uv, "pip", "install", "--system-certs", "--python", environment, *_PACKAGES)
-            _run(environment / "bin/opt_in_out", "--opt_out")  # of its telemetry
+            run_to_end(uv, "venv", "--clear", "--python", sys.executable, environment)
+            run_to_end(uv, "pip", "install", "--system-certs", "--python", environment, *_PACKAGES)
+            run_to_end(environment / "bin/opt_in_out", "--opt_out")  # of its telemetry
             (environment / "complete").touch()
         return environment / "bin" / name
-
-
-def _run(*command: object) -> None:
-    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)

@@ -8,7 +8,7 @@ from pathlib import Path
 import to_gguf
 import workloads
 from checkpoints import checkpoint
-from servers import serving
+from servers import run_to_end, serving
 
 QUANTIZED = {"int8": "Q8_0", "int4": "Q4_0", "Q4_K_M": "Q4_K_M"}
 # Some prefill and some decoding, to tell which of F16 and BF16 this CPU runs faster.
@@ -23,7 +23,7 @@ class Peer:
 
     def build(self) -> None:
         command = [Path(__file__).with_name("build-peer"), self.folder, *["avx2"] * self.force_avx2]
-        subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+        run_to_end(*command)
 
     def format_for(self, weights: str) -> str:
         if weights in QUANTIZED:
@@ -45,7 +45,7 @@ class Peer:
                 command = [*self.converter(), checkpoint(model, self.folder), "--outfile", unfinished]
                 # The checkpoint has no weights for multi-token prediction, which the converter expects of its type.
                 command += ["--outtype", "f16", *["--no-mtp"] * (model == "hybrid")]
-                subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+                run_to_end(*command)
             elif name == "F16":
                 to_gguf.main(str(checkpoint(model, self.folder)), str(unfinished))
             else:
@@ -54,11 +54,11 @@ class Peer:
             unfinished.rename(path)
         return path
 
-    def speed(self, model: str, name: str, work: workloads.Workload) -> float:
+    def speed(self, model: str, name: str, work: workloads.Workload, least_speed: float = 0) -> float:
         """On a fresh server, because its slots and their context are fixed when it starts."""
         context = 2 * work.clients * (work.shared_words + work.own_words + work.new_tokens)
         command: list[object] = ["env", f"LD_LIBRARY_PATH={self.folder}/avx2/bin"] if self.force_avx2 else []
         command += [self.folder / "llama/bin/llama-server", "-m", self.gguf(model, name), "--host", "127.0.0.1"]
         command += ["-t", self.threads, "-np", work.clients, "-c", context]
         with serving(command, self.folder / "peer.log") as port:
-            return workloads.run(port, work).tokens_per_second
+            return workloads.run(port, work, least_speed=least_speed).tokens_per_second

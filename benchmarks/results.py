@@ -26,6 +26,7 @@ class Comparison:
     rates: dict[str, float]  # of the machine, just before the rounds
     limit: float = 0  # the roofline in tokens a second, which `merge` works out
     openvino: list[float] = field(default_factory=list)  # `peer` is llama.cpp
+    peer_under: float = 0  # if llama.cpp was stopped, for being slower than this. `peer` is then empty
 
     @property
     def key(self) -> tuple[str, int, int, int]:
@@ -80,7 +81,7 @@ def _cells(row: Comparison) -> dict[str, str]:
         "Weights": f"{WEIGHTS[row.weights]}, {row.peer_format}",
         "Workload": f"`{row.workload}`",
         "Shardline": _speed(row.ours),
-        "llama.cpp": _speed(row.peer),
+        "llama.cpp": _speed(row.peer) if row.peer else f"under {three_digits(row.peer_under)}",
         "OpenVINO": _speed(row.openvino) if row.openvino else "",
         "Ratio": f"**{row.ratio:.2f}x**",
         "Roofline": three_digits(row.limit),

@@ -18,6 +18,11 @@ def shardline(model: str, *flags: object) -> list[object]:
     return [Path(sys.executable).with_name("shardline"), "--model-id", model, "--hostname", "127.0.0.1", *flags]
 
 
+def run_to_end(*command: object) -> None:
+    """For a peer's build or converter, whose output stays out of the tables."""
+    subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
+
+
 def is_healthy(port: int) -> bool:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
     try:

@@ -47,10 +47,12 @@ def body(prompt: str, new_tokens: int, model: str = "tgi", extra: Mapping[str, o
     return request_fields(model, new_tokens, ignore_eos=True) | {"prompt": prompt, **(extra or {})}
 
 
-def send(port: int, bodies: list[dict[str, Any]], clients: int = 1) -> tuple[Level, list[Timing]]:
-    """Fails if an answer is shorter than its request asks, which would flatter the server."""
+def send(
+    port: int, bodies: list[dict[str, Any]], clients: int = 1, most_seconds: float | None = None
+) -> tuple[Level, list[Timing]]:
+    """Fails if an answer is shorter than its request asks, which would flatter the server. May raise `TimeoutError`."""
     target = Target(f"127.0.0.1:{port}", api_key=None, timeout=600)
-    level, timings = asyncio.run(run_clients(target, "completions", bodies, clients))
+    level, timings = asyncio.run(asyncio.wait_for(run_clients(target, "completions", bodies, clients), most_seconds))
     if level.new_tokens != (asked := sum(one["max_tokens"] for one in bodies)):
         raise RuntimeError(f"asked for {asked} tokens, and got {level.new_tokens}")
     return level, timings
@@ -66,14 +68,19 @@ def run(
     models: Sequence[str] = ("tgi",),
     extra: Mapping[str, object] | None = None,
     seed: int | None = None,
+    least_speed: float = 0,
 ) -> Level:
-    """After one short warm-up request. The requests cycle through `models`, and also have the fields of `extra`."""
+    """After one short warm-up request. The requests cycle through `models`, and also have the fields of `extra`.
+
+    Raises `TimeoutError` once it is clear that the server gives fewer tokens a second than `least_speed`.
+    """
     rng = random.Random(seed)
     shared = rng.choices(WORDS, k=workload.shared_words)
     prompts = [" ".join(shared + rng.choices(WORDS, k=workload.own_words)) for _ in range(workload.requests)]
     send(port, [body(" ".join(rng.choices(WORDS, k=8)), 4, models[0])])
     bodies = [body(prompt, workload.new_tokens, model, extra) for prompt, model in zip(prompts, cycle(models))]
-    return send(port, bodies, workload.clients)[0]
+    most_seconds = workload.requests * workload.new_tokens / least_speed if least_speed else None
+    return send(port, bodies, workload.clients, most_seconds)[0]
 
 
 def main(port: int, names: Annotated[list[str] | None, typer.Argument(help=", ".join(WORKLOADS))] = None) -> None:

@@ -8,7 +8,7 @@ import ranks
 import tiny
 from in_process import InProcess, assert_logprobs, assert_matches, random_prompt
 from shardline.layers.cache import CacheGroups, PagedKV, SharedKV
-from shardline.quantization.rounding import rounded
+from shardline.quantization.rounding import in_six_bits, rounded
 from shardline.quantization.stored import StoredTensor
 from test_experts import assert_adapters_match, model_of
 from test_quantization import edit_tensors
@@ -58,7 +58,9 @@ def test_a_quantized_model_gives_the_logprobs_of_its_rounded_weights_on_two_shar
         sensitive = any(part in key for part in ("k_proj", "v_proj", "embed", "per_layer"))
         for matrix in weight.detach().view(-1, *weight.shape[-2:]) if weight.dim() > 1 and "router" not in key else ():
             stored = StoredTensor(key, tuple(matrix.shape), matrix.dtype, matrix.clone)
-            matrix.copy_(rounded(stored, code, sensitive).unpack(range(len(matrix))).dequantize())
+            is_six = code == "int4" and key.endswith("embed_tokens.weight") and matrix.shape[1] % 32 == 0
+            quantized = in_six_bits(stored) if is_six else rounded(stored, code, sensitive)
+            matrix.copy_(quantized.unpack(range(len(matrix))).dequantize())
     for count in (1, 2):
         assert_logprobs(ranks.logprobs(folder, count, prompts, quantize=code), prompts, model)
 

@@ -24,7 +24,7 @@ from shardline.checkpoint.source import locate
 from shardline.checkpoint.storage import open_storage
 from shardline.errors import Problem
 from shardline.proto.shard_pb2 import AdapterSource, DescribeRequest
-from shardline.quantization.rounding import rounded
+from shardline.quantization.rounding import in_six_bits, rounded
 from shardline.quantization.stored import StoredQuantized, StoredTensor
 from shardline.startup.planner import make_plan
 from test_hub import hub  # noqa: F401 (a fixture)
@@ -337,7 +337,9 @@ def round_in_place(model, code, native=True):
                     model.get_submodule(name[:-6] + "q_proj").weight
                 )
                 sensitive |= model.config.num_hidden_layers == 16 and (".0.mlp." in name or ".15.mlp." in name)
-            weight.copy_(rounded(tensor, code, sensitive).unpack(range(len(weight))).dequantize())
+            is_six = native and code == "int4" and module in ends and weight.shape[1] % 32 == 0
+            quantized = in_six_bits(tensor) if is_six else rounded(tensor, code, sensitive)
+            weight.copy_(quantized.unpack(range(len(weight))).dequantize())
     return model
 
 
@@ -346,6 +348,7 @@ def round_in_place(model, code, native=True):
     [
         ("llama", "int4", {"tie_word_embeddings": True}),
         ("llama", "int4", {"num_hidden_layers": 16}),
+        ("llama", "int4", {"hidden_size": 96}),
         ("phi3", "int8", {}),
         ("gpt2", "int4", {"intermediate_size": ...}),
         ("olmo2", "int4", {}),

@@ -67,8 +67,8 @@ def test_the_thread_count_changes_no_bit_of_what_is_left_to_torch():
     torch.testing.assert_close(found[0][3], x @ x.T, atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("code", "group"), [("int8", 128), ("int4", 32)])
-def test_a_quantized_tower_gives_the_logprobs_of_its_rounded_weights(code, group, tmp_path):
+@pytest.mark.parametrize("code", ["int8", "int4"])
+def test_a_quantized_tower_gives_the_logprobs_of_its_rounded_weights(code, tmp_path):
     model, processor = tiny_vision_types.build("llava", tmp_path, vision_config={"intermediate_size": 300})
     plain, shard = InProcess(tmp_path, **SIZE), InProcess(tmp_path, quantize_vision=code, **SIZE)
     assert shard.model.weight_bytes < plain.model.weight_bytes
@@ -76,7 +76,7 @@ def test_a_quantized_tower_gives_the_logprobs_of_its_rounded_weights(code, group
     for module in [*model.model.vision_tower.modules(), *model.model.multi_modal_projector.modules()]:
         if isinstance(module, nn.Linear):
             stored = StoredTensor("", tuple(module.weight.shape), torch.float32, module.weight.detach)
-            module.weight.copy_(rounded(stored, code, group=group).unpack(range(module.out_features)).dequantize())
+            module.weight.copy_(rounded(stored, code).unpack(range(module.out_features)).dequantize())
     for served in (shard, InProcess(tmp_path, quantize_vision=code, disable_custom_kernels=True, **SIZE)):
         assert largest_error(served, processor, model, PARTS) < TOLERANCE
 

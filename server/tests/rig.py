@@ -2,12 +2,13 @@
 
 import random
 from array import array
-from functools import cache
+from functools import cache, partial
 
 import torch
 from cases import VOCABULARY, randn
 
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
+from shardline.backends.cpu.bindings import WeightType
 from shardline.backends.interface import CacheShape
 from shardline.backends.reference import ReferenceBackend
 
@@ -58,16 +59,18 @@ class Rig:
         self, backend, width=None, body=identity, weight=None, bias=None,
         *, table=None, scale=1, head=identity, cache=None, stored=None, limits=LIMITS, matrices=(),
     ):  # fmt: skip
-        def pack(parts, bias):
+        def pack(parts, bias, method=backend.pack):
             parts = [part.to(stored or backend.dtype) if torch.is_tensor(part) else part for part in parts]
-            return backend.pack(parts, (sum(part.shape[0] for part in parts), parts[0].shape[1]), bias)
+            return method(parts, (sum(part.shape[0] for part in parts), parts[0].shape[1]), bias)
 
         def model(ops):
             x = body(ops, ops.embed_tokens(table, scale), weight)
             return head(ops, ops.logit_tokens(x), weight)
 
         self.backend = backend
-        self.table = table = pack(table or [randn(VOCABULARY, width, device=backend.device)], None)
+        # The CPU kernels would round a plain table, and so the input of every operation under test.
+        exact = partial(backend.packer.pack_as, WeightType.DENSE) if backend.cpu_level else backend.pack
+        self.table = table = pack(table or [randn(VOCABULARY, width, device=backend.device)], None, exact)
         self.weight = weight = pack(weight, bias) if weight else [pack(*matrix) for matrix in matrices]
         self.forward = backend.compile(model, cache or CacheShape(1, 1, 1), PAGES, limits)
 

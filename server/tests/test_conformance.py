@@ -52,6 +52,8 @@ from shardline.backends.reference import ReferenceBackend
 
 # The cpu back end computes in float32, but its KV cache is in the weights' dtype.
 CPU_ATTENTION = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 6e-2}
+# It may round 16-bit weights to twelve bits. `test_rotated_weights.py` bounds that error more closely.
+CPU_LINEAR = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 4e-3}
 
 
 @pytest.fixture
@@ -78,7 +80,7 @@ def test_linear_matches_at_every_tile_height(target, case):
     bias = randn(outputs, device=target.device) if outputs % 2 else None
     comparison = target.compare(inputs, linear, list(weight.split(45)), bias)
     for count in [*range(1, 27), 200]:
-        comparison.assert_close([(0, 0, count)], target.tolerance(1e-4))
+        comparison.assert_close([(0, 0, count)], target.tolerance(CPU_LINEAR))
 
 
 QUANTIZED = {
@@ -141,7 +143,7 @@ def test_a_quantized_embedding_gives_its_dequantized_rows(target, case):
 @conformance("embed_positions")
 def test_positions_are_embedded_with_their_offset(target):
     comparison = target.compare(1, lambda ops, _, table: ops.embed_positions(table, 2), [randn(70, 45)])
-    comparison.assert_close([(0, 60, 68), (1, 0, 33)], 0)
+    comparison.assert_close([(0, 60, 68), (1, 0, 33)], target.choose(cpu=CPU_LINEAR[target.dtype], cuda=0))
 
 
 @conformance(
@@ -205,9 +207,9 @@ def test_each_part_of_a_row_goes_through_its_own_matrix_and_adapter(target, case
     comparison = target.compare(groups * inputs, lambda ops, x, own: ops.grouped_linear(x, own), matrices=matrices)
     deltas = {1: {groups - 1: [(randn(3, inputs) / inputs**0.5, randn(outputs, 3))]}}
     for count in (1, 13, target.choose(cpu=150, cuda=40)):
-        comparison.assert_close([(0, 0, count)], target.tolerance(1e-4))
+        comparison.assert_close([(0, 0, count)], target.tolerance(CPU_LINEAR))
     parts = [(0, 0, 3), (1, 0, 6)]
-    comparison.assert_close(parts, target.tolerance(1e-4), lambda rig: adapters(rig, deltas, target.dtype))
+    comparison.assert_close(parts, target.tolerance(CPU_LINEAR), lambda rig: adapters(rig, deltas, target.dtype))
 
 
 ROUTINGS = {
@@ -272,8 +274,8 @@ EXPERTS = {
 
 
 def expert_tolerance(target, case):
-    """The cpu back end may round the inputs of both matmuls: to bfloat16, or to 8 bits if the weights are quantized."""
-    halves = (0.2, 0.2) if "matrix" in case else (1e-4, 6e-2)
+    """The cpu back end may round the inputs of both matmuls: to 16 bits, or to 8 if the weights are quantized."""
+    halves = (0.2, 0.2) if "matrix" in case else (8e-3, 8e-3)
     return target.tolerance(dict(zip(FLOAT32 + HALVES, (1e-4, *halves), strict=True)))
 
 
@@ -443,7 +445,8 @@ def test_a_page_is_as_large_as_the_references_but_for_scales(target):
     shape = CacheShape(slots=3, kv_heads=2, head_size=64)
     expected = ReferenceBackend(target.dtype, target.device).page_bytes(shape)
     for backend in target.backends():
-        scales = "avx2" in backend.name and target.dtype != torch.float32  # a float32 for each 64 values in int16
+        int16_levels = ["avx2", "avx512-vnni", *["avx512-bf16"] * (target.dtype == torch.float16)]
+        scales = backend.cpu_level in int16_levels and target.dtype != torch.float32  # a float32 for each 64 values
         assert backend.page_bytes(shape) == expected + scales * expected // 32, backend.name
 
 
@@ -530,7 +533,7 @@ def test_each_row_gets_its_own_adapter(target, case):
     def extras(rig):
         return adapters(rig, deltas, target.dtype)
 
-    results = comparison.assert_close(parts, target.tolerance(2e-4), extras, rtol=target.tolerance(1e-4))
+    results = comparison.assert_close(parts, target.tolerance(CPU_LINEAR | {torch.float32: 2e-4}), extras)
     if target.kind == "cpu":
         for rig, found in zip(comparison.rigs, results, strict=True):
             assert torch.equal(rig.step([(0, 2, 3)], extras(rig)), found[2:3]), rig.backend.name

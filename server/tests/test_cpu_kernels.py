@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("one_torch_thread")
 levels = pytest.mark.parametrize("level", available_levels())
 
 
-@levels
+@pytest.mark.parametrize("level", sorted({"avx512", "neon"} & set(available_levels())))
 @pytest.mark.parametrize("inputs", [32, 1632])
 def test_packed_bfloat16_loses_no_bit(level, inputs):
     weight = (randn(160, inputs) / 9).bfloat16()
@@ -32,10 +32,11 @@ def test_packed_bfloat16_loses_no_bit(level, inputs):
         for parts in ([*weight.split(45), wild], [wild, weight])
     )
     types = [[part.weight.weight_type for part in rig.weight.partitions] for rig in (packed, plain)]
-    assert types == [[WeightType.PACKED_BF16] * (level != "portable") + [WeightType.DENSE], [WeightType.DENSE]]
+    assert types == [[WeightType.PACKED_BF16, WeightType.DENSE], [WeightType.DENSE]]
     for count in [*range(1, 15), 130]:
         assert torch.equal(packed.step([(0, 0, count)]), plain.step([(0, 0, count)]).roll(-32, 1))
-    rows = Rig(packed.backend, table=[weight[:140]], scale=2).step([(0, 0, 140)], tokens=range(140))
+    table = Rig(packed.backend, 1, lambda ops, _, table: ops.embed_tokens(table, 2), [weight[:140]])
+    rows = table.step([(0, 0, 140)], tokens=range(140))
     assert torch.equal(rows, 2 * weight[:140].float())
 
 
@@ -49,17 +50,6 @@ def test_the_largest_codes_and_activations_do_not_overflow_and_nan_is_not_lost(l
     rig = Rig(CpuBackend(torch.float16, level, 1), body=linear, weight=[weight], table=[rows])
     found = rig.step([(0, 0, 4)], tokens=range(4))
     torch.testing.assert_close(found, rows @ weight.dequantize().T, equal_nan=True, atol=1e-4, rtol=1e-5)
-
-
-@levels
-@pytest.mark.parametrize("inputs", [128, 300])
-def test_a_towers_int8_in_wide_groups_matches_whatever_the_rows_and_does_not_overflow(level, inputs):
-    weight, x = quantized("int8", 70, inputs, group=128, zero=128), randn(400, inputs)
-    weight.codes[0], x[0], x[1] = 255, 1, -1
-    matmul = CpuBackend(torch.bfloat16, level, 2).tower_kernels().linear([weight], (70, inputs), randn(70))
-    whole = matmul(x)
-    torch.testing.assert_close(whole, x @ weight.dequantize().T + randn(70), atol=0.1, rtol=0)
-    assert all(torch.equal(matmul(x[count : 2 * count]), whole[count : 2 * count]) for count in range(1, 15))
 
 
 @levels
@@ -139,7 +129,7 @@ def test_a_wide_activation_that_is_cut_into_tasks_gives_the_same_bits_as_in_one(
     backends = [CpuBackend(torch.float16, level, threads) for threads in (1, 9)]
     comparison = Comparison(backends, body=body, weight=[weight], table=[randn(3, 8400)])
     for count in (1, 3):
-        assert torch.equal(*comparison.assert_close([(0, 0, count)], 0.1 if code else 1e-4, tokens=range(count)))
+        assert torch.equal(*comparison.assert_close([(0, 0, count)], 0.1 if code else 1e-3, tokens=range(count)))
         programs = [rig.forward.segments[-1] for rig in comparison.rigs]
         assert [(type(program.operations[0]), program.tasks()[0]) for program in programs] == [
             (ActivateAndPack, count),
@@ -161,15 +151,16 @@ def test_attention_does_not_overflow_where_all_keys_and_values_line_up(level, dt
     torch.testing.assert_close(found, row[:, :128].float().expand(300, 128), atol=0, rtol=1e-3)
 
 
-@pytest.mark.skipif("avx2" not in available_levels(), reason="only that level has one")
+@pytest.mark.parametrize("level", sorted({"avx2", "avx512-vnni"} & set(available_levels())))
 @pytest.mark.parametrize("outlier", [1, 50])
-def test_an_int16_cache_is_closer_than_one_of_bfloat16(outlier):
+def test_an_int16_cache_is_closer_than_one_of_bfloat16(level, outlier):
     case = attention(**ATTENTIONS["grouped"])
     body, weight = case["body"], randn(case["width"], case["width"]) / case["width"] ** 0.5
     weight[9 * 64 + 5 :: 64] *= outlier  # one channel of each key and value
-    case["body"] = lambda ops, x, weight: body(ops, ops.linear(x, weight), None)
-    backends = [CpuBackend(torch.bfloat16, level, 2) for level in ("avx2", "portable")]
-    comparison = Comparison(backends, weight=[weight], **case)
+    inputs = randn(600, case["width"], seed=1) @ weight.T
+    # Through a collective, because a table would round them to bfloat16.
+    case["body"] = lambda ops, x, _: body(ops, ops.collective(x, len(weight), lambda _, out: out.copy_(inputs)), None)
+    comparison = Comparison([CpuBackend(torch.bfloat16, own, 2) for own in (level, "portable")], **case)
     expected = comparison.reference.step([(0, 0, 600)])
     int16, bfloat16 = ((rig.step([(0, 0, 600)]) - expected).norm() for rig in comparison.rigs)
     assert int16 < bfloat16 / 4

@@ -92,8 +92,19 @@ def test_on_the_cpu_each_gpu_flag_is_refused_or_called_needless(on_cpu):
         on_cpu(deterministic=True, disable_custom_kernels=True)
 
 
+def test_threads_beyond_the_cpus_are_not_started_and_the_log_says_so(on_cpu, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 4, 5})
+    lines = []
+    sink = logger.add(lines.append, format="{message}")
+    names = [on_cpu(cpu_threads=threads).name for threads in (3, 8)]
+    logger.remove(sink)
+    assert all("3 threads" in name for name in names)
+    assert [line[:25] for line in lines] == ["Running 3 threads, not 8:"]
+
+
 def test_ranks_on_a_cpu_divide_its_cores_and_memory(on_cpu, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 7)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(7)))
     monkeypatch.setattr(host, "free_memory", lambda: 900)
     assert "2 threads" in on_cpu(LocalRank(1, 3)).name
     assert free_memory(torch.device("cpu"), LocalRank(1, 3)) == 300

@@ -8,7 +8,7 @@ from shardline.backends.reference import ReferenceBackend
 from shardline.checkpoint.slicing import TensorSlice
 from shardline.checkpoint.weights import Weights
 from shardline.quantization.matrix import BITS, BLOCK, K_BLOCKS, Quantized
-from shardline.quantization.rounding import rounded
+from shardline.quantization.rounding import in_six_bits, rounded
 from shardline.quantization.stored import StoredTensor
 
 CPU = torch.device("cpu")
@@ -75,11 +75,11 @@ def test_groups_of_any_size_and_order_are_laid_out_in_blocks():
     assert torch.equal(regrouped.dequantize(), expected)
 
 
-@pytest.mark.parametrize(("code", "error"), [("int8", 0.006), ("int4", 0.085)])
+@pytest.mark.parametrize(("code", "error"), [("int8", 0.006), ("q6_k", 0.019), ("int4", 0.085)])
 def test_rounding_is_close_and_depends_on_the_row_alone(code, error):
-    values = torch.randn(1500, 300).bfloat16()
+    values = torch.randn(1500, 320 if code == "q6_k" else 300).bfloat16()
     values[3], values[4, :32] = 0, 1e-30
-    matrix = rounded(stored(values), code)
+    matrix = in_six_bits(stored(values)) if code == "q6_k" else rounded(stored(values), code)
     found = matrix.unpack(range(1500)).dequantize()
     assert (found - values).norm() / values.float().norm() < error
     assert not found[3].any()

@@ -1,5 +1,6 @@
 """Chooses the device, the dtype and the back end."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -51,6 +52,10 @@ def choose_backend(
     if options.cuda_memory_fraction is not None:
         logger.info("--cuda-memory-fraction is not needed: no GPU is in use")
     numa.pin(local_rank)
+    if threads > (cpus := len(os.sched_getaffinity(0))):
+        # The others could only take turns with them, and every stage would wait for a thread that is put aside.
+        logger.warning(f"Running {cpus} threads, not {threads}: the shard may use no more CPUs than that")
+        torch.set_num_threads(threads := cpus)
     _without_cuda_kernels(options, "the CPU is in use", invariant=kernels and native)
     dtype = DTYPES[options.dtype] if options.dtype else choose_dtype(stored, None)
     if not kernels:

@@ -12,8 +12,8 @@ from shardline.checkpoint.names import TensorNames, is_derived, is_prediction_he
 from shardline.checkpoint.storage import Storage
 from shardline.checkpoint.weights import EMBED, HEAD, Weights
 from shardline.models.spec import ModelSpec
-from shardline.quantization.matrix import Code
-from shardline.quantization.rounding import rounded
+from shardline.quantization.matrix import BLOCK, Code
+from shardline.quantization.rounding import in_six_bits, rounded
 from shardline.quantization.stored import Shape, StoredTensor
 
 _HEAD_BIAS, _PER_LAYER_EMBED = "text.head.bias", "text.per_layer.embed.weight"
@@ -70,7 +70,9 @@ def _rounded(tensors: Mapping[str, StoredTensor], spec: ModelSpec, code: Code) -
     for name, module in spec.modules().items():
         if len(module.shape) == 2 and module.precision != "full" and (weight := f"{name}.weight") in tensors:
             sensitive = module.precision == "high" or name.startswith(sensitive_mlps)
-            result[weight] = rounded(tensors[weight], code, sensitive=sensitive)
+            # In 8 bits, the embedding would be a third of a small model.
+            is_six = code == "int4" and weight in (EMBED, HEAD) and module.shape[1] % BLOCK == 0
+            result[weight] = in_six_bits(tensors[weight]) if is_six else rounded(tensors[weight], code, sensitive)
     return result
 
 

@@ -1,16 +1,18 @@
 """Quantizes plain weights as they load, without calibration: each group of inputs shares a float16 scale."""
 
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline.quantization.matrix import BITS, BLOCK, Code, Quantized
+from shardline.quantization.matrix import BITS, BLOCK, K_BLOCKS, Code, Quantized
 from shardline.quantization.stored import BlockUnpacker, RoundedToInt8, StoredQuantized, StoredTensor
 
 # The codes, counted from the zero, at which a group's largest value is tried.
 _INT4_REACHES = (-7.4, -8.1)
+_LONGEST_K_GROUP = 256
 
 
 def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False) -> StoredQuantized:
@@ -28,6 +30,33 @@ def rounded(tensor: StoredTensor, code: Code, sensitive: bool = False) -> Stored
         unpack=BlockUnpacker(partial(_round_block, tensor, code, group), inputs),
         packed_bytes=outputs * (blocks * BLOCK * BITS[code] // 8 + 2 * -(-inputs // group)),
     )
+
+
+def in_six_bits(tensor: StoredTensor) -> StoredQuantized:
+    """As GGUF's Q6_K. The inputs must be a multiple of `BLOCK`."""
+    outputs, inputs = tensor.shape
+    group = math.gcd(inputs, _LONGEST_K_GROUP)
+    scale_bytes = inputs // K_BLOCKS["q6_k"] + 2 * inputs // group
+    return StoredQuantized(
+        tensor.name,
+        tensor.shape,
+        tensor.dtype,
+        tensor.read,
+        tensor.read_rows,
+        unpack=lambda rows: Quantized.joined([_q6_k(piece.float(), group) for piece in tensor.pieces(rows)]),
+        packed_bytes=outputs * (inputs * BITS["q6_k"] // 8 + scale_bytes),
+        rows_stand_alone=tensor.read_rows is not None,
+    )
+
+
+def _q6_k(values: Tensor, group: int) -> Quantized:
+    zero, size = 1 << BITS["q6_k"] - 1, K_BLOCKS["q6_k"]
+    blocks = values.reshape(len(values), -1, group // size, size)
+    wanted = _extremes(blocks) / -zero
+    scales = (wanted.abs().amax(-1) / 127).half()
+    block_scales = _steps(wanted, scales.float(), 128)
+    codes = _steps(blocks, block_scales * scales[..., None], zero).add_(zero).flatten(1).to(torch.uint8)
+    return Quantized("q6_k", codes, scales, zero, group, codes.shape[1], block_scales=block_scales.flatten(1).char())
 
 
 def _round_block(tensor: StoredTensor, code: Code, group: int, rows: range, wanted: range) -> Quantized:
@@ -48,12 +77,8 @@ def _round_block(tensor: StoredTensor, code: Code, group: int, rows: range, want
 
 
 def _int4_scales(groups: Tensor) -> Tensor:
-    """Tries two ways to round each group, fits a scale to each by least squares, and keeps the better.
-
-    There is one more code below the zero than above it, so the scale's sign puts the largest value there.
-    """
-    low, high = groups.amin(-1), groups.amax(-1)
-    largest = torch.where(high > -low, high, low)
+    """Tries two ways to round each group, fits a scale to each by least squares, and keeps the better."""
+    largest = _extremes(groups)
     scales, best = torch.zeros_like(largest), torch.zeros_like(largest)
     for reach in _INT4_REACHES:
         steps = _steps(groups, largest / reach, 8)
@@ -62,6 +87,12 @@ def _int4_scales(groups: Tensor) -> Tensor:
         explained = fitted * overlap  # the group's sum of squares, less that of its errors
         scales, best = torch.where(explained > best, fitted, scales), torch.maximum(explained, best)
     return scales
+
+
+def _extremes(groups: Tensor) -> Tensor:
+    """With their signs. There is one more code below the zero than above it, and a scale's sign puts these there."""
+    low, high = groups.amin(-1), groups.amax(-1)
+    return torch.where(high > -low, high, low)
 
 
 def _steps(groups: Tensor, scales: Tensor, zero: int) -> Tensor:

@@ -38,15 +38,15 @@ class CpuBackend:
         self.dtype = dtype
         self._engine = abi.Engine(level, dtype, threads)
         self._level = level
-        self._packer = Packer(self._engine, dtype)
-        self.pack_int8 = self._packer.pack_int8
+        self.packer = Packer(self._engine, dtype)
+        self.pack_int8 = self.packer.pack_int8
         self._modules = ModuleIds()
         self._sampler = Sampler(self._engine)
         self._eager = EagerMatmuls(self._engine)
         self._cache_owner: CpuBackend | None = None
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
-        return self._packer.pack(parts, shape, bias)
+        return self.packer.pack(parts, shape, bias)
 
     def page_bytes(self, cache: CacheShape) -> int:
         return self._engine.page_bytes(cache)

@@ -63,16 +63,16 @@ class Packer:
         self._scales = Arena()
 
     def pack(self, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None) -> PackedWeight:
-        return self._pack(WeightType.ROTATED_INT12, parts, shape, bias)
+        return self.pack_as(WeightType.ROTATED_INT12, parts, shape, bias)
 
     @property
     def pack_int8(self) -> PackPlain[PackedWeight] | None:
-        return partial(self._pack, WeightType.ROTATED_INT8) if self._engine.has(WeightType.ROTATED_INT8) else None
+        return partial(self.pack_as, WeightType.ROTATED_INT8) if self._engine.has(WeightType.ROTATED_INT8) else None
 
-    def _pack(
-        self, rotated: WeightType, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None
+    def pack_as(
+        self, preferred: WeightType, parts: Iterable[Tensor | Quantized], shape: tuple[int, int], bias: Tensor | None
     ) -> PackedWeight:
-        """Plain parts get the type `rotated`, if the engine has it."""
+        """Plain parts get the `preferred` type if the engine has it, and else keep their values."""
         outputs, inputs = shape
         partitions: list[Partition] = []
         codebooks = np.zeros(outputs // ALIGN, np.dtype(bindings.Codebook))  # for each N-block in packed bfloat16
@@ -82,8 +82,8 @@ class Packer:
                 raise ValueError(f"{tuple(part.shape)} does not fit into {shape} from row {first}")
             if isinstance(part, Quantized):
                 partition = _describe(part, first)
-            elif self._engine.has(rotated):
-                partition = Partition(bindings.Weight(columns=inputs, weight_type=rotated), first, None)
+            elif self._engine.has(preferred):
+                partition = Partition(bindings.Weight(columns=inputs, weight_type=preferred), first, None)
             else:
                 own_codebooks = codebooks[first // ALIGN :]
                 # Once a part is plain, so are all later ones: each partition costs a barrier.
