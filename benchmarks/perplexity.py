@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -14,15 +15,18 @@ import gguf
 import torch
 import typer
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from peer import Peer
 from shardline.backends.batch import PAGE_TOKENS, Batch, Limits, Row
 from shardline.backends.selection import DeviceOptions
 from shardline.checkpoint.options import CheckpointOptions
-from shardline.proto.shard_pb2 import DescribeRequest
+from shardline.models.interface import Model
+from shardline.proto.shard_pb2 import DescribeRequest, Description
 from shardline.startup.planner import make_plan
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = Path("/usr/share/common-licenses/GPL-3")
 # As llama-perplexity does it: the text is cut into chunks, and the second half of each is scored.
 CHUNK = 512
 
@@ -32,22 +36,32 @@ class Result(NamedTuple):
     weight_bytes: int
 
 
-def ours(text: str, quantize: str | None, threads: int, model_id: str = MODEL) -> Result:
+def load(model_id: str, quantize: str | None, threads: int, level: str | None = None) -> tuple[Model, Description]:
     with tempfile.TemporaryDirectory() as scratch:
-        options = CheckpointOptions(model_id, quantize=quantize), DeviceOptions(device="cpu", cpu_threads=threads)
-        description, plan = make_plan(*options, Path(scratch), DescribeRequest())
+        device = DeviceOptions(device="cpu", cpu_threads=threads, cpu_level=level)
+        options = CheckpointOptions(model_id, quantize=quantize)
+        description, plan = make_plan(options, device, Path(scratch), DescribeRequest())
         if plan is None or description.problems:
             raise SystemExit(description.problems[0].cause)
         start, model = time.process_time(), plan.load()
     typer.echo(f"{quantize or Path(model_id).name}: {time.process_time() - start:.1f} CPU seconds to load", err=True)
-    ids = Tokenizer.from_str(description.text.tokenizer).encode(text).ids
+    return model, description
+
+
+def chunk_logits(model: Model, ids: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each chunk, the logits that are scored and the tokens that follow. The next chunk overwrites the logits."""
     pages, scored = array("I", range(CHUNK // PAGE_TOKENS)), range(CHUNK // 2, CHUNK - 1)
     forward = model.compile(len(pages), Limits(CHUNK, CHUNK, CHUNK))
-    losses = []
     for first in range(0, len(ids) - CHUNK + 1, CHUNK):
         tokens = ids[first : first + CHUNK]
         logits = forward(Batch([Row(0, CHUNK, 0, [pages])], tokens, range(CHUNK), scored))
-        losses.append(float(torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[scored.start + 1 :]))))
+        yield logits, torch.tensor(tokens[scored.start + 1 :])
+
+
+def ours(text: str, quantize: str | None, threads: int, model_id: str = MODEL) -> Result:
+    model, description = load(model_id, quantize, threads)
+    ids = Tokenizer.from_str(description.text.tokenizer).encode(text).ids
+    losses = [float(torch.nn.functional.cross_entropy(*chunk)) for chunk in chunk_logits(model, ids)]
     return Result(math.exp(sum(losses) / len(losses)), description.model.weight_bytes)
 
 
@@ -61,7 +75,7 @@ def peer(folder: Path, text: Path, kind: str, threads: int) -> Result:
 
 def main(
     peer_folder: Annotated[Path, typer.Argument(help="Where build-peer has built llama.cpp")],
-    text: Path = Path("/usr/share/common-licenses/GPL-3"),
+    text: Path = TEXT,
     threads: int = 2,
 ) -> None:
     typer.echo(f"{text}: SHA-256 {hashlib.sha256(text.read_bytes()).hexdigest()}", err=True)

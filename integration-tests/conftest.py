@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -16,6 +17,13 @@ transformers.logging.disable_progress_bar()
 def llama_folder(tmp_path_factory):
     """Shared: not to be changed."""
     return tiny.save(tiny.model(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def spare_cpus(monkeypatch):
+    """A shard starts no more threads than it has CPUs. This lets it start three on any machine."""
+    cpus = os.sched_getaffinity(0) | {10_000, 10_001}
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: cpus)
 
 
 @pytest.fixture

@@ -41,6 +41,7 @@ def test_adapters_give_pefts_logprobs_in_shared_steps_and_on_two_shards(name, ow
 
 @pytest.mark.parametrize("name", FORMS)
 @pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.usefixtures("spare_cpus")
 def test_chunks_company_drafts_and_threads_change_no_bit(name, quantize, tmp_path):
     folder, prompt = tiny.save(model_of(name).bfloat16(), tmp_path), random_prompt(150)
     alone = InProcess(folder, quantize=quantize).logprobs([prompt], chunk=200)[0]

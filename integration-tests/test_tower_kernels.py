@@ -44,6 +44,7 @@ def kernels_of(threads=1):
         ("gemma4", {"dtype": "bfloat16", "quantize_vision": "int8"}),
     ],
 )
+@pytest.mark.usefixtures("spare_cpus")
 def test_the_thread_count_changes_no_bit_with_or_without_an_adapter(model_type, options, built, tmp_path):  # noqa: F811
     folder, model, _ = built(model_type)
     tiny.adapter(model, tmp_path, target_modules="all-linear")

@@ -200,7 +200,7 @@ pub struct Flags {
     #[arg(long, env = "SHARDLINE_CPU_LEVEL", help_heading = "Device", value_name = "LEVEL")]
     #[arg(value_parser = ["portable", "avx2", "avx512", "avx512-vnni", "avx512-bf16", "neon"])]
     cpu_level: Option<String>,
-    /// The CPU kernels' threads [default: the physical cores that the process may use]
+    /// The CPU kernels' threads, up to one for each CPU in the process's affinity mask [default: the physical cores that the process may use]
     #[arg(long, env = "SHARDLINE_CPU_THREADS", help_heading = "Device", value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     cpu_threads: Option<usize>,

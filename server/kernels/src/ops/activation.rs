@@ -7,6 +7,7 @@ use super::linear::PackInput;
 use super::{Kernel, Matrix, RowKernel};
 use crate::arithmetic::Arithmetic;
 use crate::ffi::{c_enum, c_struct};
+use crate::format::rotated;
 use crate::pool::Worker;
 use crate::vector::Vector;
 
@@ -81,8 +82,8 @@ c_struct! {
 }
 
 impl ActivateAndPack {
-    /// A multiple of every format's block, and enough to be worth handing to another core.
-    const TASK_COLUMNS: usize = 2048;
+    /// A multiple of every format's group, and enough to be worth handing to another core.
+    const TASK_COLUMNS: usize = 8 * rotated::GROUP;
 
     #[inline(always)]
     unsafe fn task_columns(&self) -> usize {

@@ -217,7 +217,7 @@ c_struct! {
         packed_input: *const f32,
         band: Band,
         out: Matrix,
-        /// The next `Linear` to run, whose first weights are prefetched after this one's last; or null.
+        /// The next `Linear` to run, whose first weights a worker prefetches when it has no task left; or null.
         next: *const Linear,
     }
 }

@@ -1,4 +1,7 @@
-//! Rotated weights of twelve bits, times activations of sixteen. Together they err less than `bf16` activations would.
+//! Rotated weights of twelve bits, times activations of sixteen.
+//!
+//! In a trained model they err less than `bf16` activations would. Their error is relative to a group's norm, though, so
+//! it is larger where a huge input meets weights near zero.
 //!
 //! A run's first three quarters are stored as `i16`, and multiplied as they are. Their low four bits also spell out the
 //! last quarter. Each is the nearest number with the low bits that this needs, so all have a step of sixteen.
