@@ -16,7 +16,10 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 if not GPU:
     sys.path.insert(0, str(Path(__file__).parent / "cuda/doubles"))
+    import interpreted_dot
     from fake_runtime import FakeRuntime
+
+    interpreted_dot.install()
 
 # The interpreter computes masked lanes too, and has no arithmetic for bfloat16.
 MARKS = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]
