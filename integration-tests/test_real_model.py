@@ -187,7 +187,16 @@ def test_streamed_chat_holds_back_what_may_be_a_stop_string(server):
 
 
 def test_chat_without_max_tokens_runs_to_its_end(server):
-    messages = [{"role": "user", "content": "Explain in three paragraphs how bread is made."}]
+    # An open question has near ties, after which a greedy answer may loop for ever at one vector level and not another.
+    passage = (
+        "The harbour opened at dawn, and the first boats left before the fog had lifted. Their crews carried bread, "
+        "cheese and a flask of tea. By noon the nets were full of herring, and the wind had turned to the west. The "
+        "oldest skipper, who had sailed those waters for forty years, gave the signal to return. On the quay, children "
+        "waited with baskets, while the merchants argued about prices. In the evening, the whole village gathered in "
+        "the hall to eat, to sing and to mend what the sea had torn. Nobody went home before midnight, and the lamps "
+        "burned until the oil ran out."
+    )
+    messages = [{"role": "user", "content": f"Repeat this text exactly: {passage}"}]
     answer = server.post("/v1/chat/completions", messages=messages, temperature=0, max_tokens=None)
     assert answer["choices"][0]["finish_reason"] == "stop"
     assert answer["usage"]["completion_tokens"] > 100
