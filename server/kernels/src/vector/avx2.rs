@@ -12,7 +12,7 @@ impl Avx2 {
         fn bits(self) -> __m256i = _mm256_castps_si256(self.0);
         fn from_bits(bits: __m256i) -> Self = Self(_mm256_castsi256_ps(bits));
         // As `exp2`, for at most zero, and within 1e-4.
-        pub fn rough_exp2(self) -> Self = self.exp2_from([0.055_008_93, 0.242_210_96, 0.693_282_93, 1.0]);
+        pub fn rough_exp2(self) -> Self = self.exp2_from([0.055_008_93, 0.242_210_96, 0.693_282_9, 1.0]);
         fn masked(self, mask: u32) -> Self = Self::from_bits(_mm256_and_si256(self.bits(), _mm256_set1_epi32(mask as i32)));
     }
 }
