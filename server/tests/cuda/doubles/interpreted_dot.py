@@ -1,6 +1,6 @@
 """Makes `tl.dot` in Triton's interpreter give a row the same bits anywhere in a tile, as a GPU does.
 
-The interpreter calls BLAS, whose order of summation depends on the row on some CPUs. Summing in float64 hides the order.
+The interpreter calls BLAS, whose order of summation depends on the row on some CPUs. Summing in float64 hides that.
 """
 
 import numpy as np
