@@ -30,6 +30,8 @@ use crate::vector::prefetch;
 pub const STREAMS: usize = 4;
 /// How far ahead of itself a single tile reads, in each stream.
 const PREFETCH_BYTES: usize = 4096;
+/// The same where most is left to the hardware's prefetchers.
+const NEAR_PREFETCH_BYTES: usize = 256;
 /// How much of each stream is fetched before a matmul starts. More would hold up the task that asks for it.
 const HEAD_START_BYTES: usize = 2048;
 /// And how much while a worker waits. All streams together take half of a small L2 cache.
@@ -235,6 +237,9 @@ impl PrefetchPlan {
     fn streaming(weight: &Weight) -> Self {
         Self { lead: PREFETCH_BYTES.max(weight.chunk_bytes), part: 0, step: 64 }
     }
+
+    /// For any number of readers. The hardware's prefetchers follow it, and do the reading from memory.
+    const NEAR: Self = Self { lead: NEAR_PREFETCH_BYTES, part: 0, step: 64 };
 
     /// `readers` go through the same `length` chunks in turn. Each fetches its part of the next ones meanwhile, in
     /// `fetches` prefetches a chunk.

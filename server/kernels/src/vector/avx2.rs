@@ -20,6 +20,8 @@ impl Avx2 {
 impl Vector for Avx2 {
     const LANES: usize = 8;
     const TILE_ROWS: usize = 6;
+    // A Zen 3 stalls on distant prefetches, for up to a third of a step. A Zen 4, which has AVX-512, gains from them.
+    const PREFETCHES_NEAR: bool = true;
 
     #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T {

@@ -54,6 +54,8 @@ pub trait Vector: Copy + 'static {
     const LANES: usize;
     /// The most rows of two accumulators that leave registers for the operands.
     const TILE_ROWS: usize;
+    /// Whether rotated weights are best prefetched only a few cache lines ahead.
+    const PREFETCHES_NEAR: bool = false;
 
     /// Calls `body`, which must be `#[inline(always)]`, with this level's instructions enabled.
     unsafe fn vectorize<T>(body: impl FnOnce() -> T) -> T;

@@ -264,6 +264,7 @@ impl<P: Precision> Format for Rotated<P> {
 
     unsafe fn multiply(&self, matmul: &Matmul) {
         let ahead = match matmul.tiles.len() {
+            _ if P::Vector::PREFETCHES_NEAR => PrefetchPlan::NEAR,
             1 => PrefetchPlan::streaming(matmul.weight),
             readers => PrefetchPlan::shared(matmul.weight, Self::runs(matmul.weight), readers, Self::FETCHES),
         };
