@@ -18,7 +18,8 @@ _PRIOR_ACCEPTANCE, _PRIOR_TOKENS = (0.55, 0.75, 0.9, 0.98), 3
 # What a count is worth one step later. So a sequence whose drafts have failed tries again after a while.
 _DECAY = 0.98
 # The time of a whole prefill chunk, in steps of one token. It gives the cost of verifying a further token.
-_CHUNK_OVER_STEP = 16
+# AVX2 has far less arithmetic than AVX-512, beside the same memory.
+_CHUNK_OVER_STEP, _CHUNK_OVER_STEP_WITH_AVX2 = 16, 32
 
 
 def set_draft(row: pb.Row, draft: Sequence[int]) -> None:
@@ -63,7 +64,8 @@ class Drafter:
 
     def __init__(self, forward: Forward, backend: Backend[Any]) -> None:
         self._forward, self._backend = forward, backend
-        self._token_cost = _CHUNK_OVER_STEP / backend.prefill_tokens
+        chunk_cost = _CHUNK_OVER_STEP_WITH_AVX2 if backend.cpu_level == "avx2" else _CHUNK_OVER_STEP
+        self._token_cost = chunk_cost / backend.prefill_tokens
         self._speedup = 1.0  # that drafts have lately been expected to give
 
     def fill_in(self, rows: Sequence[tuple[pb.Row, Row, Drafting]], pass_cost: float) -> int:
