@@ -14,6 +14,7 @@ from typing import Annotated, NamedTuple
 import gguf
 import torch
 import typer
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -60,7 +61,8 @@ def chunk_logits(model: Model, ids: list[int]) -> Iterator[tuple[Tensor, Tensor]
 
 def ours(text: str, quantize: str | None, threads: int, model_id: str = MODEL) -> Result:
     model, description = load(model_id, quantize, threads)
-    ids = Tokenizer.from_str(description.text.tokenizer).encode(text).ids
+    # As llama.cpp tokenizes. `AutoTokenizer` splits digits differently, which would move every later chunk.
+    ids = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
     losses = [float(torch.nn.functional.cross_entropy(*chunk)) for chunk in chunk_logits(model, ids)]
     return Result(math.exp(sum(losses) / len(losses)), description.model.weight_bytes)
 
