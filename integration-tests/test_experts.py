@@ -206,11 +206,17 @@ def test_a_server_gives_the_same_bytes_warm_with_drafts_and_across_a_kill(tmp_pa
                 server.shard.kill()
             yield event["token"]
 
+    def repeat(server):
+        """A random model may never repeat itself. With a bias it must, so drafts are accepted."""
+        body = {"max_tokens": 200, "temperature": 0, "logit_bias": {"50": 100}, "logprobs": 2}
+        return server.post("/v1/completions", prompt=prompts[0], **body)["choices"]
+
     with Server(tmp_path, "--speculate", 0) as server:
-        alone = [list(stream(server, prompt)) for prompt in prompts]
+        alone, repeated = [list(stream(server, prompt)) for prompt in prompts], repeat(server)
         assert (server.info["model_implementation"], server.info["backend"][:3]) == ("native", "cpu")
     with Server(tmp_path, "--speculate", 3, *tiny.SMALL_CHUNKS) as server, ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda prompt: list(stream(server, prompt, prompt == prompts[0])), prompts)) == alone
+        assert repeat(server) == repeated
         assert [list(stream(server, prompt)) for prompt in prompts] == alone
         for counter in (
             "shardline_cached_tokens_total",

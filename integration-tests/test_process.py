@@ -112,8 +112,10 @@ def test_no_child_outlives_a_killed_launcher_and_the_next_start_works(endless, t
 def test_sigterm_lets_a_request_finish_while_overload_and_health_answer(endless):
     with Server(endless, "--max-concurrent-requests", 1) as server, ThreadPoolExecutor() as pool:
         (shard := server.shard).suspend()  # so that the answer cannot end first
+        before = server.metric("tgi_request_count")
         answer = pool.submit(server.post, "/v1/completions", max_tokens=4000, **LONG)
-        wait_for(lambda: server.metric("tgi_batch_current_size") == 1, "the request to run")
+        # Not the size of the batch, which stays as it is while the suspended shard holds an earlier step.
+        wait_for(lambda: server.metric("tgi_request_count") == before + 1, "the request to arrive")
         assert server.http.get("/health").status_code == 200
         assert server.post("/generate", 429, inputs="the")["error_type"] == "overloaded"
         os.killpg(server.process.pid, signal.SIGTERM)
